@@ -1,0 +1,157 @@
+"""The encoding methods that the patch puts on `SentenceTransformer`."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections.abc import Iterable
+from contextlib import closing
+from functools import wraps
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from sentence_transformers import SentenceTransformer
+
+from .. import launcher
+from ..upstream import stock_encode, stock_stop_pool
+from .call import Call
+from .collecting import collect, needs_ranges, quantized, quantized_together
+from .inputs import is_single, length_of, windows_of
+from .pool import Pool, Workers, devices_for
+from .service import current_service
+from .streaming import Chunks
+from .to_file import encode_to_file
+
+_POSITIONAL = [p.name for p in inspect.signature(stock_encode).parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
+_ADDED = ("accelerator", "output_path", "ranges")
+
+
+def start_multi_process_pool(self: SentenceTransformer, target_devices: list[str] | None = None) -> Pool:
+    """Start one worker for each of `target_devices`: by default every GPU, or else every core.
+
+    Under a launcher the default starts none, and the ranks share the work. The model stays where it is. The pool
+    is a context manager.
+    """
+    if target_devices is None and launcher.world_size() > 1:
+        return Pool(None)
+    return Pool(Workers(self, devices_for(target_devices)))
+
+
+def stop_multi_process_pool(pool: dict[str, Any]) -> None:
+    """End the pool's workers. Doing it again is harmless."""
+    if isinstance(pool, Pool):
+        pool.stop()
+    else:
+        stock_stop_pool(pool)
+
+
+@wraps(stock_encode)
+def encode(self: SentenceTransformer, *args: Any, **kwargs: Any) -> Any:
+    added = {name: value for name in _ADDED if (value := kwargs.pop(name, None)) is not None}
+    given = {**dict(zip(_POSITIONAL[1:], args)), **kwargs}
+    pool, device, service = given.get("pool"), given.get("device"), current_service.get()
+    ours = isinstance(pool, Pool) or (pool is None and isinstance(device, list) and len(device) > 0)
+    serving = service is not None and service.model is self and pool is None and device is None
+    serving = serving and given.get("output_value", "sentence_embedding") == "sentence_embedding"
+    if not (ours or added or serving):
+        return stock_encode(self, *args, **kwargs)
+    if len(given) < len(args) + len(kwargs) or len(given.keys() & {"inputs", "sentences"}) != 1:
+        raise TypeError("encode() needs its inputs, and each argument only once.")
+    inputs = given.pop("inputs" if "inputs" in given else "sentences")
+    as_tensor, as_array = given.pop("convert_to_tensor", False), given.pop("convert_to_numpy", True)
+    single = is_single(self, inputs)
+    result = _encode(self, [inputs] if single else inputs, **given, **added)
+    if isinstance(result, np.ndarray) and (as_tensor or not as_array):
+        tensor = torch.from_numpy(np.array(result) if isinstance(result, np.memmap) else result)
+        if tensor.is_floating_point() and self.dtype == torch.bfloat16:  # NumPy has no such type
+            tensor = tensor.bfloat16()
+        tensor = tensor.to(self.device) if serving else tensor
+        result = tensor if as_tensor else list(tensor)
+    return result[0] if single else result
+
+
+def encode_multi_process(
+    self: SentenceTransformer,
+    sentences: Iterable[Any],
+    pool: Pool | None = None,
+    prompt_name: str | None = None,
+    prompt: str | None = None,
+    batch_size: int = 32,
+    chunk_size: int | None = None,
+    show_progress_bar: bool | None = None,
+    precision: str = "float32",
+    normalize_embeddings: bool = False,
+    truncate_dim: int | None = None,
+    *,
+    accelerator: Accelerator | None = None,
+    output_path: str | os.PathLike[str] | None = None,
+    ranges: np.ndarray | None = None,
+) -> np.ndarray:
+    """Encode on a pool of workers, or on a launcher's ranks. Row i of the result belongs to text i.
+
+    Args:
+        sentences: A list, array, column or iterator of texts. It is read lazily.
+        pool: From `start_multi_process_pool`. Without one, a default pool serves this call.
+        prompt_name: As for `encode`.
+        prompt: As for `encode`.
+        batch_size: The most texts in one pass through the model.
+        chunk_size: The most texts that go to a worker at a time.
+        show_progress_bar: Show a bar that counts texts. By default, when logging is at INFO or below.
+        precision: float32, int8, uint8, binary or ubinary.
+        normalize_embeddings: Scale the vectors to length 1.
+        truncate_dim: Keep only so many dimensions.
+        accelerator: Its ranks share the texts, and each gets the whole result.
+        output_path: Write to this `.npy` file and return it memory-mapped. The same call resumes it.
+        ranges: The calibration for int8 and uint8, such as `load_ranges(output_path)` gives.
+    """
+    single = is_single(self, sentences)
+    result = _encode(
+        self,
+        [sentences] if single else sentences,
+        pool=pool,
+        prompt_name=prompt_name,
+        prompt=prompt,
+        batch_size=batch_size,
+        chunk_size=chunk_size,
+        show_progress_bar=show_progress_bar,
+        precision=precision,
+        normalize_embeddings=normalize_embeddings,
+        truncate_dim=truncate_dim,
+        accelerator=accelerator,
+        output_path=output_path,
+        ranges=ranges,
+    )
+    return result[0] if single else result
+
+
+def encode_chunks(
+    self: SentenceTransformer, sentences: Iterable[Any], pool: Pool | None = None, **options: Any
+) -> Chunks:
+    """Yield (first row, vectors) in input order, holding only a few chunks in memory.
+
+    It takes the keyword arguments of `encode_multi_process`, apart from `output_path`, and `task`.
+    """
+    call = Call.checked(self, pool=pool, **options)
+    return Chunks(call, [sentences] if is_single(self, sentences) else sentences)
+
+
+def _encode(model: SentenceTransformer, texts: Iterable[Any], output_path: Any = None, **arguments: Any) -> Any:
+    call = Call.checked(model, **arguments)
+    if output_path is not None:
+        return encode_to_file(call, texts, output_path)
+    total, matrix = length_of(texts), call.options.output_value == "sentence_embedding"
+    if total == 0:
+        return call.no_rows() if matrix else []
+    windows = windows_of(texts, call.window_rows)
+    with call.engine() as engine, call.job(total) as job, closing(engine.run(windows, job)) as results:
+        blocks = (block for _, block in results)
+        if not matrix:
+            items = quantized([item for block in blocks for item in block], call.precision, call.ranges)
+            return [torch.from_numpy(item) if isinstance(item, np.ndarray) else item for item in items]
+        if needs_ranges(call.precision) and call.ranges is None:
+            result = collect(quantized_together(blocks, call.precision), total)
+        else:
+            result = collect((quantized(block, call.precision, call.ranges) for block in blocks), total)
+    return call.no_rows() if result is None else result

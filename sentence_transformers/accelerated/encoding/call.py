@@ -1,0 +1,138 @@
+"""One encoding call: its arguments checked, its engine chosen and its progress shown."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from sentence_transformers import SentenceTransformer
+from tqdm.auto import tqdm
+
+from .. import launcher
+from ..log import logger
+from ..upstream import is_dispatched, resolve_prompt
+from .collecting import needs_ranges, quantized
+from .encoder import Encoder, Options
+from .engines import Engine, InProcess, Job
+from .inputs import WINDOW_ROWS
+from .pool import OnWorkers, Pool, Workers, devices_for
+from .ranks import OnRanks
+from .service import current_service
+
+_PRECISIONS = ("float32", "int8", "uint8", "binary", "ubinary")
+
+
+@dataclass(frozen=True)
+class Call:
+    model: SentenceTransformer
+    options: Options
+    precision: str
+    ranges: np.ndarray | None
+    pool: Pool | None
+    devices: list[Any] | None
+    accelerator: Accelerator | None
+    chunk_size: int | None
+    show_progress_bar: bool | None
+
+    @classmethod
+    def checked(
+        cls,
+        model: SentenceTransformer,
+        *,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        batch_size: int = 32,
+        show_progress_bar: bool | None = None,
+        output_value: str | None = "sentence_embedding",
+        precision: str | None = "float32",
+        device: Any = None,
+        normalize_embeddings: bool = False,
+        truncate_dim: int | None = None,
+        pool: Pool | None = None,
+        chunk_size: int | None = None,
+        accelerator: Accelerator | None = None,
+        ranges: Any = None,
+        **extra: Any,
+    ) -> Call:
+        for name, value in (("batch_size", batch_size), ("chunk_size", chunk_size), ("truncate_dim", truncate_dim)):
+            if (value is not None or name == "batch_size") and not (isinstance(value, Integral) and value > 0):
+                raise ValueError(f"{name} must be a positive integer, got {value!r}.")
+        if (precision := precision or "float32") not in _PRECISIONS:
+            raise ValueError(f"Precision {precision!r} is not supported, must be one of {_PRECISIONS}.")
+        if unused := extra.keys() - {*model.get_model_kwargs(), "task", "processing_kwargs"}:
+            raise ValueError(
+                f"encode was called with keyword arguments that this model does not use: {sorted(unused)}."
+            )
+        if ranges is not None and not (needs_ranges(precision) and np.ndim(ranges) == 2 and len(ranges) == 2):
+            raise ValueError("ranges goes with precision 'int8' or 'uint8', and has the shape (2, dimensions).")
+        if pool is not None and not isinstance(pool, Pool):
+            raise TypeError("pool must come from SentenceTransformer.start_multi_process_pool().")
+        devices = device if isinstance(device, list) else None if device is None else [device]
+        if accelerator is not None:
+            launcher.check_accelerator(accelerator)
+            if devices or (pool is not None and pool.workers is not None):
+                raise ValueError("With accelerator=, its ranks are the workers; leave out the pool or device list.")
+        prompt = resolve_prompt(model, prompt, prompt_name)
+        options = Options(
+            prompt, batch_size, output_value, normalize_embeddings, truncate_dim or model.truncate_dim, extra
+        )
+        ranges = None if ranges is None else np.asarray(ranges, np.float32)
+        return cls(model, options, precision, ranges, pool, devices or None, accelerator, chunk_size, show_progress_bar)
+
+    @property
+    def has_workers(self) -> bool:
+        return self.pool.workers is not None if self.pool is not None else self.devices is not None
+
+    @property
+    def on_ranks(self) -> bool:
+        return launcher.world_size() > 1 and not self.has_workers
+
+    @property
+    def window_rows(self) -> int:
+        """Enough for every worker to have several chunks."""
+        workers = launcher.world_size() if self.on_ranks else len(self.pool["processes"]) if self.pool else 1
+        return max(WINDOW_ROWS, 1024 * workers, self.options.batch_size)
+
+    @property
+    def first_window_rows(self) -> int:
+        """Streams start with small windows, so that first results come soon."""
+        return min(256, int(self.chunk_size or 256))
+
+    @contextmanager
+    def engine(self, shared: bool = True) -> Iterator[Engine]:
+        """Without `shared`, a rank works alone on the windows that it is given."""
+        service = current_service.get()
+        with ExitStack() as stack:
+            if self.pool is not None and self.pool.workers is not None:
+                yield OnWorkers(self.pool.workers, self.model)
+            elif shared and service is not None and service.model is self.model and not self.has_workers:
+                yield service
+            elif self.on_ranks or self.accelerator is not None:
+                if self.accelerator is not None and not is_dispatched(self.model):
+                    with torch.inference_mode(False):
+                        self.model.to(launcher.device_of(self.accelerator))
+                encoder = Encoder(self.model)
+                yield OnRanks(self.model, encoder) if shared and self.on_ranks else InProcess(encoder)
+            else:
+                workers = Workers(self.model, devices_for(self.devices))
+                stack.callback(workers.stop)
+                yield OnWorkers(workers, self.model)
+
+    @contextmanager
+    def job(self, total: int | None, reproducible: bool = False) -> Iterator[Job]:
+        show = logger.isEnabledFor(logging.INFO) if self.show_progress_bar is None else self.show_progress_bar
+        show = show and (launcher.is_local_main() or not self.on_ranks)
+        with tqdm(total=total, desc="Encoding", unit="text", disable=not show) as bar:
+            yield Job(self.options, self.chunk_size, bar.update, reproducible)
+
+    def no_rows(self) -> np.ndarray:
+        with self.model.truncate_embeddings(self.options.truncate_dim):
+            width = self.model.get_embedding_dimension() or 0
+        return quantized(np.zeros((1, width), np.float32), self.precision, np.zeros((2, width)))[:0]

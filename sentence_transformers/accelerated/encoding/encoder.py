@@ -1,0 +1,108 @@
+"""Encoding a chunk of texts in this process."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from sentence_transformers import SentenceTransformer
+from torch import Tensor
+
+from ..features import padded_rows, take, to_device
+from ..padding import Padding, PassCosts, padding_of
+from ..upstream import stock_encode
+from .long_texts import shortened
+
+# A matrix of sentence embeddings; for other output values, a list with an item a text.
+Encoded = Any
+
+
+@dataclass(frozen=True)
+class Options:
+    """What decides the vectors, before quantisation."""
+
+    prompt: str | None = None
+    batch_size: int = 32
+    output_value: str | None = "sentence_embedding"
+    normalize_embeddings: bool = False
+    truncate_dim: int | None = None
+    extra: Mapping[str, Any] = field(default_factory=dict)  # `task` and the modules' own keyword arguments
+
+
+class Encoder:
+    def __init__(self, model: SentenceTransformer) -> None:
+        self._model = model.eval()
+        self.padding = padding_of(model)
+
+    @torch.inference_mode()
+    def encode(self, texts: list[Any], options: Options) -> Encoded:
+        texts = shortened(self._model, texts, options.extra)
+        regroup = self.padding is Padding.INERT and options.output_value == "sentence_embedding"
+        if regroup and all(isinstance(text, str) for text in texts):
+            features = dict(self._model.preprocess(texts, prompt=options.prompt, **options.extra))
+            if padded_rows(features):
+                return self._by_length(features, options)
+        # Consecutive batches of a chunk are the batches that stock makes, with the same padding.
+        batches = [texts[start : start + options.batch_size] for start in range(0, len(texts), options.batch_size)]
+        return joined([_within_memory(lambda part: self._as_stock(part, options), batch) for batch in batches])
+
+    def _by_length(self, features: dict[str, Any], options: Options) -> np.ndarray:
+        model, device = self._model, self._model.device
+        # On a GPU a small pass costs as much as a full one, so the batches stay full and are only sorted.
+        costs = PassCosts.on_cpu(model, training=False) if device.type == "cpu" else PassCosts(1e9, 1 << 40)
+
+        def run(rows: list[int], span: slice) -> np.ndarray:
+            vectors = model(to_device(take(features, rows, span), device), **options.extra)["sentence_embedding"]
+            vectors = vectors[..., : options.truncate_dim]
+            return _as_array(F.normalize(vectors, dim=1) if options.normalize_embeddings else vectors)
+
+        passes = costs.split(features, options.batch_size)
+        parts = [_within_memory(lambda rows: run(rows, span), rows) for rows, span in passes]  # noqa: B023
+        return joined(parts)[np.argsort([row for rows, _ in passes for row in rows])]
+
+    def _as_stock(self, texts: list[Any], options: Options) -> Encoded:
+        output = stock_encode(
+            self._model,
+            texts,
+            prompt=options.prompt,
+            batch_size=len(texts),
+            show_progress_bar=False,
+            output_value=options.output_value,
+            convert_to_tensor=True,
+            normalize_embeddings=options.normalize_embeddings,
+            truncate_dim=options.truncate_dim,
+            **options.extra,
+        )
+        return _as_array(output) if isinstance(output, Tensor) else [_on_cpu(item) for item in output]
+
+
+def _as_array(vectors: Tensor) -> np.ndarray:
+    return (vectors.float() if vectors.dtype == torch.bfloat16 else vectors).cpu().numpy()
+
+
+def _on_cpu(item: Any) -> Any:
+    """A copy, because a pickled view would drag its whole batch along."""
+    if isinstance(item, Mapping):
+        return {key: _on_cpu(value) for key, value in item.items()}
+    return item.to("cpu", copy=True) if isinstance(item, Tensor) else item
+
+
+def joined(parts: Sequence[Encoded]) -> Encoded:
+    return np.concatenate(parts) if isinstance(parts[0], np.ndarray) else [item for part in parts for item in part]
+
+
+def _within_memory(run: Callable[[list[Any]], Encoded], items: list[Any]) -> Encoded:
+    """Halve a batch until it fits."""
+    try:
+        return run(items)
+    except (MemoryError, RuntimeError) as error:
+        out_of_memory = any(sign in str(error).lower() for sign in ("out of memory", "allocate memory", "bad_alloc"))
+        if len(items) == 1 or not (out_of_memory or isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)):
+            raise
+    # Outside the `except` block, whose traceback still holds the failed pass's tensors.
+    half = len(items) // 2
+    return joined([_within_memory(run, items[:half]), _within_memory(run, items[half:])])

@@ -1,0 +1,81 @@
+"""Turning windows of texts into windows of vectors: what all engines share, and the one that needs no pool."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from ..collectives import ALONE, Team
+from ..padding import Padding
+from ..planning import balanced_shares
+from ..upstream import input_length
+from .encoder import Encoded, Encoder, Options
+from .inputs import Window, chunks_of
+
+Results = Generator[tuple[Window, Encoded], None, None]
+
+
+@dataclass(frozen=True)
+class Job:
+    """One call's options, and how its windows are cut."""
+
+    options: Options
+    chunk_size: int | None = None
+    on_done: Callable[[int], Any] = lambda texts: None
+    # Rounding depends on a text's neighbours in its batch. With this set, they do not depend on the workers.
+    reproducible: bool = False
+
+    def chunks(self, window: Window, workers: int, padding: Padding) -> list[list[int]]:
+        most = self.chunk_size or math.ceil(len(window.texts) / (16 if self.reproducible else 4 * workers))
+        by_batch = padding is Padding.MATTERS or self.options.output_value is None  # None returns padded rows
+        return chunks_of(window, self.options.batch_size, most, by_batch)
+
+
+class Engine(Protocol):
+    def run(self, windows: Iterable[Window], job: Job) -> Results:
+        """Each window with its vectors, in order."""
+
+
+class InProcess:
+    def __init__(self, encoder: Encoder) -> None:
+        self.encoder = encoder
+
+    def run(self, windows: Iterable[Window], job: Job) -> Results:
+        for window in windows:
+            yield window, encode_together(self.encoder, window, job, ALONE)
+
+
+def encode_together(encoder: Encoder, window: Window, job: Job, team: Team) -> Encoded:
+    """Each rank encodes a share of the window, and all get the whole result. They must hold the same window."""
+    # One rank plans, because machines may sort ties differently.
+    chunks = team.from_main(lambda: job.chunks(window, team.size, encoder.padding))
+    costs = [sum(input_length(window.texts[position]) for position in chunk) for chunk in chunks]
+    shares = balanced_shares(costs, team.size)
+    mine, shown = [], 0
+    for index in shares[team.rank]:
+        mine.append(encoder.encode([window.texts[position] for position in chunks[index]], job.options))
+        step = min(len(chunks[index]) * team.size, len(window.texts) - shown)
+        shown += step
+        job.on_done(step)
+    parts = [part for parts in team.all_gather(mine) for part in parts]
+    job.on_done(len(window.texts) - shown)
+    return in_order([chunks[index] for share in shares for index in share], parts)
+
+
+def in_order(chunks: Sequence[list[int]], parts: Sequence[Encoded]) -> Encoded:
+    rows = sum(map(len, chunks))
+    if not isinstance(parts[0], np.ndarray):
+        items = {
+            position: item for chunk, part in zip(chunks, parts) for position, item in zip(chunk, part, strict=True)
+        }
+        return [items[position] for position in range(rows)]
+    vectors = np.empty((rows, *parts[0].shape[1:]), parts[0].dtype)
+    for chunk, part in zip(chunks, parts):
+        if len(part) != len(chunk):
+            raise RuntimeError(f"The model returned {len(part)} vectors for {len(chunk)} texts.")
+        vectors[chunk] = part
+    return vectors

@@ -1,0 +1,42 @@
+"""Noticing that a model has changed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from sentence_transformers import SentenceTransformer
+
+from ..digests import digest_items, digest_tensors
+
+_PLAIN = (str, int, float, bool, type(None))
+_IRRELEVANT = ("training", "name_or_path", "model_name_or_path")
+
+
+def weights_digest(model: SentenceTransformer) -> str:
+    """By content: version counters miss changes made through `.data`."""
+    return digest_tensors([*model.parameters(), *model.buffers()])
+
+
+def parameters_digest(model: SentenceTransformer) -> str:
+    """For storing: it depends neither on the order of the parameters nor on buffers, which libraries rearrange."""
+    return digest_items(sorted(digest_tensors([parameter]) for parameter in model.parameters()))
+
+
+def model_digest(model: SentenceTransformer) -> str:
+    """The weights, and the settings that users change on a loaded model."""
+    tokenizer = getattr(model[0], "tokenizer", None)
+    settings: list[Any] = [model.max_seq_length, getattr(model[0], "processing_kwargs", None)]
+    settings += [getattr(tokenizer, name, None) for name in ("padding_side", "truncation_side", "pad_token_id")]
+    settings.append(len(tokenizer) if hasattr(tokenizer, "added_tokens_decoder") else None)  # type: ignore[arg-type]
+    for module in list(model.modules())[1:]:
+        settings.append(type(module).__name__)
+        settings += [item for item in sorted(vars(module).items()) if _is_setting(*item)]
+    return digest_items([weights_digest(model), repr(settings)])
+
+
+def _is_setting(name: str, value: Any) -> bool:
+    """Private attributes are mostly caches; LoRA's choice of adapters is the exception."""
+    if name in _IRRELEVANT or (name.startswith("_") and "adapter" not in name):
+        return False
+    values = value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else [value]
+    return all(isinstance(each, _PLAIN) for each in values)

@@ -1,0 +1,224 @@
+"""A pool of worker processes."""
+
+from __future__ import annotations
+
+import os
+import queue
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.util import get_device_name
+
+from ..launcher import usable_cores
+from ..log import logger
+from ..upstream import is_dispatched
+from .encoder import Encoded, Options, joined
+from .engines import Job, Results, in_order
+from .identity import model_digest
+from .inputs import Window
+from .process import Worker, WorkerDiedError
+
+_STOPPED = "The pool has been stopped. Start another with model.start_multi_process_pool()."
+_ATTEMPTS = 3  # for a single text
+
+
+@dataclass(frozen=True)
+class Version:
+    """A model as it was when a call began."""
+
+    model: SentenceTransformer
+    digest: str
+
+
+class Seat:
+    """One worker's place in the pool, with the thread that talks to it and replaces it when it dies.
+
+    Signals reach only the main thread, so no interrupt can cut a message in two; and each chunk has its own
+    future, so no answer can reach another call.
+    """
+
+    def __init__(self, worker: Worker, tasks: queue.SimpleQueue[Any], stopped: threading.Event, first: Version) -> None:
+        self.worker, self._tasks, self._stopped = worker, tasks, stopped
+        self._loaded: str | None = None
+        self.ready: Future[None] = Future()
+        self.thread = threading.Thread(target=self._serve, args=(first,), daemon=True, name="encoding-pool")
+        self.thread.start()
+
+    def _serve(self, first: Version) -> None:
+        _settle(self.ready, partial(self._load, first))
+        while (task := self._tasks.get()) is not None:
+            future, *arguments = task
+            _settle(future, partial(self._encode, *arguments))
+            del task, future, arguments
+        self.worker.close()
+
+    def _load(self, version: Version) -> None:
+        if self._stopped.is_set():
+            raise RuntimeError(_STOPPED)
+        if self._loaded != version.digest or not self.worker.is_alive():
+            self._loaded = None
+            try:
+                self.worker.start(version.model)
+            except WorkerDiedError as death:
+                raise RuntimeError(f"A worker could not start: {death}.") from None
+            if model_digest(version.model) != version.digest:
+                raise RuntimeError("The model changed while it was encoding, so its vectors would not match.")
+            self._loaded = version.digest
+
+    def _encode(
+        self, version: Version, texts: list[Any], rows: list[int], options: Options, deaths: int = 0
+    ) -> Encoded:
+        """A chunk whose worker dies is redone whole, and after that in halves, to find the text at fault."""
+        if deaths >= 2 and len(texts) > 1:
+            halves = (slice(None, len(texts) // 2), slice(len(texts) // 2, None))
+            return joined([self._encode(version, texts[half], rows[half], options, deaths=1) for half in halves])
+        self._load(version)
+        try:
+            return self.worker.call(texts, options)
+        except WorkerDiedError as death:
+            if self._stopped.is_set():
+                raise RuntimeError(_STOPPED) from None
+            if deaths + 1 >= _ATTEMPTS:
+                raise RuntimeError(
+                    f"The text in row {rows[0]} keeps killing workers ({texts[0]!r:.80}): {death}."
+                ) from None
+            logger.warning(f"Replacing a worker and redoing its {len(texts)} texts: {death}.")
+        return self._encode(version, texts, rows, options, deaths + 1)
+
+
+def _settle(future: Future[Any], work: Callable[[], Any]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+
+class Workers:
+    def __init__(self, model: SentenceTransformer, devices: list[str]) -> None:
+        if is_dispatched(model):
+            raise ValueError("A model spread over devices by `device_map` cannot go to workers. Load it without.")
+        self._tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._stopped, self._submitting = threading.Event(), threading.Lock()
+        self._owner = os.getpid()
+        version = Version(model, model_digest(model))
+        cores = max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        threads = [max(1, (cores + index) // len(devices)) for index in range(len(devices))]
+        self.processes = [Worker(device, count) for device, count in zip(devices, threads)]
+        self._seats = [Seat(worker, self._tasks, self._stopped, version) for worker in self.processes]
+        self.stop = weakref.finalize(
+            self, _stop, self._seats, self._tasks, self._stopped, self._submitting, self._owner
+        )
+        try:
+            for seat in self._seats:
+                seat.ready.result()
+        except BaseException:
+            self.stop()
+            raise
+
+    def submit(self, version: Version, window: Window, chunk: list[int], options: Options) -> Future[Encoded]:
+        if os.getpid() != self._owner:
+            raise RuntimeError("A pool works only in the process that started it.")
+        future: Future[Encoded] = Future()
+        texts, rows = [window.texts[position] for position in chunk], [window.first + position for position in chunk]
+        with self._submitting:
+            if self._stopped.is_set():
+                raise RuntimeError(_STOPPED)
+            self._tasks.put((future, version, texts, rows, options))
+        return future
+
+
+def _stop(seats: list[Seat], tasks: queue.SimpleQueue[Any], stopped: threading.Event, lock: Any, owner: int) -> None:
+    if os.getpid() != owner:
+        return
+    with lock:
+        stopped.set()
+        for _ in seats:
+            tasks.put(None)
+    for seat in seats:
+        while seat.thread.is_alive() and seat.thread is not threading.current_thread():
+            seat.worker.kill()
+            seat.thread.join(0.05)
+
+
+class OnWorkers:
+    """The engine that sends chunks to workers. Two windows are under way at most, so none of them runs dry."""
+
+    def __init__(self, workers: Workers, model: SentenceTransformer) -> None:
+        self._workers, self._version = workers, Version(model, model_digest(model))
+
+    def run(self, windows: Iterable[Window], job: Job) -> Results:
+        pending: deque[tuple[Window, list[list[int]], list[Future[Encoded]]]] = deque()
+        processes = self._workers.processes
+
+        def finish_oldest() -> tuple[Window, Encoded]:
+            window, chunks, futures = pending[0]
+            for chunk, future in zip(chunks, futures):
+                future.result()
+                job.on_done(len(chunk))
+            pending.popleft()
+            return window, in_order(chunks, [future.result() for future in futures])
+
+        try:
+            unread = iter(windows)
+            while True:
+                try:
+                    if (window := next(unread, None)) is None:
+                        break
+                except Exception:  # what was read before the input failed is still delivered
+                    if pending:
+                        yield finish_oldest()
+                    raise
+                chunks = job.chunks(window, len(processes), processes[0].padding)
+                futures: list[Future[Encoded]] = []
+                pending.append((window, chunks, futures))
+                futures.extend(self._workers.submit(self._version, window, chunk, job.options) for chunk in chunks)
+                if len(pending) > 1:
+                    yield finish_oldest()
+            while pending:
+                yield finish_oldest()
+        finally:
+            for _, _, futures in pending:
+                for future in futures:
+                    future.cancel()
+
+
+class Pool(dict[str, Any]):
+    """What `start_multi_process_pool` returns. Without workers, it stands for the launcher's ranks."""
+
+    def __init__(self, workers: Workers | None) -> None:
+        super().__init__(processes=[] if workers is None else workers.processes)
+        self.workers = workers
+
+    def stop(self) -> None:
+        if self.workers is not None:
+            self.workers.stop()
+
+    def __enter__(self) -> Pool:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.stop()
+
+
+def devices_for(target_devices: Iterable[Any] | None) -> list[str]:
+    """By default every GPU, or one single-threaded worker a core."""
+    if target_devices is None:
+        kind = get_device_name().split(":")[0]
+        if kind in ("cuda", "npu", "xpu"):
+            return [f"{kind}:{index}" for index in range(torch.get_device_module(kind).device_count())]
+        return ["cpu"] * usable_cores()
+    if isinstance(target_devices, str) or not (devices := [torch.device(device) for device in target_devices]):
+        raise ValueError(f"target_devices must be a list such as ['cuda:0', 'cuda:1'], got {target_devices!r}.")
+    for device in devices:
+        if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+            raise ValueError(f"There is no device {device}: torch sees {torch.cuda.device_count()} CUDA devices.")
+    return ["cpu" if device.type == "cpu" else str(device) for device in devices]

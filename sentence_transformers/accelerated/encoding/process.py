@@ -1,0 +1,167 @@
+"""The parent's handle on one worker process."""
+
+from __future__ import annotations
+
+import gc
+import os
+import pickle
+import signal
+import stat
+import subprocess
+import sys
+import threading
+import time
+import warnings
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, NoReturn
+
+from sentence_transformers import SentenceTransformer
+
+from ..errors import RemoteError, restore_error
+from ..padding import Padding
+from .transfer import dump_model
+from .worker import serve
+
+_FORK_PATIENCE = 60.0  # seconds; a fork can inherit a lock that another thread held, and then never gets ready
+_BOOTSTRAP = """
+import sys
+from multiprocessing.connection import Connection
+channel = Connection(int(sys.argv[1]))
+sys.path[:], arguments = channel.recv()
+from sentence_transformers.accelerated.encoding.worker import serve
+serve(channel, None, *arguments)
+"""
+
+
+class WorkerDiedError(RuntimeError):
+    pass
+
+
+class Worker:
+    """A process behind a socket pair, which no other process can connect to.
+
+    A CPU worker on Linux is forked, and so starts at once and shares the weights' memory. Any other is a new
+    interpreter that runs our code alone, never the user's script.
+    """
+
+    def __init__(self, device: str, threads: int) -> None:
+        self.device, self._threads = device, threads
+        self.pid: int | None = None
+        self.exitcode: int | None = None
+        self.padding = Padding.MATTERS
+        self._channel: Connection | None = None
+        self._popen: subprocess.Popen[bytes] | None = None
+        self._reaping = threading.RLock()
+
+    def start(self, model: SentenceTransformer) -> None:
+        """Returns when the worker is ready. An earlier process of this handle is ended."""
+        forkable = sys.platform == "linux" and self.device == "cpu" and model.device.type == "cpu"
+        if forkable and os.environ.get("SENTENCE_TRANSFORMERS_ACCELERATED_FORK") != "0":
+            with suppress(WorkerDiedError):
+                self._launch(model)
+                self.padding = self._receive(_FORK_PATIENCE)
+                return
+        data = dump_model(model)
+        self._launch(None)
+        self._send(pickle.dumps((sys.path, (self.device, self._threads, os.getpid()))))
+        self._send(data)
+        self.padding = self._receive()
+
+    def _launch(self, model: SentenceTransformer | None) -> None:
+        self.close()
+        channel, theirs = Pipe()
+        parent, popen = os.getpid(), None
+        if model is None:
+            command = [sys.executable, "-c", _BOOTSTRAP, str(theirs.fileno())]
+            popen = subprocess.Popen(
+                command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, start_new_session=True
+            )
+            pid = popen.pid
+        else:
+            warnings.filterwarnings("ignore", r".*use of fork\(\) may lead to deadlocks", DeprecationWarning, __name__)
+            if (pid := os.fork()) == 0:
+                _run_forked(theirs, model, self._threads, parent)
+        theirs.close()
+        with self._reaping:
+            self._channel, self._popen, self.pid, self.exitcode = channel, popen, pid, None
+
+    def call(self, *request: Any) -> Any:
+        self._send(pickle.dumps(request))
+        return self._receive()
+
+    def _send(self, data: bytes) -> None:
+        assert self._channel is not None
+        try:
+            self._channel.send_bytes(data)
+        except OSError:
+            self._died()
+
+    def _receive(self, patience: float = float("inf")) -> Any:
+        assert self._channel is not None
+        deadline = time.monotonic() + patience
+        try:
+            while not self._channel.poll(0.5):
+                if not self.is_alive() and not self._channel.poll():
+                    self._died()
+                if time.monotonic() > deadline:
+                    self._died()
+            succeeded, value = pickle.loads(self._channel.recv_bytes())
+        except (EOFError, OSError):
+            self._died()
+        if not succeeded:
+            text, error = restore_error(value)
+            raise error from RemoteError(f"In the worker on {self.device}:\n{text}")
+        return value
+
+    def _died(self) -> NoReturn:
+        self.close()
+        raise WorkerDiedError(f"the worker on {self.device} (pid {self.pid}) ended with exit code {self.exitcode}")
+
+    def is_alive(self) -> bool:
+        with self._reaping:
+            if self.pid is not None and self.exitcode is None:
+                self.exitcode = self._popen.poll() if self._popen else _exit_code(self.pid)
+            return self.pid is not None and self.exitcode is None
+
+    def kill(self) -> None:
+        with self._reaping, suppress(ProcessLookupError):
+            if self.is_alive() and self.pid is not None:
+                os.kill(self.pid, signal.SIGKILL)
+
+    terminate = kill
+
+    def join(self, timeout: float | None = None) -> None:
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        while self.is_alive() and time.monotonic() < deadline:
+            time.sleep(0.005)
+
+    def close(self) -> None:
+        self.kill()
+        self.join()
+        if self._channel is not None:
+            self._channel.close()
+
+
+def _exit_code(pid: int) -> int | None:
+    try:
+        ended, status = os.waitpid(pid, os.WNOHANG)
+    except ChildProcessError:  # the program reaps its children itself
+        return 1
+    return os.waitstatus_to_exitcode(status) if ended else None
+
+
+def _run_forked(channel: Connection, model: SentenceTransformer, threads: int, parent: int) -> NoReturn:
+    try:
+        gc.freeze()  # a collection would touch, and so copy, every page of the parent's objects
+        signal.set_wakeup_fd(-1)
+        # Inherited sockets and pipes would keep the parent's connections and child programs waiting.
+        null = os.open(os.devnull, os.O_RDWR)
+        for descriptor in map(int, os.listdir("/proc/self/fd")):
+            with suppress(OSError):
+                kind = stat.S_IFMT(os.fstat(descriptor).st_mode)
+                if descriptor not in (1, 2, channel.fileno()) and kind in (stat.S_IFSOCK, stat.S_IFIFO):
+                    os.dup2(null, descriptor)
+        serve(channel, model, "cpu", threads, parent)
+    finally:
+        os._exit(1)

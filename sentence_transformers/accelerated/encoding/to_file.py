@@ -1,0 +1,117 @@
+"""Encoding into an `.npy` file that the same call can resume."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..files import require_writable
+from ..log import logger
+from .call import Call
+from .crew import Crew
+from .engines import Engine
+from .inputs import Window, length_of, windows_of
+from .lock import exclusive, lock_path
+from .meeting import launch_store
+from .record import Record
+from .store import Store
+from .streaming import Quantizer, calibrate
+
+
+def encode_to_file(call: Call, texts: Iterable[Any], output_path: str | os.PathLike[str]) -> np.ndarray:
+    path = Path(output_path).resolve()
+    if path.is_dir():
+        raise IsADirectoryError(f"output_path must name a file such as 'vectors.npy', but {str(path)!r} is a folder.")
+    require_writable(path.parent, "output_path")
+    store, total = Store(path), length_of(texts)
+    crew = Crew(launch_store() if call.on_ranks else None, path)
+    with crew.working():
+        with ExitStack() as stack:
+            if crew.leads:
+                stack.enter_context(exclusive(path, crew.token))
+            engine = stack.enter_context(call.engine(shared=False))
+            wanted = Record.of(call, engine, texts)
+            record, texts = (
+                _open(call, engine, store, wanted, texts) if crew.leads else (_join(crew, store, wanted), texts)
+            )
+            crew.announce("open")
+            first_rows, most_rows = record.window_rows
+            windows = windows_of(texts, most_rows, first_rows)
+            if record.finished:
+                store.check_finished(record, windows)
+            else:
+                _fill(call, engine, store, record, crew, windows, total)
+        if crew.leads:
+            crew.conclude()
+        crew.wait_for("finished")
+    return store.load()
+
+
+def _open(
+    call: Call, engine: Engine, store: Store, wanted: Record, texts: Iterable[Any]
+) -> tuple[Record, Iterable[Any]]:
+    if (record := store.existing()) is None:
+        ranges, texts = calibrate(call, engine, texts)
+        wanted.ranges = None if ranges is None else ranges.tolist()
+        store.create(wanted)
+        return wanted, texts
+    if changed := record.differences(wanted):
+        raise store.refuse(changed)
+    if not record.finished:
+        store.keep_intact_windows(record)
+    return record, texts
+
+
+def _join(crew: Crew, store: Store, wanted: Record) -> Record:
+    crew.wait_for("open")
+    try:
+        same_folder = lock_path(store.path).read_text() == crew.token
+    except FileNotFoundError:  # the leader may be done already
+        same_folder = store.path.exists()
+    if not same_folder:
+        crew.check()
+        raise RuntimeError(f"The ranks do not see the same {str(store.path)!r}. It must be on a shared file system.")
+    record = store.record()
+    if changed := record.differences(wanted):
+        raise ValueError(f"The ranks made different calls for one output_path. Different: {'; '.join(changed)}.")
+    return record
+
+
+def _fill(
+    call: Call, engine: Engine, store: Store, record: Record, crew: Crew, windows: Iterable[Window], total: int | None
+) -> None:
+    done = store.entries()
+    if done and crew.leads:
+        logger.info(f"Resuming {str(store.path)!r} at row {done[-1].first + done[-1].rows}.")
+    digests: list[str] = []
+    indices: dict[int, int] = {}
+    quantize = Quantizer(call.precision, record.calibration())
+    with call.job(total, reproducible=True) as job:
+
+        def mine() -> Iterator[Window]:
+            for index, window in enumerate(windows):
+                digests.append(window.digest)
+                if index < len(done) and done[index].input_digest != window.digest:
+                    raise store.refuse([f"input texts (within {window})"])
+                if index >= len(done) and crew.take(index, window.digest):
+                    indices[window.first] = index
+                    yield window
+                else:
+                    job.on_done(len(window.texts))
+            if len(digests) < len(done):
+                raise store.refuse(["input texts (fewer than were encoded already)"])
+            crew.take(len(digests), "end")
+
+        with closing(engine.run(mine(), job)) as results:
+            for window, vectors in results:
+                crew.check()
+                store.write(record, index := indices.pop(window.first), window, quantize(window, vectors))
+                crew.announce(f"written/{index}")
+    if crew.leads:
+        crew.wait_for_windows(len(digests))
+        store.finish(record, digests)

@@ -1,0 +1,52 @@
+"""What a pool's worker process runs."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import signal
+import threading
+import time
+from multiprocessing.connection import Connection
+
+import torch
+from sentence_transformers import SentenceTransformer
+
+from ..errors import describe_error
+from .encoder import Encoder
+from .transfer import load_model
+
+
+def serve(channel: Connection, model: SentenceTransformer | None, device: str, threads: int, parent: int) -> None:
+    """Answer each (texts, options) with (True, vectors) or (False, error). The first answer says "ready"."""
+    for stop in (signal.SIGINT, signal.SIGTERM):  # Ctrl-C reaches the whole process group, and is the parent's
+        signal.signal(stop, signal.SIG_IGN if stop == signal.SIGINT else signal.SIG_DFL)
+    # In a new thread: after a fork, OpenMP's team of the old one has no members, and waiting for them never ends.
+    work = threading.Thread(target=_work, args=(channel, model, device, threads), daemon=True)
+    work.start()
+    while work.is_alive() and os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(0)
+
+
+def _work(channel: Connection, model: SentenceTransformer | None, device: str, threads: int) -> None:
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    torch.set_num_threads(threads)
+    try:
+        try:
+            if model is None:
+                model = load_model(channel.recv_bytes())
+            encoder = Encoder(model.to(device))
+        except Exception as error:
+            channel.send_bytes(pickle.dumps((False, describe_error(error))))
+            return
+        channel.send_bytes(pickle.dumps((True, encoder.padding)))
+        while True:
+            request = channel.recv_bytes()
+            try:
+                answer = pickle.dumps((True, encoder.encode(*pickle.loads(request))))
+            except Exception as error:
+                answer = pickle.dumps((False, describe_error(error)))
+            channel.send_bytes(answer)
+    except (EOFError, OSError):  # the parent is gone
+        return

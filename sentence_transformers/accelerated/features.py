@@ -1,0 +1,42 @@
+"""Tokenised batches: what travels with a column of texts, and how to take rows out of one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Features = dict[str, Any]
+
+
+class Column(Features):
+    """The features of one column of a batch. What the model must not see is kept in attributes."""
+
+    rows: Tensor | None = None  # which rows of the batch have a text in this column; None for all
+    text_ids: Tensor | None = None  # equal for equal texts, on every rank
+
+
+def padded_rows(features: Mapping[str, Any]) -> int | None:
+    """The number of rows, if every tensor is laid out as [rows, tokens] like the attention mask."""
+    mask = features.get("attention_mask")
+    if not isinstance(mask, Tensor) or mask.ndim != 2 or "input_ids" not in features:
+        return None
+    for value in features.values():
+        if not (value.shape == mask.shape if isinstance(value, Tensor) else isinstance(value, str | int | None)):
+            return None
+    return len(mask)
+
+
+def take(features: Mapping[str, Any], rows: Sequence[int], tokens: slice = slice(None)) -> Features:
+    """Some rows and token positions of features that `padded_rows` accepts."""
+    index = torch.as_tensor(rows, dtype=torch.int64, device=features["attention_mask"].device)
+    return {key: value[index, tokens] if isinstance(value, Tensor) else value for key, value in features.items()}
+
+
+def to_device(features: Features, device: torch.device) -> Features:
+    for key, value in features.items():
+        if isinstance(value, Tensor):
+            features[key] = value.to(device)
+    return features

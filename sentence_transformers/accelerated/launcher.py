@@ -1,0 +1,93 @@
+"""What the launcher's environment says, and the Accelerator that fits it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, PartialState
+from sentence_transformers.util import get_device_name
+
+from .upstream import accelerate_state_kept
+
+
+def _number(*names: str, default: int) -> int:
+    return next((int(os.environ[name]) for name in names if os.environ.get(name)), default)
+
+
+def world_size() -> int:
+    """How many processes the launcher started."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_world_size()
+    # Some clusters set WORLD_SIZE for a whole job; only a process with a rank was launched as one of them.
+    if "RANK" in os.environ or "LOCAL_RANK" in os.environ:
+        return _number("WORLD_SIZE", default=1)
+    return _number("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", default=1)
+
+
+def rank() -> int:
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank()
+    return _number("RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK", "LOCAL_RANK", default=0)
+
+
+def is_local_main() -> bool:
+    return _number("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", default=rank()) == 0
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, within its affinity mask and its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return max(1, min(cores, int(quota) // int(period)))
+    except (OSError, ValueError):  # no cgroup, or no quota
+        return cores
+
+
+def _on_cpu() -> bool:
+    asked = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes", "y", "on")
+    return asked or get_device_name() == "cpu"
+
+
+def join_process_group() -> None:
+    """Start the launcher's process group unless it runs already. Every rank must call this."""
+    if not dist.is_initialized():
+        check_sees_all_processes(PartialState(cpu=_on_cpu()))
+
+
+def check_sees_all_processes(accelerator: Accelerator | PartialState) -> None:
+    if accelerator.num_processes == 1 and world_size() > 1:
+        raise RuntimeError(
+            f"The launcher started {world_size()} processes, but the Accelerator sees only one, so each would do "
+            "all the work and write to the same files. On CPUs, create it as Accelerator(cpu=True) or set "
+            "ACCELERATE_USE_CPU=true."
+        )
+
+
+@contextmanager
+def accelerator_or_default(accelerator: Accelerator | None) -> Iterator[Accelerator]:
+    """The user's Accelerator, or one made from the launcher's environment."""
+    if accelerator is not None:
+        check_accelerator(accelerator)
+        yield accelerator
+        return
+    with accelerate_state_kept():
+        accelerator = Accelerator(cpu=_on_cpu())
+        check_sees_all_processes(accelerator)
+        yield accelerator
+
+
+def check_accelerator(accelerator: Accelerator) -> None:
+    if not isinstance(accelerator, Accelerator):
+        raise TypeError(f"accelerator must be an accelerate.Accelerator or None, got {type(accelerator).__name__}.")
+    check_sees_all_processes(accelerator)
+
+
+def device_of(accelerator: Accelerator) -> torch.device:
+    """CPU ranks report `cpu:0`, which `torch.load` and safetensors reject."""
+    return torch.device("cpu") if accelerator.device.type == "cpu" else accelerator.device

@@ -1,0 +1,52 @@
+"""The one table of names that this package replaces in or adds to upstream."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import Any
+
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import losses as upstream_losses
+
+from . import losses
+from .encoding import api
+from .overrides import override
+from .training.collate import smart_batching_collate
+from .training.fit import fit
+
+# Set on `SentenceTransformer` itself, never on its base class: the other encoders stay stock.
+PATCHES: list[tuple[Any, str, Any]] = [
+    (SentenceTransformer, "fit", fit),
+    (SentenceTransformer, "smart_batching_collate", smart_batching_collate),
+    (SentenceTransformer, "encode", api.encode),
+    (SentenceTransformer, "encode_multi_process", api.encode_multi_process),
+    (SentenceTransformer, "encode_chunks", api.encode_chunks),
+    (SentenceTransformer, "start_multi_process_pool", api.start_multi_process_pool),
+    (SentenceTransformer, "stop_multi_process_pool", staticmethod(api.stop_multi_process_pool)),
+    *((upstream_losses, name, getattr(losses, name)) for name in losses.__all__),
+    (upstream_losses, "__all__", [*upstream_losses.__all__, *losses.__all__]),
+]
+
+_undo: ExitStack | None = None
+
+
+def install() -> None:
+    """Apply the patch. Calling it again does nothing."""
+    global _undo
+    if _undo is None:
+        with ExitStack() as stack:
+            for owner, name, value in PATCHES:
+                stack.enter_context(override(owner, name, value))
+            _undo = stack.pop_all()
+
+
+def uninstall() -> None:
+    """Put stock sentence-transformers back, for this process."""
+    global _undo
+    if _undo is not None:
+        _undo.close()
+        _undo = None
+
+
+def is_installed() -> bool:
+    return _undo is not None

@@ -1,0 +1,1 @@
+"""`fit`: one training loop for any number of processes."""

@@ -1,0 +1,127 @@
+"""`SentenceTransformer.fit`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from sentence_transformers import SentenceTransformer
+from torch import nn
+from torch.optim import Optimizer
+
+from ..collectives import Team, world
+from ..launcher import accelerator_or_default
+from ..log import logger
+from .arguments import Settings, amount, count, interval, objectives_of
+from .loop import Run
+
+
+def fit(
+    self: SentenceTransformer,
+    train_objectives: Iterable[tuple[Any, nn.Module]],
+    evaluator: Any = None,
+    epochs: float = 1,
+    steps_per_epoch: int | None = None,
+    scheduler: str = "WarmupLinear",
+    warmup_steps: int = 10000,
+    optimizer_class: type[Optimizer] = torch.optim.AdamW,
+    optimizer_params: dict[str, object] = {"lr": 2e-5},  # noqa: B006 (stock's default; never changed)
+    weight_decay: float = 0.01,
+    evaluation_steps: int = 0,
+    output_path: str | os.PathLike[str] | None = None,
+    save_best_model: bool = True,
+    max_grad_norm: float = 1,
+    use_amp: bool = False,
+    callback: Callable[[float, Any, int], None] | None = None,
+    show_progress_bar: bool = True,
+    checkpoint_path: str | os.PathLike[str] | None = None,
+    checkpoint_save_steps: int = 500,
+    checkpoint_save_total_limit: int = 0,
+    resume_from_checkpoint: bool | str | os.PathLike[str] = False,
+    *,
+    accelerator: Accelerator | None = None,
+) -> None:
+    """Train on every process that the launcher started. All of them must call this.
+
+    A loader's batch size is per process, and N processes with batch b give the weights of one process with batch
+    N * b. A step is one optimizer update.
+
+    Args:
+        train_objectives: (loader, loss) pairs, which take turns. A loader gives batches of `InputExample`s.
+        evaluator: Runs on the main process after each epoch and every `evaluation_steps`; all ranks encode for it.
+        epochs: How many passes over the data.
+        steps_per_epoch: The steps in an epoch, all objectives together. By default, what the loaders give.
+        scheduler: constantlr, warmupconstant, warmuplinear, warmupcosine or warmupcosinewithhardrestarts.
+        warmup_steps: The steps over which the learning rate rises from 0.
+        optimizer_class: One optimizer of this class serves all objectives.
+        optimizer_params: Its keyword arguments.
+        weight_decay: For all weights but biases and `LayerNorm` weights.
+        evaluation_steps: Also evaluate every so many steps.
+        output_path: Gets the best model, or else the last, and the evaluator's files under `eval`.
+        save_best_model: Whether the evaluator chooses the saved model.
+        max_grad_norm: Gradients are clipped to this norm; 0 or None turns that off.
+        use_amp: fp16 on a GPU, unless the Accelerator has a mixed precision of its own.
+        callback: Called on the main process with (score, epoch, steps) after each evaluation.
+        show_progress_bar: Show the start-up line and a bar, once a machine.
+        checkpoint_path: Gets `checkpoint-<step>` folders.
+        checkpoint_save_steps: Write a checkpoint every so many steps, and at the end.
+        checkpoint_save_total_limit: Keep only so many checkpoints; 0 keeps all.
+        resume_from_checkpoint: True for the newest intact checkpoint in `checkpoint_path`, or the path of one.
+        accelerator: Sets the devices, accumulation and mixed precision. By default it is made from the launcher's
+            environment.
+    """
+    with accelerator_or_default(accelerator) as accelerator, (team := world()).guard(), ExitStack() as cleanup:
+        _check_back_end(self, accelerator)
+        resume = resume_from_checkpoint
+        settings = Settings(
+            epochs=amount("epochs", epochs),
+            steps_per_epoch=interval("steps_per_epoch", steps_per_epoch),
+            scheduler=scheduler,
+            warmup_steps=amount("warmup_steps", warmup_steps),
+            optimizer_class=optimizer_class,
+            optimizer_params=dict(optimizer_params),
+            weight_decay=amount("weight_decay", weight_decay),
+            evaluation_steps=interval("evaluation_steps", evaluation_steps),
+            output_path=_absolute(output_path),
+            save_best_model=save_best_model,
+            max_grad_norm=0 if max_grad_norm == float("inf") else amount("max_grad_norm", max_grad_norm),
+            use_amp=use_amp,
+            show_progress_bar=show_progress_bar,
+            checkpoint_path=_absolute(checkpoint_path),
+            checkpoint_save_steps=interval("checkpoint_save_steps", checkpoint_save_steps),
+            checkpoint_save_total_limit=count("checkpoint_save_total_limit", checkpoint_save_total_limit),
+            resume_from_checkpoint=(_absolute(resume) or False)
+            if isinstance(resume, str | os.PathLike)
+            else bool(resume),
+        )
+        objectives = objectives_of(train_objectives, self)
+        settings = _agreed(settings, [type(objective.loss).__name__ for objective in objectives], team)
+        Run(self, objectives, evaluator, callback, settings, accelerator, team, cleanup).train()
+
+
+def _absolute(path: str | os.PathLike[str] | None) -> Path | None:
+    return Path(os.path.abspath(path)) if path else None
+
+
+def _check_back_end(model: SentenceTransformer, accelerator: Accelerator) -> None:
+    if model.get_backend() != "torch":
+        raise ValueError(f"A model with backend={model.get_backend()!r} cannot be trained; load it with 'torch'.")
+    kind = accelerator.distributed_type.value
+    if kind != "NO" and not kind.startswith("MULTI_"):
+        raise ValueError(f"fit does not support Accelerate's {kind} back end. Launch with plain data parallelism.")
+    if accelerator.state.dynamo_plugin.backend.value != "NO" and accelerator.is_main_process:
+        logger.warning("fit ignores the Accelerator's dynamo backend, and runs the model uncompiled.")
+
+
+def _agreed(settings: Settings, losses: list[str], team: Team) -> Settings:
+    """Numbers that scripts derive from their data can differ between ranks; like the data, they are the main's."""
+    if len(set(map(tuple, team.all_gather(losses)))) > 1:
+        raise ValueError("The ranks passed different train_objectives; fit needs the same losses on all of them.")
+    own = ("optimizer_class", "output_path", "show_progress_bar")
+    shared = team.from_main(lambda: {name: value for name, value in vars(settings).items() if name not in own})
+    return Settings(**{**vars(settings), **shared})

@@ -1,0 +1,174 @@
+"""What kind of loader the user gave, and how to read raw examples from it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from accelerate.data_loader import BatchSamplerShard, DataLoaderAdapter, IterableDatasetShard
+from sentence_transformers.sentence_transformer.datasets import NoDuplicatesDataLoader
+from sentence_transformers.sentence_transformer.losses import ContrastiveTensionDataLoader
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+
+from ..overrides import override
+from ..upstream import forget_workers, is_split_by_node
+
+
+@dataclass(frozen=True)
+class Source:
+    """A loader whose batches are lists of raw examples.
+
+    Its content is counted in units: rows where any run of rows may form a batch, and otherwise the loader's own
+    batches, which are never cut.
+    """
+
+    loader: Any
+    by_rows: bool
+    per_batch: int  # the units that one reading process adds to a global batch
+    length: int | None  # the units in one pass, if known
+    drop_last: bool
+    sharded: bool  # every rank reads its own part; otherwise the main process reads for all
+    rows_per_process: int | None
+
+    @property
+    def is_stream(self) -> bool:
+        return not isinstance(self.loader, DataLoader) or isinstance(self.loader.dataset, IterableDataset)
+
+    def parts(self) -> list[Any]:
+        return _parts(self.loader)
+
+
+def raw(batch: Any) -> Any:
+    return batch
+
+
+@contextmanager
+def opened(loader: Any, ranks: int) -> Iterator[Source]:
+    """The user's loader is as it was when the block ends."""
+    if isinstance(loader, NoDuplicatesDataLoader | ContrastiveTensionDataLoader):
+        yield _composing_source(loader, ranks)
+    elif isinstance(loader, DataLoader | DataLoaderAdapter):
+        yield _torch_source(loader, ranks)
+    elif hasattr(loader, "collate_fn"):
+        with override(loader, "collate_fn", raw):
+            yield _batch_source(loader, ranks, _is_sharded(loader))
+    else:
+        yield _batch_source(loader, ranks, _is_sharded(loader))
+
+
+def _length(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def _parts(loader: Any) -> list[Any]:
+    """The loader and everything in it that takes part in choosing rows."""
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    found = [loader, batch_sampler, getattr(batch_sampler, "sampler", None)]
+    found += [getattr(loader, name, None) for name in ("sampler", "dataset")]
+    return list({id(part): part for part in found if part is not None}.values())
+
+
+def _is_sharded(loader: Any) -> bool:
+    for part in _parts(loader):
+        if isinstance(declared := getattr(part, "sharded", None), bool):
+            return declared
+        replicas = [getattr(part, name, None) for name in ("num_replicas", "world_size")]
+        if is_split_by_node(part) or any(isinstance(number, int) and number > 1 for number in replicas):
+            return True
+    return False
+
+
+def _batch_source(loader: Any, ranks: int, sharded: bool) -> Source:
+    sampler = getattr(loader, "batch_sampler", None)
+    size = getattr(loader, "batch_size", None) or getattr(sampler, "batch_size", None)
+    drop_last = any(getattr(part, "drop_last", False) is True for part in (loader, sampler))
+    return Source(loader, False, 1 if sharded else ranks, _length(loader), drop_last, sharded, size)
+
+
+def _composing_source(original: Any, ranks: int) -> Source:
+    """These loaders promise something about a whole batch, so they are asked for global batches."""
+    sharded = _is_sharded(original)
+    loader = copy.copy(original)
+    loader.collate_fn = raw
+    loader.batch_size = size = original.batch_size * (1 if sharded else ranks)
+    if isinstance(loader, NoDuplicatesDataLoader):
+        loader.train_examples = _WatchedExamples(original.train_examples, size)
+        loader.collate_fn = loader.train_examples.batch_done
+    else:
+        loader.sentences = list(original.sentences)
+    return Source(loader, True, size, len(loader) * size, True, sharded, original.batch_size)
+
+
+class _WatchedExamples(list[Any]):
+    """Ends `NoDuplicatesDataLoader`'s search for a row that fits the batch, which never ends if there is none."""
+
+    def __init__(self, examples: list[Any], batch_size: int) -> None:
+        super().__init__(examples)
+        self._batch_size = batch_size
+        self._reads = 0
+
+    def __getitem__(self, index: Any) -> Any:
+        self._reads += 1
+        if self._reads > 8 * len(self):  # two rounds and their shuffles take 6 reads a row
+            raise ValueError(
+                f"NoDuplicatesDataLoader cannot fill a global batch of {self._batch_size} rows that share no text: "
+                "the data has too few distinct rows. Use a smaller batch."
+            )
+        return super().__getitem__(index)
+
+    def batch_done(self, batch: Any) -> Any:
+        self._reads = 0
+        return batch
+
+
+def _torch_source(original: Any, ranks: int) -> Source:
+    loader = _unsharded(original)
+    forget_workers(loader)
+    loader.collate_fn = raw
+    loader.pin_memory = False
+    sharded = _is_sharded(loader)
+    batches = loader.batch_sampler
+    if type(batches) is not BatchSampler or type(loader).__iter__ is not DataLoader.__iter__:
+        return _batch_source(loader, ranks, sharded)
+    rows = _length(loader.dataset if isinstance(loader.dataset, IterableDataset) else batches.sampler)
+    size = batches.batch_size
+    return Source(loader, True, size * (1 if sharded else ranks), rows, batches.drop_last, sharded, size)
+
+
+def _unsharded(loader: Any) -> Any:
+    """A copy of the loader with torch's and Accelerate's sharding taken off.
+
+    Both repeat rows to even out the ranks, and both lose rows unless all ranks hold the data in the same order.
+    Read whole by the main process, the loader gives the same global batches without either fault.
+    """
+    prepared = isinstance(loader, DataLoaderAdapter)
+    loader = loader.base_dataloader if prepared else loader
+    dataset, batches = loader.dataset, loader.batch_sampler
+    if isinstance(dataset, IterableDatasetShard):
+        size = dataset.batch_size // (dataset.num_processes if dataset.split_batches else 1)
+        return _rebuilt(loader, dataset.dataset, batch_size=size, drop_last=dataset.drop_last)
+    if isinstance(batches, BatchSamplerShard):
+        shard, batches = batches, batches.batch_sampler
+        if shard.split_batches:
+            batches = copy.copy(batches)
+            batches.batch_size //= shard.num_processes
+    if type(batches) is BatchSampler and type(batches.sampler) is DistributedSampler:
+        sampler = copy.copy(batches.sampler)
+        sampler.num_samples = sampler.total_size = min(sampler.total_size, len(dataset))
+        sampler.num_replicas, sampler.rank = 1, 0
+        batches = BatchSampler(sampler, batches.batch_size, batches.drop_last)
+    if batches is loader.batch_sampler or getattr(loader, "sharded", False):
+        return copy.copy(loader)
+    return _rebuilt(loader, dataset, batch_sampler=batches)
+
+
+def _rebuilt(loader: Any, dataset: Any, **batching: Any) -> DataLoader[Any]:
+    kept = ("num_workers", "timeout", "worker_init_fn", "multiprocessing_context", "generator", "prefetch_factor")
+    options = {name: getattr(loader, name) for name in (*kept, "persistent_workers")}
+    return DataLoader(dataset, **batching, **options)

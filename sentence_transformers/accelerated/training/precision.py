@@ -1,0 +1,54 @@
+"""Mixed precision, as the Accelerator or `use_amp` asks for it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import convert_to_fp32
+from torch import Tensor
+
+from ..features import Features
+from ..log import logger
+
+
+class Precision:
+    """Models run under autocast and losses in fp32, as with a model that Accelerate has prepared."""
+
+    def __init__(self, accelerator: Accelerator, use_amp: bool) -> None:
+        self._accelerator = accelerator
+        self.scaler = accelerator.scaler
+        self._autocast: Callable[[], Any] | None = accelerator.autocast if accelerator.native_amp else None
+        self.name = accelerator.mixed_precision if accelerator.native_amp else "no"
+        device = accelerator.device.type
+        if accelerator.mixed_precision == "fp8":
+            raise ValueError("fit does not support mixed_precision='fp8'. Use 'bf16' or 'fp16'.")
+        if self._autocast is None and use_amp and device != "cpu":
+            self.scaler, self.name = torch.amp.GradScaler(device), "fp16"
+            self._autocast = lambda: torch.autocast(device, torch.float16)
+        elif (
+            self._autocast is None and (use_amp or accelerator.mixed_precision != "no") and accelerator.is_main_process
+        ):
+            asked = "fp16" if accelerator.mixed_precision == "no" else accelerator.mixed_precision
+            logger.warning(f"Mixed precision ({asked}) was asked for, but this {device} run trains without it.")
+
+    def wrap(self, forward: Callable[..., Features]) -> Callable[..., Features]:
+        """The cast belongs to the model's `forward`, so that cached losses replay it alike during backward."""
+        if (autocast := self._autocast) is None:
+            return forward
+
+        def cast_forward(features: Features, **kwargs: Any) -> Features:
+            with autocast():
+                output = forward(features, **kwargs)
+            output.update(convert_to_fp32(dict(output)))
+            return output
+
+        return cast_forward
+
+    def backward(self, loss: Tensor) -> None:
+        if self.scaler is not self._accelerator.scaler:
+            loss = self.scaler.scale(loss)
+        # The Accelerator divides by this; our batches are weighted by their rows instead.
+        self._accelerator.backward(loss * self._accelerator.gradient_accumulation_steps)

@@ -1,0 +1,82 @@
+"""How much of the global batch a loss must see for N processes to give the result of one."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator
+
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import losses
+from torch import nn
+
+from ..losses.base import ContrastiveBase
+
+
+class Scope(enum.Enum):
+    ROWS = enum.auto()  # a mean over rows: each rank takes a share, weighted by its rows
+    TOKENS = enum.auto()  # a mean over target tokens: the same, weighted by its tokens
+    SELF = enum.auto()  # the loss gathers and weights any shares itself
+    EVEN = enum.auto()  # it gathers shares of equal size; an uneven batch is treated as WHOLE
+    WHOLE = enum.auto()  # rows interact: the ranks share the embedding, and each computes the whole loss
+    UNKNOWN = enum.auto()  # a user's loss: treated as ROWS, with the loader's batches kept whole
+
+
+_WRAPPERS = (losses.MatryoshkaLoss, losses.AdaptiveLayerLoss)
+_ROW_MEANS = (
+    *(losses.CosineSimilarityLoss, losses.SoftmaxLoss, losses.ContrastiveLoss, losses.TripletLoss),
+    *(losses.MarginMSELoss, losses.DistillKLDivLoss, losses.EmbedDistillLoss, losses.MSELoss),
+)
+_EXACT_GATHERERS = (losses.MultipleNegativesRankingLoss, losses.CachedMultipleNegativesRankingLoss)
+_DECLARED = {"process": Scope.UNKNOWN, "global": Scope.WHOLE}
+
+
+def own_modules(loss: nn.Module) -> Iterator[nn.Module]:
+    """The loss and what it holds, without looking inside embedding models."""
+    yield loss
+    if not isinstance(loss, SentenceTransformer):
+        for child in loss.children():
+            yield from own_modules(child)
+
+
+def models_in(loss: nn.Module) -> list[SentenceTransformer]:
+    return list(dict.fromkeys(module for module in own_modules(loss) if isinstance(module, SentenceTransformer)))
+
+
+def accepts_ragged_rows(loss: nn.Module) -> bool:
+    return any(isinstance(module, ContrastiveBase) for module in own_modules(loss))
+
+
+def scope_of(loss: nn.Module) -> Scope:
+    if (declared := getattr(loss, "batch_scope", None)) is not None:
+        if declared not in _DECLARED:
+            raise ValueError(f"{type(loss).__name__}.batch_scope must be 'process' or 'global', got {declared!r}.")
+        return _DECLARED[declared]
+    if isinstance(loss, _WRAPPERS):
+        inner = scope_of(loss.loss)
+        # AdaptiveLayerLoss adds a mean over rows, which needs other weights than these inner losses.
+        if isinstance(loss, losses.AdaptiveLayerLoss):
+            return {Scope.SELF: Scope.EVEN, Scope.TOKENS: Scope.WHOLE}.get(inner, inner)
+        return inner
+    if isinstance(loss, ContrastiveBase):
+        return Scope.SELF if loss.gather_across_devices else Scope.WHOLE
+    if isinstance(loss, _ROW_MEANS):
+        return Scope.ROWS if _averages(loss) else Scope.WHOLE
+    if isinstance(loss, losses.DenoisingAutoEncoderLoss):
+        return Scope.WHOLE if loss.need_retokenization else Scope.TOKENS
+    gathers = getattr(loss, "gather_across_devices", False)
+    if any(base.__module__.startswith(losses.__name__) for base in type(loss).__mro__):
+        return Scope.EVEN if gathers and isinstance(loss, _EXACT_GATHERERS) else Scope.WHOLE
+    # A user's loss is as demanding as the losses it is made of.
+    inner_scopes = {scope_of(child) for child in loss.children() if not isinstance(child, SentenceTransformer)}
+    if Scope.WHOLE in inner_scopes:
+        return Scope.WHOLE
+    return Scope.EVEN if gathers or inner_scopes & {Scope.SELF, Scope.EVEN} else Scope.UNKNOWN
+
+
+def _averages(loss: nn.Module) -> bool:
+    """False where an option turns the mean over rows into a sum or a mean weighted by class."""
+    criterion = getattr(loss, "loss_fct", None)
+    if criterion is not None:
+        plain = getattr(criterion, "weight", None) is None and getattr(criterion, "ignore_index", -100) == -100
+        return plain and getattr(criterion, "reduction", None) in ("mean", "batchmean")
+    return bool(getattr(loss, "size_average", True))

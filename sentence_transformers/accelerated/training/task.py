@@ -1,0 +1,140 @@
+"""One objective's forward and backward pass over a global batch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from itertools import chain
+
+import torch
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import losses
+from torch import Tensor
+
+from ..collectives import Team
+from ..features import Column, padded_rows, take, to_device
+from ..log import logger
+from ..overrides import override
+from ..padding import Padding, PassCosts, padding_of, without_padding
+from ..planning import balanced_shares, even_shares
+from ..upstream import input_length, padded_inputs
+from .arguments import Objective
+from .collate import Row, columns_of, labels_of
+from .feed import Batch
+from .precision import Precision
+from .scope import Scope, accepts_ragged_rows, models_in, own_modules, scope_of
+from .whole_batch import sharing_the_embedding
+
+
+class Task:
+    """Adds a rank's part of the gradient; the mean over the ranks is the gradient of the global batch."""
+
+    def __init__(
+        self, objective: Objective, model: SentenceTransformer, team: Team, precision: Precision, device: torch.device
+    ) -> None:
+        self.name, self.loss = objective.name, objective.loss
+        self._model, self._team, self._precision, self._device = model, team, precision, device
+        self._scope = scope_of(self.loss)
+        self._ragged = accepts_ragged_rows(self.loss)
+        self._padding = {each: padding_of(each) for each in dict.fromkeys([model, *models_in(self.loss)])}
+        # Contrastive tension trains a second copy. Any other model in a loss is a teacher, and keeps its mode.
+        tension = (losses.ContrastiveTensionLoss, losses.ContrastiveTensionLossInBatchNegatives)
+        self._students = [model, *(part.model1 for part in own_modules(self.loss) if isinstance(part, tension))]
+        if self._scope is Scope.UNKNOWN and team.size > 1 and team.is_main and not hasattr(self.loss, "batch_scope"):
+            logger.warning(
+                f"{type(self.loss).__name__} is taken to be a mean over independent rows, and sees one rank's rows. "
+                "Set its `batch_scope` to 'global' if rows interact or are summed, or to 'process' to confirm."
+            )
+
+    def backward(self, batch: Batch, weight: float) -> Tensor:
+        """Returns this rank's part of the weighted loss."""
+        rows = list(chain.from_iterable(batch))
+        self._check_widths(rows)
+        size = self._team.size
+        whole = size > 1 and (self._scope is Scope.WHOLE or (self._scope is Scope.EVEN and len(rows) % size > 0))
+        mine = list(range(len(rows))) if whole or size == 1 else self._shares(batch, rows)[self._team.rank]
+        columns = self._columns(rows, mine, whole)
+        weight *= 1.0 if whole else self._share_weight(columns, len(mine) / len(rows))
+        if not mine and self._scope is not Scope.SELF:
+            return torch.zeros((), device=self._device)
+        with self._prepared(whole):
+            loss = self.loss([to_device(column, self._device) for column in columns], self._labels(rows, mine))
+            loss = (torch.stack(list(loss.values())).sum() if isinstance(loss, Mapping) else loss) * weight
+            if loss.requires_grad:
+                self._precision.backward(loss)
+        return loss.detach().float().reshape(())
+
+    def _check_widths(self, rows: list[Row]) -> None:
+        widths = sorted({len(row.texts) for row in rows})
+        if self._ragged and widths[0] < 2:
+            raise ValueError(f"A row of {self.name} has one text; its loss needs [query, positive, negative, ...].")
+        if len(widths) > 1 and not self._ragged:
+            raise ValueError(
+                f"All InputExamples of {self.name} must have the same number of texts for "
+                f"{type(self.loss).__name__}, but one batch has rows of {widths} texts."
+            )
+
+    def _shares(self, batch: Batch, rows: list[Row]) -> list[list[int]]:
+        if self._scope is not Scope.UNKNOWN:  # any split gives the same result, so even out the work
+            return balanced_shares([sum(map(input_length, row.texts)) for row in rows], self._team.size)
+        if len(batch) != self._team.size:
+            return even_shares(len(rows), self._team.size)
+        numbers = iter(range(len(rows)))
+        return [[next(numbers) for _ in run] for run in batch]
+
+    def _columns(self, rows: list[Row], mine: list[int], whole: bool) -> list[Column]:
+        if whole:
+            with padded_inputs(self._model):
+                return columns_of(self._model, rows)
+        if 0 < len(mine) < len(rows) and self._padding[self._model] is Padding.MATTERS:
+            columns = columns_of(self._model, rows)  # padded as one process would pad them
+            if all(padded_rows(column) for column in columns):
+                return [part for column in columns if (part := _part_of(column, mine))]
+        return columns_of(self._model, [rows[index] for index in mine])
+
+    def _labels(self, rows: list[Row], mine: list[int]) -> Tensor | None:
+        labels = labels_of(rows)  # of the whole batch, so that their type does not depend on the share
+        if labels is None:
+            return None
+        if labels.dtype == torch.float64 and self._model.dtype != torch.float64:
+            labels = labels.float()
+        return labels[mine].to(self._device)
+
+    def _share_weight(self, columns: list[Column], part_of_rows: float) -> float:
+        if self._scope is Scope.TOKENS and self._team.size > 1:
+            tokens = int(columns[-1]["attention_mask"][:, 1:].sum()) if columns else 0
+            return self._team.size * tokens / max(1, sum(count for (count,) in self._team.sync(tokens)))
+        return 1.0 if self._scope is Scope.SELF else self._team.size * part_of_rows
+
+    @contextmanager
+    def _prepared(self, whole: bool) -> Iterator[None]:
+        """The models are changed for one pass only, so evaluators, savers and callbacks meet plain ones."""
+        for module in own_modules(self.loss):
+            module.training = module.training or not isinstance(module, SentenceTransformer)
+        for student in self._students:
+            student.train()
+        with ExitStack() as stack:
+            for model, padding in self._padding.items():
+                if padding is Padding.INERT and self._device.type == "cpu":
+                    grouped = without_padding(model[0].forward, PassCosts.on_cpu(model, training=True))
+                    stack.enter_context(override(model[0], "forward", grouped))
+                stack.enter_context(override(model, "forward", self._precision.wrap(model.forward)))
+            if whole:
+                stack.enter_context(sharing_the_embedding(self.loss, self._team))
+            stack.enter_context(torch.enable_grad())
+            yield
+
+
+def _part_of(column: Column, mine: list[int]) -> Column | None:
+    """The column of the rows `mine` alone, or None if none of them reaches it."""
+    assert column.text_ids is not None
+    owners = range(len(column.text_ids)) if column.rows is None else column.rows.tolist()
+    place = {row: index for index, row in enumerate(owners)}
+    kept = [place[row] for row in mine if row in place]
+    if not kept:
+        return None
+    part = Column(take(column, kept))
+    part.text_ids = column.text_ids[kept]
+    if len(kept) < len(mine):
+        part.rows = torch.tensor([index for index, row in enumerate(mine) if row in place])
+    return part

@@ -1,0 +1,74 @@
+"""Everything that training changes: the model's tensors and those that the losses add."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from sentence_transformers import SentenceTransformer
+from torch import Tensor, nn
+
+from ..collectives import Team
+from ..digests import digest_items, digest_tensors
+from .scope import own_modules
+
+
+class Weights:
+    def __init__(self, model: SentenceTransformer, losses: Sequence[nn.Module], device: torch.device) -> None:
+        self.root = nn.ModuleDict({"model": model, **{f"loss{index}": loss for index, loss in enumerate(losses)}})
+        self._device = device
+        if any(tensor.device != device for tensor in (*self.root.parameters(), *self.root.buffers())):
+            self.root.to(device)
+        # GIST's guide never gets a gradient, so it need not be synchronised or saved.
+        guides: list[Any] = [
+            part.guide for loss in losses for part in own_modules(loss) if "GIST" in type(part).__name__
+        ]
+        guiding = {id(p) for guide in guides for p in guide.parameters()} - {id(p) for p in model.parameters()}
+        named = self.root.named_parameters()
+        self.trainable = {name: p for name, p in named if p.requires_grad and id(p) not in guiding}
+        if not self.trainable:
+            raise ValueError("Nothing to train: every parameter of the model and the losses is frozen.")
+        in_losses = {id(p) for loss in losses for p in loss.parameters()}
+        if in_losses and list(model.parameters()) and not any(id(p) in in_losses for p in model.parameters()):
+            raise ValueError("No loss holds this model. Build the losses with the model on which fit is called.")
+
+    def buffers(self) -> dict[str, Tensor]:
+        """Those that are part of a module's state, such as batch norm's running means."""
+        persistent = self.root.state_dict().keys()
+        return {name: buffer for name, buffer in self.root.named_buffers() if name in persistent}
+
+    def frozen(self) -> list[Tensor]:
+        return [parameter for name, parameter in self.root.named_parameters() if name not in self.trainable]
+
+    def copy_from_main(self, team: Team) -> None:
+        """Scripts rarely seed, so each rank has drawn its own new layers."""
+        if team.size == 1:
+            return
+        layout = [(name, tuple(p.shape), p.dtype, p.requires_grad) for name, p in self.root.named_parameters()]
+        if len(set(team.all_gather(digest_items(map(repr, layout))))) > 1:
+            raise ValueError("The ranks built different models or losses; fit needs the same layers on all of them.")
+        # Quantised weights are not floating point, and come from a file.
+        floats = [p for p in self.root.parameters() if p.is_floating_point()]
+        broadcast([*floats, *self.buffers().values()], team)
+
+    def frozen_digest(self) -> str:
+        return digest_tensors(self.frozen())
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {name: tensor.detach() for name, tensor in {**self.trainable, **self.buffers()}.items()}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        for name, tensor in self.state_dict().items():
+            tensor.copy_(state[name])
+
+
+def broadcast(tensors: Iterable[Tensor], team: Team) -> None:
+    team.sync()
+    with torch.no_grad():
+        for tensor in tensors:
+            sent = tensor.detach().contiguous()
+            dist.broadcast(sent, src=0)
+            if not tensor.is_contiguous():
+                tensor.copy_(sent)

@@ -1,0 +1,82 @@
+"""Everything private to upstream, Accelerate or torch that this package relies on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch.distributed as dist
+from accelerate.state import AcceleratorState, GradientState
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.base.losses.merged_forward import embed_columns
+from sentence_transformers.sentence_transformer.modules import Transformer
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
+
+from .overrides import override
+
+__all__ = ["embed_columns"]
+
+# Taken when this package is first imported, which is before it patches anything.
+stock_encode = SentenceTransformer.encode
+stock_stop_pool = SentenceTransformer.stop_multi_process_pool
+
+
+def resolve_prompt(model: SentenceTransformer, prompt: str | None, prompt_name: str | None) -> str | None:
+    return model._resolve_prompt(prompt, prompt_name)
+
+
+def input_length(item: Any) -> int:
+    """The key by which stock `encode` sorts its inputs."""
+    return SentenceTransformer._input_length(item)
+
+
+def make_scheduler(model: SentenceTransformer, optimizer: Optimizer, name: str, warmup: float, total: int) -> LambdaLR:
+    return model._get_scheduler(optimizer, scheduler=name, warmup_steps=warmup, t_total=total)
+
+
+def is_dispatched(model: SentenceTransformer) -> bool:
+    """Whether Accelerate's hooks spread the model over several devices."""
+    return any(
+        getattr(vars(module).get("_hf_hook"), "execution_device", None) is not None for module in model.modules()
+    )
+
+
+@contextmanager
+def padded_inputs(model: SentenceTransformer) -> Iterator[None]:
+    """Have `preprocess` give one row a text, also where FlashAttention would get one flat sequence."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            if isinstance(module, Transformer) and module.can_flatten_inputs:
+                stack.enter_context(override(module, "can_flatten_inputs", False))
+        yield
+
+
+@contextmanager
+def accelerate_state_kept() -> Iterator[None]:
+    """Undo what making an Accelerator does to Accelerate's singletons, apart from the process group.
+
+    Otherwise it would reset the accumulation of the user's own Accelerator, and fix the precision of later ones.
+    """
+    states = [(state, dict(state)) for state in (AcceleratorState._shared_state, GradientState._shared_state)]
+    try:
+        yield
+    finally:
+        for state, before in states:
+            state.clear()
+            state.update(before)
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def forget_workers(loader: Any) -> None:
+    """Detach a copy of a DataLoader from the original's persistent workers."""
+    loader._iterator = None
+
+
+def is_split_by_node(dataset: Any) -> bool:
+    """Whether `datasets.distributed.split_dataset_by_node` made this streaming data set."""
+    return getattr(getattr(dataset, "_distributed", None), "world_size", 1) > 1

@@ -1,0 +1,47 @@
+"""Packaging. Upstream owns `sentence_transformers/`; this adds one subpackage to it and a start-up hook."""
+
+from pathlib import Path
+
+from setuptools import find_packages, setup
+from setuptools.command.build_py import build_py
+
+SUBPACKAGE = "sentence_transformers.accelerated"
+SOURCE = "sentence_transformers/accelerated"
+HOOK = "sentence_transformers_accelerated_hook"
+
+
+class BuildWithHook(build_py):
+    """Puts the `.pth` file at the top of the wheel, where `site` runs it at start-up."""
+
+    def run(self) -> None:
+        super().run()
+        # An editable wheel leaves `build_lib` out and is made from `install_lib`.
+        target = self.get_finalized_command("install").install_lib if self.editable_mode else self.build_lib
+        self.mkpath(target)
+        self.copy_file(f"patches/{HOOK}.pth", str(Path(target, f"{HOOK}.pth")))
+
+
+setup(
+    name="sentence-transformers-accelerated",
+    version="0.1.0",
+    description="Train and encode with sentence-transformers on any number of processes, through Accelerate",
+    long_description=Path("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.10",
+    packages=[HOOK, SUBPACKAGE, *(f"{SUBPACKAGE}.{name}" for name in find_packages(SOURCE))],
+    package_dir={SUBPACKAGE: SOURCE, HOOK: f"patches/{HOOK}"},
+    package_data={SUBPACKAGE: ["py.typed"]},
+    install_requires=[
+        "sentence-transformers>=6.0.0,<7",
+        "torch>=2.4",
+        "accelerate>=1.3",
+        "transformers>=5,<6",
+        "tqdm",
+        "numpy",
+        "cloudpickle>=3",
+        "xxhash>=3",
+    ],
+    extras_require={"parquet": ["pyarrow"]},
+    cmdclass={"build_py": BuildWithHook},
+)
