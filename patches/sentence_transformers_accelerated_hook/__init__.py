@@ -17,11 +17,25 @@ if TYPE_CHECKING:
 
 UPSTREAM = "sentence_transformers"
 SUBPACKAGE = f"{UPSTREAM}.accelerated"
+_warned = False
 
 
 def watch() -> None:
     if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Finder())
+
+
+def activate() -> None:
+    """Patch the upstream that has just been imported, or say once why not. This never raises."""
+    global _warned
+    watch()
+    if os.environ.get("SENTENCE_TRANSFORMERS_ACCELERATED") == "0" or _warned:
+        return
+    try:
+        __import__(SUBPACKAGE)
+    except Exception as error:
+        _warned = True
+        _warn(f"sentence-transformers-accelerated is off, and sentence-transformers runs unchanged: {error}")
 
 
 class _Finder:
@@ -51,12 +65,7 @@ class _Loader:
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        if os.environ.get("SENTENCE_TRANSFORMERS_ACCELERATED") == "0":
-            return
-        try:
-            __import__(SUBPACKAGE)
-        except Exception as error:
-            _warn(f"sentence-transformers-accelerated is off, and sentence-transformers runs unchanged: {error}")
+        activate()
 
 
 def _find_subpackage() -> ModuleSpec | None:

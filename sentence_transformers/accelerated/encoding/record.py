@@ -55,7 +55,7 @@ class Record:
                 "vocabulary": digest_items(sorted(vocabulary, key=vocabulary.__getitem__))
                 if isinstance(vocabulary, dict)
                 else None,
-                "max_seq_length": model.max_seq_length,
+                "max_seq_length": None if model.max_seq_length == float("inf") else model.max_seq_length,
                 "truncation_side": getattr(getattr(model[0], "tokenizer", None), "truncation_side", None),
             },
             options={

@@ -1,0 +1,88 @@
+import os
+from unittest import mock
+
+import numpy as np
+import psutil
+import pytest
+from accelerate import Accelerator
+
+from ..support import models
+from ..support.ranks import logged, rank
+from .test_pool import TEXTS, assert_close
+
+WAYS = {
+    "accelerator": lambda model, texts: model.encode_multi_process(texts, accelerator=Accelerator()),
+    "default pool": lambda model, texts: model.encode(texts, pool=model.start_multi_process_pool()),
+    "no pool": lambda model, texts: model.encode_multi_process(iter(texts)),
+}
+
+
+def counting(model):
+    rows = []
+    model.register_forward_pre_hook(lambda _, call: rows.append(len(call[0]["input_ids"])))
+    return rows
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("group", ["two", "three"])
+def test_the_ranks_share_the_texts_and_each_gets_all_vectors(request, zoo, model, group, way):
+    def encode():
+        model = models.load(zoo)
+        rows, children = counting(model), set(psutil.Process().children())
+        return WAYS[way](model, TEXTS), sum(rows), set(psutil.Process().children()) <= children
+
+    results, shares, no_workers = zip(*request.getfixturevalue(group).run(encode))
+    for result in results:
+        assert_close(result, model.encode(TEXTS))
+    assert sum(shares) == len(TEXTS)
+    assert min(shares) > 30
+    assert all(no_workers)
+
+
+@pytest.mark.parametrize("count", [0, 1])
+def test_fewer_texts_than_ranks(two, zoo, model, count):
+    for result in two.run(lambda: models.load(zoo).encode_multi_process(TEXTS[:count])):
+        assert_close(result, model.encode(TEXTS[:1])[:count])
+
+
+@pytest.mark.parametrize("difference", ["texts", "one text in a later window", "weights", "options"])
+def test_ranks_that_differ_each_get_their_own_rows(two, zoo, difference):
+    def encode():
+        model, texts = models.load(zoo), TEXTS
+        if difference == "texts":
+            texts = TEXTS[rank() :: 2]
+        elif difference == "one text in a later window":
+            texts = ["bap"] * 8200 + [models.WORDS[rank()]]
+        elif difference == "weights":
+            next(model.parameters()).data.mul_(1 + rank())
+        options = {"normalize_embeddings": difference == "options" and rank() == 1, "batch_size": 512}
+        with logged() as messages:
+            assert_close(model.encode_multi_process(texts, **options), model.encode(texts, **options))
+        return messages
+
+    for (message,) in two.run(encode):
+        assert "different texts, options or models" in message
+
+
+@pytest.mark.parametrize("caller", [0, 1])
+def test_a_call_by_one_rank_does_not_hang_or_disturb_the_next(two, zoo, model, caller):
+    def encode_alone():
+        with mock.patch.dict(os.environ, SENTENCE_TRANSFORMERS_ACCELERATED_WAIT="0.5"):
+            return models.load(zoo).encode_multi_process(TEXTS) if rank() == caller else None
+
+    def encode_together():
+        rows = counting(model := models.load(zoo))
+        model.encode_multi_process(TEXTS)
+        return sum(rows)
+
+    assert_close(two.run(encode_alone)[caller], model.encode(TEXTS))
+    assert sum(two.run(encode_together)) == len(TEXTS)
+
+
+def test_a_failure_on_one_rank_reaches_all(two, zoo):
+    def encode():
+        model = models.load(zoo)
+        model.register_forward_pre_hook(lambda *_: np.testing.assert_equal(rank(), 0, "planted"))
+        model.encode_multi_process(TEXTS)
+
+    assert all("planted" in str(error) for error in two.errors(encode))

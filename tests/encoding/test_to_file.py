@@ -1,0 +1,265 @@
+import json
+import multiprocessing
+import os
+import resource
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from accelerate import Accelerator
+from sentence_transformers import quantize_embeddings
+from sentence_transformers.accelerated.encoding import load_ranges
+
+from ..support import models
+from ..support.ranks import logged, rank
+from .test_pool import assert_close
+from .test_ranks import counting
+
+TEXTS = models.texts(2000, longest=10)  # windows begin at rows 0, 256, 768 and 1792
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "x.npy"
+
+
+def stopping_at(row, action=lambda: 1 / 0):
+    yield from TEXTS[:row]
+    action()
+
+
+def interrupt(model, path, row=1000, **options):
+    with pytest.raises(ZeroDivisionError):
+        model.encode_multi_process(stopping_at(row), output_path=path, **options)
+    assert not path.exists()
+
+
+def rows_encoded_to_finish(model, path):
+    rows = counting(model)
+    model.encode_multi_process(TEXTS, output_path=path, accelerator=Accelerator())
+    return sum(rows) - 1  # the record's probe
+
+
+def assert_as_uninterrupted(zoo, path):
+    models.load(zoo).encode_multi_process(TEXTS, output_path=path.with_name("whole.npy"))
+    assert path.read_bytes() == path.with_name("whole.npy").read_bytes()
+
+
+@pytest.mark.parametrize("count", [2000, 256, 0])
+@pytest.mark.parametrize("wrap", [list, iter])
+def test_a_standard_file_in_input_order(model, path, wrap, count):
+    vectors = model.encode_multi_process(wrap(TEXTS[:count]), output_path=path)
+    assert isinstance(vectors, np.memmap)
+    assert_close(np.load(path), model.encode(TEXTS)[:count])
+    assert sorted(os.listdir(path.parent)) == ["x.npy", "x.npy.json"]
+
+
+def test_a_finished_file_is_returned_without_work(model, path):
+    model.encode_multi_process(iter(TEXTS), output_path=path)
+    assert rows_encoded_to_finish(model, path) == 0
+
+
+def test_an_unfinished_file_does_not_load_and_is_resumed(zoo, model, path):
+    interrupt(model, path)
+    with pytest.raises(ValueError, match="pickle"):
+        np.load(f"{path}.partial")
+    assert rows_encoded_to_finish(model, path) == 2000 - 768
+    assert_as_uninterrupted(zoo, path)
+
+
+@pytest.mark.parametrize("fault", ["kill", "ctrl-c", "full disk"])
+def test_a_process_that_dies_loses_only_the_rows_under_way(zoo, model, path, fault):
+    def job():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        if fault == "full disk":
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1000 * models.WIDTH * 4,) * 2)
+        stop = {"kill": signal.SIGKILL, "ctrl-c": signal.SIGINT}.get(fault)
+        model.encode_multi_process(stopping_at(1900, lambda: stop and os.kill(os.getpid(), stop)), output_path=path)
+
+    process = multiprocessing.get_context("fork").Process(target=job)
+    process.start()
+    process.join()
+    assert process.exitcode != 0
+    assert not path.exists()
+    assert rows_encoded_to_finish(model, path) == 2000 - 768
+    assert_as_uninterrupted(zoo, path)
+
+
+def test_damaged_rows_are_encoded_again(zoo, model, path):
+    interrupt(model, path)
+    with open(f"{path}.partial", "r+b") as file:
+        file.seek(300 * models.WIDTH * 4)
+        file.write(b"damage")
+    assert rows_encoded_to_finish(model, path) == 2000 - 256
+    assert_as_uninterrupted(zoo, path)
+
+
+CHANGES = {
+    "model .weights": lambda model: next(model.parameters()).data[-1].add_(1e-3),
+    "model .max_seq_length": lambda model: setattr(model, "max_seq_length", 100),
+    "pooling": lambda model: setattr(model[1], "pooling_mode", "cls"),
+    "prompt": lambda model: {"prompt": "bap"},
+    "normalize_embeddings": lambda model: {"normalize_embeddings": True},
+    "truncate_dim": lambda model: {"truncate_dim": 8},
+    "precision": lambda model: {"precision": "int8"},
+    "input texts": lambda model: {"sentences": [*TEXTS[:700], "other", *TEXTS[701:]]},
+    "input texts?": lambda model: {"sentences": iter(TEXTS[:256])},
+}
+
+
+@pytest.mark.parametrize("finished", [False, True])
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_changed_call_is_refused_by_name(model, path, name, finished):
+    model.encode_multi_process(TEXTS, output_path=path) if finished else interrupt(model, path)
+    before = {file: file.read_bytes() for file in path.parent.iterdir()}
+    changed = CHANGES[name](model)
+    with pytest.raises(ValueError, match=f"Changed: .*{name}"):
+        model.encode_multi_process(
+            **{"sentences": TEXTS, **(changed if isinstance(changed, dict) else {})}, output_path=path
+        )
+    assert {file: file.read_bytes() for file in path.parent.iterdir()} == before
+
+
+def test_a_bad_text_can_be_mended_without_losing_the_rows_before_it(model, path):
+    with pytest.raises(ValueError, match="row 1000"):
+        model.encode_multi_process(iter([*TEXTS[:1000], None, *TEXTS[1000:]]), output_path=path)
+    assert rows_encoded_to_finish(model, path) == 2000 - 768
+
+
+@pytest.mark.parametrize("name", ["x.npy", "x.npy.json", "x.npy.partial", "x.npy.progress"])
+def test_an_unrelated_file_is_not_overwritten(model, path, name):
+    path.with_name(name).write_text("{}")
+    with pytest.raises(FileExistsError, match=name):
+        model.encode_multi_process(TEXTS, output_path=path)
+    assert path.with_name(name).read_text() == "{}"
+
+
+def test_a_replaced_file_is_not_passed_off_as_the_result(model, path):
+    np.save(path, -np.array(model.encode_multi_process(TEXTS, output_path=path)))
+    with pytest.raises(FileExistsError, match="has changed"):
+        model.encode_multi_process(TEXTS, output_path=path)
+
+
+def test_a_newer_record_is_refused(model, path):
+    interrupt(model, path)
+    record = Path(f"{path}.json")
+    record.write_text(json.dumps({**json.loads(record.read_text()), "version": 99}))
+    with pytest.raises(ValueError, match="Upgrade"):
+        model.encode_multi_process(TEXTS, output_path=path)
+
+
+def test_a_second_writer_is_refused(model, two, zoo, path):
+    def second_writer():
+        with pytest.raises(RuntimeError, match="Another job is already writing"):
+            models.load(zoo).encode(TEXTS, device=["cpu"], output_path=path)
+
+    def texts():
+        yield from TEXTS[:300]
+        second_writer()
+        two.run(second_writer)
+        yield from TEXTS[300:]
+
+    assert_close(np.array(model.encode_multi_process(texts(), output_path=path)), model.encode(TEXTS))
+
+
+@pytest.mark.parametrize("precision", ["float32", "int8", "uint8", "binary", "ubinary"])
+@pytest.mark.parametrize("method", ["encode_query", "encode_document"])
+def test_options_work_when_streaming(model, path, method, precision):
+    model.prompts.update(query="bap: ", document="dap: ")
+    options = {"precision": precision, "truncate_dim": 16, "normalize_embeddings": True}
+    ours = np.array(getattr(model, method)(iter(TEXTS[:600]), output_path=path, **options))
+    stock = getattr(model, method)(TEXTS[:600], **options)
+    assert (ours.dtype, ours.shape) == (stock.dtype, stock.shape)
+    assert np.mean(np.abs(ours.astype(float) - stock) > 1e-5) < 0.001
+
+
+def test_int8_keeps_one_calibration_across_a_resume_and_for_queries(model, path, monkeypatch):
+    monkeypatch.setattr("sentence_transformers.accelerated.encoding.streaming.CALIBRATION_ROWS", 500)
+    interrupt(model, path, precision="int8")
+    vectors = model.encode_multi_process(TEXTS, output_path=path, precision="int8")
+    expected = quantize_embeddings(model.encode(TEXTS), "int8", calibration_embeddings=model.encode(TEXTS[:500]))
+    assert np.mean(vectors != expected) < 0.001
+    queries = model.encode_multi_process(TEXTS[1500:1510], precision="int8", ranges=load_ranges(path))
+    assert np.mean(queries != vectors[1500:1510]) < 0.01
+
+
+def test_a_calibration_that_does_not_fit_is_reported(model, path):
+    with logged() as messages:
+        model.encode_multi_process(
+            TEXTS, output_path=path, precision="int8", ranges=np.tile([[0], [0.1]], models.WIDTH)
+        )
+    assert len(messages) == 1
+    assert "clipped" in messages[0]
+
+
+def test_chunks_come_in_order_and_the_input_is_read_lazily(model):
+    read = []
+    chunks = model.encode_chunks(read.append(text) or text for text in TEXTS)
+    results = [next(chunks)]
+    assert len(read) == 768
+    results += chunks
+    assert [first for first, _ in results] == [0, 256, 768, 1792]
+    assert_close(np.concatenate([vectors for _, vectors in results]), model.encode(TEXTS))
+
+
+def test_int8_chunks_share_a_calibration(model):
+    chunks = model.encode_chunks(TEXTS, precision="int8")
+    vectors = np.concatenate([vectors for _, vectors in chunks])
+    assert np.mean(vectors != quantize_embeddings(model.encode(TEXTS), "int8", ranges=chunks.ranges)) < 0.001
+
+
+def on_ranks(zoo, path, texts=lambda: iter(TEXTS)):
+    def encode():
+        model, accelerator = models.load(zoo), Accelerator()
+        model.register_forward_pre_hook(lambda *_: time.sleep(0.02))  # so that no rank is done before another begins
+        rows = counting(model)
+        accelerator.wait_for_everyone()
+        return np.array(model.encode_multi_process(texts(), accelerator=accelerator, output_path=path)), sum(rows) - 1
+
+    return encode
+
+
+@pytest.mark.parametrize("group", ["two", "two_machines"])
+def test_ranks_share_one_file(request, zoo, path, group):
+    results, shares = zip(*request.getfixturevalue(group).run(on_ranks(zoo, path)))
+    assert sum(shares) == 2000
+    assert min(shares) > 0
+    assert all(np.array_equal(result, np.load(path)) for result in results)
+    assert_as_uninterrupted(zoo, path)
+
+
+def test_two_ranks_are_resumed_by_three(two, three, zoo, path):
+    two.errors(on_ranks(zoo, path, lambda: stopping_at(1900, lambda: (time.sleep(1), 1 / 0))))
+    assert sum(share for _, share in three.run(on_ranks(zoo, path))) <= 2000 - 768
+    assert_as_uninterrupted(zoo, path)
+
+
+@pytest.mark.parametrize("wrap", [list, iter])
+def test_ranks_with_different_texts_never_mix_them(two, zoo, model, path, wrap):
+    outcomes = two.outcomes(on_ranks(zoo, path, lambda: wrap(TEXTS[:: 1 - 2 * rank()])))
+    assert any("input texts" in str(error) for _, error in outcomes)
+    for number, (result, error) in enumerate(outcomes):
+        if error is None:
+            assert_close(result[0], model.encode(TEXTS[:: 1 - 2 * number]))
+
+
+def test_one_rank_alone_writes_the_whole_file(two, zoo, path):
+    two.run(lambda: rank() == 1 and len(models.load(zoo).encode_multi_process(TEXTS, output_path=path)))
+    assert_as_uninterrupted(zoo, path)
+
+
+def test_a_stored_record_of_format_1_is_resumed(tmp_path):
+    model = models.by_formula()
+    shutil.copytree(Path(__file__).parents[1] / "stored" / "embeddings-1", tmp_path, dirs_exist_ok=True)
+    rows = counting(model)
+    vectors = model.encode(TEXTS[:20], output_path=tmp_path / "unfinished", accelerator=Accelerator())
+    assert len(rows) > 1
+    assert_close(np.array(vectors), model.encode(TEXTS[:20]))
+    assert torch.equal(
+        model.encode(TEXTS[:20], output_path=tmp_path / "finished", convert_to_tensor=True)[:12],
+        torch.from_numpy(np.array(vectors[:12])),
+    )

@@ -1,0 +1,136 @@
+"""Real ranks under a real launcher, kept alive to run one function after another."""
+
+import logging
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import cloudpickle
+
+ROOT = Path(__file__).parents[2]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def launch_command(processes, *arguments, port=None):
+    options = ["--multi_gpu", "--num_processes", str(processes), "--main_process_port", str(port or free_port())]
+    return [sys.executable, "-m", "accelerate.commands.launch", *options, *map(str, arguments)]
+
+
+def environment(**more):
+    return {**os.environ, "ACCELERATE_USE_CPU": "true", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", **more}
+
+
+def rank():
+    return int(os.environ.get("RANK", 0))
+
+
+@contextmanager
+def logged():
+    """The package's log messages during the block."""
+    messages = []
+    handler = logging.Handler()
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logger = logging.getLogger("sentence_transformers.accelerated")
+    logger.addHandler(handler)
+    try:
+        yield messages
+    finally:
+        logger.removeHandler(handler)
+
+
+class Ranks:
+    """With `machines`, that many launchers on 127.0.0.1 start the ranks between them."""
+
+    def __init__(self, size, machines=1):
+        self.size, self._machines, self._launchers, self._channels = size, machines, [], []
+
+    def __reduce__(self):
+        """A function that is sent to the ranks may read `ranks.size`."""
+        return Ranks, (self.size,)
+
+    def _start(self):
+        self._folder = tempfile.TemporaryDirectory()
+        address, port = f"{self._folder.name}/socket", free_port()
+        with socket.socket(socket.AF_UNIX) as server:
+            server.bind(address)
+            server.listen()
+            server.settimeout(180)
+            for machine in range(self._machines):
+                place = ["--num_machines", self._machines, "--machine_rank", machine, "--main_process_ip", "127.0.0.1"]
+                command = launch_command(self.size, *place, "--same_network", "-m", __name__, address, port=port)
+                self._launchers.append(subprocess.Popen(command, cwd=ROOT, env=environment()))
+            channels = [Connection(server.accept()[0].detach()) for _ in range(self.size)]
+        greetings = sorted((channel.recv(), index) for index, channel in enumerate(channels))
+        self._channels = [channels[index] for _, index in greetings]
+        self._pids = [pid for (_, pid), _ in greetings]
+
+    def outcomes(self, function, timeout=120):
+        """Each rank's (result, exception)."""
+        if not self._channels:
+            self._start()
+        for channel in self._channels:
+            channel.send_bytes(cloudpickle.dumps(function))
+        deadline = time.monotonic() + timeout
+        try:
+            for number, channel in enumerate(self._channels):
+                assert channel.poll(max(0, deadline - time.monotonic())), f"rank {number} hangs"
+            return [pickle.loads(channel.recv_bytes()) for channel in self._channels]
+        except BaseException:
+            self.stop()
+            raise
+
+    def run(self, function):
+        outcomes = self.outcomes(function)
+        for _, error in outcomes:
+            assert error is None, error.printed
+        return [result for result, _ in outcomes]
+
+    def errors(self, function):
+        errors = [error for _, error in self.outcomes(function)]
+        assert all(errors), errors
+        return errors
+
+    def stop(self):
+        for pid in self._pids if self._channels else []:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        for launcher in self._launchers:
+            launcher.kill()
+            launcher.wait()
+        self._launchers, self._channels = [], []
+
+
+def _serve(address):
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    client = socket.socket(socket.AF_UNIX)
+    client.connect(address)
+    channel = Connection(client.detach())
+    channel.send((rank(), os.getpid()))
+    with suppress(EOFError):
+        while request := channel.recv_bytes():
+            try:
+                outcome = (pickle.loads(request)(), None)
+            except BaseException as error:
+                error.printed = traceback.format_exc()
+                outcome = (None, error)
+            channel.send_bytes(cloudpickle.dumps(outcome))
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1])

@@ -1,0 +1,75 @@
+import inspect
+from functools import reduce
+from importlib import import_module
+
+import pytest
+import sentence_transformers as upstream
+from sentence_transformers import SentenceTransformer, accelerated
+from sentence_transformers.accelerated.patch import PATCHES
+from sentence_transformers.sentence_transformer import losses
+
+METHODS = ["fit", "encode", "encode_multi_process", "start_multi_process_pool", "smart_batching_collate"]
+
+
+@pytest.fixture
+def stock():
+    accelerated.uninstall()
+    try:
+        yield {name: getattr(SentenceTransformer, name) for name in METHODS}
+    finally:
+        accelerated.install()
+
+
+def test_install_is_idempotent_and_uninstall_restores_stock(stock):
+    before = [dict(vars(owner)) for owner in (SentenceTransformer, losses)]
+    accelerated.install()
+    accelerated.install()
+    assert all(getattr(SentenceTransformer, name) is not method for name, method in stock.items())
+    accelerated.uninstall()
+    assert [dict(vars(owner)) for owner in (SentenceTransformer, losses)] == before
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_stocks_arguments_keep_their_name_position_and_default(stock, name):
+    accelerated.install()
+    theirs, ours = (
+        list(inspect.signature(f).parameters.values()) for f in (stock[name], getattr(SentenceTransformer, name))
+    )
+    assert [each.name for each in ours[: len(theirs)]] == [each.name for each in theirs]
+    assert all(old.default in (old.empty, new.default) for old, new in zip(theirs, ours))
+    assert all(each.kind is each.KEYWORD_ONLY for each in ours[len(theirs) :])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_losses_are_under_both_import_paths():
+    assert import_module("sentence_transformers.losses").HardNegativesLoss is losses.HardNegativesLoss
+
+
+@pytest.mark.parametrize("kind", ["CrossEncoder", "SparseEncoder", "MultiVectorEncoder"])
+def test_other_encoders_keep_stocks_methods(kind):
+    for _, name, _ in PATCHES:
+        assert "accelerated" not in getattr(getattr(getattr(upstream, kind), name, None), "__module__", "")
+
+
+def test_a_cross_encoder_still_predicts_on_stocks_pool(zoo):
+    model = upstream.CrossEncoder(str(zoo / "bert-base"), local_files_only=True)
+    pairs = [("bap", "dap dar"), ("fat", "gas")]
+    assert model.predict(pairs, device=["cpu"]) == pytest.approx(model.predict(pairs), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "seam",
+    [
+        "sentence_transformers:SentenceTransformer._resolve_prompt",
+        "sentence_transformers:SentenceTransformer._input_length",
+        "sentence_transformers:SentenceTransformer._get_scheduler",
+        "sentence_transformers.base.losses.merged_forward:embed_columns",
+        "sentence_transformers.sentence_transformer.modules:Transformer._can_flatten_inputs",
+        "accelerate.state:AcceleratorState._shared_state",
+        "accelerate.state:GradientState._shared_state",
+        "torch.distributed.distributed_c10d:_get_default_store",
+    ],
+)
+def test_private_names_that_the_package_uses_still_exist(seam):
+    module, path = seam.split(":")
+    assert reduce(getattr, path.split("."), import_module(module)) is not None
