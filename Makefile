@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+OLDEST := 6.0.0
+
+.PHONY: demo test test-oldest lint
+
+$(READY): setup.py requirements-dev.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install torch==2.13.0
+	$(BIN)/pip install -r requirements-dev.txt -e .
+	touch $@
+
+# Accelerate starts several processes only with --multi_gpu, also on CPUs.
+demo: $(READY)
+	ACCELERATE_USE_CPU=true $(BIN)/accelerate launch --multi_gpu --num_processes 2 --num_machines 1 \
+		--mixed_precision no --dynamo_backend no examples/demo.py
+
+test: $(READY)
+	$(BIN)/pytest
+
+# A short check on the oldest sentence-transformers that setup.py accepts.
+test-oldest: $(READY)
+	$(BIN)/pip install --upgrade --no-deps --target $(VENV)/oldest sentence-transformers==$(OLDEST)
+	PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/python -c \
+		'import sentence_transformers as s; assert s.__version__ == "$(OLDEST)" and s.accelerated.is_installed()'
+	PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/pytest -k 'not three' tests/test_patch.py tests/losses \
+		tests/training/test_fit.py tests/training/test_evaluation.py tests/encoding/test_pool.py
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy

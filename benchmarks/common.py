@@ -1,0 +1,45 @@
+"""Running contenders in processes of their own, in turns."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+Result = dict[str, float]
+
+
+def measure(script: str, arguments: Sequence[object], stock: bool = False, processes: int = 1) -> Result:
+    """Run the script with `--measure`, and return what it passed to `report`."""
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local_addr=127.0.0.1",
+        f"--nproc_per_node={processes}",
+    ]
+    variables = {**os.environ, "SENTENCE_TRANSFORMERS_ACCELERATED": "0" if stock else "1", "ACCELERATE_USE_CPU": "true"}
+    command = [sys.executable, *launcher * (processes > 1), os.path.abspath(script), "--measure", *map(str, arguments)]
+    done = subprocess.run(command, env=variables, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stdout + done.stderr)
+    return json.loads(done.stdout.split("RESULT ")[1].splitlines()[0])
+
+
+def report(**result: float) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        print("RESULT", json.dumps(result), flush=True)
+
+
+def in_turns(contenders: dict[str, Callable[[], Result]], rounds: int) -> dict[str, Result]:
+    """Print each figure's median and range, and return the medians."""
+    runs = [{name: run() for name, run in contenders.items()} for _ in range(rounds)]
+    medians: dict[str, Result] = {}
+    for name in contenders:
+        figures = {key: [run[name][key] for run in runs] for key in runs[0][name]}
+        medians[name] = {key: statistics.median(values) for key, values in figures.items()}
+        shown = (f"{key} {medians[name][key]:.4g} ({min(all):.4g} to {max(all):.4g})" for key, all in figures.items())
+        print(f"{name:28}", ", ".join(shown), flush=True)
+    return medians

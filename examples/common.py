@@ -1,0 +1,62 @@
+"""The arguments and the call of `fit` that the training examples share."""
+
+import argparse
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from sentence_transformers import InputExample, SentenceTransformer
+from sentence_transformers.accelerated.readers import read_records
+from torch import nn
+from torch.utils.data import DataLoader
+
+
+def arguments(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", help="CSV, TSV, JSON Lines or Parquet; gzipped or not")
+    parser.add_argument("output", help="the folder for the model and its checkpoints")
+    parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
+    parser.add_argument("--batch-size", type=int, default=16, help="per process")
+    parser.add_argument("--epochs", type=float, default=1)
+    parser.add_argument("--lr", type=float, default=2e-5)
+    parser.add_argument("--warmup-steps", type=int, default=20)
+    parser.add_argument("--resume", action="store_true", help="go on from the newest checkpoint")
+    parser.add_argument("--encoding", help="default: UTF-8, or what a byte order mark says")
+    parser.add_argument("--quoted", action=argparse.BooleanOptionalAction, help="whether TSV fields are quoted")
+    return parser
+
+
+def records(args: argparse.Namespace, columns: list[str], *optional: str, split: str = "train") -> Iterator[list[Any]]:
+    """The records of one split. Without a `split` column, all are for training."""
+    reading = {"optional": [*optional, "split"], "encoding": args.encoding, "quoted": args.quoted, "blank": "skip"}
+    for *values, found in read_records(args.data, columns, **reading):
+        if (found or "train").strip().lower() == split:
+            yield values
+
+
+def train(
+    model: SentenceTransformer,
+    rows: list[InputExample],
+    loss: nn.Module,
+    args: argparse.Namespace,
+    evaluator: Any = None,
+) -> None:
+    model.fit(
+        [(DataLoader(rows, batch_size=args.batch_size, shuffle=True), loss)],
+        evaluator=evaluator,
+        epochs=args.epochs,
+        warmup_steps=args.warmup_steps,
+        optimizer_params={"lr": args.lr},
+        output_path=args.output,
+        checkpoint_path=f"{args.output}/checkpoints",
+        checkpoint_save_total_limit=2,
+        resume_from_checkpoint=args.resume,
+        callback=lambda score, epoch, steps: print(f"Score after step {steps}: {score:.4f}"),
+    )
+
+
+def run(main: Callable[[], None]) -> None:
+    try:
+        main()
+    except (ValueError, OSError) as error:
+        sys.exit(f"error: {error}")

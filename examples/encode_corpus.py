@@ -1,0 +1,51 @@
+"""Embed a corpus file into an .npy file. Row i is record i; after an interruption, the same command resumes.
+
+python examples/encode_corpus.py corpus.csv vectors.npy --column text
+"""
+
+import argparse
+import sys
+
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.accelerated.readers import read_texts
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("corpus", help="lines, CSV, TSV, JSON Lines or Parquet; gzipped or not")
+    parser.add_argument("output", help="the .npy file to write")
+    parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
+    parser.add_argument("--column", default="text")
+    parser.add_argument("--format", choices=["lines", "csv", "tsv", "jsonl", "parquet"], help="default: by file name")
+    parser.add_argument("--encoding", help="default: UTF-8, or what a byte order mark says")
+    parser.add_argument("--blank", choices=["error", "skip", "keep"], default="error", help="for blank records")
+    parser.add_argument("--quoted", action=argparse.BooleanOptionalAction, help="whether TSV fields are quoted")
+    parser.add_argument("--precision", choices=["float32", "int8", "uint8", "binary", "ubinary"], default="float32")
+    parser.add_argument("--normalize", action="store_true")
+    parser.add_argument("--truncate-dim", type=int)
+    parser.add_argument("--batch-size", type=int, default=32)
+    args = parser.parse_args()
+
+    reading = {name: getattr(args, name) for name in ("column", "format", "encoding", "blank", "quoted")}
+    # A fault in the last line should show before hours of encoding, not after.
+    if not sum(1 for _ in read_texts(args.corpus, **reading)):
+        raise ValueError(f"{args.corpus} holds no records.")
+    vectors = SentenceTransformer(args.model).encode_document(
+        read_texts(args.corpus, **reading),
+        output_path=args.output,
+        precision=args.precision,
+        normalize_embeddings=args.normalize,
+        truncate_dim=args.truncate_dim,
+        batch_size=args.batch_size,
+        show_progress_bar=True,
+    )
+    print(f"{args.output}: {vectors.shape[0]} rows of {vectors.shape[1]} {vectors.dtype} values")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (ValueError, OSError, ImportError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("Interrupted. The same command resumes.")
