@@ -34,14 +34,14 @@ setup(
     package_data={SUBPACKAGE: ["py.typed"]},
     install_requires=[
         "sentence-transformers>=6.0.0,<7",
-        "torch>=2.4",
-        "accelerate>=1.3",
+        "torch>=2.7",
+        "accelerate>=1.10",
         "transformers>=5,<6",
         "tqdm",
         "numpy",
         "cloudpickle>=3",
         "xxhash>=3",
     ],
-    extras_require={"parquet": ["pyarrow"]},
+    extras_require={"deepspeed": ["deepspeed>=0.20,<0.21"], "parquet": ["pyarrow"]},
     cmdclass={"build_py": BuildWithHook},
 )

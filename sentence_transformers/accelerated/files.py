@@ -27,7 +27,8 @@ def files_under(folder: Path) -> list[Path]:
 
 def flush_tree(folder: Path) -> None:
     for path in (*folder.rglob("*"), folder):
-        flush(path)
+        if path.is_file() or path.is_dir():
+            flush(path)
 
 
 def write_json(path: Path, content: Any) -> None:

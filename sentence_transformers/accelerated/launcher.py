@@ -5,11 +5,18 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator, PartialState
+from accelerate import (
+    Accelerator,
+    DistributedType,
+    FullyShardedDataParallelPlugin,
+    InitProcessGroupKwargs,
+    PartialState,
+)
 from sentence_transformers.util import get_device_name
 
 from .upstream import accelerate_state_kept
@@ -49,9 +56,12 @@ def usable_cores() -> int:
         return cores
 
 
+def _is_set(flag: str) -> bool:
+    return os.environ.get(flag, "").lower() in ("1", "true", "yes", "y", "on")
+
+
 def _on_cpu() -> bool:
-    asked = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes", "y", "on")
-    return asked or get_device_name() == "cpu"
+    return _is_set("ACCELERATE_USE_CPU") or get_device_name() == "cpu"
 
 
 def join_process_group() -> None:
@@ -77,9 +87,31 @@ def accelerator_or_default(accelerator: Accelerator | None) -> Iterator[Accelera
         yield accelerator
         return
     with accelerate_state_kept():
-        accelerator = Accelerator(cpu=_on_cpu())
+        accelerator = _default_accelerator()
         check_sees_all_processes(accelerator)
         yield accelerator
+
+
+def _default_accelerator() -> Accelerator:
+    if _is_set("ACCELERATE_USE_DEEPSPEED") and not _is_set("ACCELERATE_USE_CPU"):  # cpu=True would drop DeepSpeed
+        if find_spec("deepspeed") is None:
+            raise ImportError('DeepSpeed is not installed. In the project\'s folder, run: pip install ".[deepspeed]"')
+        return Accelerator(kwargs_handlers=[InitProcessGroupKwargs(backend="gloo")] if _on_cpu() else None)
+    accelerator = Accelerator(cpu=_on_cpu())
+    if _is_set("ACCELERATE_USE_FSDP") and accelerator.distributed_type is DistributedType.MULTI_CPU:
+        # Accelerate drops its FSDP plugin on CPUs, where FSDP2 itself works.
+        accelerator.state.distributed_type = DistributedType.FSDP
+        accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin()
+    return accelerator
+
+
+def accumulation_of(accelerator: Accelerator) -> int:
+    """As in Accelerate, a number in the DeepSpeed config wins."""
+    if accelerator.distributed_type is DistributedType.DEEPSPEED:
+        given = accelerator.state.deepspeed_plugin.deepspeed_config.get("gradient_accumulation_steps")
+        if isinstance(given, int) and given > 1:  # Accelerate writes 1 into a config that is silent
+            return given
+    return accelerator.gradient_accumulation_steps
 
 
 def check_accelerator(accelerator: Accelerator) -> None:

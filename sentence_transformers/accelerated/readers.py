@@ -53,7 +53,7 @@ def read_records(
     """
     path = Path(path)
     format = format or _FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
-    if format not in _FORMATS.values():
+    if format is None or format not in _FORMATS.values():
         raise ValueError(f"{path}: unknown format. Set `format` to lines, csv, tsv, jsonl or parquet.")
     if blank not in ("error", "skip", "keep"):
         raise ValueError(f"blank must be 'error', 'skip' or 'keep', got {blank!r}.")

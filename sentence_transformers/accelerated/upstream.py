@@ -80,3 +80,13 @@ def forget_workers(loader: Any) -> None:
 def is_split_by_node(dataset: Any) -> bool:
     """Whether `datasets.distributed.split_dataset_by_node` made this streaming data set."""
     return getattr(getattr(dataset, "_distributed", None), "world_size", 1) > 1
+
+
+def stop_workers(batches: Any) -> None:
+    """End the worker processes behind a DataLoader's iterator now, and not when it is collected."""
+    getattr(batches, "_shutdown_workers", lambda: None)()
+
+
+def layer_class_names(root: Any) -> set[str]:
+    """The kinds of module that transformers calls a layer, and that are sharded as one."""
+    return {name for module in root.modules() for name in getattr(module, "_no_split_modules", None) or ()}

@@ -54,7 +54,7 @@ def assert_same_training(results, expected, tolerance=2e-3):
     assert update > 1e-4
     for result in results:
         assert torch.equal(result, results[0]), "the ranks have diverged"
-        assert (result - after).norm() <= tolerance * update
+        assert (error := (result - after).norm() / update) <= tolerance, f"off by {error:.2%} of the update"
 
 
 def contrastive(model, rows, in_batch, hard, all_negatives=False, symmetric=False, temperature=0.05, width=None):

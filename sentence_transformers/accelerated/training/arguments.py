@@ -76,10 +76,21 @@ class Settings:
     checkpoint_save_steps: int
     checkpoint_save_total_limit: int
     resume_from_checkpoint: bool | Path
+    rollback_on_spike: float | None
+    rollback_window: int
+    max_rollbacks: int
+
+    @property
+    def uses_checkpoints(self) -> bool:
+        return self.checkpoint_path is not None or bool(self.resume_from_checkpoint)
 
     def __post_init__(self) -> None:
         if self.epochs == 0:
             raise ValueError("epochs must be above 0.")
+        if self.rollback_on_spike is not None and not amount("rollback_on_spike", self.rollback_on_spike) > 1:
+            raise ValueError(f"rollback_on_spike must be above 1, such as 1.5, got {self.rollback_on_spike!r}.")
+        if self.rollback_window < 1:
+            raise ValueError("rollback_window must be at least 1.")
         if not isinstance(self.scheduler, str):
             raise ValueError(f"scheduler must be one of {_SCHEDULERS}, got {self.scheduler!r}.")
         if self.resume_from_checkpoint is True and self.checkpoint_path is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 import shutil
 from collections.abc import Callable
@@ -25,10 +26,27 @@ class DamagedCheckpointError(ValueError):
     pass
 
 
-def folders_in(parent: Path) -> list[tuple[int, Path]]:
-    """The steps and folders of the checkpoints in `parent`, oldest first."""
+def folders_in(parent: Path) -> list[tuple[float, int, Path]]:
+    """The checkpoints in `parent` as (sequence number, step, folder), oldest first.
+
+    The step alone does not tell the newest: a run may have started anew in the folder, or from an earlier step.
+    """
     matches = ((re.fullmatch(r"checkpoint-(\d+)", path.name), path) for path in parent.glob("checkpoint-*"))
-    return sorted((int(match[1]), path) for match, path in matches if match and path.is_dir())
+    return sorted((_sequence(path), int(match[1]), path) for match, path in matches if match and path.is_dir())
+
+
+def _sequence(folder: Path) -> float:
+    """Stock's checkpoints count as the oldest, and those of unknown age as the newest."""
+    try:
+        return int(json.loads((folder / MANIFEST).read_text(encoding="utf-8"))["sequence"])
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return -math.inf if (folder / "trainer_state.json").exists() else math.inf
+
+
+def keep_newest(parent: Path, limit: int) -> None:
+    """Only checkpoints that are known to be ours are counted or removed."""
+    for folder in [folder for sequence, _, folder in folders_in(parent) if math.isfinite(sequence)][:-limit]:
+        remove(folder)
 
 
 def write(parent: Path, step: int, save_model: Callable[[str], None], state: dict[str, Any]) -> None:
@@ -41,12 +59,17 @@ def write(parent: Path, step: int, save_model: Callable[[str], None], state: dic
         with (draft / STATE).open("wb") as file:  # through Python, so that a full disk is reported as one
             torch.save(state, file)
         digests = {name.as_posix(): digest_file(draft / name) for name in files_under(draft)}
-        write_json(draft / MANIFEST, {"format": FORMAT, "version": VERSION, "step": step, "files": digests})
+        sequence = 1 + max((number for number, _, _ in folders_in(parent) if math.isfinite(number)), default=0)
+        about = {"format": FORMAT, "version": VERSION, "step": step, "sequence": sequence}
+        write_json(draft / MANIFEST, {**about, "files": digests})
         flush_tree(draft)
         if final.exists():
             remove(final)
         draft.rename(final)
         flush(parent)
+    except Exception as error:  # safetensors and torch report a full disk in types of their own
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise OSError(f"Could not write {str(final)!r}: {cause}. The earlier checkpoints are intact.") from error
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
@@ -83,7 +106,7 @@ def verify(folder: Path) -> None:
 
 def newest_intact(parent: Path) -> Path | None:
     found = folders_in(parent)
-    for _, folder in reversed(found):
+    for _, _, folder in reversed(found):
         try:
             verify(folder)
         except DamagedCheckpointError as error:

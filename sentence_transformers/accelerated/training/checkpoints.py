@@ -9,8 +9,10 @@ from sentence_transformers import SentenceTransformer
 
 from ..collectives import Team
 from ..files import require_writable
+from ..log import logger
 from . import checkpoint_files
 from .arguments import Settings
+from .backends.base import Backend
 from .course import Course
 from .weights import Weights
 
@@ -20,45 +22,47 @@ class Checkpoints:
 
     def __init__(self, settings: Settings, model: SentenceTransformer, team: Team) -> None:
         self._settings, self._model, self._team = settings, model, team
-        self._folder = team.from_main(self._prepare_folder)
-        self._parts: dict[str, Any] = {}
+        self._folder = settings.checkpoint_path
         self._identity: dict[str, Any] = {}
+        self._stored: dict[str, Any] | None = None
         self._last_step = 0
+        if self._folder is not None and team.is_main:
+            require_writable(self._folder, "checkpoint_path")
+        team.sync()
 
-    def _prepare_folder(self) -> Path | None:
-        if self._settings.checkpoint_path is not None:
-            require_writable(self._settings.checkpoint_path, "checkpoint_path")
-        return self._settings.checkpoint_path
-
-    def track(self, weights: Weights, course: Course, **others: Any) -> None:
-        """Name the parts of the run that have `state_dict` and `load_state_dict`, and resume if asked to."""
-        self._weights, self._parts = weights, {"course": course, **others}
-        if self._folder is None and not self._settings.resume_from_checkpoint:
-            return
-        if self._team.is_main:
+    def find(self, weights: Weights, course: Course) -> None:
+        """Read the checkpoint to resume from, if any. This comes before anything is changed."""
+        if self._settings.uses_checkpoints and self._team.is_main:
             self._identity = {
-                "trained parameters": {name: list(tensor.shape) for name, tensor in weights.state_dict().items()},
+                "trained parameters": {name: list(tensor.shape) for name, tensor in weights.changing().items()},
                 "frozen weights": weights.frozen_digest(),
-                "optimizer": getattr(self._settings.optimizer_class, "__name__", "custom"),
-                "number of objectives": len(course.feeds),
-                "data length": [
-                    [feed.source.length, "rows" if feed.source.by_rows else "batches"] for feed in course.feeds
+                "modules": [
+                    [type(module).__name__, str(getattr(module, "pooling_mode", ""))] for module in self._model
                 ],
+                "losses": [type(loss).__name__ for loss in weights.losses],
+                "optimizer": getattr(self._settings.optimizer_class, "__name__", "custom"),
+                "data length": [feed.identity for feed in course.feeds],
             }
-        if (state := self._team.from_main(self._read)) is not None:
-            weights.copy_from_main(self._team)
-            for name, part in self._parts.items():
-                part.load_state_dict(state[name])
-            self._last_step = course.step
+            if (folder := self._chosen()) is not None:
+                self._stored = self._checked(folder)
+        self._team.sync()
 
-    def _read(self) -> dict[str, Any] | None:
+    def _chosen(self) -> Path | None:
         wanted = self._settings.resume_from_checkpoint
         if isinstance(wanted, Path):
-            checkpoint_files.verify(folder := wanted)
-        elif not wanted or self._folder is None or (newest := checkpoint_files.newest_intact(self._folder)) is None:
-            return None
-        else:
-            folder = newest
+            checkpoint_files.verify(wanted)
+            return wanted
+        assert self._folder is not None
+        if wanted:
+            return checkpoint_files.newest_intact(self._folder)
+        if checkpoint_files.folders_in(self._folder):
+            logger.warning(
+                f"{str(self._folder)!r} holds checkpoints, and this run starts anew and may replace them. "
+                "To continue from them, pass resume_from_checkpoint=True."
+            )
+        return None
+
+    def _checked(self, folder: Path) -> dict[str, Any]:
         state = checkpoint_files.read_state(folder)
         for name, now in self._identity.items():
             if (then := state["identity"][name]) != now:
@@ -68,8 +72,18 @@ class Checkpoints:
                     "it was, or load the checkpoint with SentenceTransformer(path) and train on from its weights "
                     "with a new checkpoint_path."
                 )
-        self._weights.load_state_dict(state.pop("weights"))
         return state
+
+    def track(self, backend: Backend, rollback_copies: dict[str, Any], **parts: Any) -> None:
+        """Name the run's parts that have `state_dict` and `load_state_dict`, and restore all from what was found."""
+        self._backend, self._rollback_copies, self._parts = backend, rollback_copies, parts
+        stored, self._stored = self._stored or {}, None
+        if (states := self._team.from_main(lambda: stored.get("parts"))) is not None:
+            for name, part in parts.items():
+                part.load_state_dict(states[name])
+            backend.load_state_dict(stored.get("backend", {}))
+            rollback_copies.update(stored.get("rollback_copies", {}))
+            self._last_step = parts["course"].step
 
     def is_due(self, step: int) -> bool:
         every = self._settings.checkpoint_save_steps
@@ -79,15 +93,18 @@ class Checkpoints:
         if self._folder is None or step == self._last_step:
             return
         self._last_step = step
-        state = {name: part.state_dict() for name, part in self._parts.items()}
-        self._team.from_main(lambda: self._write(step, state))
+        state = {
+            "identity": self._identity,
+            "parts": {name: part.state_dict() for name, part in self._parts.items()},
+            "backend": self._backend.state_dict(),
+            "rollback_copies": self._rollback_copies,
+        }
+        with self._backend.whole_model():
+            self._team.from_main(lambda: self._write(step, state))
 
     def _write(self, step: int, state: dict[str, Any]) -> None:
         assert self._folder is not None
-        state = {**state, "identity": self._identity, "weights": self._weights.state_dict()}
+        self._backend.weights.require_finite()
         checkpoint_files.write(self._folder, step, self._model.save, state)
         if limit := self._settings.checkpoint_save_total_limit:
-            # Later steps belong to another run, and must not push this run's checkpoints out.
-            earlier = [folder for number, folder in checkpoint_files.folders_in(self._folder) if number <= step]
-            for folder in earlier[:-limit]:
-                checkpoint_files.remove(folder)
+            checkpoint_files.keep_newest(self._folder, limit)

@@ -8,8 +8,9 @@ from typing import Any
 
 from sentence_transformers import SentenceTransformer
 
-from ..collectives import Team
 from ..encoding.service import with_shared_encoding
+from ..log import logger
+from .backends.base import Backend
 from .output import Output
 
 
@@ -20,16 +21,11 @@ class Evaluation:
         callback: Callable[[float, Any, int], None] | None,
         model: SentenceTransformer,
         output: Output,
-        team: Team,
+        backend: Backend,
         save_best: bool,
     ) -> None:
-        self._evaluator, self._callback, self._model, self._output, self._team = (
-            evaluator,
-            callback,
-            model,
-            output,
-            team,
-        )
+        self._evaluator, self._callback, self._model, self._output = evaluator, callback, model, output
+        self._backend, self._team = backend, (team := backend.team)
         self.enabled, self._save_best = team.from_main(lambda: (evaluator is not None, save_best))
         self.best_score: float | None = None
         self.best_step: int | None = None
@@ -43,13 +39,17 @@ class Evaluation:
         if not self.enabled or step == self._last_step:
             return
         self._last_step = step
+        with self._backend.whole_model():
+            self._evaluate(epoch, step)
+
+    def _evaluate(self, epoch: float, step: int) -> None:
         score, sign = with_shared_encoding(self._model, self._team, lambda: self._score(epoch, step))
         if not math.isnan(score) and (self.best_score is None or sign * score > sign * self.best_score):
             self.best_score, self.best_step = score, step
             self._model.best_score = score
             if self._save_best:
                 self._model.model_card_data.best_model_step = step
-                self._output.save(self._model)
+                self._output.save(self._model.save)
         if self._team.is_main and self._callback is not None:
             self._callback(score, epoch, step)
         self._team.sync()
@@ -67,9 +67,16 @@ class Evaluation:
         return math.nan if result is None else float(result), sign
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best_score": self.best_score, "best_step": self.best_step, "last_step": self._last_step}
+        best = {"best_score": self.best_score, "best_step": self.best_step}
+        return {**best, "last_step": self._last_step, "output": self._output.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.best_score, self.best_step, self._last_step = state["best_score"], state["best_step"], state["last_step"]
-        if self.best_score is not None:
-            self._model.best_score = self.best_score
+        self._last_step = state["last_step"]
+        if state["best_score"] is None:
+            return
+        if self._save_best and not self._output.take_over(state["output"]):
+            if self._team.is_main:
+                logger.warning(f"The best model so far, of step {state['best_step']}, is gone. The next one is saved.")
+            return
+        self.best_score, self.best_step = state["best_score"], state["best_step"]
+        self._model.best_score = self.best_score

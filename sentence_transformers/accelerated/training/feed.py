@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import math
+from contextlib import ExitStack
 from itertools import chain
 from typing import Any
+
+from torch.utils.data import DataLoader
 
 from ..collectives import Team
 from ..digests import item_id
 from ..log import logger
+from .arguments import Objective, Settings
 from .collate import Row
-from .loaders import Source
-from .randomness import Stream
+from .loaders import Source, opened
+from .randomness import Stream, capture
 from .reader import Reader
+from .signals import Unstoppable
 
 # A global batch, as the runs of rows that the loader made of it.
 Batch = list[list[Row]]
@@ -24,13 +29,14 @@ class Feed:
     From a loader that is sharded already, each rank reads its part and shows it to the others.
     """
 
-    def __init__(self, source: Source, name: str, stream: Stream, team: Team) -> None:
+    def __init__(self, source: Source, name: str, stream: Stream, team: Team, resumable: bool) -> None:
         self.source, self.name, self._team = source, name, team
-        self._reader = Reader(source, name, stream)
         self._taken = 0  # units of this pass, for each reading process
         seen = team.all_gather((source.sharded, source.length, source.per_batch, _sample_id(source, team)))
         self._sharded, _, self.per_batch, _ = seen[0]
         self._lengths = [length for _, length, _, _ in (seen if self._sharded else seen[:1])]
+        self._reads = self._sharded or team.is_main
+        self._reader = Reader(source, name, stream, resumable and self._reads)
         if team.is_main and not self._sharded and len(set(seen)) > 1:
             logger.warning(
                 f"The ranks built different or differently ordered data for {name}; the main process's is used. "
@@ -46,6 +52,13 @@ class Feed:
         return max(known) // self.per_batch * self.per_batch if self.source.drop_last else max(known)
 
     @property
+    def identity(self) -> str:
+        """What must stay the same for a position in the data to keep its meaning."""
+        if self.source.own_rows is not None:
+            return f"{len(self.source.own_rows)} rows"
+        return f"{self.source.length} {'rows' if self.source.by_rows else 'batches'}"
+
+    @property
     def units_left(self) -> int:
         return max(0, (self.length or 0) - self._taken)
 
@@ -59,7 +72,7 @@ class Feed:
 
     def start_pass(self) -> None:
         self._taken = 0
-        if self._sharded or self._team.is_main:
+        if self._reads:
             self._reader.start_pass()
 
     def take(self, count: int, finish: bool = False) -> list[Batch]:
@@ -88,7 +101,7 @@ class Feed:
         self._reader.close()
 
     def state_dict(self) -> dict[str, Any]:
-        readers = self._team.all_gather(self._reader.state_dict())[: len(self._lengths)]
+        readers = self._team.all_gather(self._reader.state_dict() if self._reads else None)[: len(self._lengths)]
         return {"readers": readers, "taken": self._taken}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -98,11 +111,22 @@ class Feed:
                 f"{len(self._lengths)}. A loader that shards itself resumes only on the same number of processes."
             )
         self._taken = state["taken"]
-        if self._team.rank < len(self._lengths) and not self._reader.load_state_dict(state["readers"][self._team.rank]):
+        if self._reads and not self._reader.load_state_dict(state["readers"][self._team.rank]):
             logger.warning(
                 f"The loader of {self.name} gives other rows than before the checkpoint, so some rows of this epoch "
                 "may be repeated or missed. Seed whatever builds or shuffles the data before fit."
             )
+
+
+def open_feed(objective: Objective, index: int, seed: int, settings: Settings, team: Team, cleanup: ExitStack) -> Feed:
+    source = cleanup.enter_context(opened(objective.loader, team.size))
+    if settings.checkpoint_path is not None and isinstance(source.loader, DataLoader):
+        source.loader.worker_init_fn = Unstoppable(source.loader.worker_init_fn)
+    # The first loader goes on from the script's own random state, and so shuffles as it would in a plain loop.
+    stream = Stream.seeded(seed, "loader", index, team.rank) if index else Stream(capture())
+    feed = Feed(source, objective.name, stream, team, settings.uses_checkpoints)
+    cleanup.callback(feed.close)
+    return feed
 
 
 def _sample_id(source: Source, team: Team) -> int:

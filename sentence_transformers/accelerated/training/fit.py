@@ -16,7 +16,6 @@ from torch.optim import Optimizer
 
 from ..collectives import Team, world
 from ..launcher import accelerator_or_default
-from ..log import logger
 from .arguments import Settings, amount, count, interval, objectives_of
 from .loop import Run
 
@@ -45,6 +44,9 @@ def fit(
     resume_from_checkpoint: bool | str | os.PathLike[str] = False,
     *,
     accelerator: Accelerator | None = None,
+    rollback_on_spike: float | None = None,
+    rollback_window: int = 20,
+    max_rollbacks: int = 5,
 ) -> None:
     """Train on every process that the launcher started. All of them must call this.
 
@@ -72,11 +74,14 @@ def fit(
         checkpoint_save_steps: Write a checkpoint every so many steps, and at the end.
         checkpoint_save_total_limit: Keep only so many checkpoints; 0 keeps all.
         resume_from_checkpoint: True for the newest intact checkpoint in `checkpoint_path`, or the path of one.
-        accelerator: Sets the devices, accumulation and mixed precision. By default it is made from the launcher's
-            environment.
+        accelerator: Sets the devices, accumulation, mixed precision and sharding. By default it is made from the
+            launcher's environment.
+        rollback_on_spike: Go back to the last good weights when an objective's mean loss passes this many times its
+            last good value.
+        rollback_window: How many of each objective's steps that mean covers.
+        max_rollbacks: One spike more than this ends the run with an error.
     """
     with accelerator_or_default(accelerator) as accelerator, (team := world()).guard(), ExitStack() as cleanup:
-        _check_back_end(self, accelerator)
         resume = resume_from_checkpoint
         settings = Settings(
             epochs=amount("epochs", epochs),
@@ -98,6 +103,9 @@ def fit(
             resume_from_checkpoint=(_absolute(resume) or False)
             if isinstance(resume, str | os.PathLike)
             else bool(resume),
+            rollback_on_spike=rollback_on_spike,
+            rollback_window=count("rollback_window", rollback_window),
+            max_rollbacks=count("max_rollbacks", max_rollbacks),
         )
         objectives = objectives_of(train_objectives, self)
         settings = _agreed(settings, [type(objective.loss).__name__ for objective in objectives], team)
@@ -106,16 +114,6 @@ def fit(
 
 def _absolute(path: str | os.PathLike[str] | None) -> Path | None:
     return Path(os.path.abspath(path)) if path else None
-
-
-def _check_back_end(model: SentenceTransformer, accelerator: Accelerator) -> None:
-    if model.get_backend() != "torch":
-        raise ValueError(f"A model with backend={model.get_backend()!r} cannot be trained; load it with 'torch'.")
-    kind = accelerator.distributed_type.value
-    if kind != "NO" and not kind.startswith("MULTI_"):
-        raise ValueError(f"fit does not support Accelerate's {kind} back end. Launch with plain data parallelism.")
-    if accelerator.state.dynamo_plugin.backend.value != "NO" and accelerator.is_main_process:
-        logger.warning("fit ignores the Accelerator's dynamo backend, and runs the model uncompiled.")
 
 
 def _agreed(settings: Settings, losses: list[str], team: Team) -> Settings:

@@ -11,10 +11,19 @@ from typing import Any
 from accelerate.data_loader import BatchSamplerShard, DataLoaderAdapter, IterableDatasetShard
 from sentence_transformers.sentence_transformer.datasets import NoDuplicatesDataLoader
 from sentence_transformers.sentence_transformer.losses import ContrastiveTensionDataLoader
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
 
 from ..overrides import override
 from ..upstream import forget_workers, is_split_by_node
+
+_BLIND_SAMPLERS = (SequentialSampler, RandomSampler, DistributedSampler)
 
 
 @dataclass(frozen=True)
@@ -32,6 +41,7 @@ class Source:
     drop_last: bool
     sharded: bool  # every rank reads its own part; otherwise the main process reads for all
     rows_per_process: int | None
+    own_rows: list[Any] | None = None  # our private copy of the list that the loader reads, if it reads one
 
     @property
     def is_stream(self) -> bool:
@@ -96,13 +106,14 @@ def _composing_source(original: Any, ranks: int) -> Source:
     sharded = _is_sharded(original)
     loader = copy.copy(original)
     loader.collate_fn = raw
+    rows: list[Any]
     loader.batch_size = size = original.batch_size * (1 if sharded else ranks)
     if isinstance(loader, NoDuplicatesDataLoader):
-        loader.train_examples = _WatchedExamples(original.train_examples, size)
+        loader.train_examples = rows = _WatchedExamples(original.train_examples, size)
         loader.collate_fn = loader.train_examples.batch_done
     else:
-        loader.sentences = list(original.sentences)
-    return Source(loader, True, size, len(loader) * size, True, sharded, original.batch_size)
+        loader.sentences = rows = list(original.sentences)
+    return Source(loader, True, size, len(loader) * size, True, sharded, original.batch_size, rows)
 
 
 class _WatchedExamples(list[Any]):
@@ -137,8 +148,11 @@ def _torch_source(original: Any, ranks: int) -> Source:
     if type(batches) is not BatchSampler or type(loader).__iter__ is not DataLoader.__iter__:
         return _batch_source(loader, ranks, sharded)
     rows = _length(loader.dataset if isinstance(loader.dataset, IterableDataset) else batches.sampler)
-    size = batches.batch_size
-    return Source(loader, True, size * (1 if sharded else ranks), rows, batches.drop_last, sharded, size)
+    size, own_rows = batches.batch_size, None
+    # A sampler of another kind may have looked at the rows, and so depends on their places.
+    if type(loader.dataset) in (list, tuple) and type(batches.sampler) in _BLIND_SAMPLERS:
+        vars(loader)["dataset"] = own_rows = list(loader.dataset)
+    return Source(loader, True, size * (1 if sharded else ranks), rows, batches.drop_last, sharded, size, own_rows)
 
 
 def _unsharded(loader: Any) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NoReturn
 
 from accelerate import Accelerator
 from sentence_transformers import SentenceTransformer
@@ -12,19 +12,23 @@ from sentence_transformers import SentenceTransformer
 from .. import launcher
 from ..collectives import Team
 from ..log import logger
+from ..padding import padding_of
 from . import randomness
 from .arguments import Objective, Settings
+from .backends.base import Backend
+from .backends.choice import backend_for
 from .checkpoints import Checkpoints
 from .course import Course
 from .evaluation import Evaluation
-from .feed import Feed
-from .loaders import opened
+from .feed import open_feed
 from .model_card import describe_run
-from .optimizer import Schedule, make_optimizer
+from .optimizer import Schedule
 from .output import Output
 from .precision import Precision
 from .progress import Progress
-from .randomness import Stream
+from .rollback import Rollback
+from .scope import models_in
+from .signals import StopRequest
 from .task import Task
 from .updater import Updater
 from .weights import Weights
@@ -45,47 +49,80 @@ class Run:
         cleanup: ExitStack,
     ) -> None:
         self.model, self.settings, self.team = model, settings, team
-        self.output = Output(settings.output_path, team)
+        losses = [objective.loss for objective in objectives]
+        make_backend = backend_for(accelerator, model, losses, settings)
+        weights = Weights(model, losses, launcher.device_of(accelerator))
+        self.output = Output(settings.output_path, weights, team)
         self.checkpoints = Checkpoints(settings, model, team)
-        self.evaluation = Evaluation(evaluator, callback, model, self.output, team, settings.save_best_model)
 
         cleanup.enter_context(randomness.moving_on())
         seed = team.from_main(randomness.draw_seed)
-        feeds = [_open_feed(objective, index, seed, team, cleanup) for index, objective in enumerate(objectives)]
-        accumulation = accelerator.gradient_accumulation_steps
+        feeds = [
+            open_feed(objective, index, seed, settings, team, cleanup) for index, objective in enumerate(objectives)
+        ]
+        accumulation = launcher.accumulation_of(accelerator)
         self.course = Course(feeds, settings.epochs, settings.steps_per_epoch, accumulation)
+        self.checkpoints.find(weights, self.course)
 
-        device = launcher.device_of(accelerator)
-        losses = [objective.loss for objective in objectives]
-        weights = Weights(model, losses, device)
         weights.copy_from_main(team)
-        cleanup.callback(weights.root.zero_grad)
         cleanup.callback(model.eval)
+        cleanup.callback(weights.root.zero_grad)
+        paddings = {each: padding_of(each) for each in models_in(weights.root)}
         precision = Precision(accelerator, settings.use_amp)
-        self.tasks = [Task(objective, model, team, precision, device) for objective in objectives]
-        optimizer = make_optimizer(weights.trainable, settings, announce=team.is_main)
-        self.updater = Updater(weights, optimizer, precision, accelerator, team, settings.max_grad_norm, seed)
+        Schedule.check(model, settings)
+        self.backend: Backend = make_backend(weights, team, accelerator, precision, settings)
+        tasks = [Task(objective, model, paddings, self.backend, precision) for objective in objectives]
+        self.updater = Updater(self.backend, tasks, seed)
+        self.rollback = Rollback(self.backend, [task.title for task in tasks], settings)
+        self.evaluation = Evaluation(evaluator, callback, model, self.output, self.backend, settings.save_best_model)
 
-        self.checkpoints.track(weights, self.course, updater=self.updater, evaluation=self.evaluation)
-        self.schedule = Schedule(model, optimizer, settings, self.course.total_steps)
+        parts = {name: getattr(self, name) for name in ("course", "updater", "rollback", "evaluation")}
+        self.checkpoints.track(self.backend, self.rollback.copies, **parts)
+        self.rollback.start(self.course.step)
+        self.schedule = Schedule(model, self.backend.optimizer, settings, self.course.total_steps)
         facts = {"processes": team.size, "gradient_accumulation_steps": accumulation, "mixed_precision": precision.name}
         describe_run(model, losses, feeds, settings, **facts, total_steps=self.course.total_steps)
         self.progress = Progress(self.course, settings, team.size, accumulation, launcher.is_local_main())
         cleanup.callback(self.progress.close)
+        self.stop_request = StopRequest(team)
+        if settings.checkpoint_path is not None:
+            cleanup.enter_context(self.stop_request.listening())
 
     def train(self) -> None:
-        course, every = self.course, self.settings.evaluation_steps
+        course = self.course
+        self._evaluate_if_due()  # a stop by signal comes before that step's evaluation
         while course.running:
-            index, batches = course.next_step()
+            objective, batches = course.next_step()
             if batches:
                 learning_rate = self.schedule.apply(course.step - 1)
-                loss = self.updater.update(self.tasks[index], batches, course.step)
+                loss = self.updater.update(objective, batches, course.step)
+                self.rollback.observe(objective, loss, course.step, last=not course.running)
                 self.progress.update(course.epoch, loss, learning_rate, sum(len(run) for b in batches for run in b))
-            if course.epoch_ended or not course.running or (every and course.step % every == 0):
-                self.evaluation.run(course.epoch, course.step)
+            if error := self.updater.hopeless(course.step) or self.rollback.hopeless(course.step):
+                self._stop(error)
+            self._stop_if_asked()
+            self._evaluate_if_due()
             if self.checkpoints.is_due(course.step):
                 self.checkpoints.save(course.step)
         self._finish()
+
+    def _evaluate_if_due(self) -> None:
+        course, every = self.course, self.settings.evaluation_steps
+        if course.epoch_ended or not course.running or (every and course.step % every == 0):
+            self.evaluation.run(course.epoch, course.step)
+
+    def _stop_if_asked(self) -> None:
+        if self.settings.checkpoint_path is not None and (exit_with := self.stop_request.agreed()):
+            self.checkpoints.save(self.course.step)
+            if self.team.is_main:
+                logger.warning(
+                    f"Stopped by a signal after step {self.course.step}; resume_from_checkpoint=True goes on."
+                )
+            self._stop(exit_with)
+
+    def _stop(self, error: BaseException) -> NoReturn:
+        self.backend.close()
+        raise error
 
     def _finish(self) -> None:
         course = self.course
@@ -93,14 +130,9 @@ class Run:
             cause = f"the loader of {course.exhausted.name} ran out" if course.exhausted else "a loader was short"
             logger.warning(f"Training ends after {course.step} of {course.total_steps} planned steps: {cause}.")
         self.checkpoints.save(course.step)
+        self.backend.close()
         if not self.evaluation.saved_a_model:
-            self.output.save(self.model)
+            self.output.save(self.model.save)
         self.output.publish()
-
-
-def _open_feed(objective: Objective, index: int, seed: int, team: Team, cleanup: ExitStack) -> Feed:
-    # The first loader goes on from the script's own random state, and so shuffles as it would in a plain loop.
-    stream = Stream.seeded(seed, "loader", index, team.rank) if index else Stream(randomness.capture())
-    feed = Feed(cleanup.enter_context(opened(objective.loader, team.size)), objective.name, stream, team)
-    cleanup.callback(feed.close)
-    return feed
+        if self.settings.checkpoint_path is not None and (exit_with := self.stop_request.agreed()):
+            raise exit_with  # a signal during the last saves must still end the script

@@ -6,12 +6,14 @@ import os
 import shutil
 import socket
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
-
-from sentence_transformers import SentenceTransformer
+from typing import Any
 
 from ..collectives import Team
-from ..files import files_under, flush, flush_tree, require_writable
+from ..files import files_under, require_writable
+from .model_folder import replace_model
+from .weights import Weights
 
 _BLOCK = 1 << 26
 
@@ -19,10 +21,10 @@ _BLOCK = 1 << 26
 class Output:
     """Ranks may disagree on the path, as when it holds the time, and may not share a file system."""
 
-    def __init__(self, path: Path | None, team: Team) -> None:
-        self._own, self._team = path, team
+    def __init__(self, path: Path | None, weights: Weights, team: Team) -> None:
+        self._own, self._weights, self._team = path, weights, team
         self.path = team.from_main(lambda: path)
-        self._saved: set[Path] = set()
+        self._saved: list[Path] = []
         if self.path is None:
             return
         marker = team.from_main(self._leave_marker)
@@ -46,25 +48,37 @@ class Output:
         (self.path / "eval").mkdir(exist_ok=True)
         return str(self.path / "eval")
 
-    def save(self, model: SentenceTransformer) -> None:
-        if self.path is not None:
-            self._team.from_main(lambda: self._save(model))
+    def save(self, write: Callable[[str], object]) -> None:
+        """`write` puts the model into the folder that it is given."""
+        if (path := self.path) is not None:
+            self._team.from_main(self._weights.require_finite)
+            self._saved = self._team.from_main(lambda: replace_model(path, write))
 
-    def _save(self, model: SentenceTransformer) -> None:
-        """The model is written aside and then moved in, so a failed save leaves the earlier one as it was."""
-        assert self.path is not None
-        draft = self.path / ".model-draft"
-        shutil.rmtree(draft, ignore_errors=True)
-        try:
-            model.save(str(draft))
-            flush_tree(draft)
-            for name in files_under(draft):
-                (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-                (draft / name).replace(self.path / name)
-                self._saved.add(name)
-            flush(self.path)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+    def state_dict(self) -> dict[str, Any]:
+        return {"path": str(self.path), "files": [name.as_posix() for name in self._saved]}
+
+    def take_over(self, state: dict[str, Any]) -> bool:
+        """Make an earlier run's saved model this one's, whose path may differ. False if that model is gone."""
+        earlier, names = Path(state["path"]), [Path(name) for name in state["files"]]
+
+        def holds_it(folder: Path) -> bool:
+            inside = all(not name.is_absolute() and ".." not in name.parts for name in names)
+            return bool(names) and inside and all((folder / name).is_file() for name in names)
+
+        def copy(target: str) -> None:
+            for name in names:
+                Path(target, name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(earlier / name, Path(target, name))
+
+        def bring(path: Path) -> bool:
+            if earlier != path and holds_it(earlier):
+                replace_model(path, copy)
+            return holds_it(path)
+
+        if (path := self.path) is None:
+            return True
+        self._saved = names if self._team.from_main(lambda: bring(path)) else []
+        return bool(self._saved)
 
     def publish(self) -> None:
         """Link each other path to the main process's, or copy the files where a link cannot work."""
@@ -96,10 +110,8 @@ class Output:
                 draft.replace(draft.with_name(name.name))
 
     def _listing(self) -> list[tuple[Path, int]]:
-        """What this run saved and evaluated. After a resumed run that saved nothing, all but the checkpoints."""
         assert self.path is not None
-        names = [name for name in files_under(self.path) if not any(p.startswith("checkpoint-") for p in name.parts)]
-        wanted = [name for name in names if not self._saved or name in self._saved or name.parts[0] == "eval"]
+        wanted = [*self._saved, *("eval" / name for name in files_under(self.path / "eval"))]
         return [(name, (self.path / name).stat().st_size) for name in wanted]
 
     def _read(self, name: Path, offset: int) -> bytes:

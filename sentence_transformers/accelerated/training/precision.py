@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -25,7 +26,10 @@ class Precision:
         device = accelerator.device.type
         if accelerator.mixed_precision == "fp8":
             raise ValueError("fit does not support mixed_precision='fp8'. Use 'bf16' or 'fp16'.")
-        if self._autocast is None and use_amp and device != "cpu":
+        if accelerator.distributed_type.value == "DEEPSPEED":
+            if use_amp and accelerator.mixed_precision == "no":
+                raise ValueError("Under DeepSpeed, set mixed_precision on the Accelerator in place of use_amp.")
+        elif self._autocast is None and use_amp and device != "cpu":
             self.scaler, self.name = torch.amp.GradScaler(device), "fp16"
             self._autocast = lambda: torch.autocast(device, torch.float16)
         elif (
@@ -33,6 +37,10 @@ class Precision:
         ):
             asked = "fp16" if accelerator.mixed_precision == "no" else accelerator.mixed_precision
             logger.warning(f"Mixed precision ({asked}) was asked for, but this {device} run trains without it.")
+
+    def use_cast_weights(self, name: str) -> None:
+        """For a back end that keeps the weights in half precision: only the outputs are left to convert."""
+        self.name, self._autocast = name, nullcontext
 
     def wrap(self, forward: Callable[..., Features]) -> Callable[..., Features]:
         """The cast belongs to the model's `forward`, so that cached losses replay it alike during backward."""

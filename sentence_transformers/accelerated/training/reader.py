@@ -10,9 +10,11 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
 from ..digests import digest_items
+from ..upstream import stop_workers
 from .collate import Row, as_row
 from .loaders import Source
 from .randomness import Stream
+from .row_order import RowOrder
 
 _STATELESS = (DataLoader, BatchSampler, RandomSampler, SequentialSampler, DistributedSampler, list, tuple)
 
@@ -24,12 +26,13 @@ class Reader:
     state. That starts at the current pass if the loader carries nothing over between passes, else at the first.
     """
 
-    def __init__(self, source: Source, name: str, stream: Stream) -> None:
+    def __init__(self, source: Source, name: str, stream: Stream, resumable: bool) -> None:
         self._source, self._name, self._stream = source, name, stream
         self._batches: Iterator[Any] = iter(())
         self._units: deque[list[Row]] = deque()
         self._rows_read = 0
         self._next_pass = 0
+        self._order = RowOrder(source) if resumable else None
         self._mark_start()
 
     def _generators(self) -> list[torch.Generator]:
@@ -82,13 +85,17 @@ class Reader:
         return rows
 
     def close(self) -> None:
-        self._batches = iter(())  # which stops a DataLoader's workers
+        stop_workers(self._batches)
+        self._batches = iter(())
 
     def state_dict(self) -> dict[str, Any]:
-        return {"start": self._start, "taken": list(self._taken), "last": self._last_digest}
+        assert self._order is not None
+        return {"order": self._order.ids, "start": self._start, "taken": list(self._taken), "last": self._last_digest}
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
         """Read up to the saved position. Returns whether the row there is the one that was there before."""
+        assert self._order is not None
+        self._order.restore(state["order"])
         self._next_pass, self._stream.state = state["start"]["pass"], state["start"]["random"]
         for generator, saved in zip(self._generators(), state["start"]["generators"]):
             generator.set_state(saved)

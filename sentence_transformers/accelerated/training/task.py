@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from itertools import chain
@@ -11,15 +12,16 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import losses
 from torch import Tensor
 
-from ..collectives import Team
 from ..features import Column, padded_rows, take, to_device
 from ..log import logger
 from ..overrides import override
-from ..padding import Padding, PassCosts, padding_of, without_padding
+from ..padding import Padding, PassCosts, without_padding
 from ..planning import balanced_shares, even_shares
 from ..upstream import input_length, padded_inputs
 from .arguments import Objective
+from .backends.base import Backend
 from .collate import Row, columns_of, labels_of
+from .dropout import with_fast_dropout
 from .feed import Batch
 from .precision import Precision
 from .scope import Scope, accepts_ragged_rows, models_in, own_modules, scope_of
@@ -30,39 +32,58 @@ class Task:
     """Adds a rank's part of the gradient; the mean over the ranks is the gradient of the global batch."""
 
     def __init__(
-        self, objective: Objective, model: SentenceTransformer, team: Team, precision: Precision, device: torch.device
+        self,
+        objective: Objective,
+        model: SentenceTransformer,
+        paddings: Mapping[SentenceTransformer, Padding],
+        backend: Backend,
+        precision: Precision,
     ) -> None:
-        self.name, self.loss = objective.name, objective.loss
-        self._model, self._team, self._precision, self._device = model, team, precision, device
+        self.name, self.loss = objective.name, backend.working(objective.loss)
+        self.title = f"{self.name} ({type(self.loss).__name__})"
+        self._model, self._backend, self._precision = backend.working(model), backend, precision
+        self._team = team = backend.team
+        self._device = backend.weights.device
         self._scope = scope_of(self.loss)
         self._ragged = accepts_ragged_rows(self.loss)
-        self._padding = {each: padding_of(each) for each in dict.fromkeys([model, *models_in(self.loss)])}
+        self._padding = {backend.working(each): paddings[each] for each in (model, *models_in(objective.loss))}
         # Contrastive tension trains a second copy. Any other model in a loss is a teacher, and keeps its mode.
         tension = (losses.ContrastiveTensionLoss, losses.ContrastiveTensionLossInBatchNegatives)
-        self._students = [model, *(part.model1 for part in own_modules(self.loss) if isinstance(part, tension))]
+        self._students = [self._model, *(part.model1 for part in own_modules(self.loss) if isinstance(part, tension))]
         if self._scope is Scope.UNKNOWN and team.size > 1 and team.is_main and not hasattr(self.loss, "batch_scope"):
             logger.warning(
                 f"{type(self.loss).__name__} is taken to be a mean over independent rows, and sees one rank's rows. "
                 "Set its `batch_scope` to 'global' if rows interact or are summed, or to 'process' to confirm."
             )
 
-    def backward(self, batch: Batch, weight: float) -> Tensor:
-        """Returns this rank's part of the weighted loss."""
+    def backward(self, batch: Batch, weight: float, last: bool) -> Tensor:
+        """Returns this rank's part of the weighted loss. The `last` batch is followed by an update."""
         rows = list(chain.from_iterable(batch))
         self._check_widths(rows)
-        size = self._team.size
-        whole = size > 1 and (self._scope is Scope.WHOLE or (self._scope is Scope.EVEN and len(rows) % size > 0))
-        mine = list(range(len(rows))) if whole or size == 1 else self._shares(batch, rows)[self._team.rank]
+        whole, alone = self._needs_whole(rows), self._team.size == 1
+        mine = list(range(len(rows))) if whole or alone else self._shares(batch, rows)[self._team.rank]
         columns = self._columns(rows, mine, whole)
         weight *= 1.0 if whole else self._share_weight(columns, len(mine) / len(rows))
         if not mine and self._scope is not Scope.SELF:
             return torch.zeros((), device=self._device)
-        with self._prepared(whole):
+
+        def weighted_loss() -> Tensor:
             loss = self.loss([to_device(column, self._device) for column in columns], self._labels(rows, mine))
-            loss = (torch.stack(list(loss.values())).sum() if isinstance(loss, Mapping) else loss) * weight
+            return (torch.stack(list(loss.values())).sum() if isinstance(loss, Mapping) else loss) * weight
+
+        with self._prepared(whole):
+            if self._backend.lockstep:
+                self._team.sync()  # the last point at which a failure can be told before the library's own collectives
+            loss = self._backend.forward(weighted_loss)
             if loss.requires_grad:
-                self._precision.backward(loss)
+                self._backend.backward(loss, last)
         return loss.detach().float().reshape(())
+
+    def _needs_whole(self, rows: list[Row]) -> bool:
+        size = self._team.size
+        if self._backend.lockstep and (len(rows) < size or len({len(row.texts) for row in rows}) > 1):
+            return size > 1  # shares would make different numbers of passes
+        return size > 1 and (self._scope is Scope.WHOLE or (self._scope is Scope.EVEN and len(rows) % size > 0))
 
     def _check_widths(self, rows: list[Row]) -> None:
         widths = sorted({len(row.texts) for row in rows})
@@ -76,7 +97,9 @@ class Task:
 
     def _shares(self, batch: Batch, rows: list[Row]) -> list[list[int]]:
         if self._scope is not Scope.UNKNOWN:  # any split gives the same result, so even out the work
-            return balanced_shares([sum(map(input_length, row.texts)) for row in rows], self._team.size)
+            longest = 5 * (self._model.max_seq_length or math.inf)  # about the characters that truncation leaves
+            costs = [int(sum(min(input_length(text), longest) for text in row.texts)) for row in rows]
+            return balanced_shares(costs, self._team.size)
         if len(batch) != self._team.size:
             return even_shares(len(rows), self._team.size)
         numbers = iter(range(len(rows)))
@@ -115,8 +138,9 @@ class Task:
             student.train()
         with ExitStack() as stack:
             for model, padding in self._padding.items():
-                if padding is Padding.INERT and self._device.type == "cpu":
-                    grouped = without_padding(model[0].forward, PassCosts.on_cpu(model, training=True))
+                if padding is Padding.INERT and self._device.type == "cpu" and not self._backend.lockstep:
+                    forward = with_fast_dropout(model[0].forward, model)
+                    grouped = without_padding(forward, PassCosts.on_cpu(model, training=True))
                     stack.enter_context(override(model[0], "forward", grouped))
                 stack.enter_context(override(model, "forward", self._precision.wrap(model.forward)))
             if whole:

@@ -1,87 +1,69 @@
-"""One optimizer update."""
+"""One optimizer update, which is redone after an fp16 overflow and skipped if it is not finite."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
-from accelerate import Accelerator
-from torch.optim import Optimizer
 
-from ..collectives import Team
+from ..log import logger
+from .backends.base import Backend, Outcome
 from .feed import Batch
-from .gradient_sync import GradientSync
-from .precision import Precision
 from .randomness import seed_batch
 from .task import Task
-from .weights import Weights, broadcast
+
+MAX_SKIPS_IN_A_ROW = 5
+_MAX_ATTEMPTS = 24  # from fp16's usual first loss scale, 2**16, to well below 1
 
 
 class Updater:
-    def __init__(
-        self,
-        weights: Weights,
-        optimizer: Optimizer,
-        precision: Precision,
-        accelerator: Accelerator,
-        team: Team,
-        max_grad_norm: float,
-        seed: int,
-    ) -> None:
-        self.optimizer, self.seed = optimizer, seed
-        self._weights, self._scaler, self._team, self._max_grad_norm = weights, precision.scaler, team, max_grad_norm
-        self._device = accelerator.device
-        self._parameters = list(weights.trainable.values())
-        team.sync()
-        self._sync = GradientSync(self._parameters, accelerator) if team.size > 1 else None
-        self._shares_buffers = self._sync is not None and self._sync.shares_buffers and bool(weights.buffers())
+    def __init__(self, backend: Backend, tasks: list[Task], seed: int) -> None:
+        self._backend, self._tasks, self._seed = backend, tasks, seed
+        self._skips_in_a_row = [0] * len(tasks)
 
-    def update(self, task: Task, batches: list[Batch], step: int) -> float:
-        """Returns the loss of the step's rows."""
-        loss = self._gradients(task, batches, step)
-        if self._scaler is not None:
-            self._scaler.scale(torch.ones((), device=self._device))  # starts the scaler on a rank without rows
-            self._scaler.unscale_(self.optimizer)
-        if self._max_grad_norm:
-            torch.nn.utils.clip_grad_norm_(self._parameters, self._max_grad_norm)
-        if self._scaler is None:
-            self.optimizer.step()
-        else:
-            self._scaler.step(self.optimizer)
-            self._scaler.update()
-        self.optimizer.zero_grad(set_to_none=True)
-        if self._shares_buffers:
-            broadcast(self._weights.buffers().values(), self._team)
-        return loss
+    def update(self, objective: int, batches: list[Batch], step: int) -> float:
+        """Returns the loss of the step's rows, or NaN if the update was skipped."""
+        backend = self._backend
+        loss_scale = backend.loss_scale_state()
+        for _ in range(_MAX_ATTEMPTS):
+            loss, used = self._gradients(self._tasks[objective], batches, step)
+            outcome = backend.step(objective, used, math.isfinite(loss))
+            if outcome is Outcome.APPLIED:
+                self._skips_in_a_row[objective] = 0
+                return loss
+            if outcome is Outcome.NOT_FINITE:
+                break
+        backend.load_loss_scale_state(loss_scale)  # the scale was not at fault
+        self._skips_in_a_row[objective] += 1
+        if backend.team.is_main:
+            what = "gradient" if math.isfinite(loss) else "loss"
+            logger.warning(f"Skipping step {step}: the {what} of {self._tasks[objective].title} is not finite.")
+        return math.nan
 
-    def _gradients(self, task: Task, batches: list[Batch], step: int) -> float:
-        self.optimizer.zero_grad(set_to_none=True)
+    def hopeless(self, step: int) -> Exception | None:
+        """The error to stop with, if an objective's updates keep being skipped."""
+        for task, skips in zip(self._tasks, self._skips_in_a_row):
+            if skips >= MAX_SKIPS_IN_A_ROW:
+                return FloatingPointError(
+                    f"Stopping at step {step}: the last {skips} updates of {task.title} were not finite. Check its "
+                    "labels and the learning rate."
+                )
+        return None
+
+    def _gradients(self, task: Task, batches: list[Batch], step: int) -> tuple[float, list[bool]]:
+        team, device = self._backend.team, self._backend.weights.device
         sizes = [sum(map(len, batch)) for batch in batches]
-        loss = torch.zeros((), device=self._device)
+        loss = torch.zeros((), device=device)
         for number, (batch, size) in enumerate(zip(batches, sizes)):
-            seed_batch(self._device, self._team.rank, self.seed, step, number)
-            loss += task.backward(batch, size / sum(sizes))
-        reports = self._team.all_gather((loss.item(), bytes(p.grad is not None for p in self._parameters)))
-        if self._sync is not None:
-            self._sync.average([any(flags) for flags in zip(*(used for _, used in reports))])
-        return sum(part for part, _ in reports) / self._team.size
+            seed_batch(device, team.rank, self._seed, step, number)
+            loss += task.backward(batch, size / sum(sizes), last=number == len(batches) - 1)
+        parts, reached = zip(*team.all_gather((loss.item(), self._backend.has_gradients())))
+        return sum(parts) / team.size, [any(flags) for flags in zip(*reached)]
 
     def state_dict(self) -> dict[str, Any]:
-        """The optimizer's state is stored by parameter name, apart from settings such as the learning rate."""
-        state = self.optimizer.state_dict()
-        return {
-            "seed": self.seed,
-            "optimizer": {name: state["state"][index] for index, name in self._names() if index in state["state"]},
-            "scaler": {} if self._scaler is None else self._scaler.state_dict(),
-        }
+        return {"seed": self._seed, "skips": list(self._skips_in_a_row), "loss_scale": self._backend.loss_scale_state()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.seed = state["seed"]
-        moments = {index: state["optimizer"][name] for index, name in self._names() if name in state["optimizer"]}
-        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": moments})
-        if self._scaler is not None and state["scaler"]:
-            self._scaler.load_state_dict(state["scaler"])
-
-    def _names(self) -> list[tuple[int, str]]:
-        names = {id(parameter): name for name, parameter in self._weights.trainable.items()}
-        return list(enumerate(names[id(p)] for group in self.optimizer.param_groups for p in group["params"]))
+        self._seed, self._skips_in_a_row = state["seed"], state["skips"]
+        self._backend.load_loss_scale_state(state["loss_scale"])

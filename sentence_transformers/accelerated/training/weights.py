@@ -18,7 +18,7 @@ from .scope import own_modules
 class Weights:
     def __init__(self, model: SentenceTransformer, losses: Sequence[nn.Module], device: torch.device) -> None:
         self.root = nn.ModuleDict({"model": model, **{f"loss{index}": loss for index, loss in enumerate(losses)}})
-        self._device = device
+        self.losses, self.device = losses, device
         if any(tensor.device != device for tensor in (*self.root.parameters(), *self.root.buffers())):
             self.root.to(device)
         # GIST's guide never gets a gradient, so it need not be synchronised or saved.
@@ -39,7 +39,7 @@ class Weights:
         persistent = self.root.state_dict().keys()
         return {name: buffer for name, buffer in self.root.named_buffers() if name in persistent}
 
-    def frozen(self) -> list[Tensor]:
+    def frozen(self) -> list[nn.Parameter]:
         return [parameter for name, parameter in self.root.named_parameters() if name not in self.trainable]
 
     def copy_from_main(self, team: Team) -> None:
@@ -56,12 +56,16 @@ class Weights:
     def frozen_digest(self) -> str:
         return digest_tensors(self.frozen())
 
-    def state_dict(self) -> dict[str, Tensor]:
-        return {name: tensor.detach() for name, tensor in {**self.trainable, **self.buffers()}.items()}
+    def changing(self) -> dict[str, Tensor]:
+        return {**self.trainable, **self.buffers()}
 
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        for name, tensor in self.state_dict().items():
-            tensor.copy_(state[name])
+    def require_finite(self) -> None:
+        for name, tensor in self.changing().items():
+            # A buffer may hold infinities on purpose, as in a mask.
+            if tensor.isnan().any() or (name in self.trainable and tensor.isinf().any()):
+                raise FloatingPointError(
+                    f"The model is not saved, because {name} is not finite. Earlier saves are kept."
+                )
 
 
 def broadcast(tensors: Iterable[Tensor], team: Team) -> None:

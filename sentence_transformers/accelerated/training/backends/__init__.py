@@ -1,0 +1,1 @@
+"""Where the weights and the optimizer's state live: on every rank, or in shards."""

@@ -1,0 +1,121 @@
+"""What the loop needs from a back end, and the state that all back ends store alike."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ...collectives import Team
+from ..weights import Weights
+
+T = TypeVar("T")
+Moments = dict[str, Any]  # the optimizer's state for one parameter
+
+
+class Outcome(enum.Enum):
+    APPLIED = enum.auto()
+    OVERFLOW = enum.auto()  # the loss scale was too high, and has been lowered
+    NOT_FINITE = enum.auto()
+
+
+class Backend:
+    """All ranks call each method together.
+
+    State is whole tensors by parameter name, held by the main process alone. It therefore does not depend on the
+    back end or on the number of ranks.
+    """
+
+    lockstep = False  # every rank must make the same passes through the model
+    optimizer: Optimizer
+
+    def __init__(self, weights: Weights, team: Team) -> None:
+        self.weights, self.team = weights, team
+
+    def working(self, module: T) -> T:
+        """What is trained in place of one of the user's modules."""
+        return module
+
+    def forward(self, compute_loss: Callable[[], Tensor]) -> Tensor:
+        return compute_loss()
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        raise NotImplementedError
+
+    def step(self, objective: int, used: Sequence[bool], finite_loss: bool) -> Outcome:
+        """Apply the gradients if they and the loss are finite, and clear them."""
+        raise NotImplementedError
+
+    def has_gradients(self) -> bytes:
+        """Which parameters this rank's rows reached, where the back end needs to know."""
+        return b""
+
+    @contextmanager
+    def whole_model(self) -> Iterator[None]:
+        """In this block the user's model holds the current weights, on every rank."""
+        yield
+
+    def close(self) -> None:
+        """Leave the current weights in the user's model for good."""
+
+    def weight(self, name: str) -> Tensor:
+        raise NotImplementedError
+
+    def set_weight(self, name: str, value: Tensor) -> None:
+        raise NotImplementedError
+
+    def moments(self, name: str) -> Moments:
+        raise NotImplementedError
+
+    def set_moments(self, name: str, moments: Moments) -> None:
+        raise NotImplementedError
+
+    def loss_scale_state(self) -> dict[str, Any]:
+        """In the form of torch's GradScaler; empty without loss scaling."""
+        raise NotImplementedError
+
+    def load_loss_scale_state(self, state: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def buffers(self) -> dict[str, Tensor]:
+        return self.weights.buffers()
+
+    def reset_moments(self) -> None:
+        self.optimizer.state.clear()
+
+    def copy_of_weights(self) -> dict[str, Tensor]:
+        copies = {name: self._kept(self.weight(name)) for name in self.weights.trainable}
+        return copies | {name: self._kept(buffer) for name, buffer in self.buffers().items()}
+
+    def load_weights(self, copies: dict[str, Tensor]) -> None:
+        with torch.no_grad():
+            for name in self.weights.trainable:
+                self.set_weight(name, self._shared(copies, name))
+            for name, buffer in self.buffers().items():
+                buffer.copy_(self._shared(copies, name))
+
+    def state_dict(self) -> dict[str, Any]:
+        moments = {
+            name: {key: self._kept(value) for key, value in self.moments(name).items()}
+            for name in self.weights.trainable
+        }
+        return {"weights": self.copy_of_weights(), "moments": moments}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.load_weights(state.get("weights", {}))
+        for name in self.weights.trainable:
+            if moments := self._shared(state.get("moments", {}), name):
+                self.set_moments(name, moments)
+
+    def _kept(self, value: Any) -> Any:
+        if not self.team.is_main:
+            return None
+        return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
+
+    def _shared(self, held_by_main: dict[str, Any], name: str) -> Any:
+        return self.team.from_main(lambda: held_by_main[name])

@@ -1,0 +1,83 @@
+"""Which back end the Accelerator asks for, and whether it can train these losses."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import losses as upstream
+from torch import nn
+
+from ...log import logger
+from ..arguments import Settings
+from ..scope import own_modules
+from .replicated import Replicated
+
+# These treat each value on its own, and so give the same result on flat or partial tensors.
+_ELEMENTWISE = (
+    *(torch.optim.AdamW, torch.optim.Adam, torch.optim.Adamax, torch.optim.NAdam, torch.optim.RAdam),
+    *(torch.optim.SGD, torch.optim.RMSprop, torch.optim.Adadelta),
+)
+
+
+def backend_for(
+    accelerator: Accelerator, model: SentenceTransformer, losses: Sequence[nn.Module], settings: Settings
+) -> Any:
+    """The back end's class. The models are plain and whole afterwards, however they were loaded."""
+    kind = accelerator.distributed_type.value
+    if model.get_backend() != "torch":
+        raise ValueError(f"A model with backend={model.get_backend()!r} cannot be trained; load it with 'torch'.")
+    if accelerator.is_main_process:
+        _warn_of_ignored_settings(accelerator)
+    layout = getattr(accelerator, "parallelism_config", None)
+    if layout is not None and layout.total_size > 1 and layout.dp_shard_size != layout.total_size:
+        raise ValueError("fit shards over all ranks or none. Remove the Accelerator's parallelism_config.")
+    if kind == "NO" or kind.startswith("MULTI_"):
+        return Replicated
+    if kind == "DEEPSPEED":
+        from .zero import Zero, undo_partitioned_loading
+
+        undo_partitioned_loading([model, *losses])
+        _check_sharded("DeepSpeed", losses, settings, accelerator.state.deepspeed_plugin.zero_stage == 3)
+        return Zero
+    if kind == "FSDP":
+        if accelerator.state.fsdp_plugin.fsdp_version != 2:
+            raise ValueError("fit supports FSDP2 only. Set fsdp_version to 2.")
+        from .fsdp import Fsdp
+
+        _check_sharded("FSDP", losses, settings, shards_weights=True)
+        return Fsdp
+    raise ValueError(f"fit does not support Accelerate's {kind} back end. Use DDP, DeepSpeed or FSDP2.")
+
+
+def _check_sharded(name: str, losses: Sequence[nn.Module], settings: Settings, shards_weights: bool) -> None:
+    if settings.optimizer_class not in _ELEMENTWISE:
+        names = ", ".join(kind.__name__ for kind in _ELEMENTWISE)
+        raise ValueError(f"{name} updates parts of tensors, so optimizer_class must be one of torch's {names}.")
+    for loss in (part for each in losses for part in own_modules(each)):
+        if getattr(loss, "uses_gradient_cache", False):
+            raise ValueError(
+                f"{type(loss).__name__} runs backward passes of its own, which {name} does not expect. Use its "
+                "uncached form with activation checkpointing, or launch without sharding."
+            )
+        if shards_weights and isinstance(loss, upstream.DenoisingAutoEncoderLoss):
+            raise ValueError(
+                f"DenoisingAutoEncoderLoss ties weights across layers that {name} shards apart. Use ZeRO 1 or 2."
+            )
+
+
+def _warn_of_ignored_settings(accelerator: Accelerator) -> None:
+    """Accelerate sets these variables for a plugin that it is given, also when it goes on to drop the plugin."""
+    for plugin in ("DEEPSPEED", "FSDP"):
+        asked = os.environ.get(f"ACCELERATE_USE_{plugin}", "").lower() == "true"
+        if asked and accelerator.distributed_type.value != plugin:
+            logger.warning(
+                f"{plugin} was asked for, but the Accelerator ignores it and nothing is sharded. It does so with "
+                "cpu=True or ACCELERATE_USE_CPU, without a launcher, and for FSDP on CPUs."
+            )
+    if accelerator.state.dynamo_plugin.backend.value != "NO":
+        logger.warning("fit ignores the Accelerator's dynamo backend, and runs the model uncompiled.")

@@ -1,0 +1,85 @@
+"""What the sharded back ends share.
+
+DeepSpeed and FSDP change the modules that they are given for good. So they get a copy, which takes over the memory of
+the trained weights; the user's model is filled again for evaluating and saving, and at the end.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from sentence_transformers import SentenceTransformer
+from torch import Tensor, nn
+
+from .base import Backend
+
+T = TypeVar("T")
+
+
+class Root(nn.Module):
+    """One forward pass around a whole loss. It takes a function, since both libraries rebuild the inputs' dicts."""
+
+    def __init__(self, parts: nn.Module) -> None:
+        super().__init__()
+        self.parts = parts
+
+    def forward(self, compute_loss: Callable[[], Tensor]) -> Tensor:
+        return compute_loss()
+
+
+class Sharded(Backend):
+    lockstep = True
+
+    def make_working_copy(self) -> Root:
+        users = self.weights.root
+        self._copies: dict[int, Any] = {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in users.parameters()}
+        for model in (module for module in users.modules() if isinstance(module, SentenceTransformer)):
+            for shared in (model.model_card_data, getattr(model[0], "processor", None)):
+                self._copies[id(shared)] = shared
+        trained = set(map(id, self.weights.trainable.values()))
+        for parameter in users.parameters():
+            self._copies[id(parameter)].requires_grad_(id(parameter) in trained)
+        self.root = Root(copy.deepcopy(users, self._copies))
+        for parameter in users.parameters():  # the libraries replace these, and must be able to free them
+            del self._copies[id(parameter)]
+        self._shapes = {name: parameter.shape for name, parameter in self.weights.trainable.items()}
+        return self.root
+
+    def working_parameters(self) -> dict[str, nn.Parameter]:
+        return {name: self.root.parts.get_parameter(name) for name in self.weights.trainable}
+
+    def working(self, module: T) -> T:
+        return self._copies[id(module)]
+
+    def buffers(self) -> dict[str, Tensor]:
+        return {name: self.root.parts.get_buffer(name) for name in self.weights.buffers()}
+
+    def empty_the_users_model(self) -> None:
+        for parameter in self.weights.trainable.values():
+            parameter.data = parameter.new_empty(0)
+        for parameter in self.weights.frozen():
+            parameter.data = parameter.data.cpu()
+
+    def _fill_the_users_model(self) -> None:
+        device = self.weights.device
+        for name, parameter in self.weights.trainable.items():
+            parameter.data = self.weight(name).to(device, parameter.dtype, copy=True)
+        for parameter in self.weights.frozen():
+            parameter.data = parameter.data.to(device)
+        for buffer, trained in zip(self.weights.buffers().values(), self.buffers().values()):
+            if not torch.equal(buffer.to(trained), trained):  # a constant keeps its full precision
+                buffer.copy_(trained)
+
+    @contextmanager
+    def whole_model(self) -> Iterator[None]:
+        self.team.sync()
+        self._fill_the_users_model()
+        yield  # after an error the model stays filled
+        self.empty_the_users_model()
+
+    def close(self) -> None:
+        self._fill_the_users_model()

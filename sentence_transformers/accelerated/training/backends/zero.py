@@ -1,0 +1,221 @@
+"""DeepSpeed ZeRO. This file alone knows how DeepSpeed lays out its shards."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+from sentence_transformers import SentenceTransformer
+from torch import Tensor, nn
+
+from ...collectives import Team
+from ...features import to_device
+from ...launcher import accumulation_of
+from ...overrides import evaluating
+from ..arguments import Settings
+from ..optimizer import make_optimizer
+from ..precision import Precision
+from ..weights import Weights
+from .base import Moments, Outcome
+from .sharded import Sharded
+from .torch_optimizer import step_on_its_device
+from .zero_config import completed
+
+
+class _Fragment(NamedTuple):
+    """Where this rank holds a run of a parameter's values."""
+
+    flat: Tensor  # the fp32 tensor that the optimizer updates
+    in_flat: slice
+    in_parameter: slice
+
+
+class Zero(Sharded):
+    """ZeRO updates flat tensors, so it cannot skip a parameter without a gradient, and would decay it.
+
+    Parameters are therefore grouped by the objectives that reach them, and other groups sit a step out.
+    """
+
+    def __init__(
+        self, weights: Weights, team: Team, accelerator: Accelerator, precision: Precision, settings: Settings
+    ) -> None:
+        super().__init__(weights, team)
+        config = completed(accelerator.state.deepspeed_plugin.deepspeed_config, settings, accumulation_of(accelerator))
+        self._stage = config["zero_optimization"]["stage"]
+        self._objectives = _objectives_by_parameter(weights)
+        root = self.make_working_copy()
+        self._parameters = self.working_parameters()
+        self.optimizer = make_optimizer(self._parameters, settings, team.is_main, kinds=self._objectives)
+        names = {id(parameter): name for name, parameter in self._parameters.items()}
+        self._group_of: dict[str, int] = {}
+        for index, group in enumerate(self.optimizer.param_groups):
+            group["objectives"] = self._objectives[names[id(group["params"][0])]]
+            self._group_of |= {names[id(parameter)]: index for parameter in group["params"]}
+        self._due: int | None = None
+        self._resting: list[tuple[Tensor, Tensor]] = []
+        self.optimizer.register_step_pre_hook(self._rest_idle_groups)
+        self.optimizer.register_step_post_hook(self._wake_idle_groups)
+        team.sync()
+        self._engine, self._zero, _, _ = deepspeed.initialize(model=root, optimizer=self.optimizer, config=config)
+        self._zero.loss_scaler.raise_error_at_min_scale = False  # such a step is skipped like any other
+        if self._engine.fp16_enabled() or self._engine.bfloat16_enabled():
+            precision.use_cast_weights("fp16" if self._engine.fp16_enabled() else "bf16")
+            self._keep_full_precision()
+        self.empty_the_users_model()
+
+    def _keep_full_precision(self) -> None:
+        """DeepSpeed makes its fp32 weights from the rounded ones."""
+        with torch.no_grad():
+            for name, parameter in self.weights.trainable.items():
+                self.set_weight(name, parameter.detach())
+
+    def _rest_idle_groups(self, optimizer: Any, *_: Any) -> None:
+        for group in optimizer.param_groups:
+            for flat in group["params"] if self._due not in group["objectives"] else ():
+                self._resting.append((flat, flat.grad))
+                flat.grad = None
+
+    def _wake_idle_groups(self, *_: Any) -> None:
+        """With offloading, the gradient is a buffer that DeepSpeed keeps using."""
+        while self._resting:
+            flat, gradient = self._resting.pop()
+            flat.grad = gradient
+
+    def forward(self, compute_loss: Callable[[], Tensor]) -> Tensor:
+        return self._engine(compute_loss)
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        self._engine.set_gradient_accumulation_boundary(last)
+        self._engine.backward(loss, scale_wrt_gas=False)
+
+    def step(self, objective: int, used: Sequence[bool], finite_loss: bool) -> Outcome:
+        self._due = objective if finite_loss else None
+        before = self.loss_scale_state()
+        self._engine.step()
+        if finite_loss and not self._zero.overflow:
+            return Outcome.APPLIED
+        if not finite_loss:
+            self.load_loss_scale_state(before)
+        return Outcome.OVERFLOW if finite_loss and before else Outcome.NOT_FINITE
+
+    def _fragment(self, name: str) -> _Fragment:
+        parameter: Any = self._parameters[name]
+        if self._stage == 3:
+            subgroup, offset, size = self._zero.grad_position[self._zero.get_param_id(parameter)]
+            flat, start = self._zero.fp32_partitioned_groups_flat[subgroup], self.team.rank * size
+            size = max(0, min(size, parameter.ds_numel - start))
+        else:
+            flat, mapping = self._zero.single_partition_of_fp32_groups[self._group_of[name]], parameter._hp_mapping
+            offset = start = size = 0
+            if mapping is not None:
+                offset, size = mapping.hp_fragment_address.start, mapping.hp_fragment_address.numel
+                start = mapping.lp_fragment_address.start
+        return _Fragment(flat, slice(offset, offset + size), slice(start, start + size))
+
+    def _gathered(self, name: str, flat_values: Tensor) -> Tensor:
+        fragment, shape = self._fragment(name), self._shapes[name]
+        whole = torch.zeros(shape.numel(), dtype=flat_values.dtype, device=self.weights.device)
+        whole[fragment.in_parameter] = flat_values.detach()[fragment.in_flat]
+        dist.all_reduce(whole)
+        return whole.view(shape)
+
+    def weight(self, name: str) -> Tensor:
+        return self._gathered(name, self._fragment(name).flat)
+
+    def set_weight(self, name: str, value: Tensor) -> None:
+        fragment, parameter = self._fragment(name), self._parameters[name]
+        with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0, enabled=self._stage == 3):
+            parameter.data.copy_(value)
+        fragment.flat.data[fragment.in_flat] = value.flatten()[fragment.in_parameter]
+
+    def moments(self, name: str) -> Moments:
+        state = self.optimizer.state.get(self._fragment(name).flat, {})
+        return {
+            key: self._gathered(name, value) if _is_moment(key, value) else value
+            for key, value in sorted(state.items())
+        }
+
+    def set_moments(self, name: str, moments: Moments) -> None:
+        fragment = self._fragment(name)
+        state = self.optimizer.state[fragment.flat]
+        for key, value in moments.items():
+            if _is_moment(key, value):
+                if key not in state:
+                    state[key] = torch.zeros_like(fragment.flat)
+                state[key][fragment.in_flat] = value.flatten()[fragment.in_parameter]
+            else:
+                state[key] = step_on_its_device(self.optimizer, value, fragment.flat.device)
+
+    def loss_scale_state(self) -> dict[str, Any]:
+        scaler = self._zero.loss_scaler
+        if not scaler.dynamic:
+            return {}
+        since_overflow = scaler.cur_iter - scaler.last_overflow_iter - 1
+        return {
+            "scale": float(scaler.cur_scale),
+            "_growth_tracker": since_overflow,
+            "hysteresis": scaler.cur_hysteresis,
+        }
+
+    def load_loss_scale_state(self, state: dict[str, Any]) -> None:
+        scaler = self._zero.loss_scaler
+        if scaler.dynamic and state:
+            scaler.cur_scale, scaler.cur_hysteresis = state["scale"], state.get("hysteresis", scaler.cur_hysteresis)
+            scaler.last_overflow_iter = scaler.cur_iter - state["_growth_tracker"] - 1
+
+    def close(self) -> None:
+        super().close()
+        self._engine.destroy()
+
+
+def _is_moment(key: str, value: Any) -> bool:
+    return key != "step" and isinstance(value, Tensor) and value.ndim > 0
+
+
+def _objectives_by_parameter(weights: Weights) -> dict[str, tuple[int, ...]]:
+    idle = {id(p) for model in weights.root.modules() if isinstance(model, SentenceTransformer) for p in _idle(model)}
+    held = [
+        set(map(id, loss.parameters())) or set(map(id, weights.root["model"].parameters())) for loss in weights.losses
+    ]
+    return {
+        name: tuple(index for index, ids in enumerate(held) if id(parameter) in ids and id(parameter) not in idle)
+        for name, parameter in weights.trainable.items()
+    }
+
+
+def _idle(model: SentenceTransformer) -> list[nn.Parameter]:
+    """A transformer's pooler, if the embedding does not depend on it."""
+    pooler = [p for name, p in model.named_parameters() if ".pooler." in name and p.requires_grad]
+    if not pooler or not model.supports("text"):
+        return []
+    with evaluating(model), torch.enable_grad():
+        vector = model(to_device(dict(model.preprocess(["probe"])), model.device))["sentence_embedding"]
+        gradients = torch.autograd.grad(vector.sum(), pooler, allow_unused=True)
+    return [parameter for parameter, gradient in zip(pooler, gradients) if gradient is None]
+
+
+def undo_partitioned_loading(modules: Sequence[nn.Module]) -> None:
+    """Under ZeRO-3 transformers loads models in shards, and a load on one rank alone would wait for ever.
+
+    With mixed precision it also rounds them. They return to fp32, or saving would round away what they learn.
+    """
+    from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+    unset_hf_deepspeed_config()
+    plain: dict[int, tuple[nn.Parameter, nn.Parameter]] = {}
+    for module in nn.ModuleList(modules).modules():
+        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            if hasattr(parameter, "ds_id"):
+                if id(parameter) not in plain:
+                    with deepspeed.zero.GatheredParameters(parameter):
+                        plain[id(parameter)] = (
+                            parameter,
+                            nn.Parameter(parameter.detach().clone(), parameter.requires_grad),
+                        )
+                setattr(module, name, plain[id(parameter)][1])
+    for module in modules if plain else ():
+        module.float()  # layers made afterwards followed the rounded type

@@ -1,0 +1,48 @@
+"""Accelerators with a sharded back end, on CPU ranks."""
+
+import contextlib
+import os
+from unittest import mock
+
+from accelerate import Accelerator, DeepSpeedPlugin, DistributedType, FullyShardedDataParallelPlugin
+from accelerate import InitProcessGroupKwargs as Group
+from accelerate.state import AcceleratorState
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+JSON_CONFIG = {
+    "zero_optimization": {"stage": 3, "reduce_bucket_size": "auto", "stage3_param_persistence_threshold": 0},
+    "gradient_clipping": "auto",
+    "gradient_accumulation_steps": "auto",
+    "train_batch_size": "auto",
+}
+ZERO = {
+    "zero1": {"zero_stage": 1},
+    "zero2": {"zero_stage": 2},
+    "zero3": {"zero_stage": 3},
+    "zero2-offload": {"zero_stage": 2, "offload_optimizer_device": "cpu"},
+    "zero3-offload": {"zero_stage": 3, "offload_optimizer_device": "cpu"},
+    "zero3-json": {"hf_ds_config": JSON_CONFIG},
+}
+BACK_ENDS = [*ZERO, "fsdp2"]
+
+
+@contextlib.contextmanager
+def sharding(name, plugin=None, **options):
+    AcceleratorState._reset_state(reset_partial_state=True)
+    with mock.patch.dict(os.environ):
+        try:
+            if name == "fsdp2":
+                made = Accelerator(cpu=True, **options)
+                made.state.distributed_type = DistributedType.FSDP  # Accelerate drops the plugin on CPUs
+                made.state.fsdp_plugin = FullyShardedDataParallelPlugin(fsdp_version=2, **plugin or {})
+                yield made
+            else:
+                import deepspeed
+
+                deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would compile for minutes
+                del os.environ["ACCELERATE_USE_CPU"]
+                chosen = DeepSpeedPlugin(**{**ZERO[name], **(plugin or {})})
+                yield Accelerator(deepspeed_plugin=chosen, kwargs_handlers=[Group(backend="gloo")], **options)
+        finally:
+            unset_hf_deepspeed_config()
+            AcceleratorState._reset_state(reset_partial_state=True)

@@ -1,0 +1,272 @@
+import json
+import multiprocessing
+import os
+import random
+import resource
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.accelerated.training.model_folder import replace_model
+from sentence_transformers.sentence_transformer import losses as L
+from torch.utils.data import DataLoader
+
+from ..support import models
+from ..support.models import WIDTH, examples
+from ..support.ranks import logged, rank
+from ..support.reference import SGD, assert_same_training, weights
+from ..support.spy import Spy, all_rows, numbered, watch
+from .test_evaluation import Scripted
+from .test_fit import accelerator
+from .test_loaders import UPSTREAM, Endless
+
+ADAM = {"warmup_steps": 2, "optimizer_params": {"lr": 1e-3, "eps": 1e-4}, "show_progress_bar": False}
+
+
+def unseed():
+    random.seed()
+    np.random.seed()
+    torch.seed()
+
+
+def two_objectives(model, size):
+    first, second = examples(22, 3), examples(30, label=lambda row: row % 3, seed=1)
+    random.shuffle(first)
+    return [
+        (DataLoader(first, batch_size=size, shuffle=True), L.InBatchPlusHardNegativesLoss(model)),
+        (DataLoader(second, batch_size=size, shuffle=True), L.SoftmaxLoss(model, WIDTH, 3)),
+    ]
+
+
+def run(zoo, make_objectives=two_objectives, size=2, kind="dropout", accumulation=1, **options):
+    def train():
+        unseed()
+        model = models.load(zoo, kind)
+        objectives = make_objectives(model, size)
+        with accelerator(gradient_accumulation_steps=accumulation) as made, logged() as messages:
+            model.fit(objectives, accelerator=made, **{**ADAM, "epochs": 2, **options})
+        assert not [message for message in messages if "other rows" in message]
+        return weights(model, *(loss for _, loss in objectives))
+
+    return train
+
+
+def test_resuming_at_any_step_is_bit_identical(two, zoo, tmp_path):
+    whole, _ = two.run(run(zoo, accumulation=2, checkpoint_path=tmp_path, checkpoint_save_steps=1))
+    assert torch.equal(weights(SentenceTransformer(str(tmp_path / "checkpoint-12"))), whole[: -3 * (3 * WIDTH + 1)])
+    for step in (1, 4, 6, 9, 12):
+        for resumed in two.run(run(zoo, accumulation=2, resume_from_checkpoint=tmp_path / f"checkpoint-{step}")):
+            assert torch.equal(resumed, whole), step
+
+
+OTHER_DATA = {
+    **{name: lambda model, size, make=make: [make(model, size)] for name, make in UPSTREAM.items()},
+    "workers": lambda model, size: [
+        (DataLoader(examples(20), size, True, num_workers=1, persistent_workers=True), L.CosineSimilarityLoss(model))
+    ],
+    "own generator": lambda model, size: [
+        (DataLoader(examples(20), size, True, generator=torch.Generator().manual_seed(torch.seed() % 999)), Spy(model))
+    ],
+}
+
+
+@pytest.mark.parametrize("name", OTHER_DATA)
+def test_loaders_with_a_state_resume_exactly_in_a_later_epoch(zoo, tmp_path, name):
+    whole = run(zoo, OTHER_DATA[name], 4, checkpoint_path=tmp_path, checkpoint_save_steps=9, epochs=3)()
+    assert torch.equal(
+        run(zoo, OTHER_DATA[name], 4, resume_from_checkpoint=tmp_path / "checkpoint-9", epochs=3)(), whole
+    )
+
+
+def test_a_stream_resumes_without_tokenising_the_skipped_rows(zoo, model, tmp_path):
+    def loader():
+        return DataLoader(Endless(), batch_size=4)
+
+    watch(zoo, loader, steps_per_epoch=3, checkpoint_path=tmp_path)()
+    tokenised = []
+    model.preprocess = lambda texts, stock=model.preprocess: tokenised.extend(texts) or stock(texts)
+    model.fit([(loader(), spy := Spy(model))], None, 2, 3, checkpoint_path=tmp_path, resume_from_checkpoint=True, **SGD)
+    assert all_rows([spy.seen]) == list(range(12, 24))
+    assert tokenised.count("bap") == 12
+
+
+def test_another_number_of_processes_reaches_the_same_weights(two, three, zoo, tmp_path):
+    whole, _ = two.run(run(zoo, size=3, kind="bert", checkpoint_path=tmp_path, checkpoint_save_steps=5))
+    start = {"kind": "bert", "resume_from_checkpoint": tmp_path / "checkpoint-5"}
+    for resumed in (*three.run(run(zoo, size=2, **start)), run(zoo, size=6, **start)()):
+        torch.testing.assert_close(resumed, whole, atol=2e-5, rtol=0)
+
+
+def test_another_global_batch_neither_skips_nor_repeats_a_row(two, three, zoo, tmp_path):
+    def loader():
+        return DataLoader(numbered(128), batch_size=8, shuffle=True)
+
+    before = two.run(watch(zoo, loader, checkpoint_path=tmp_path, checkpoint_save_steps=1))
+    after = three.run(watch(zoo, loader, epochs=2, resume_from_checkpoint=tmp_path / "checkpoint-4"))
+    assert all_rows([*(seen[:4] for seen in before), *after]) == sorted(2 * list(range(128)))
+
+
+def spied(zoo, folder, count=24, **options):
+    return watch(zoo, lambda: DataLoader(numbered(count), batch_size=4), checkpoint_path=folder, **options)
+
+
+DAMAGE = {
+    "a short state": lambda folder: os.truncate(folder / "training_state.pt", 100),
+    "changed weights": lambda folder: (folder / "model.safetensors").write_bytes(b"x"),
+    "no manifest": lambda folder: (folder / "checkpoint.json").unlink(),
+    "no configuration": lambda folder: (folder / "config.json").unlink(),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_checkpoint_is_passed_over(zoo, tmp_path, damage):
+    spied(zoo, tmp_path, checkpoint_save_steps=2, checkpoint_save_total_limit=2)()
+    assert sorted(os.listdir(tmp_path)) == ["checkpoint-4", "checkpoint-6"]
+    DAMAGE[damage](tmp_path / "checkpoint-6")
+    with pytest.raises(ValueError, match="is damaged"):
+        spied(zoo, None, resume_from_checkpoint=tmp_path / "checkpoint-6")()
+    with logged() as messages:
+        assert all_rows([spied(zoo, tmp_path, resume_from_checkpoint=True)()]) == list(range(16, 24))
+    assert "checkpoint-6' is damaged" in messages[0]
+
+
+def test_the_newest_checkpoint_is_the_last_written(zoo, tmp_path):
+    spied(zoo, tmp_path)()
+    spied(zoo, tmp_path, epochs=0.5)()
+    assert all_rows([spied(zoo, tmp_path, resume_from_checkpoint=True)()]) == list(range(12, 24))
+
+
+class Payload:
+    def __reduce__(self):
+        return print, ("unpickled",)
+
+
+def test_what_cannot_be_continued_is_refused(zoo, tmp_path):
+    from sentence_transformers.accelerated.digests import digest_file
+
+    spied(zoo, tmp_path)()
+    folder = tmp_path / "checkpoint-6"
+
+    def refused(message, train=None):
+        with pytest.raises(Exception, match=message):
+            (train or spied(zoo, tmp_path, resume_from_checkpoint=True))()
+
+    refused("data length .*24 rows.*28 rows", spied(zoo, tmp_path, 28, resume_from_checkpoint=True))
+    refused("trained parameters", run(zoo, kind="roberta", resume_from_checkpoint=folder))
+    refused("no checkpoint at", spied(zoo, None, resume_from_checkpoint=tmp_path / "absent"))
+    manifest = json.loads((folder / "checkpoint.json").read_text())
+    torch.save(Payload(), folder / "training_state.pt")
+    manifest["files"]["training_state.pt"] = digest_file(folder / "training_state.pt")
+    (folder / "checkpoint.json").write_text(json.dumps(manifest))
+    refused("Weights only load failed")
+    (folder / "checkpoint.json").write_text(json.dumps({**manifest, "version": 99}))
+    refused("Upgrade")
+    (folder / "checkpoint.json").rename(folder / "trainer_state.json")
+    refused("stock's Trainer.*SentenceTransformer.path.")
+
+
+@pytest.mark.parametrize("same_folder", [True, False])
+def test_the_best_model_survives_a_resume(zoo, tmp_path, same_folder):
+    first = Scripted([3, 1])
+    spied(zoo, tmp_path / "steps", epochs=2, evaluator=first, output_path=tmp_path / "a")()
+    output = tmp_path / ("a" if same_folder else "b")
+    spied(zoo, tmp_path / "steps", epochs=3, evaluator=Scripted([2]), output_path=output, resume_from_checkpoint=True)()
+    assert torch.equal(weights(SentenceTransformer(str(output))), first.weights[0])
+
+
+@pytest.mark.parametrize(("number", "kind"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)])
+def test_a_signal_on_any_rank_writes_a_checkpoint_and_exits(two, zoo, tmp_path, number, kind):
+    def objectives(model, size, signalled=False):
+        def send(spy, *_):
+            if signalled and rank() == 1 and len(spy.seen) == 3:
+                os.kill(os.getpid(), number)
+            if signalled and len(spy.seen) == 3:  # launchers signal the loader's workers too
+                for worker in multiprocessing.active_children():
+                    os.kill(worker.pid, number)
+
+        torch.manual_seed(0)
+        (spy := Spy(model)).register_forward_hook(send)
+        return [(DataLoader(numbered(24), batch_size=size, num_workers=1), spy)]
+
+    errors = two.errors(run(zoo, lambda *given: objectives(*given, signalled=True), checkpoint_path=tmp_path))
+    assert [type(error) for error in errors] == [kind, kind]
+    assert os.listdir(tmp_path) == ["checkpoint-3"]
+    resumed, _ = two.run(run(zoo, objectives, checkpoint_path=tmp_path, resume_from_checkpoint=True))
+    assert torch.equal(resumed, two.run(run(zoo, objectives))[0])
+
+
+@pytest.mark.parametrize("limit", [20_000, 200_000])  # too little for the model, or for the state
+def test_a_full_disk_leaves_the_earlier_checkpoint(zoo, tmp_path, limit):
+    def train(epochs):
+        options = {"checkpoint_path": tmp_path, "checkpoint_save_total_limit": 1, "resume_from_checkpoint": True}
+        run(zoo, size=32, epochs=epochs, **options)()
+
+    train(1)
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, before[1]))
+    try:
+        with pytest.raises(OSError, match=r"too large.*earlier checkpoints are intact"):
+            train(2)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert os.listdir(tmp_path) == ["checkpoint-2"]
+    train(2)
+    assert os.listdir(tmp_path) == ["checkpoint-4"]
+
+
+@pytest.mark.parametrize("names", [["model.safetensors"], ["model.safetensors", "2_Dense/model.safetensors"]])
+def test_a_kill_at_any_moment_leaves_one_whole_model_and_the_users_files(tmp_path, names):
+    def saver(content):
+        def save(folder):
+            for name in names:
+                Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+                Path(folder, name).write_text(content)
+
+        return save
+
+    def die_at(moment, folder):
+        import sys
+
+        events = iter(range(moment))
+        changes = ("os.rename", "os.remove", "os.link", "os.mkdir", "os.rmdir", "ctypes.dlsym")
+        sys.addaudithook(lambda event, _: event in changes and next(events, None) is None and os._exit(9))
+        replace_model(folder, saver("new"))
+        os._exit(0)
+
+    outcomes = []
+    for moment in range(100):
+        (folder := tmp_path / str(moment) / "output").mkdir(parents=True)
+        (folder / "notes.txt").write_text("mine")
+        replace_model(folder, saver("old"))
+        (process := multiprocessing.get_context("fork").Process(target=die_at, args=(moment, folder))).start()
+        process.join()
+        outcomes.append("+".join({(folder / name).read_text() for name in names}))
+        assert (folder / "notes.txt").read_text() == "mine"
+        if process.exitcode == 0:
+            break
+    assert set(outcomes) == {"old", "new"}
+
+
+def test_an_earlier_models_weights_do_not_stay_beside_the_new(model, tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    replace_model(tmp_path, model.save)
+    assert torch.equal(weights(SentenceTransformer(str(tmp_path))), weights(model))
+
+
+def train_by_formula(**options):
+    model = models.by_formula()
+    loader = DataLoader(examples(12), batch_size=4, shuffle=True)
+    torch.manual_seed(0 if "checkpoint_path" in options else 1)
+    model.fit([(loader, L.CosineSimilarityLoss(model))], epochs=2, **ADAM, **options)
+    return weights(model)
+
+
+def test_a_stored_checkpoint_of_format_1_resumes(tmp_path):
+    stored = shutil.copytree(Path(__file__).parents[1] / "stored" / "checkpoint-1", tmp_path / "stored")
+    expected = weights(models.by_formula()), train_by_formula(checkpoint_path=tmp_path / "new")
+    assert_same_training([train_by_formula(resume_from_checkpoint=stored)], expected)
+    assert SentenceTransformer(str(stored)).encode(["bap"]).shape == (1, 4)

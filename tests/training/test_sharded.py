@@ -1,0 +1,226 @@
+import contextlib
+import os
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+from accelerate import Accelerator, FullyShardedDataParallelPlugin
+from accelerate.state import AcceleratorState
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import losses as L
+from torch.utils.data import DataLoader
+
+from ..support import models
+from ..support.models import WIDTH, examples
+from ..support.ranks import ROOT, environment, free_port, logged
+from ..support.reference import SGD, assert_same_training, weights
+from ..support.sharding import BACK_ENDS, JSON_CONFIG, sharding
+from .test_bad_batches import with_nan
+from .test_checkpoints import ADAM
+from .test_evaluation import Scripted
+from .test_fit import accelerator
+
+MAIN = ["zero2", "zero3", "fsdp2"]
+
+
+def mixed(model, size):
+    """Even batches, ragged ones, and a tail of one row."""
+    return [
+        (
+            DataLoader(examples(8, 3) + examples(9, lambda row: 2 + row % 3, seed=2), size),
+            L.InBatchPlusHardNegativesLoss(model),
+        ),
+        (DataLoader(examples(17, label=lambda row: row % 3, seed=1), size), L.SoftmaxLoss(model, WIDTH, 3)),
+    ]
+
+
+def train(zoo, back_end, objectives=mixed, load=models.load, plugin=None, precision=None, **options):
+    """With `back_end` None, the one-process reference."""
+    settings = {"gradient_accumulation_steps": 2, "mixed_precision": precision}
+    with sharding(back_end, plugin, **settings) if back_end else accelerator(**settings) as made:
+        torch.manual_seed(0)
+        model = load(zoo)
+        pairs = objectives(model, 2 if back_end else 4)
+        model.fit(pairs, accelerator=made, **{"max_grad_norm": 0.5, **options})
+        assert model.encode(["bap"]).shape == (1, WIDTH)
+    return weights(model, *(loss for _, loss in pairs))
+
+
+def expected(zoo, objectives=mixed, load=models.load, **options):
+    torch.manual_seed(0)
+    model = load(zoo)
+    return weights(model, *(loss for _, loss in objectives(model, 4))), train(zoo, None, objectives, load, **options)
+
+
+CLIPPED_SGD = {**SGD, "max_grad_norm": 0.5}
+DECAYING_ADAM = {**ADAM, "weight_decay": 1.0, "epochs": 2}
+
+
+@pytest.mark.parametrize("options", [SGD, CLIPPED_SGD], ids=["sgd", "clipped"])
+@pytest.mark.parametrize("back_end", BACK_ENDS)
+def test_the_weights_are_those_of_one_process(two, zoo, back_end, options):
+    assert_same_training(two.run(lambda: train(zoo, back_end, **options)), expected(zoo, **options))
+
+
+@pytest.mark.parametrize("back_end", BACK_ENDS)
+def test_evaluation_best_model_checkpoint_and_resume(two, zoo, tmp_path, back_end):
+    def whole_run():
+        evaluator = Scripted([2, 1])
+
+        def evaluate(model, **_):
+            model.encode(models.texts(9))
+            return evaluator(model)
+
+        files = {"output_path": tmp_path / "best", "checkpoint_path": tmp_path, "checkpoint_save_steps": 3}
+        return train(zoo, back_end, evaluator=evaluate, **files, **DECAYING_ADAM), evaluator.weights
+
+    results, (evaluated, _) = zip(*two.run(whole_run))
+    reference = expected(zoo, **DECAYING_ADAM)
+    assert_same_training(results, reference)
+    assert torch.equal(weights(SentenceTransformer(str(tmp_path / "best"))), evaluated[0])
+    assert torch.equal(weights(SentenceTransformer(str(tmp_path / "checkpoint-12"))), evaluated[1])
+    resume = {"resume_from_checkpoint": tmp_path / "checkpoint-3", **DECAYING_ADAM}
+    for resumed in two.run(lambda: train(zoo, back_end, **resume)):
+        assert torch.equal(resumed, results[0])
+    assert_same_training([train(zoo, None, **resume)], reference)  # on one process, without sharding
+
+
+@pytest.mark.parametrize("back_end", MAIN)
+def test_bad_batches_are_skipped_and_rolled_back(two, zoo, back_end):
+    def objectives(model, size):
+        rows = with_nan(9) + examples(8, label=lambda row: 50.0) + examples(16, seed=1)
+        return [(DataLoader(rows, size), L.CosineSimilarityLoss(model))]
+
+    options = {**ADAM, "rollback_on_spike": 20, "rollback_window": 1}
+    with logged() as messages:
+        reference = expected(zoo, objectives, **options)
+    assert ["Skipping" in messages[0], "Rollback 1" in messages[1], len(messages)] == [True, True, 2]
+    assert_same_training(two.run(lambda: train(zoo, back_end, objectives, **options)), reference)
+
+
+def checkpointed(zoo):
+    model = models.load(zoo)
+    model.gradient_checkpointing_enable()
+    return model
+
+
+def with_lora(zoo):
+    from peft import LoraConfig
+
+    model = models.load(zoo)
+    model.add_adapter(LoraConfig(r=4, target_modules=["query", "value"]))
+    return model
+
+
+def wrapped(model, size):
+    loss = L.MatryoshkaLoss(model, L.MultipleNegativesRankingLoss(model), [WIDTH, 8])
+    return [(DataLoader(examples(13, 3), size), loss)]
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [{"load": checkpointed}, {"load": with_lora}, {"objectives": wrapped}],
+    ids=["recompute", "lora", "wrapped"],
+)
+@pytest.mark.parametrize("back_end", MAIN)
+def test_variants(two, zoo, back_end, variant):
+    assert_same_training(two.run(lambda: train(zoo, back_end, **variant, **SGD)), expected(zoo, **variant, **SGD))
+
+
+@pytest.mark.parametrize("back_end", MAIN)
+def test_bf16_keeps_fp32_weights(two, zoo, back_end):
+    def load_first():  # after the Accelerator, ZeRO-3 would have transformers load it in bf16
+        model = models.load(zoo)
+        return train(zoo, back_end, load=lambda _: model, precision="bf16", **CLIPPED_SGD)
+
+    results = two.run(load_first)
+    assert_same_training(results, expected(zoo, **CLIPPED_SGD), tolerance=0.1)
+
+
+def test_a_model_that_zero_3_rounded_while_loading_keeps_what_it_learns(two, zoo):
+    def rounded(zoo):
+        return models.load(zoo).bfloat16().float()
+
+    results = two.run(lambda: train(zoo, "zero3", precision="bf16", **CLIPPED_SGD))
+    assert_same_training(results, expected(zoo, load=rounded, **CLIPPED_SGD), tolerance=0.1)
+
+
+def cached(model, size):
+    return [(DataLoader(examples(8), size), L.CachedMultipleNegativesRankingLoss(model))]
+
+
+@pytest.mark.parametrize(
+    ("back_end", "options", "message"),
+    [
+        ("zero2", {"objectives": cached}, "backward passes of its own"),
+        ("fsdp2", {"objectives": cached}, "backward passes of its own"),
+        ("zero2", {"optimizer_class": torch.optim.Adafactor}, "optimizer_class must be"),
+        ("zero2", {"plugin": {"gradient_clipping": 3.0}}, "max_grad_norm is 0.5"),
+        (
+            "zero3-json",
+            {"plugin": {"hf_ds_config": {**JSON_CONFIG, "optimizer": {"type": "Adam"}}}},
+            "Remove 'optimizer'",
+        ),
+    ],
+)
+def test_what_cannot_work_is_refused(two, zoo, back_end, options, message):
+    assert all(message in str(error) for error in two.errors(lambda: train(zoo, back_end, **options)))
+
+
+def test_a_plugin_that_the_accelerator_dropped_is_reported(two, zoo):
+    def train_unsharded():
+        AcceleratorState._reset_state()
+        with mock.patch.dict(os.environ), logged() as messages, contextlib.ExitStack() as stack:
+            stack.callback(AcceleratorState._reset_state)
+            made = Accelerator(fsdp_plugin=FullyShardedDataParallelPlugin(fsdp_version=2))
+            model = models.load(zoo)
+            model.fit(mixed(model, 8), accelerator=made, **SGD)
+        return [message for message in messages if "FSDP was asked for" in message]
+
+    assert list(map(len, two.run(train_unsharded))) == [1, 0]
+
+
+SCRIPT = """
+import sys, torch, deepspeed
+from pathlib import Path
+from sentence_transformers.accelerated.training import loop
+from tests.training.test_sharded import SGD, mixed, models, weights
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+loop.Run.train = lambda run, train=loop.Run.train: (print("using", type(run.backend).__name__), train(run))
+model = models.load(Path(sys.argv[1]))
+torch.manual_seed(0)
+model.fit(mixed(model, 2), output_path=sys.argv[2], **SGD)
+assert torch.equal(weights(models.load(Path(sys.argv[2]), "")), weights(model))
+"""
+
+
+@pytest.mark.parametrize(("config", "back_end"), [("zero", "Zero"), ("fsdp2", "Fsdp"), ("cpu", "Replicated")])
+def test_the_launcher_alone_chooses_the_back_end(zoo, model, tmp_path, config, back_end):
+    (script := tmp_path / "script.py").write_text(SCRIPT)
+    variables = environment(PYTHONPATH=os.pathsep.join([str(ROOT), *sys.path]), CUDA_VISIBLE_DEVICES="")
+    del variables["ACCELERATE_USE_CPU"]
+    command = [
+        sys.executable,
+        "-m",
+        "accelerate.commands.launch",
+        "--config_file",
+        ROOT / f"examples/configs/{config}.yaml",
+    ]
+    command += [
+        "--num_processes=2",
+        "--mixed_precision=no",
+        f"--main_process_port={free_port()}",
+        script,
+        zoo,
+        tmp_path / "m",
+    ]
+    assert (
+        f"using {back_end}"
+        in subprocess.run(command, env=variables, check=True, stdout=subprocess.PIPE, text=True).stdout
+    )
+    before = weights(model)
+    torch.manual_seed(0)
+    model.fit(mixed(model, 4), **SGD)
+    assert_same_training([weights(models.load(tmp_path, "m"))], (before, weights(model)))
