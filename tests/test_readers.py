@@ -45,10 +45,11 @@ def test_parquet(tmp_path, zipped):
 @pytest.mark.parametrize(
     ("name", "content", "message", "options", "expected"),
     [
-        ("a.txt", b"a\n\nb\n", "line 2 is blank", {"blank": "keep"}, ["a", "", "b"]),
+        ("a.txt", b"a\n\nb\n\n", "line 2 is blank", {"blank": "keep"}, ["a", "", "b", ""]),
         ("a.csv", b"text\na\n\nb\n", "line 3 is blank", {"blank": "skip"}, ["a", "b"]),
         ("a.txt", b"Gr\xfc\xdfe\n", "Set `encoding`", {"encoding": "cp1252"}, ["Grüße"]),
         ("a.tsv", b'id\ttext\n1\t"a ""b"""\n', "line 2 looks quoted", {"quoted": True}, ['a "b"']),
+        ("a.tsv", b'text\n"a\nb"\n', "line 2 looks quoted", {"quoted": True}, ["a\nb"]),
         ("a.csv", b"body\na\n", "no column 'text'", {"column": "body"}, ["a"]),
         ("a.dat", b"a\n", "unknown format", {"format": "lines"}, ["a"]),
     ],
@@ -64,6 +65,7 @@ def test_what_is_ambiguous_is_refused_until_an_option_decides(tmp_path, name, co
     ("name", "content", "message"),
     [
         ("a.csv", b"id,text\n1,a, b\n", "line 2 has 3 fields"),
+        ("a.csv", b"id,text,source\n1,a, b,\n", "line 2 has 4 fields"),
         ("a.csv", b'id,text\n1,"a\n2,b\n', "malformed"),
         ("a.csv", b"Text,TEXT\na,b\n", "more than one column"),
         ("a.csv", b"id,text\n1,a\nid,text\n", "line 3 repeats the header"),

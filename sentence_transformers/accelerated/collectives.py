@@ -6,7 +6,9 @@ failed sends that same message with a flag set, so it is heard whichever exchang
 
 from __future__ import annotations
 
+import atexit
 import pickle
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -149,11 +151,18 @@ ALONE = Team()
 _world: tuple[Any, Team] | None = None
 
 
+def _let_gloo_finish() -> None:
+    """gloo's threads take the GIL to drop a finished exchange's tensors, and abort if Python is shutting down."""
+    time.sleep(0.25)
+
+
 def world() -> Team:
     """All ranks of the running process group. Every rank must make the first call together."""
     global _world
     if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
         return ALONE
     if _world is None or _world[0] is not dist.group.WORLD:
+        atexit.unregister(_let_gloo_finish)
+        atexit.register(_let_gloo_finish)
         _world = (dist.group.WORLD, Team(dist.new_group(backend="gloo", timeout=_PATIENCE)))
     return _world[1]

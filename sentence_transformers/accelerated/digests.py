@@ -13,7 +13,13 @@ from torch import Tensor
 
 
 def _bytes_of(item: Any) -> bytes:
-    return b"s" + item.encode("utf-8", "surrogatepass") if isinstance(item, str) else pickle.dumps(item, protocol=4)
+    if isinstance(item, str):
+        return b"s" + item.encode("utf-8", "surrogatepass")
+    if isinstance(item, list | tuple):  # by content: a pickle also shows which parts are the same object
+        return b"l" + digest_items(item).encode()
+    if isinstance(item, dict):
+        return b"d" + digest_items(item.items()).encode()
+    return pickle.dumps(item, protocol=4)
 
 
 def digest_items(items: Iterable[Any]) -> str:

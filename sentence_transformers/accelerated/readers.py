@@ -88,6 +88,7 @@ def _without_blanks(rows: _Rows, blank: str, empty: list[Any]) -> Iterator[list[
         yield from (list(empty) for _ in range(waiting if blank == "keep" else 0))
         waiting = 0
         yield values
+    yield from (list(empty) for _ in range(waiting if blank == "keep" else 0))
 
 
 def _lines(data: Any, encoding: str | None) -> Iterator[str]:
@@ -170,12 +171,12 @@ def _table(
                 if len(fields) > 1 or len(names) == 1:  # among several columns, an empty line is never a record
                     yield line, None
                 continue
-            if len(fields) < len(names) - names.count("") or any(fields[len(names) :]):
+            if not len(names) - names.count("") <= len(fields) <= len(names):
                 raise ValueError(f"line {line} has {len(fields)} fields and the header {len(names)}. Check its quotes.")
             if fields == names:
                 raise ValueError(f"line {line} repeats the header. Remove it, so that rows and records match.")
             values = _picked(fields + [""] * names.count(""), places)
-            if not (quoted or sure) and any(_looks_quoted(value) for value in values if value):
+            if not (quoted or sure) and any(_looks_quoted(value, len(names)) for value in values if value):
                 raise ValueError(f"line {line} looks quoted by a spreadsheet. Set `quoted` to say whether it is.")
             yield line, values
     except csv.Error as error:
@@ -187,7 +188,9 @@ def _fit(header: str, delimiter: str, columns: Sequence[str]) -> tuple[int, int]
     return sum(_folded(column) in names for column in columns), len(names)
 
 
-def _looks_quoted(field: str) -> bool:
+def _looks_quoted(field: str, columns: int) -> bool:
+    if columns == 1 and field[0] == '"' and field.count('"') % 2:  # it goes on in the next line, and no count shows it
+        return True
     inner = field[1:-1]
     return field[0] == field[-1] == '"' and '""' in inner and '"' not in inner.replace('""', "")
 

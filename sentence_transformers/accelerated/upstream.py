@@ -85,6 +85,8 @@ def is_split_by_node(dataset: Any) -> bool:
 def stop_workers(batches: Any) -> None:
     """End the worker processes behind a DataLoader's iterator now, and not when it is collected."""
     getattr(batches, "_shutdown_workers", lambda: None)()
+    for worker in getattr(batches, "_workers", ()):  # one that is stuck may ignore the SIGTERM it has had
+        worker.kill()
 
 
 def layer_class_names(root: Any) -> set[str]:

@@ -209,3 +209,12 @@ def test_forked_and_new_workers_serve_a_bare_script_and_end_with_it(zoo, tmp_pat
     assert len(workers) == 2
     _, left = psutil.wait_procs(workers, timeout=3)
     assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in left)
+
+
+def test_workers_keep_no_default_that_the_model_has_dropped(zoo):
+    model = models.load(zoo, "gpt2")
+    model.prompts["query"], model.default_prompt_name, model.truncate_dim = "bap ", "query", 8
+    with model.start_multi_process_pool() as pool:
+        assert_close(model.encode(TEXTS, pool=pool), model.encode(TEXTS))
+        model.default_prompt_name = model.truncate_dim = None
+        assert_close(model.encode(TEXTS, pool=pool), model.encode(TEXTS))

@@ -45,7 +45,7 @@ def test_fewer_texts_than_ranks(two, zoo, model, count):
         assert_close(result, model.encode(TEXTS[:1])[:count])
 
 
-@pytest.mark.parametrize("difference", ["texts", "one text in a later window", "weights", "options"])
+@pytest.mark.parametrize("difference", ["texts", "one text in a later window", "weights", "tokenizer", "options"])
 def test_ranks_that_differ_each_get_their_own_rows(two, zoo, difference):
     def encode():
         model, texts = models.load(zoo), TEXTS
@@ -53,6 +53,8 @@ def test_ranks_that_differ_each_get_their_own_rows(two, zoo, difference):
             texts = TEXTS[rank() :: 2]
         elif difference == "one text in a later window":
             texts = ["bap"] * 8200 + [models.WORDS[rank()]]
+        elif difference == "tokenizer":
+            model.max_seq_length, model.tokenizer.truncation_side = 8, ["left", "right"][rank()]
         elif difference == "weights":
             next(model.parameters()).data.mul_(1 + rank())
         options = {"normalize_embeddings": difference == "options" and rank() == 1, "batch_size": 512}

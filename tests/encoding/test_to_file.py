@@ -101,6 +101,8 @@ def test_damaged_rows_are_encoded_again(zoo, model, path):
 CHANGES = {
     "model .weights": lambda model: next(model.parameters()).data[-1].add_(1e-3),
     "model .max_seq_length": lambda model: setattr(model, "max_seq_length", 100),
+    "document_length": lambda model: setattr(model[0], "document_length", 100),
+    "processing_kwargs": lambda model: setattr(model[0], "processing_kwargs", {"text": {"max_length": 100}}),
     "pooling": lambda model: setattr(model[1], "pooling_mode", "cls"),
     "prompt": lambda model: {"prompt": "bap"},
     "normalize_embeddings": lambda model: {"normalize_embeddings": True},
@@ -263,3 +265,9 @@ def test_a_stored_record_of_format_1_is_resumed(tmp_path):
         model.encode(TEXTS[:20], output_path=tmp_path / "finished", convert_to_tensor=True)[:12],
         torch.from_numpy(np.array(vectors[:12])),
     )
+
+
+def test_equal_pairs_are_the_same_input(model, path):
+    pairs = [[TEXTS[0]] * 2]
+    first = np.array(model.encode_multi_process(pairs, output_path=path))
+    assert np.array_equal(model.encode_multi_process(json.loads(json.dumps(pairs)), output_path=path), first)

@@ -100,7 +100,7 @@ def test_under_matryoshka(two, zoo, name):
 def test_ragged_rows_do_not_depend_on_the_ranks(two, zoo, kind, adaptive):
     def train(size):
         model = models.load(zoo, kind)
-        loss = L.AdaptiveLayerLoss(model, BOTH(model), -1, kl_temperature=0) if adaptive else BOTH(model)
+        loss = L.AdaptiveLayerLoss(model, BOTH(model), -1, kl_div_weight=100) if adaptive else BOTH(model)
         model.fit([(DataLoader(RAGGED, batch_size=size), loss)], **SGD)
         return weights(model)
 

@@ -121,3 +121,8 @@ def test_a_rollback_after_a_resume_is_exact(zoo, tmp_path):
     whole = burst(zoo, range(18, 24), rollback_on_spike=1.5, checkpoint_path=tmp_path, checkpoint_save_steps=19)[2]
     resumed = burst(zoo, range(18, 24), rollback_on_spike=1.5, resume_from_checkpoint=tmp_path / "checkpoint-19")[2]
     assert torch.equal(resumed, whole)
+
+
+def test_a_short_run_without_any_update_is_an_error(model, tmp_path):
+    with pytest.raises(FloatingPointError, match="last 2 updates"):
+        model.fit([(DataLoader(with_nan(0, 31), 16), L.CosineSimilarityLoss(model))], output_path=tmp_path, **SGD)

@@ -5,6 +5,7 @@ import random
 import resource
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import numpy as np
@@ -270,3 +271,43 @@ def test_a_stored_checkpoint_of_format_1_resumes(tmp_path):
     expected = weights(models.by_formula()), train_by_formula(checkpoint_path=tmp_path / "new")
     assert_same_training([train_by_formula(resume_from_checkpoint=stored)], expected)
     assert SentenceTransformer(str(stored)).encode(["bap"]).shape == (1, 4)
+
+
+def test_a_model_of_the_same_shape_is_not_mixed_in_silently(zoo, model, tmp_path):
+    def resume(model, rows=None):
+        with logged() as messages:
+            loader = DataLoader(rows or numbered(24), batch_size=4)
+            model.fit([(loader, Spy(model))], checkpoint_path=tmp_path, resume_from_checkpoint=True, **SGD)
+        return " ".join(messages)
+
+    spied(zoo, tmp_path)()
+    assert "other" not in resume(SentenceTransformer(str(tmp_path / "checkpoint-6")))
+    assert "nothing left to train" in resume(models.load(zoo))
+    assert "other rows" in resume(models.load(zoo), models.examples(24, label=lambda row: -row))
+    next(model.parameters()).data.neg_()
+    assert "other weights" in resume(model)
+    reordered = {token: number for number, token in enumerate(models.VOCABULARY[:5] + models.VOCABULARY[:4:-1])}
+    model[0].processor = type(model.tokenizer)(vocab=reordered)
+    with pytest.raises(ValueError, match="vocabulary"):
+        resume(model)
+
+
+def test_a_better_model_saved_after_the_checkpoint_is_kept(zoo, tmp_path):
+    first, options = Scripted([1, 3]), {"epochs": 2, "output_path": tmp_path / "best"}
+    spied(zoo, tmp_path, evaluator=first, checkpoint_save_steps=6, **options)()
+    options |= {"resume_from_checkpoint": tmp_path / "checkpoint-6", "optimizer_params": {"lr": 0.1}}
+    spied(zoo, None, evaluator=Scripted([2]), **options)()
+    assert torch.equal(weights(SentenceTransformer(str(tmp_path / "best"))), first.weights[1])
+
+
+class Stalling(Endless):
+    def __iter__(self):
+        yield from numbered(4)
+        time.sleep(600)
+
+
+def test_a_stuck_loader_worker_does_not_outlive_fit(zoo, tmp_path):
+    watch(zoo, lambda: DataLoader(Stalling(), 4, num_workers=1), steps_per_epoch=1, checkpoint_path=tmp_path)()
+    for worker in multiprocessing.active_children():
+        worker.join(2)
+    assert not multiprocessing.active_children()

@@ -147,11 +147,17 @@ def test_a_users_loss_can_ask_for_the_global_batch(two, zoo):
     compare(two, lambda: models.load(zoo), WholeSpread, PAIRS)
 
 
-def test_a_users_loss_that_does_not_say_is_warned_about_once(two, zoo):
+class Pearson(L.CosineSimilarityLoss):
+    def compute_loss_from_embeddings(self, embeddings, labels):
+        return -torch.corrcoef(torch.stack([torch.cosine_similarity(*embeddings), labels.float()]))[0, 1]
+
+
+@pytest.mark.parametrize("kind", [Spread, Pearson])
+def test_a_users_loss_that_does_not_say_is_warned_about_once(two, zoo, kind):
     def train():
         model = models.load(zoo)
         with logged() as messages:
-            model.fit([(DataLoader(PAIRS[:8], batch_size=4), Spread(model))], **SGD)
+            model.fit([(DataLoader(PAIRS[:8], batch_size=4), kind(model))], **SGD)
         return sum("batch_scope" in message for message in messages)
 
     assert two.run(train) == [1, 0]

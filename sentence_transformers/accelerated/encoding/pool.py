@@ -17,12 +17,12 @@ import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.util import get_device_name
 
+from ..identity import model_digest
 from ..launcher import usable_cores
 from ..log import logger
 from ..upstream import is_dispatched
 from .encoder import Encoded, Options, joined
 from .engines import Job, Results, in_order
-from .identity import model_digest
 from .inputs import Window
 from .process import Worker, WorkerDiedError
 

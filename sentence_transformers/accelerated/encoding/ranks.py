@@ -9,10 +9,10 @@ from sentence_transformers import SentenceTransformer
 from .. import launcher
 from ..collectives import ALONE, Team, world
 from ..digests import digest_items
+from ..identity import model_digest
 from ..log import logger
 from .encoder import Encoder
 from .engines import Job, Results, encode_together
-from .identity import weights_digest
 from .inputs import Window
 from .meeting import launch_store, meet
 
@@ -24,8 +24,7 @@ class OnRanks:
         self._model, self._encoder = model, encoder
 
     def run(self, windows: Iterable[Window], job: Job) -> Results:
-        model = self._model
-        call = [weights_digest(model), repr(job.options), str(model.max_seq_length), repr(model)]
+        call = [model_digest(self._model), repr(job.options)]
         team: Team | None = None
         for window in windows:
             if team is not ALONE:

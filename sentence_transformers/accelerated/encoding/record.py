@@ -13,10 +13,10 @@ import numpy as np
 
 from ..digests import digest_items
 from ..files import write_json
+from ..identity import parameters_digest, vocabulary_digest
 from .call import Call
 from .collecting import quantized
 from .engines import Engine
-from .identity import parameters_digest
 from .inputs import WINDOW_ROWS, checked
 from .streaming import encode_now
 
@@ -24,6 +24,7 @@ FORMAT = "sentence-transformers-accelerated embeddings"
 VERSION = 1
 # Its vector stands for all that no hash of the weights covers, such as pooling and lower-casing.
 _PROBE = "Which MODEL made these 1,024 vectors? Ünïcode, CamelCase and punctuation (too) tell it apart."
+_LENGTH_SETTINGS = ("query_length", "document_length", "processing_kwargs")  # the probe is too short to show these
 
 
 @dataclass
@@ -47,23 +48,22 @@ class Record:
         if call.ranges is not None and call.ranges.shape[1] != probe.shape[1]:
             raise ValueError(f"ranges has {call.ranges.shape[1]} dimensions, and the vectors have {probe.shape[1]}.")
         stored = quantized(probe, call.precision, np.zeros((2, probe.shape[1])))
-        vocabulary: Any = getattr(getattr(model[0], "tokenizer", None), "get_vocab", dict)()
+        first, tokenizer = model[0], getattr(model[0], "tokenizer", None)
         in_memory = isinstance(texts, list | tuple | np.ndarray) or hasattr(texts, "iloc")
         return cls(
             model={
                 "weights": parameters_digest(model),
-                "vocabulary": digest_items(sorted(vocabulary, key=vocabulary.__getitem__))
-                if isinstance(vocabulary, dict)
-                else None,
+                "vocabulary": vocabulary_digest(model),
                 "max_seq_length": None if model.max_seq_length == float("inf") else model.max_seq_length,
-                "truncation_side": getattr(getattr(model[0], "tokenizer", None), "truncation_side", None),
+                **{name: getattr(tokenizer, name, None) for name in ("truncation_side", "padding_side")},
+                **{name: _as_json(getattr(first, name, None) or None) for name in _LENGTH_SETTINGS},
             },
             options={
                 "prompt": options.prompt or "",
                 "normalize_embeddings": bool(options.normalize_embeddings),
                 "truncate_dim": options.truncate_dim and int(options.truncate_dim),
                 "precision": call.precision,
-                **json.loads(json.dumps({"task": None, **options.extra}, default=repr)),
+                **_as_json({"task": None, **options.extra}),
             },
             probe=probe[0].tolist(),
             input_digest=digest_items(checked(text, row) for row, text in enumerate(texts)) if in_memory else None,
@@ -115,6 +115,10 @@ class Record:
             f"{str(path)!r} has format {version}, and this release reads up to {VERSION}. "
             "Upgrade sentence-transformers-accelerated."
         )
+
+
+def _as_json(value: Any) -> Any:
+    return json.loads(json.dumps(value, default=repr))
 
 
 def _alike(first: np.ndarray, second: np.ndarray) -> bool:

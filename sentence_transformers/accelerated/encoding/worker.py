@@ -36,6 +36,7 @@ def _work(channel: Connection, model: SentenceTransformer | None, device: str, t
         try:
             if model is None:
                 model = load_model(channel.recv_bytes())
+            model.default_prompt_name = model.truncate_dim = None  # each call brings its own
             encoder = Encoder(model.to(device))
         except Exception as error:
             channel.send_bytes(pickle.dumps((False, describe_error(error))))

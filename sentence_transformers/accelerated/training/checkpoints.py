@@ -8,13 +8,17 @@ from typing import Any
 from sentence_transformers import SentenceTransformer
 
 from ..collectives import Team
+from ..digests import digest_tensors
 from ..files import require_writable
+from ..identity import vocabulary_digest
 from ..log import logger
 from . import checkpoint_files
 from .arguments import Settings
 from .backends.base import Backend
 from .course import Course
 from .weights import Weights
+
+_ARCHITECTURE = ("model_type", "num_attention_heads", "hidden_act")  # what the parameters' shapes do not show
 
 
 class Checkpoints:
@@ -24,6 +28,7 @@ class Checkpoints:
         self._settings, self._model, self._team = settings, model, team
         self._folder = settings.checkpoint_path
         self._identity: dict[str, Any] = {}
+        self._origin = ""
         self._stored: dict[str, Any] | None = None
         self._last_step = 0
         if self._folder is not None and team.is_main:
@@ -39,12 +44,16 @@ class Checkpoints:
                 "modules": [
                     [type(module).__name__, str(getattr(module, "pooling_mode", ""))] for module in self._model
                 ],
+                "vocabulary": vocabulary_digest(self._model),
+                "architecture": [str(getattr(self._model.config, name, "")) for name in _ARCHITECTURE],
                 "losses": [type(loss).__name__ for loss in weights.losses],
                 "optimizer": getattr(self._settings.optimizer_class, "__name__", "custom"),
                 "data length": [feed.identity for feed in course.feeds],
             }
+            self._origin = digest_tensors(list(self._model.parameters())[:1])  # pretrained, unlike new layers
             if (folder := self._chosen()) is not None:
                 self._stored = self._checked(folder)
+                self._origin = self._stored["origin"]
         self._team.sync()
 
     def _chosen(self) -> Path | None:
@@ -72,6 +81,9 @@ class Checkpoints:
                     "it was, or load the checkpoint with SentenceTransformer(path) and train on from its weights "
                     "with a new checkpoint_path."
                 )
+        first = [state["backend"]["weights"].get(name) for name, _ in self._model.named_parameters("model")][:1]
+        if self._origin not in (state["origin"], digest_tensors(each for each in first if each is not None)):
+            logger.warning(f"The run in {str(folder)!r} began from other weights than this model's, and replaces them.")
         return state
 
     def track(self, backend: Backend, rollback_copies: dict[str, Any], **parts: Any) -> None:
@@ -95,6 +107,7 @@ class Checkpoints:
         self._last_step = step
         state = {
             "identity": self._identity,
+            "origin": self._origin,
             "parts": {name: part.state_dict() for name, part in self._parts.items()},
             "backend": self._backend.state_dict(),
             "rollback_copies": self._rollback_copies,

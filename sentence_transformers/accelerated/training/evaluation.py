@@ -10,6 +10,7 @@ from sentence_transformers import SentenceTransformer
 
 from ..encoding.service import with_shared_encoding
 from ..log import logger
+from .arguments import Settings
 from .backends.base import Backend
 from .output import Output
 
@@ -22,11 +23,12 @@ class Evaluation:
         model: SentenceTransformer,
         output: Output,
         backend: Backend,
-        save_best: bool,
+        settings: Settings,
     ) -> None:
         self._evaluator, self._callback, self._model, self._output = evaluator, callback, model, output
         self._backend, self._team = backend, (team := backend.team)
-        self.enabled, self._save_best = team.from_main(lambda: (evaluator is not None, save_best))
+        self.enabled, self._save_best = team.from_main(lambda: (evaluator is not None, settings.save_best_model))
+        self._resumable = settings.uses_checkpoints
         self.best_score: float | None = None
         self.best_step: int | None = None
         self._last_step = 0
@@ -50,6 +52,8 @@ class Evaluation:
             if self._save_best:
                 self._model.model_card_data.best_model_step = step
                 self._output.save(self._model.save)
+                if self._resumable:
+                    self._output.note_score(score, step)
         if self._team.is_main and self._callback is not None:
             self._callback(score, epoch, step)
         self._team.sync()
@@ -78,5 +82,7 @@ class Evaluation:
             if self._team.is_main:
                 logger.warning(f"The best model so far, of step {state['best_step']}, is gone. The next one is saved.")
             return
-        self.best_score, self.best_step = state["best_score"], state["best_step"]
+        # The interrupted run may have saved a better model after its last checkpoint.
+        noted = self._output.noted_score() if self._save_best else None
+        self.best_score, self.best_step = noted or (state["best_score"], state["best_step"])
         self._model.best_score = self.best_score

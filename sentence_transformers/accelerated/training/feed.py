@@ -113,8 +113,8 @@ class Feed:
         self._taken = state["taken"]
         if self._reads and not self._reader.load_state_dict(state["readers"][self._team.rank]):
             logger.warning(
-                f"The loader of {self.name} gives other rows than before the checkpoint, so some rows of this epoch "
-                "may be repeated or missed. Seed whatever builds or shuffles the data before fit."
+                f"The loader of {self.name} gives other rows than before the checkpoint. If the data has changed, "
+                "use a new checkpoint_path. If it is built at random, seed that: rows may now be repeated or missed."
             )
 
 

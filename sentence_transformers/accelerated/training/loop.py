@@ -74,7 +74,7 @@ class Run:
         tasks = [Task(objective, model, paddings, self.backend, precision) for objective in objectives]
         self.updater = Updater(self.backend, tasks, seed)
         self.rollback = Rollback(self.backend, [task.title for task in tasks], settings)
-        self.evaluation = Evaluation(evaluator, callback, model, self.output, self.backend, settings.save_best_model)
+        self.evaluation = Evaluation(evaluator, callback, model, self.output, self.backend, settings)
 
         parts = {name: getattr(self, name) for name in ("course", "updater", "rollback", "evaluation")}
         self.checkpoints.track(self.backend, self.rollback.copies, **parts)
@@ -98,7 +98,7 @@ class Run:
                 loss = self.updater.update(objective, batches, course.step)
                 self.rollback.observe(objective, loss, course.step, last=not course.running)
                 self.progress.update(course.epoch, loss, learning_rate, sum(len(run) for b in batches for run in b))
-            if error := self.updater.hopeless(course.step) or self.rollback.hopeless(course.step):
+            if error := self.updater.hopeless(course.step, not course.running) or self.rollback.hopeless(course.step):
                 self._stop(error)
             self._stop_if_asked()
             self._evaluate_if_due()

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import json
 import os
 import shutil
 import socket
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ..collectives import Team
-from ..files import files_under, require_writable
+from ..digests import digest_file, digest_items
+from ..files import files_under, require_writable, write_json
 from .model_folder import replace_model
 from .weights import Weights
 
 _BLOCK = 1 << 26
+_SCORE = ".best-score.json"
 
 
 class Output:
@@ -53,6 +57,27 @@ class Output:
         if (path := self.path) is not None:
             self._team.from_main(self._weights.require_finite)
             self._saved = self._team.from_main(lambda: replace_model(path, write))
+
+    def note_score(self, score: float, step: int) -> None:
+        if self.path is not None and self._team.is_main:
+            write_json(self.path / _SCORE, {"version": 1, "score": score, "step": step, "weights": self._digest()})
+
+    def noted_score(self) -> tuple[float, int] | None:
+        """The score and step of the model that is in the folder now, if they are known."""
+
+        def read(path: Path) -> tuple[float, int] | None:
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                note = json.loads((path / _SCORE).read_text(encoding="utf-8"))
+                return (note["score"], note["step"]) if note["weights"] == self._digest() else None
+            return None
+
+        if (path := self.path) is None:
+            return None
+        return self._team.from_main(lambda: read(path))
+
+    def _digest(self) -> str:
+        assert self.path is not None
+        return digest_items(digest_file(self.path / name) for name in self._saved if name.suffix == ".safetensors")
 
     def state_dict(self) -> dict[str, Any]:
         return {"path": str(self.path), "files": [name.as_posix() for name in self._saved]}

@@ -25,7 +25,9 @@ class Progress:
             tqdm.write(line, file=sys.stderr)
         elif speaks:
             logger.info(line)
-        if speaks and settings.scheduler.lower() != "constantlr" and settings.warmup_steps > course.total_steps:
+        if speaks and not course.running:
+            logger.warning("The checkpoint is from the end of this run, so there is nothing left to train.")
+        elif speaks and settings.scheduler.lower() != "constantlr" and settings.warmup_steps > course.total_steps:
             logger.warning(
                 f"The warm-up (warmup_steps={settings.warmup_steps:g}) outlasts the run ({course.total_steps} steps), "
                 f"so the learning rate never passes {course.total_steps / settings.warmup_steps:.1%} of its peak."

@@ -93,9 +93,9 @@ class Reader:
         return {"order": self._order.ids, "start": self._start, "taken": list(self._taken), "last": self._last_digest}
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
-        """Read up to the saved position. Returns whether the row there is the one that was there before."""
+        """Read up to the saved position. Returns whether the data looks as it did before."""
         assert self._order is not None
-        self._order.restore(state["order"])
+        same_rows = self._order.restore(state["order"])
         self._next_pass, self._stream.state = state["start"]["pass"], state["start"]["random"]
         for generator, saved in zip(self._generators(), state["start"]["generators"]):
             generator.set_state(saved)
@@ -105,4 +105,4 @@ class Reader:
             self.start_pass()
             for done in range(0, taken, stride):
                 self.take(min(stride, taken - done))
-        return self._last_digest == state["last"]
+        return same_rows and self._last_digest == state["last"]

@@ -26,13 +26,14 @@ class RowOrder:
                 pairs[:] = [(text, sorted(translations)) for text, translations in pairs]
         self.ids = torch.tensor([] if self._rows is None else [_row_id(row) for row in self._rows], dtype=torch.int64)
 
-    def restore(self, ids: Tensor) -> None:
-        """Does nothing unless the source holds the same rows as then."""
+    def restore(self, ids: Tensor) -> bool:
+        """Does nothing, and returns False, unless the source holds the same rows as then."""
         now, then = self.ids.sort(stable=True), ids.sort(stable=True)
-        if len(ids) and torch.equal(now.values, then.values):
+        if (same := torch.equal(now.values, then.values)) and len(ids):
             rows = list(self._rows)
             self._rows[:] = [rows[index] for index in now.indices[then.indices.argsort()].tolist()]
             self.ids = ids
+        return same
 
 
 def _row_id(row: Any) -> int:

@@ -59,6 +59,8 @@ def scope_of(loss: nn.Module) -> Scope:
         return inner
     if isinstance(loss, ContrastiveBase):
         return Scope.SELF if loss.gather_across_devices else Scope.WHOLE
+    if isinstance(loss, (*_ROW_MEANS, losses.DenoisingAutoEncoderLoss)) and _is_rewritten(loss):
+        return Scope.UNKNOWN
     if isinstance(loss, _ROW_MEANS):
         return Scope.ROWS if _averages(loss) else Scope.WHOLE
     if isinstance(loss, losses.DenoisingAutoEncoderLoss):
@@ -71,6 +73,12 @@ def scope_of(loss: nn.Module) -> Scope:
     if Scope.WHOLE in inner_scopes:
         return Scope.WHOLE
     return Scope.EVEN if gathers or inner_scopes & {Scope.SELF, Scope.EVEN} else Scope.UNKNOWN
+
+
+def _is_rewritten(loss: nn.Module) -> bool:
+    """A subclass that computes something of its own need not be a mean over rows."""
+    methods = (getattr(type(loss), name, None) for name in ("forward", "compute_loss_from_embeddings"))
+    return any(method is not None and not method.__module__.startswith(losses.__name__) for method in methods)
 
 
 def _averages(loss: nn.Module) -> bool:

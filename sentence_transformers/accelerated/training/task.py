@@ -80,10 +80,10 @@ class Task:
         return loss.detach().float().reshape(())
 
     def _needs_whole(self, rows: list[Row]) -> bool:
-        size = self._team.size
-        if self._backend.lockstep and (len(rows) < size or len({len(row.texts) for row in rows}) > 1):
-            return size > 1  # shares would make different numbers of passes
-        return size > 1 and (self._scope is Scope.WHOLE or (self._scope is Scope.EVEN and len(rows) % size > 0))
+        size, ragged = self._team.size, len({len(row.texts) for row in rows}) > 1
+        uneven = self._scope is Scope.EVEN and (ragged or len(rows) % size > 0)
+        out_of_step = self._backend.lockstep and (ragged or len(rows) < size)  # shares would differ in their passes
+        return size > 1 and (self._scope is Scope.WHOLE or uneven or out_of_step)
 
     def _check_widths(self, rows: list[Row]) -> None:
         widths = sorted({len(row.texts) for row in rows})

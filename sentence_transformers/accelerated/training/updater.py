@@ -41,10 +41,11 @@ class Updater:
             logger.warning(f"Skipping step {step}: the {what} of {self._tasks[objective].title} is not finite.")
         return math.nan
 
-    def hopeless(self, step: int) -> Exception | None:
+    def hopeless(self, step: int, last: bool) -> Exception | None:
         """The error to stop with, if an objective's updates keep being skipped."""
+        never_trained = last and sum(self._skips_in_a_row) == step
         for task, skips in zip(self._tasks, self._skips_in_a_row):
-            if skips >= MAX_SKIPS_IN_A_ROW:
+            if skips >= MAX_SKIPS_IN_A_ROW or (skips and never_trained):
                 return FloatingPointError(
                     f"Stopping at step {step}: the last {skips} updates of {task.title} were not finite. Check its "
                     "labels and the learning rate."

@@ -6,15 +6,15 @@ from typing import Any
 
 from sentence_transformers import SentenceTransformer
 
-from ..digests import digest_items, digest_tensors
+from .digests import digest_items, digest_tensors
 
 _PLAIN = (str, int, float, bool, type(None))
 _IRRELEVANT = ("training", "name_or_path", "model_name_or_path")
 
 
-def weights_digest(model: SentenceTransformer) -> str:
-    """By content: version counters miss changes made through `.data`."""
-    return digest_tensors([*model.parameters(), *model.buffers()])
+def vocabulary_digest(model: SentenceTransformer) -> str | None:
+    vocabulary: Any = getattr(getattr(model[0], "tokenizer", None), "get_vocab", dict)()
+    return digest_items(sorted(vocabulary, key=vocabulary.__getitem__)) if isinstance(vocabulary, dict) else None
 
 
 def parameters_digest(model: SentenceTransformer) -> str:
@@ -23,7 +23,7 @@ def parameters_digest(model: SentenceTransformer) -> str:
 
 
 def model_digest(model: SentenceTransformer) -> str:
-    """The weights, and the settings that users change on a loaded model."""
+    """The settings that users change on a loaded model, and the weights: version counters miss `.data`."""
     tokenizer = getattr(model[0], "tokenizer", None)
     settings: list[Any] = [model.max_seq_length, getattr(model[0], "processing_kwargs", None)]
     settings += [getattr(tokenizer, name, None) for name in ("padding_side", "truncation_side", "pad_token_id")]
@@ -31,7 +31,7 @@ def model_digest(model: SentenceTransformer) -> str:
     for module in list(model.modules())[1:]:
         settings.append(type(module).__name__)
         settings += [item for item in sorted(vars(module).items()) if _is_setting(*item)]
-    return digest_items([weights_digest(model), repr(settings)])
+    return digest_items([digest_tensors([*model.parameters(), *model.buffers()]), repr(settings)])
 
 
 def _is_setting(name: str, value: Any) -> bool:
