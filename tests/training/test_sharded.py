@@ -147,6 +147,19 @@ def test_a_model_that_zero_3_rounded_while_loading_keeps_what_it_learns(two, zoo
     assert_same_training(results, expected(zoo, load=rounded, **CLIPPED_SGD), tolerance=0.1)
 
 
+def tension(model, size):
+    return [(DataLoader(examples(9, 1), size), L.ContrastiveTensionLossInBatchNegatives(model))]
+
+
+@pytest.mark.parametrize(
+    ("back_end", "plugin", "objectives"),
+    [("zero2", None, tension), ("fsdp2", {"activation_checkpointing": True}, mixed)],
+)
+def test_a_second_tower_and_the_plugins_recomputation(two, zoo, back_end, plugin, objectives):
+    results = two.run(lambda: train(zoo, back_end, objectives, plugin=plugin, **SGD))
+    assert_same_training(results, expected(zoo, objectives, **SGD))
+
+
 def cached(model, size):
     return [(DataLoader(examples(8), size), L.CachedMultipleNegativesRankingLoss(model))]
 
@@ -156,6 +169,8 @@ def cached(model, size):
     [
         ("zero2", {"objectives": cached}, "backward passes of its own"),
         ("fsdp2", {"objectives": cached}, "backward passes of its own"),
+        ("zero3", {"objectives": tension}, "before you create the Accelerator"),
+        ("fsdp2", {"objectives": tension}, "scalar parameters"),
         ("zero2", {"optimizer_class": torch.optim.Adafactor}, "optimizer_class must be"),
         ("zero2", {"plugin": {"gradient_clipping": 3.0}}, "max_grad_norm is 0.5"),
         (

@@ -21,7 +21,7 @@ from .checkpoints import Checkpoints
 from .course import Course
 from .evaluation import Evaluation
 from .feed import open_feed
-from .model_card import describe_run
+from .model_card import add_facts, describe_run
 from .optimizer import Schedule
 from .output import Output
 from .precision import Precision
@@ -70,6 +70,7 @@ class Run:
         paddings = {each: padding_of(each) for each in models_in(weights.root)}
         precision = Precision(accelerator, settings.use_amp)
         Schedule.check(model, settings)
+        describe_run(model, losses, feeds, settings)  # losses may read their weights for it
         self.backend: Backend = make_backend(weights, team, accelerator, precision, settings)
         tasks = [Task(objective, model, paddings, self.backend, precision) for objective in objectives]
         self.updater = Updater(self.backend, tasks, seed)
@@ -81,7 +82,7 @@ class Run:
         self.rollback.start(self.course.step)
         self.schedule = Schedule(model, self.backend.optimizer, settings, self.course.total_steps)
         facts = {"processes": team.size, "gradient_accumulation_steps": accumulation, "mixed_precision": precision.name}
-        describe_run(model, losses, feeds, settings, **facts, total_steps=self.course.total_steps)
+        add_facts(model, **facts, total_steps=self.course.total_steps)
         self.progress = Progress(self.course, settings, team.size, accumulation, launcher.is_local_main())
         cleanup.callback(self.progress.close)
         self.stop_request = StopRequest(team)

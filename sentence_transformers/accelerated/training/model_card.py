@@ -16,7 +16,7 @@ from .scope import own_modules
 
 
 def describe_run(
-    model: SentenceTransformer, losses: Sequence[nn.Module], feeds: Sequence[Feed], settings: Settings, **run: Any
+    model: SentenceTransformer, losses: Sequence[nn.Module], feeds: Sequence[Feed], settings: Settings
 ) -> None:
     card = model.model_card_data
     card.add_tags("generated_from_trainer")  # without it, saving copies the base model's card
@@ -32,8 +32,11 @@ def describe_run(
         "optimizer": getattr(settings.optimizer_class, "__name__", "custom"),
         **{name: value for name, value in settings.optimizer_params.items() if isinstance(value, int | float | tuple)},
         "global_batch_size": ", ".join(str(feed.global_batch or "varying") for feed in feeds),
-        **run,
     }
+
+
+def add_facts(model: SentenceTransformer, **facts: Any) -> None:
+    model.model_card_data.all_hyperparameters.update(facts)
 
 
 def _data_set(feed: Feed, loss: nn.Module) -> dict[str, Any]:

@@ -30,6 +30,11 @@ class Weights:
         self.trainable = {name: p for name, p in named if p.requires_grad and id(p) not in guiding}
         if not self.trainable:
             raise ValueError("Nothing to train: every parameter of the model and the losses is frozen.")
+        if empty := next((name for name, p in self.trainable.items() if p.numel() == 0), None):
+            raise ValueError(
+                f"The parameter {empty} is empty. If a sharded run failed, load the model again. Under ZeRO-3, build "
+                "losses that copy the model, such as contrastive tension, before you create the Accelerator."
+            )
         in_losses = {id(p) for loss in losses for p in loss.parameters()}
         if in_losses and list(model.parameters()) and not any(id(p) in in_losses for p in model.parameters()):
             raise ValueError("No loss holds this model. Build the losses with the model on which fit is called.")
