@@ -42,6 +42,12 @@ setup(
         "cloudpickle>=3",
         "xxhash>=3",
     ],
-    extras_require={"deepspeed": ["deepspeed>=0.20,<0.21"], "parquet": ["pyarrow"]},
+    extras_require={
+        "deepspeed": ["deepspeed>=0.20,<0.21"],
+        "onnx": ["onnx>=1.17", "onnxruntime>=1.20"],
+        "parquet": ["pyarrow"],
+        "plots": ["matplotlib>=3.6"],
+        "tensorboard": ["tensorboard"],
+    },
     cmdclass={"build_py": BuildWithHook},
 )

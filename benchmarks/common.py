@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import statistics
 import subprocess
 import sys
@@ -31,6 +32,11 @@ def measure(script: str, arguments: Sequence[object], stock: bool = False, proce
 def report(**result: float) -> None:
     if os.environ.get("RANK", "0") == "0":
         print("RESULT", json.dumps(result), flush=True)
+
+
+def peak_memory() -> float:
+    """This process's highest resident memory so far, in MB."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
 def in_turns(contenders: dict[str, Callable[[], Result]], rounds: int) -> dict[str, Result]:

@@ -1,14 +1,17 @@
-"""The arguments and the call of `fit` that the training examples share."""
+"""The arguments, rows and call of `fit` that the training examples share."""
 
 import argparse
 import sys
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from sentence_transformers import InputExample, SentenceTransformer
 from sentence_transformers.accelerated.readers import read_records
 from torch import nn
 from torch.utils.data import DataLoader
+
+NLI_LABELS = ("entailment", "neutral", "contradiction")
 
 
 def arguments(description: str | None) -> argparse.ArgumentParser:
@@ -34,12 +37,37 @@ def records(args: argparse.Namespace, columns: list[str], *optional: str, split:
             yield values
 
 
+def retrieval_rows(found: Iterable[list[Any]]) -> list[InputExample]:
+    """From records of query, positive, negative (a text or None) and negatives (a list or None)."""
+    rows = []
+    for query, positive, one, many in found:
+        if many and not isinstance(many, list):
+            raise ValueError("The column 'negatives' must hold lists. Name a column of single texts 'negative'.")
+        rows.append(InputExample(texts=[query, positive, *(text for text in [one, *(many or [])] if text)]))
+    return rows
+
+
+def nli_rows(found: Iterable[list[Any]]) -> list[InputExample]:
+    """From records of premise, hypothesis and label. Entailments are positives, contradictions hard negatives."""
+    premises: dict[str, dict[str, list[str]]] = defaultdict(lambda: {label: [] for label in NLI_LABELS})
+    for premise, hypothesis, label in found:
+        if (name := str(label).strip().lower()) not in NLI_LABELS:
+            raise ValueError(f"The label {label!r} of {premise!r:.60} is none of {NLI_LABELS}.")
+        premises[premise][name].append(hypothesis)
+    return [
+        InputExample(texts=[premise, positive, *hypotheses["contradiction"]])
+        for premise, hypotheses in premises.items()
+        for positive in hypotheses["entailment"]
+    ]
+
+
 def train(
     model: SentenceTransformer,
     rows: list[InputExample],
     loss: nn.Module,
     args: argparse.Namespace,
     evaluator: Any = None,
+    **options: Any,
 ) -> None:
     model.fit(
         [(DataLoader(rows, batch_size=args.batch_size, shuffle=True), loss)],
@@ -52,6 +80,7 @@ def train(
         checkpoint_save_total_limit=2,
         resume_from_checkpoint=args.resume,
         callback=lambda score, epoch, steps: print(f"Score after step {steps}: {score:.4f}"),
+        **options,
     )
 
 

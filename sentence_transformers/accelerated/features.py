@@ -29,6 +29,11 @@ def padded_rows(features: Mapping[str, Any]) -> int | None:
     return len(mask)
 
 
+def token_count(features: Mapping[str, Any]) -> int:
+    mask, tokens = features.get("attention_mask"), features.get("input_ids")
+    return int(mask.sum()) if isinstance(mask, Tensor) else tokens.numel() if isinstance(tokens, Tensor) else 0
+
+
 def take(features: Mapping[str, Any], rows: Sequence[int], tokens: slice = slice(None)) -> Features:
     """Some rows and token positions of features that `padded_rows` accepts."""
     index = torch.as_tensor(rows, dtype=torch.int64, device=features["attention_mask"].device)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -19,6 +18,7 @@ from accelerate import (
 )
 from sentence_transformers.util import get_device_name
 
+from .extras import require
 from .upstream import accelerate_state_kept
 
 
@@ -56,12 +56,12 @@ def usable_cores() -> int:
         return cores
 
 
-def _is_set(flag: str) -> bool:
+def is_set(flag: str) -> bool:
     return os.environ.get(flag, "").lower() in ("1", "true", "yes", "y", "on")
 
 
 def _on_cpu() -> bool:
-    return _is_set("ACCELERATE_USE_CPU") or get_device_name() == "cpu"
+    return is_set("ACCELERATE_USE_CPU") or get_device_name() == "cpu"
 
 
 def join_process_group() -> None:
@@ -93,12 +93,11 @@ def accelerator_or_default(accelerator: Accelerator | None) -> Iterator[Accelera
 
 
 def _default_accelerator() -> Accelerator:
-    if _is_set("ACCELERATE_USE_DEEPSPEED") and not _is_set("ACCELERATE_USE_CPU"):  # cpu=True would drop DeepSpeed
-        if find_spec("deepspeed") is None:
-            raise ImportError('DeepSpeed is not installed. In the project\'s folder, run: pip install ".[deepspeed]"')
+    if is_set("ACCELERATE_USE_DEEPSPEED") and not is_set("ACCELERATE_USE_CPU"):  # cpu=True would drop DeepSpeed
+        require("deepspeed", "deepspeed")
         return Accelerator(kwargs_handlers=[InitProcessGroupKwargs(backend="gloo")] if _on_cpu() else None)
     accelerator = Accelerator(cpu=_on_cpu())
-    if _is_set("ACCELERATE_USE_FSDP") and accelerator.distributed_type is DistributedType.MULTI_CPU:
+    if is_set("ACCELERATE_USE_FSDP") and accelerator.distributed_type is DistributedType.MULTI_CPU:
         # Accelerate drops its FSDP plugin on CPUs, where FSDP2 itself works.
         accelerator.state.distributed_type = DistributedType.FSDP
         accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin()

@@ -1,11 +1,17 @@
-"""Pure plans for dividing work: rows among ranks, and rows into passes with little padding."""
+"""Pure plans for dividing work: steps among objectives, rows among ranks, and rows into passes."""
 
 from __future__ import annotations
 
 import heapq
+import random
 from collections.abc import Sequence
 
 import numpy as np
+
+
+def draw(weights: Sequence[float], seed: int, step: int) -> int:
+    """An index with odds in proportion to the weights. It follows from the arguments, so all ranks draw alike."""
+    return random.Random(f"{seed} {step}").choices(range(len(weights)), weights)[0]
 
 
 def even_shares(rows: int, ranks: int) -> list[list[int]]:

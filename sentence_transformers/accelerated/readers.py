@@ -17,6 +17,8 @@ from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
+from .extras import require
+
 _FORMATS = {"": "lines", ".txt": "lines", ".csv": "csv", ".tsv": "tsv", ".parquet": "parquet"}
 _FORMATS |= {".jsonl": "jsonl", ".ndjson": "jsonl"}
 _Rows = Iterator[tuple[int, list[Any] | None]]  # a line number, and the values or None for a blank record
@@ -196,12 +198,9 @@ def _looks_quoted(field: str, columns: int) -> bool:
 
 
 def _parquet(data: IO[bytes], columns: Sequence[str], optional: Sequence[str]) -> _Rows:
-    try:
-        from pyarrow.parquet import ParquetFile
-    except ImportError:
-        raise ImportError(
-            'Parquet files need pyarrow. In the project\'s folder, run: pip install ".[parquet]"'
-        ) from None
+    require("parquet", "pyarrow")
+    from pyarrow.parquet import ParquetFile
+
     file = ParquetFile(data)
     names = file.schema_arrow.names
     wanted = [None if place is None else names[place] for place in _places(names, columns, optional, "the file")]

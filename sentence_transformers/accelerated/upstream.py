@@ -9,14 +9,16 @@ from typing import Any
 import torch.distributed as dist
 from accelerate.state import AcceleratorState, GradientState
 from sentence_transformers import SentenceTransformer
+from sentence_transformers.base.losses import gradcache
 from sentence_transformers.base.losses.merged_forward import embed_columns
+from sentence_transformers.sentence_transformer.losses.matryoshka import ForwardDecorator
 from sentence_transformers.sentence_transformer.modules import Transformer
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from .overrides import override
 
-__all__ = ["embed_columns"]
+__all__ = ["ForwardDecorator", "embed_columns"]
 
 # Taken when this package is first imported, which is before it patches anything.
 stock_encode = SentenceTransformer.encode
@@ -30,6 +32,21 @@ def resolve_prompt(model: SentenceTransformer, prompt: str | None, prompt_name: 
 def input_length(item: Any) -> int:
     """The key by which stock `encode` sorts its inputs."""
     return SentenceTransformer._input_length(item)
+
+
+def row_count(features: dict[str, Any]) -> int:
+    return gradcache._get_batch_size(features)
+
+
+def row_range(features: dict[str, Any], start: int, stop: int) -> dict[str, Any]:
+    """Consecutive rows of features of any kind."""
+    return gradcache._create_minibatch(features, start, stop)
+
+
+def untruncated_width(model: SentenceTransformer) -> int:
+    """The size of the vectors that `forward` gives, whatever `truncate_dim` is."""
+    with model.truncate_embeddings(None):
+        return model.get_embedding_dimension() or len(stock_encode(model, "probe", show_progress_bar=False))
 
 
 def make_scheduler(model: SentenceTransformer, optimizer: Optimizer, name: str, warmup: float, total: int) -> LambdaLR:

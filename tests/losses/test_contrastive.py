@@ -107,9 +107,9 @@ def test_ragged_rows_do_not_depend_on_the_ranks(two, zoo, kind, adaptive):
     assert_same_training(two.run(lambda: train(3)), (weights(models.load(zoo, kind)), train(6)))
 
 
-@pytest.mark.parametrize("name", ["in-batch", "hard", "both"])
+@pytest.mark.parametrize(("name", "pieces"), [("in-batch", None), ("hard", None), ("both", None), ("both", 2)])
 @pytest.mark.parametrize("group", ["one", "two"])
-def test_in_the_trainer(request, zoo, tmp_path, group, name):
+def test_in_the_trainer(request, zoo, tmp_path, group, name, pieces):
     ranks, (make_loss, formula) = request.getfixturevalue(group), CASES[name]
     rows = with_repeats(examples(6, 4))
 
@@ -132,7 +132,7 @@ def test_in_the_trainer(request, zoo, tmp_path, group, name):
             ddp_find_unused_parameters=True,
             disable_tqdm=True,
         )
-        SentenceTransformerTrainer(model, settings, data, loss=make_loss(model)).train()
+        SentenceTransformerTrainer(model, settings, data, loss=make_loss(model, mini_batch_size=pieces)).train()
         return weights(model)
 
     model = models.load(zoo)

@@ -64,7 +64,7 @@ def test_a_non_finite_model_is_never_saved(model, tmp_path, argument):
     options = {**SGD, "optimizer_params": {"lr": math.inf}, argument: tmp_path}
     with pytest.raises(FloatingPointError, match="not saved"):
         model.fit([(DataLoader(ROWS, batch_size=32), L.CosineSimilarityLoss(model))], **options)
-    assert not list(tmp_path.iterdir())
+    assert {path.name for path in tmp_path.iterdir()} <= {"metrics.jsonl", "run_settings.json"}
 
 
 def test_an_overflow_redoes_the_batch_at_a_lower_scale(two, zoo):

@@ -51,7 +51,8 @@ def run(zoo, make_objectives=two_objectives, size=2, kind="dropout", accumulatio
         with accelerator(gradient_accumulation_steps=accumulation) as made, logged() as messages:
             model.fit(objectives, accelerator=made, **{**ADAM, "epochs": 2, **options})
         assert not [message for message in messages if "other rows" in message]
-        return weights(model, *(loss for _, loss in objectives))
+        pairs = objectives.values() if isinstance(objectives, dict) else objectives
+        return weights(model, *(loss for _, loss in pairs))
 
     return train
 

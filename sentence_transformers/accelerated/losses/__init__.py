@@ -3,5 +3,6 @@
 from .hard_negatives import HardNegativesLoss
 from .in_batch import GatheredInBatchNegativesLoss
 from .in_batch_plus_hard import InBatchPlusHardNegativesLoss
+from .mined_triplet import MinedTripletLoss
 
-__all__ = ["GatheredInBatchNegativesLoss", "HardNegativesLoss", "InBatchPlusHardNegativesLoss"]
+__all__ = ["GatheredInBatchNegativesLoss", "HardNegativesLoss", "InBatchPlusHardNegativesLoss", "MinedTripletLoss"]

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from sentence_transformers import SentenceTransformer
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..collectives import ALONE, Team, world
+from ..collectives import Team
 from ..features import Features
 from ..upstream import embed_columns
+from .global_mean import GlobalMeanLoss, at_least_fp32, checked_count, checked_number
+from .pieces import embed_in_pieces
 from .text_ids import text_ids
 
 
@@ -36,37 +36,24 @@ class Share:
     negative_ids: Tensor
 
 
-class ContrastiveBase(nn.Module):
-    """A mean over the rows `[query, positive, negative, ...]` of all ranks.
+class ContrastiveBase(GlobalMeanLoss):
+    """A mean over the rows `[query, positive, negative, ...]` of all ranks."""
 
-    Each rank returns its rows' part of that mean times the number of ranks. Averaging over the ranks, as DDP and
-    `fit` do, then gives the one-process loss and gradient, however unevenly the rows are shared.
-    """
-
-    model: SentenceTransformer
-    temperature: float
-    gather_across_devices: bool
     uses_negatives = True
 
-    def __init__(self, model: SentenceTransformer, temperature: float = 0.05) -> None:
-        super().__init__()
-        if isinstance(temperature, bool) or not isinstance(temperature, Real) or not 0 < temperature < math.inf:
-            raise ValueError(f"temperature must be a finite number above 0, such as 0.05, got {temperature!r}.")
-        self.model = model
-        self.temperature = float(temperature)
-        self.gather_across_devices = True
+    def __init__(
+        self, model: SentenceTransformer, temperature: float = 0.05, mini_batch_size: int | None = None
+    ) -> None:
+        super().__init__(model)
+        self.temperature = checked_number("temperature", temperature)
+        self.mini_batch_size = None if mini_batch_size is None else checked_count("mini_batch_size", mini_batch_size)
 
-    def summed_loss(self, share: Share) -> Tensor:
-        """The loss summed over this rank's rows."""
+    def summed_parts(self, share: Share) -> dict[str, Tensor]:
+        """The loss's terms, each summed over this rank's rows."""
         raise NotImplementedError
 
     def forward(self, sentence_features: Iterable[Features], labels: Tensor | None = None) -> Tensor:
-        team = world() if self.gather_across_devices else ALONE
-        columns = [column for column in sentence_features if not _is_empty(column)]
-        if len(columns) == 1:
-            raise ValueError(
-                f"{type(self).__name__} needs rows of [query, positive, negative, ...], got one text a row."
-            )
+        team, columns = self.team, self.filled_columns(sentence_features)
         if not self.uses_negatives:
             columns = columns[:2]
         vectors = self._embed(columns)
@@ -82,21 +69,20 @@ class ContrastiveBase(nn.Module):
         share = _share(team, sum(counts[: team.rank]), columns, vectors, ids)
         # Logits over a small temperature are too coarse in half precision.
         with torch.autocast(share.queries.device.type, enabled=False):
-            return self.summed_loss(share) * team.size / max(1, sum(counts))
+            weight = team.size / max(1, sum(counts))
+            return self.total({name: part * weight for name, part in self.summed_parts(share).items()})
 
     def _embed(self, columns: list[Features]) -> list[Tensor]:
-        if any(getattr(column, "rows", None) is not None for column in columns):
+        if self.mini_batch_size:
+            vectors = [embed_in_pieces(self.model, column, self.mini_batch_size) for column in columns]
+        elif any(getattr(column, "rows", None) is not None for column in columns):
             vectors = [self.model(column)["sentence_embedding"] for column in columns]
         else:
             vectors = embed_columns(self.model, columns)
-        return [F.normalize(vector.to(torch.promote_types(vector.dtype, torch.float32)), dim=1) for vector in vectors]
+        return [F.normalize(at_least_fp32(vector), dim=1) for vector in vectors]
 
     def get_config_dict(self) -> dict[str, Any]:
-        return {"temperature": self.temperature}
-
-
-def _is_empty(column: Features) -> bool:
-    return not column or ("input_ids" in column and "offsets" not in column and len(column["input_ids"]) == 0)
+        return {"temperature": self.temperature, "mini_batch_size": self.mini_batch_size}
 
 
 def _share(team: Team, first_row: int, columns: list[Features], vectors: list[Tensor], ids: list[Tensor]) -> Share:

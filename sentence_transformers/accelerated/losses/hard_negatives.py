@@ -16,10 +16,11 @@ class HardNegativesLoss(ContrastiveBase):
     Args:
         model: The model to train.
         temperature: What the cosine similarities are divided by.
+        mini_batch_size: Keep the activations of only so many texts at a time, and repeat them for the backward pass.
     """
 
-    def summed_loss(self, share: Share) -> Tensor:
-        return summed_hard_negatives_loss(share, self.temperature)
+    def summed_parts(self, share: Share) -> dict[str, Tensor]:
+        return {"hard": summed_hard_negatives_loss(share, self.temperature)}
 
 
 def summed_hard_negatives_loss(share: Share, temperature: float) -> Tensor:

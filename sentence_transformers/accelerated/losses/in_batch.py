@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from sentence_transformers import SentenceTransformer
 from torch import Tensor
 
 from .base import ContrastiveBase, Share
+from .tiles import summed_cross_entropy
 
 
 class GatheredInBatchNegativesLoss(ContrastiveBase):
@@ -20,6 +20,7 @@ class GatheredInBatchNegativesLoss(ContrastiveBase):
     Args:
         model: The model to train.
         temperature: What the cosine similarities are divided by.
+        mini_batch_size: Keep the activations of only so many texts at a time, and repeat them for the backward pass.
         include_hard_negatives: Make the negatives of all rows candidates too. Otherwise they are not embedded.
         symmetric: Average with the cross-entropy of each positive against the queries of all ranks.
     """
@@ -28,11 +29,12 @@ class GatheredInBatchNegativesLoss(ContrastiveBase):
         self,
         model: SentenceTransformer,
         temperature: float = 0.05,
+        mini_batch_size: int | None = None,
         *,
         include_hard_negatives: bool = False,
         symmetric: bool = False,
     ) -> None:
-        super().__init__(model, temperature)
+        super().__init__(model, temperature, mini_batch_size)
         self.include_hard_negatives = include_hard_negatives
         self.symmetric = symmetric
 
@@ -40,7 +42,7 @@ class GatheredInBatchNegativesLoss(ContrastiveBase):
     def uses_negatives(self) -> bool:  # type: ignore[override]
         return self.include_hard_negatives
 
-    def summed_loss(self, share: Share) -> Tensor:
+    def summed_parts(self, share: Share) -> dict[str, Tensor]:
         gather = share.team.gather_rows
         targets = share.first_row + torch.arange(len(share.queries), device=share.queries.device)
         candidates, positive_ids = gather(share.positives), gather(share.positive_ids)
@@ -48,17 +50,21 @@ class GatheredInBatchNegativesLoss(ContrastiveBase):
         if self.include_hard_negatives:
             candidates = torch.cat([candidates, gather(share.negatives)])
             candidate_ids = torch.cat([positive_ids, gather(share.negative_ids)])
-        loss = self._cross_entropy(share.queries, candidates, targets, share.positive_ids[:, None] == candidate_ids)
-        if not self.symmetric:
-            return loss
-        # A query is no negative for a passage if it repeats the passage's own query, or has that passage too.
-        related = (share.query_ids[:, None] == gather(share.query_ids)) | (share.positive_ids[:, None] == positive_ids)
-        return (loss + self._cross_entropy(share.positives, gather(share.queries), targets, related)) / 2
 
-    def _cross_entropy(self, anchors: Tensor, candidates: Tensor, targets: Tensor, masked: Tensor) -> Tensor:
-        logits = anchors @ candidates.T / self.temperature
-        masked = masked.scatter(1, targets[:, None], False)
-        return F.cross_entropy(logits.masked_fill(masked, -torch.inf), targets, reduction="sum")
+        def same_passage(rows: slice) -> Tensor:
+            return share.positive_ids[rows, None] == candidate_ids
+
+        loss = summed_cross_entropy(share.queries / self.temperature, candidates, targets, same_passage)
+        if not self.symmetric:
+            return {"in_batch": loss}
+        query_ids = gather(share.query_ids)
+
+        def related(rows: slice) -> Tensor:
+            """A query is no negative for a passage if it repeats the passage's own query, or has that passage too."""
+            return (share.query_ids[rows, None] == query_ids) | (share.positive_ids[rows, None] == positive_ids)
+
+        back = summed_cross_entropy(share.positives / self.temperature, gather(share.queries), targets, related)
+        return {"in_batch": (loss + back) / 2}
 
     def get_config_dict(self) -> dict[str, Any]:
         options = {"include_hard_negatives": self.include_hard_negatives, "symmetric": self.symmetric}

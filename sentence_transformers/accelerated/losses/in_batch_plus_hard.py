@@ -16,5 +16,5 @@ class InBatchPlusHardNegativesLoss(GatheredInBatchNegativesLoss):
     def uses_negatives(self) -> bool:  # type: ignore[override]
         return True
 
-    def summed_loss(self, share: Share) -> Tensor:
-        return super().summed_loss(share) + summed_hard_negatives_loss(share, self.temperature)
+    def summed_parts(self, share: Share) -> dict[str, Tensor]:
+        return super().summed_parts(share) | {"hard": summed_hard_negatives_loss(share, self.temperature)}

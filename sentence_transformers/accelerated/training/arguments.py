@@ -3,40 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from sentence_transformers import SentenceTransformer
-from torch import nn
-
 _SCHEDULERS = ("constantlr", "warmupconstant", "warmuplinear", "warmupcosine", "warmupcosinewithhardrestarts")
-
-
-@dataclass(frozen=True)
-class Objective:
-    name: str
-    loader: Any
-    loss: nn.Module
-
-
-def objectives_of(train_objectives: Iterable[Any], model: SentenceTransformer) -> list[Objective]:
-    objectives = []
-    for number, pair in enumerate(train_objectives, 1):
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise TypeError(f"train_objectives must be a list of (loader, loss) pairs; item {number} is not a pair.")
-        loader, loss = pair
-        if not isinstance(loss, nn.Module) and callable(loss):  # as in stock: a function from the model to a loss
-            loss = loss(model)
-        if not isinstance(loader, Iterable) or not isinstance(loss, nn.Module):
-            found = f"({type(loader).__name__}, {type(loss).__name__})"
-            raise TypeError(f"Objective {number} must be (loader, loss), with a torch.nn.Module as loss; got {found}.")
-        objectives.append(Objective(f"objective {number}", loader, loss))
-    if not objectives:
-        raise ValueError("train_objectives is empty; it needs at least one (loader, loss) pair.")
-    return objectives
+_SAMPLINGS = ("round_robin", "proportional")
 
 
 def amount(name: str, value: Any) -> float:
@@ -55,6 +29,14 @@ def count(name: str, value: Any) -> int:
 def interval(name: str, value: Any) -> int:
     """As `count`, except that stock also reads a negative number as "off"."""
     return 0 if isinstance(value, Real) and value < 0 else count(name, value)
+
+
+def rates_of(learning_rates: Any) -> dict[str, float]:
+    if learning_rates is None:
+        return {}
+    if not isinstance(learning_rates, Mapping) or not all(key and isinstance(key, str) for key in learning_rates):
+        raise TypeError("learning_rates must be a dict from name patterns to rates, such as {'embeddings': 0}.")
+    return {pattern: amount(f"learning_rates[{pattern!r}]", rate) for pattern, rate in learning_rates.items()}
 
 
 @dataclass(frozen=True)
@@ -79,6 +61,11 @@ class Settings:
     rollback_on_spike: float | None
     rollback_window: int
     max_rollbacks: int
+    max_steps: int  # 0: as many as the epochs have
+    min_lr: float
+    learning_rates: Mapping[str, float]
+    logging_steps: int
+    objective_sampling: str
 
     @property
     def uses_checkpoints(self) -> bool:
@@ -89,6 +76,8 @@ class Settings:
             raise ValueError("epochs must be above 0.")
         if self.rollback_on_spike is not None and not amount("rollback_on_spike", self.rollback_on_spike) > 1:
             raise ValueError(f"rollback_on_spike must be above 1, such as 1.5, got {self.rollback_on_spike!r}.")
+        if self.objective_sampling not in _SAMPLINGS:
+            raise ValueError(f"objective_sampling must be one of {_SAMPLINGS}, got {self.objective_sampling!r}.")
         if self.rollback_window < 1:
             raise ValueError("rollback_window must be at least 1.")
         if not isinstance(self.scheduler, str):

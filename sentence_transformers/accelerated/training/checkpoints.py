@@ -12,10 +12,12 @@ from ..digests import digest_tensors
 from ..files import require_writable
 from ..identity import vocabulary_digest
 from ..log import logger
+from ..losses import MinedTripletLoss
 from . import checkpoint_files
 from .arguments import Settings
 from .backends.base import Backend
 from .course import Course
+from .objectives import Objective
 from .weights import Weights
 
 _ARCHITECTURE = ("model_type", "num_attention_heads", "hidden_act")  # what the parameters' shapes do not show
@@ -35,7 +37,7 @@ class Checkpoints:
             require_writable(self._folder, "checkpoint_path")
         team.sync()
 
-    def find(self, weights: Weights, course: Course) -> None:
+    def find(self, weights: Weights, objectives: list[Objective], course: Course) -> None:
         """Read the checkpoint to resume from, if any. This comes before anything is changed."""
         if self._settings.uses_checkpoints and self._team.is_main:
             self._identity = {
@@ -49,6 +51,11 @@ class Checkpoints:
                 "losses": [type(loss).__name__ for loss in weights.losses],
                 "optimizer": getattr(self._settings.optimizer_class, "__name__", "custom"),
                 "data length": [feed.identity for feed in course.feeds],
+                "order or names of objectives": [each.name for each in objectives if each.is_named],
+                "prompts": [[each.name, each.prompt] for each in objectives if each.prompt],
+                "mining corpus": [
+                    part.data_digest for part in weights.root.modules() if isinstance(part, MinedTripletLoss)
+                ],
             }
             self._origin = digest_tensors(list(self._model.parameters())[:1])  # pretrained, unlike new layers
             if (folder := self._chosen()) is not None:
@@ -74,7 +81,7 @@ class Checkpoints:
     def _checked(self, folder: Path) -> dict[str, Any]:
         state = checkpoint_files.read_state(folder)
         for name, now in self._identity.items():
-            if (then := state["identity"][name]) != now:
+            if (then := state["identity"].get(name, [])) != now:
                 detail = f" (then {then}, now {now})" if len(str(now)) < 200 else ""
                 raise ValueError(
                     f"Cannot resume from {str(folder)!r}: the run differs in its {name}{detail}. Run the script as "
@@ -92,7 +99,8 @@ class Checkpoints:
         stored, self._stored = self._stored or {}, None
         if (states := self._team.from_main(lambda: stored.get("parts"))) is not None:
             for name, part in parts.items():
-                part.load_state_dict(states[name])
+                if name in states:
+                    part.load_state_dict(states[name])
             backend.load_state_dict(stored.get("backend", {}))
             rollback_copies.update(stored.get("rollback_copies", {}))
             self._last_step = parts["course"].step

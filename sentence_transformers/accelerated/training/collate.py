@@ -35,13 +35,13 @@ def as_row(example: Any, where: str) -> Row:
     return Row(texts, label.detach().cpu() if isinstance(label, Tensor) else label)
 
 
-def columns_of(model: SentenceTransformer, rows: Sequence[Row]) -> list[Column]:
-    """Tokenise column by column. A column holds the rows that are long enough to reach it."""
+def columns_of(model: SentenceTransformer, rows: Sequence[Row], prompt: str | None = None) -> list[Column]:
+    """Tokenise column by column. A column holds the rows that are long enough to reach it; the first gets `prompt`."""
     columns = []
     for position in range(max((len(row.texts) for row in rows), default=0)):
         owners = [index for index, row in enumerate(rows) if position < len(row.texts)]
         texts = [rows[index].texts[position] for index in owners]
-        column = Column(model.preprocess(texts))
+        column = Column(model.preprocess(texts, prompt=prompt) if prompt and position == 0 else model.preprocess(texts))
         column.text_ids = torch.tensor([item_id(text) for text in texts])
         column.rows = torch.tensor(owners) if len(owners) < len(rows) else None
         columns.append(column)

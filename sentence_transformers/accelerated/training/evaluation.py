@@ -1,4 +1,4 @@
-"""Running the evaluator once, on the main process, while all ranks share its encoding."""
+"""Scoring the model and keeping the best. The evaluator runs on the main process, and all ranks encode for it."""
 
 from __future__ import annotations
 
@@ -13,12 +13,14 @@ from ..log import logger
 from .arguments import Settings
 from .backends.base import Backend
 from .output import Output
+from .validation import Validation
 
 
 class Evaluation:
     def __init__(
         self,
         evaluator: Any,
+        validation: Validation,
         callback: Callable[[float, Any, int], None] | None,
         model: SentenceTransformer,
         output: Output,
@@ -27,7 +29,8 @@ class Evaluation:
     ) -> None:
         self._evaluator, self._callback, self._model, self._output = evaluator, callback, model, output
         self._backend, self._team = backend, (team := backend.team)
-        self.enabled, self._save_best = team.from_main(lambda: (evaluator is not None, settings.save_best_model))
+        self._validation = validation
+        self._has_evaluator, self._save_best = team.from_main(lambda: (evaluator is not None, settings.save_best_model))
         self._resumable = settings.uses_checkpoints
         self.best_score: float | None = None
         self.best_step: int | None = None
@@ -37,15 +40,22 @@ class Evaluation:
     def saved_a_model(self) -> bool:
         return self._save_best and self.best_step is not None
 
-    def run(self, epoch: float, step: int) -> None:
-        if not self.enabled or step == self._last_step:
-            return
+    def run(self, epoch: float, step: int) -> dict[str, float]:
+        """The figures to log; none if this step has been evaluated already."""
+        if not (self._has_evaluator or self._validation) or step == self._last_step:
+            return {}
         self._last_step = step
         with self._backend.whole_model():
-            self._evaluate(epoch, step)
+            figures = self._validation.run()
+            if self._has_evaluator:
+                score, sign = with_shared_encoding(self._model, self._team, lambda: self._score(epoch, step))
+                figures["evaluator/score"] = score
+            else:
+                score, sign = figures["validation/loss"], -1
+            self._report(score, sign, epoch, step)
+        return figures
 
-    def _evaluate(self, epoch: float, step: int) -> None:
-        score, sign = with_shared_encoding(self._model, self._team, lambda: self._score(epoch, step))
+    def _report(self, score: float, sign: int, epoch: float, step: int) -> None:
         if not math.isnan(score) and (self.best_score is None or sign * score > sign * self.best_score):
             self.best_score, self.best_step = score, step
             self._model.best_score = score

@@ -12,9 +12,10 @@ from torch.utils.data import DataLoader
 from ..collectives import Team
 from ..digests import item_id
 from ..log import logger
-from .arguments import Objective, Settings
+from .arguments import Settings
 from .collate import Row
 from .loaders import Source, opened
+from .objectives import Objective
 from .randomness import Stream, capture
 from .reader import Reader
 from .signals import Unstoppable
@@ -57,6 +58,11 @@ class Feed:
         if self.source.own_rows is not None:
             return f"{len(self.source.own_rows)} rows"
         return f"{self.source.length} {'rows' if self.source.by_rows else 'batches'}"
+
+    @property
+    def untouched(self) -> bool:
+        """Whether this pass has given nothing yet."""
+        return self._taken == 0
 
     @property
     def units_left(self) -> int:
@@ -124,7 +130,7 @@ def open_feed(objective: Objective, index: int, seed: int, settings: Settings, t
         source.loader.worker_init_fn = Unstoppable(source.loader.worker_init_fn)
     # The first loader goes on from the script's own random state, and so shuffles as it would in a plain loop.
     stream = Stream.seeded(seed, "loader", index, team.rank) if index else Stream(capture())
-    feed = Feed(source, objective.name, stream, team, settings.uses_checkpoints)
+    feed = Feed(source, objective.title, stream, team, settings.uses_checkpoints)
     cleanup.callback(feed.close)
     return feed
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -16,13 +16,17 @@ from torch.optim import Optimizer
 
 from ..collectives import Team, world
 from ..launcher import accelerator_or_default
-from .arguments import Settings, amount, count, interval, objectives_of
+from ..losses.global_mean import checked_count
+from .arguments import Settings, amount, count, interval, rates_of
 from .loop import Run
+from .objectives import Objective, objectives_of, with_options
+
+Objectives = Iterable[tuple[Any, nn.Module]] | Mapping[str, tuple[Any, nn.Module]]
 
 
 def fit(
     self: SentenceTransformer,
-    train_objectives: Iterable[tuple[Any, nn.Module]],
+    train_objectives: Objectives,
     evaluator: Any = None,
     epochs: float = 1,
     steps_per_epoch: int | None = None,
@@ -44,6 +48,15 @@ def fit(
     resume_from_checkpoint: bool | str | os.PathLike[str] = False,
     *,
     accelerator: Accelerator | None = None,
+    max_steps: int | None = None,
+    min_lr: float = 0.0,
+    learning_rates: Mapping[str, float] | None = None,
+    logging_steps: int = 50,
+    objective_sampling: str = "round_robin",
+    objective_weights: Mapping[str, float] | None = None,
+    prompts: Mapping[str, str] | None = None,
+    negatives_per_row: int | Mapping[str, int] | None = None,
+    validation_objectives: Objectives | None = None,
     rollback_on_spike: float | None = None,
     rollback_window: int = 20,
     max_rollbacks: int = 5,
@@ -54,7 +67,7 @@ def fit(
     N * b. A step is one optimizer update.
 
     Args:
-        train_objectives: (loader, loss) pairs, which take turns. A loader gives batches of `InputExample`s.
+        train_objectives: (loader, loss) pairs, in a list or by name. A loader gives batches of `InputExample`s.
         evaluator: Runs on the main process after each epoch and every `evaluation_steps`; all ranks encode for it.
         epochs: How many passes over the data.
         steps_per_epoch: The steps in an epoch, all objectives together. By default, what the loaders give.
@@ -76,6 +89,16 @@ def fit(
         resume_from_checkpoint: True for the newest intact checkpoint in `checkpoint_path`, or the path of one.
         accelerator: Sets the devices, accumulation, mixed precision and sharding. By default it is made from the
             launcher's environment.
+        max_steps: Train for so many steps, in place of `epochs`.
+        min_lr: The learning rate stays at or above this once the warm-up is over.
+        learning_rates: Peak rates by parameter name. The first pattern that occurs in a name counts; 0 freezes.
+        logging_steps: Send mean figures to the Accelerator's trackers and to `output_path` every so many steps.
+        objective_sampling: "round_robin" takes turns; "proportional" draws by the steps that each has left.
+        objective_weights: By name. Each step draws an objective with these odds, in place of `objective_sampling`.
+        prompts: By name or group. Each goes before its objective's queries, and is saved in `model.prompts`.
+        negatives_per_row: One number, or by name or group: draw so many of a row's negatives each time it is used.
+        validation_objectives: Their losses are logged whenever the evaluator is due. Without an evaluator, their
+            mean is the score, and the lowest is best.
         rollback_on_spike: Go back to the last good weights when an objective's mean loss passes this many times its
             last good value.
         rollback_window: How many of each objective's steps that mean covers.
@@ -106,20 +129,34 @@ def fit(
             rollback_on_spike=rollback_on_spike,
             rollback_window=count("rollback_window", rollback_window),
             max_rollbacks=count("max_rollbacks", max_rollbacks),
+            max_steps=0 if max_steps is None else checked_count("max_steps", max_steps),
+            min_lr=amount("min_lr", min_lr),
+            learning_rates=rates_of(learning_rates),
+            logging_steps=interval("logging_steps", logging_steps),
+            objective_sampling=objective_sampling,
         )
-        objectives = objectives_of(train_objectives, self)
-        settings = _agreed(settings, [type(objective.loss).__name__ for objective in objectives], team)
-        Run(self, objectives, evaluator, callback, settings, accelerator, team, cleanup).train()
+        training = objectives_of(train_objectives, self, "train_objectives")
+        held_out = objectives_of(validation_objectives, self, "validation_objectives") if validation_objectives else []
+        training, held_out = with_options(training, held_out, prompts, negatives_per_row, objective_weights)
+        _check_agreement("train_objectives", training, team)
+        _check_agreement("validation_objectives", held_out, team)
+        Run(self, training, held_out, evaluator, callback, _agreed(settings, team), accelerator, team, cleanup).train()
 
 
 def _absolute(path: str | os.PathLike[str] | None) -> Path | None:
     return Path(os.path.abspath(path)) if path else None
 
 
-def _agreed(settings: Settings, losses: list[str], team: Team) -> Settings:
+def _check_agreement(argument: str, objectives: list[Objective], team: Team) -> None:
+    told = [(each.name, type(each.loss).__name__, each.prompt, each.negatives) for each in objectives]
+    if any(theirs != told for theirs in team.all_gather(told)):
+        raise ValueError(
+            f"The ranks passed different {argument}; fit needs the same names, losses and options, in the same order."
+        )
+
+
+def _agreed(settings: Settings, team: Team) -> Settings:
     """Numbers that scripts derive from their data can differ between ranks; like the data, they are the main's."""
-    if len(set(map(tuple, team.all_gather(losses)))) > 1:
-        raise ValueError("The ranks passed different train_objectives; fit needs the same losses on all of them.")
     own = ("optimizer_class", "output_path", "show_progress_bar")
     shared = team.from_main(lambda: {name: value for name, value in vars(settings).items() if name not in own})
     return Settings(**{**vars(settings), **shared})

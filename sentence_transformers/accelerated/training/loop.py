@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NoReturn
@@ -14,24 +15,29 @@ from ..collectives import Team
 from ..log import logger
 from ..padding import padding_of
 from . import randomness
-from .arguments import Objective, Settings
+from .arguments import Settings
 from .backends.base import Backend
 from .backends.choice import backend_for
 from .checkpoints import Checkpoints
 from .course import Course
 from .evaluation import Evaluation
 from .feed import open_feed
+from .journal import Journal
+from .meter import Meter
 from .model_card import add_facts, describe_run
+from .objectives import Objective
 from .optimizer import Schedule
 from .output import Output
 from .precision import Precision
 from .progress import Progress
+from .rates import frozen_by_pattern
 from .rollback import Rollback
 from .scope import models_in
 from .signals import StopRequest
 from .task import Task
 from .updater import Updater
-from .weights import Weights
+from .validation import Validation
+from .weights import Weights, root_of
 
 
 class Run:
@@ -41,6 +47,7 @@ class Run:
         self,
         model: SentenceTransformer,
         objectives: list[Objective],
+        held_out: list[Objective],
         evaluator: Any,
         callback: Callable[[float, Any, int], None] | None,
         settings: Settings,
@@ -51,6 +58,7 @@ class Run:
         self.model, self.settings, self.team = model, settings, team
         losses = [objective.loss for objective in objectives]
         make_backend = backend_for(accelerator, model, losses, settings)
+        cleanup.enter_context(frozen_by_pattern(root_of(model, losses), settings.learning_rates))
         weights = Weights(model, losses, launcher.device_of(accelerator))
         self.output = Output(settings.output_path, weights, team)
         self.checkpoints = Checkpoints(settings, model, team)
@@ -61,8 +69,9 @@ class Run:
             open_feed(objective, index, seed, settings, team, cleanup) for index, objective in enumerate(objectives)
         ]
         accumulation = launcher.accumulation_of(accelerator)
-        self.course = Course(feeds, settings.epochs, settings.steps_per_epoch, accumulation)
-        self.checkpoints.find(weights, self.course)
+        odds = team.from_main(lambda: [each.weight for each in objectives if each.weight])
+        self.course = Course(feeds, settings, odds, accumulation, seed)
+        self.checkpoints.find(weights, objectives, self.course)
 
         weights.copy_from_main(team)
         cleanup.callback(model.eval)
@@ -70,19 +79,25 @@ class Run:
         paddings = {each: padding_of(each) for each in models_in(weights.root)}
         precision = Precision(accelerator, settings.use_amp)
         Schedule.check(model, settings)
+        validation = Validation(held_out, model, paddings, Backend(weights, team), precision)
+        self.journal = Journal(accelerator, self.output.path, team)
+        model.prompts.update({each.name: each.prompt for each in objectives if each.prompt})
         describe_run(model, losses, feeds, settings)  # losses may read their weights for it
         self.backend: Backend = make_backend(weights, team, accelerator, precision, settings)
         tasks = [Task(objective, model, paddings, self.backend, precision) for objective in objectives]
         self.updater = Updater(self.backend, tasks, seed)
         self.rollback = Rollback(self.backend, [task.title for task in tasks], settings)
-        self.evaluation = Evaluation(evaluator, callback, model, self.output, self.backend, settings)
+        self.evaluation = Evaluation(evaluator, validation, callback, model, self.output, self.backend, settings)
+        self.meter = Meter([objective.name for objective in objectives], settings.logging_steps)
 
-        parts = {name: getattr(self, name) for name in ("course", "updater", "rollback", "evaluation")}
+        names = ("course", "updater", "rollback", "evaluation", "meter", "journal")
+        parts = {name: getattr(self, name) for name in names}
         self.checkpoints.track(self.backend, self.rollback.copies, **parts)
         self.rollback.start(self.course.step)
         self.schedule = Schedule(model, self.backend.optimizer, settings, self.course.total_steps)
         facts = {"processes": team.size, "gradient_accumulation_steps": accumulation, "mixed_precision": precision.name}
         add_facts(model, **facts, total_steps=self.course.total_steps)
+        self.journal.describe(settings, objectives, held_out, self.course, facts)
         self.progress = Progress(self.course, settings, team.size, accumulation, launcher.is_local_main())
         cleanup.callback(self.progress.close)
         self.stop_request = StopRequest(team)
@@ -93,12 +108,9 @@ class Run:
         course = self.course
         self._evaluate_if_due()  # a stop by signal comes before that step's evaluation
         while course.running:
-            objective, batches = course.next_step()
-            if batches:
-                learning_rate = self.schedule.apply(course.step - 1)
-                loss = self.updater.update(objective, batches, course.step)
-                self.rollback.observe(objective, loss, course.step, last=not course.running)
-                self.progress.update(course.epoch, loss, learning_rate, sum(len(run) for b in batches for run in b))
+            self._step()
+            if self.meter.is_due(course.step, last=not course.running):
+                self.journal.log(course.step, course.epoch, self.meter.take())
             if error := self.updater.hopeless(course.step, not course.running) or self.rollback.hopeless(course.step):
                 self._stop(error)
             self._stop_if_asked()
@@ -107,10 +119,20 @@ class Run:
                 self.checkpoints.save(course.step)
         self._finish()
 
+    def _step(self) -> None:
+        course, began = self.course, time.perf_counter()
+        objective, batches = course.next_step()
+        if batches:
+            learning_rate = self.schedule.apply(course.step - 1)
+            update = self.updater.update(objective, batches, course.step)
+            self.meter.add(objective, update, learning_rate, time.perf_counter() - began)
+            self.rollback.observe(objective, update.loss, course.step, last=not course.running)
+            self.progress.update(course.epoch, update.loss, learning_rate, update.rows)
+
     def _evaluate_if_due(self) -> None:
         course, every = self.course, self.settings.evaluation_steps
         if course.epoch_ended or not course.running or (every and course.step % every == 0):
-            self.evaluation.run(course.epoch, course.step)
+            self.journal.log(course.step, course.epoch, self.evaluation.run(course.epoch, course.step))
 
     def _stop_if_asked(self) -> None:
         if self.settings.checkpoint_path is not None and (exit_with := self.stop_request.agreed()):
@@ -134,6 +156,7 @@ class Run:
         self.backend.close()
         if not self.evaluation.saved_a_model:
             self.output.save(self.model.save)
+        self.journal.open()
         self.output.publish()
         if self.settings.checkpoint_path is not None and (exit_with := self.stop_request.agreed()):
             raise exit_with  # a signal during the last saves must still end the script

@@ -26,9 +26,9 @@ def describe_run(
     card.train_datasets = [
         {"name": None, **given, **found} for given, found in zip(named, map(_data_set, feeds, losses))
     ]
-    shown = ("epochs", "scheduler", "warmup_steps", "weight_decay", "max_grad_norm")
+    shown = ("epochs", "scheduler", "warmup_steps", "weight_decay", "max_grad_norm", "min_lr", "objective_sampling")
     card.all_hyperparameters = card.non_default_hyperparameters = {
-        **{name: getattr(settings, name) for name in shown},
+        **{name: getattr(settings, name) for name in shown if not (name == "epochs" and settings.max_steps)},
         "optimizer": getattr(settings.optimizer_class, "__name__", "custom"),
         **{name: value for name, value in settings.optimizer_params.items() if isinstance(value, int | float | tuple)},
         "global_batch_size": ", ".join(str(feed.global_batch or "varying") for feed in feeds),

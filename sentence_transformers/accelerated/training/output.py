@@ -15,6 +15,7 @@ from typing import Any
 from ..collectives import Team
 from ..digests import digest_file, digest_items
 from ..files import files_under, require_writable, write_json
+from .journal import METRICS, SETTINGS
 from .model_folder import replace_model
 from .weights import Weights
 
@@ -137,6 +138,7 @@ class Output:
     def _listing(self) -> list[tuple[Path, int]]:
         assert self.path is not None
         wanted = [*self._saved, *("eval" / name for name in files_under(self.path / "eval"))]
+        wanted += [Path(name) for name in (METRICS, SETTINGS) if (self.path / name).exists()]
         return [(name, (self.path / name).stat().st_size) for name in wanted]
 
     def _read(self, name: Path, offset: int) -> bytes:

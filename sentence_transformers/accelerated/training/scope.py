@@ -9,7 +9,8 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import losses
 from torch import nn
 
-from ..losses.base import ContrastiveBase
+from ..losses.global_mean import GlobalMeanLoss
+from ..losses.mined_triplet import MinedTripletLoss
 
 
 class Scope(enum.Enum):
@@ -42,8 +43,13 @@ def models_in(loss: nn.Module) -> list[SentenceTransformer]:
     return list(dict.fromkeys(module for module in own_modules(loss) if isinstance(module, SentenceTransformer)))
 
 
-def accepts_ragged_rows(loss: nn.Module) -> bool:
-    return any(isinstance(module, ContrastiveBase) for module in own_modules(loss))
+def fewest_texts(loss: nn.Module) -> int | None:
+    """In a row, for a loss that takes rows of different lengths; None for any other."""
+    return max((part.fewest_texts for part in own_modules(loss) if isinstance(part, GlobalMeanLoss)), default=None)
+
+
+def embeds_in_pieces(loss: nn.Module) -> bool:
+    return any(isinstance(part, GlobalMeanLoss) and vars(part).get("mini_batch_size") for part in own_modules(loss))
 
 
 def scope_of(loss: nn.Module) -> Scope:
@@ -55,9 +61,11 @@ def scope_of(loss: nn.Module) -> Scope:
         inner = scope_of(loss.loss)
         # AdaptiveLayerLoss adds a mean over rows, which needs other weights than these inner losses.
         if isinstance(loss, losses.AdaptiveLayerLoss):
+            if embeds_in_pieces(loss) or any(isinstance(part, MinedTripletLoss) for part in own_modules(loss)):
+                raise ValueError("AdaptiveLayerLoss cannot wrap MinedTripletLoss, or a loss with mini_batch_size.")
             return {Scope.SELF: Scope.EVEN, Scope.TOKENS: Scope.WHOLE}.get(inner, inner)
         return inner
-    if isinstance(loss, ContrastiveBase):
+    if isinstance(loss, GlobalMeanLoss):
         return Scope.SELF if loss.gather_across_devices else Scope.WHOLE
     if isinstance(loss, (*_ROW_MEANS, losses.DenoisingAutoEncoderLoss)) and _is_rewritten(loss):
         return Scope.UNKNOWN

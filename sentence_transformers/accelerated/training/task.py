@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import chain
 
 import torch
@@ -12,19 +13,20 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import losses
 from torch import Tensor
 
-from ..features import Column, padded_rows, take, to_device
+from ..features import Column, padded_rows, take, to_device, token_count
 from ..log import logger
-from ..overrides import override
+from ..losses.global_mean import GlobalMeanLoss
+from ..overrides import evaluating, override
 from ..padding import Padding, PassCosts, without_padding
 from ..planning import balanced_shares, even_shares
 from ..upstream import input_length, padded_inputs
-from .arguments import Objective
 from .backends.base import Backend
 from .collate import Row, columns_of, labels_of
 from .dropout import with_fast_dropout
 from .feed import Batch
+from .objectives import Objective
 from .precision import Precision
-from .scope import Scope, accepts_ragged_rows, models_in, own_modules, scope_of
+from .scope import Scope, embeds_in_pieces, fewest_texts, models_in, own_modules, scope_of
 from .whole_batch import sharing_the_embedding
 
 
@@ -39,13 +41,14 @@ class Task:
         backend: Backend,
         precision: Precision,
     ) -> None:
-        self.name, self.loss = objective.name, backend.working(objective.loss)
+        self.objective, self.name, self.loss = objective, objective.title, backend.working(objective.loss)
+        self.tokens = 0  # read by this rank so far
         self.title = f"{self.name} ({type(self.loss).__name__})"
         self._model, self._backend, self._precision = backend.working(model), backend, precision
         self._team = team = backend.team
         self._device = backend.weights.device
         self._scope = scope_of(self.loss)
-        self._ragged = accepts_ragged_rows(self.loss)
+        self._fewest_texts, self._in_pieces = fewest_texts(self.loss), embeds_in_pieces(self.loss)
         self._padding = {backend.working(each): paddings[each] for each in (model, *models_in(objective.loss))}
         # Contrastive tension trains a second copy. Any other model in a loss is a teacher, and keeps its mode.
         tension = (losses.ContrastiveTensionLoss, losses.ContrastiveTensionLossInBatchNegatives)
@@ -56,40 +59,61 @@ class Task:
                 "Set its `batch_scope` to 'global' if rows interact or are summed, or to 'process' to confirm."
             )
 
-    def backward(self, batch: Batch, weight: float, last: bool) -> Tensor:
-        """Returns this rank's part of the weighted loss. The `last` batch is followed by an update."""
+    def backward(self, batch: Batch, weight: float, last: bool) -> dict[str, Tensor]:
+        """Returns this rank's part of the weighted loss and its terms. The `last` batch is followed by an update."""
+        for module in own_modules(self.loss):
+            module.training = module.training or not isinstance(module, SentenceTransformer)
+        for student in self._students:
+            student.train()
+        with torch.enable_grad():
+            return self._run(batch, weight, partial(self._backend.backward, last=last))
+
+    def evaluate(self, batch: Batch, weight: float) -> dict[str, Tensor]:
+        with evaluating(self.loss), evaluating(self._model):
+            return self._run(batch, weight, None)
+
+    def _run(self, batch: Batch, weight: float, backward: Callable[[Tensor], None] | None) -> dict[str, Tensor]:
         rows = list(chain.from_iterable(batch))
         self._check_widths(rows)
         whole, alone = self._needs_whole(rows), self._team.size == 1
         mine = list(range(len(rows))) if whole or alone else self._shares(batch, rows)[self._team.rank]
         columns = self._columns(rows, mine, whole)
+        self.tokens += sum(map(token_count, columns)) * (self._team.is_main or not whole)
         weight *= 1.0 if whole else self._share_weight(columns, len(mine) / len(rows))
         if not mine and self._scope is not Scope.SELF:
-            return torch.zeros((), device=self._device)
+            return {}
+        terms: dict[str, Tensor] = {}
 
         def weighted_loss() -> Tensor:
             loss = self.loss([to_device(column, self._device) for column in columns], self._labels(rows, mine))
-            return (torch.stack(list(loss.values())).sum() if isinstance(loss, Mapping) else loss) * weight
+            if isinstance(loss, Mapping):
+                terms.update(loss)
+                loss = torch.stack(list(loss.values())).sum()
+            elif isinstance(self.loss, GlobalMeanLoss):
+                terms.update(self.loss.parts)
+            terms["loss"] = loss
+            return loss * weight
 
         with self._prepared(whole):
             if self._backend.lockstep:
                 self._team.sync()  # the last point at which a failure can be told before the library's own collectives
             loss = self._backend.forward(weighted_loss)
-            if loss.requires_grad:
-                self._backend.backward(loss, last)
-        return loss.detach().float().reshape(())
+            if backward is not None and loss.requires_grad:
+                backward(loss)
+        return {str(name): term.detach().float().reshape(()) * weight for name, term in terms.items()}
 
     def _needs_whole(self, rows: list[Row]) -> bool:
         size, ragged = self._team.size, len({len(row.texts) for row in rows}) > 1
-        uneven = self._scope is Scope.EVEN and (ragged or len(rows) % size > 0)
-        out_of_step = self._backend.lockstep and (ragged or len(rows) < size)  # shares would differ in their passes
-        return size > 1 and (self._scope is Scope.WHOLE or uneven or out_of_step)
+        uneven = ragged or len(rows) % size > 0
+        different_passes = ragged or len(rows) < size or (uneven and self._in_pieces)
+        out_of_step = self._backend.lockstep and different_passes
+        return size > 1 and (self._scope is Scope.WHOLE or (self._scope is Scope.EVEN and uneven) or out_of_step)
 
     def _check_widths(self, rows: list[Row]) -> None:
         widths = sorted({len(row.texts) for row in rows})
-        if self._ragged and widths[0] < 2:
+        if widths[0] < (self._fewest_texts or 0):
             raise ValueError(f"A row of {self.name} has one text; its loss needs [query, positive, negative, ...].")
-        if len(widths) > 1 and not self._ragged:
+        if len(widths) > 1 and self._fewest_texts is None:
             raise ValueError(
                 f"All InputExamples of {self.name} must have the same number of texts for "
                 f"{type(self.loss).__name__}, but one batch has rows of {widths} texts."
@@ -106,14 +130,15 @@ class Task:
         return [[next(numbers) for _ in run] for run in batch]
 
     def _columns(self, rows: list[Row], mine: list[int], whole: bool) -> list[Column]:
+        prompt = self.objective.prompt
         if whole:
             with padded_inputs(self._model):
-                return columns_of(self._model, rows)
+                return columns_of(self._model, rows, prompt)
         if 0 < len(mine) < len(rows) and self._padding[self._model] is Padding.MATTERS:
-            columns = columns_of(self._model, rows)  # padded as one process would pad them
+            columns = columns_of(self._model, rows, prompt)  # padded as one process would pad them
             if all(padded_rows(column) for column in columns):
                 return [part for column in columns if (part := _part_of(column, mine))]
-        return columns_of(self._model, [rows[index] for index in mine])
+        return columns_of(self._model, [rows[index] for index in mine], prompt)
 
     def _labels(self, rows: list[Row], mine: list[int]) -> Tensor | None:
         labels = labels_of(rows)  # of the whole batch, so that their type does not depend on the share
@@ -132,10 +157,6 @@ class Task:
     @contextmanager
     def _prepared(self, whole: bool) -> Iterator[None]:
         """The models are changed for one pass only, so evaluators, savers and callbacks meet plain ones."""
-        for module in own_modules(self.loss):
-            module.training = module.training or not isinstance(module, SentenceTransformer)
-        for student in self._students:
-            student.train()
         with ExitStack() as stack:
             for model, padding in self._padding.items():
                 if padding is Padding.INERT and self._device.type == "cpu" and not self._backend.lockstep:
@@ -145,7 +166,6 @@ class Task:
                 stack.enter_context(override(model, "forward", self._precision.wrap(model.forward)))
             if whole:
                 stack.enter_context(sharing_the_embedding(self.loss, self._team))
-            stack.enter_context(torch.enable_grad())
             yield
 
 

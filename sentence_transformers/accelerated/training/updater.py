@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
-import torch
-
+from ..digests import item_id
 from ..log import logger
 from .backends.base import Backend, Outcome
 from .feed import Batch
+from .figures import Losses, added, mean_over_ranks
+from .negatives import with_drawn_negatives
 from .randomness import seed_batch
 from .task import Task
 
@@ -17,29 +19,47 @@ MAX_SKIPS_IN_A_ROW = 5
 _MAX_ATTEMPTS = 24  # from fp16's usual first loss scale, 2**16, to well below 1
 
 
+@dataclass(frozen=True)
+class Update:
+    """What a step measured, over all ranks."""
+
+    losses: Losses
+    rows: int
+    tokens: int
+    gradient_norm: float | None
+    loss_scale: float
+
+    @property
+    def loss(self) -> float:
+        """The mean over the step's rows, or NaN if the update was skipped."""
+        return self.losses["loss"]
+
+
 class Updater:
     def __init__(self, backend: Backend, tasks: list[Task], seed: int) -> None:
         self._backend, self._tasks, self._seed = backend, tasks, seed
         self._skips_in_a_row = [0] * len(tasks)
 
-    def update(self, objective: int, batches: list[Batch], step: int) -> float:
-        """Returns the loss of the step's rows, or NaN if the update was skipped."""
-        backend = self._backend
+    def update(self, objective: int, batches: list[Batch], step: int) -> Update:
+        backend, task = self._backend, self._tasks[objective]
+        batches = with_drawn_negatives(batches, task.objective.negatives, item_id(f"negatives {self._seed} {step}"))
         loss_scale = backend.loss_scale_state()
         for _ in range(_MAX_ATTEMPTS):
-            loss, used = self._gradients(self._tasks[objective], batches, step)
-            outcome = backend.step(objective, used, math.isfinite(loss))
-            if outcome is Outcome.APPLIED:
-                self._skips_in_a_row[objective] = 0
-                return loss
-            if outcome is Outcome.NOT_FINITE:
+            losses, tokens, used = self._gradients(task, batches, step)
+            outcome = backend.step(objective, used, math.isfinite(losses["loss"]))
+            if outcome is not Outcome.OVERFLOW:
                 break
-        backend.load_loss_scale_state(loss_scale)  # the scale was not at fault
-        self._skips_in_a_row[objective] += 1
-        if backend.team.is_main:
-            what = "gradient" if math.isfinite(loss) else "loss"
-            logger.warning(f"Skipping step {step}: the {what} of {self._tasks[objective].title} is not finite.")
-        return math.nan
+        if outcome is Outcome.APPLIED:
+            self._skips_in_a_row[objective] = 0
+        else:
+            backend.load_loss_scale_state(loss_scale)  # the scale was not at fault
+            self._skips_in_a_row[objective] += 1
+            if backend.team.is_main:
+                what = "gradient" if math.isfinite(losses["loss"]) else "loss"
+                logger.warning(f"Skipping step {step}: the {what} of {task.title} is not finite.")
+            losses = {"loss": math.nan}
+        rows = sum(len(run) for batch in batches for run in batch)
+        return Update(losses, rows, tokens, backend.gradient_norm, backend.loss_scale_state().get("scale", 1.0))
 
     def hopeless(self, step: int, last: bool) -> Exception | None:
         """The error to stop with, if an objective's updates keep being skipped."""
@@ -52,15 +72,16 @@ class Updater:
                 )
         return None
 
-    def _gradients(self, task: Task, batches: list[Batch], step: int) -> tuple[float, list[bool]]:
+    def _gradients(self, task: Task, batches: list[Batch], step: int) -> tuple[Losses, int, list[bool]]:
         team, device = self._backend.team, self._backend.weights.device
         sizes = [sum(map(len, batch)) for batch in batches]
-        loss = torch.zeros((), device=device)
+        parts, tokens_before = [], task.tokens
         for number, (batch, size) in enumerate(zip(batches, sizes)):
             seed_batch(device, team.rank, self._seed, step, number)
-            loss += task.backward(batch, size / sum(sizes), last=number == len(batches) - 1)
-        parts, reached = zip(*team.all_gather((loss.item(), self._backend.has_gradients())))
-        return sum(parts) / team.size, [any(flags) for flags in zip(*reached)]
+            parts.append(task.backward(batch, size / sum(sizes), last=number == len(batches) - 1))
+        mine = (added(parts), task.tokens - tokens_before, self._backend.has_gradients())
+        losses, tokens, reached = zip(*team.all_gather(mine))
+        return mean_over_ranks(list(losses)), sum(tokens), [any(flags) for flags in zip(*reached)]
 
     def state_dict(self) -> dict[str, Any]:
         return {"seed": self._seed, "skips": list(self._skips_in_a_row), "loss_scale": self._backend.loss_scale_state()}

@@ -15,9 +15,13 @@ from ..digests import digest_items, digest_tensors
 from .scope import own_modules
 
 
+def root_of(model: SentenceTransformer, losses: Sequence[nn.Module]) -> nn.ModuleDict:
+    return nn.ModuleDict({"model": model, **{f"loss{index}": loss for index, loss in enumerate(losses)}})
+
+
 class Weights:
     def __init__(self, model: SentenceTransformer, losses: Sequence[nn.Module], device: torch.device) -> None:
-        self.root = nn.ModuleDict({"model": model, **{f"loss{index}": loss for index, loss in enumerate(losses)}})
+        self.root = root_of(model, losses)
         self.losses, self.device = losses, device
         if any(tensor.device != device for tensor in (*self.root.parameters(), *self.root.buffers())):
             self.root.to(device)

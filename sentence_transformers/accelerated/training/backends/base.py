@@ -33,6 +33,7 @@ class Backend:
 
     lockstep = False  # every rank must make the same passes through the model
     optimizer: Optimizer
+    gradient_norm: float | None = None  # of the last step, before clipping
 
     def __init__(self, weights: Weights, team: Team) -> None:
         self.weights, self.team = weights, team

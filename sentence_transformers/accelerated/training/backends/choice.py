@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import losses as upstream
 from torch import nn
 
+from ...launcher import is_set
 from ...log import logger
 from ..arguments import Settings
 from ..scope import own_modules
@@ -73,7 +73,7 @@ def _check_sharded(name: str, losses: Sequence[nn.Module], settings: Settings, s
 def _warn_of_ignored_settings(accelerator: Accelerator) -> None:
     """Accelerate sets these variables for a plugin that it is given, also when it goes on to drop the plugin."""
     for plugin in ("DEEPSPEED", "FSDP"):
-        asked = os.environ.get(f"ACCELERATE_USE_{plugin}", "").lower() == "true"
+        asked = is_set(f"ACCELERATE_USE_{plugin}")
         if asked and accelerator.distributed_type.value != plugin:
             logger.warning(
                 f"{plugin} was asked for, but the Accelerator ignores it and nothing is sharded. It does so with "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -48,9 +49,10 @@ class TorchOptimizerBackend(Backend):
             p.grad.coalesce().values() if p.grad.is_sparse else p.grad for p in parameters if p.grad is not None
         ]
         norm = self.whole(torch.nn.utils.get_total_norm(gradients))
-        finite = bool(norm.isfinite())  # the same on all ranks, whose gradients have been averaged
+        self.gradient_norm = float(norm)
+        finite = math.isfinite(self.gradient_norm)  # the same on all ranks, whose gradients have been averaged
         if finite:
-            if self._max_grad_norm and norm > self._max_grad_norm:
+            if self._max_grad_norm and self.gradient_norm > self._max_grad_norm:
                 torch.nn.utils.clip_grads_with_norm_(parameters, self._max_grad_norm, norm)
             self.optimizer.step()
         if scaler is None or not scaler.is_enabled():

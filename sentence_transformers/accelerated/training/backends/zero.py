@@ -96,6 +96,7 @@ class Zero(Sharded):
         self._due = objective if finite_loss else None
         before = self.loss_scale_state()
         self._engine.step()
+        self.gradient_norm = None if (norm := self._engine.get_global_grad_norm()) is None else float(norm)
         if finite_loss and not self._zero.overflow:
             return Outcome.APPLIED
         if not finite_loss:

@@ -1,0 +1,43 @@
+"""Gradient caching: embedding a column in pieces, and repeating each piece when its gradient is due."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from accelerate.utils import extract_model_from_parallel
+from sentence_transformers import SentenceTransformer
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from ..features import Features
+from ..overrides import override
+from ..upstream import ForwardDecorator, row_count, row_range
+
+
+def embed_in_pieces(model: SentenceTransformer, column: Features, size: int) -> Tensor:
+    """The vectors, with a gradient that needs the activations of only `size` rows at a time."""
+    if "offsets" in column:  # static embeddings have no activations to speak of
+        return model(column)["sentence_embedding"]
+    # The pieces run beneath DDP and MatryoshkaLoss, neither of which expects a forward pass during the backward one.
+    plain = extract_model_from_parallel(model, keep_torch_compile=False)
+    owner, name = (plain.forward, "fn") if isinstance(plain.forward, ForwardDecorator) else (plain, "forward")
+    with override(owner, name, partial(_forward_in_pieces, getattr(owner, name), size)):
+        return model(column)["sentence_embedding"]
+
+
+def _forward_in_pieces(forward: Callable[[Features], Features], size: int, column: Features) -> Features:
+    """Each piece is one of torch's checkpoints, which replay dropout and autocast.
+
+    Unlike a cache that calls `backward` for each piece, they leave one graph and one backward pass. So DDP and the
+    sharded back ends see each weight's gradient once.
+    """
+    # A checkpoint saves the random state of its tensor arguments' devices.
+    on_device = next(value for value in column.values() if isinstance(value, Tensor))
+
+    def embed(start: int, _: Tensor) -> Tensor:
+        return forward(row_range(column, start, start + size))["sentence_embedding"].clone()  # a view holds all tokens
+
+    run = partial(checkpoint, embed, use_reentrant=False) if torch.is_grad_enabled() else embed
+    return {"sentence_embedding": torch.cat([run(start, on_device) for start in range(0, row_count(column), size)])}
