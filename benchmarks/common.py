@@ -39,13 +39,15 @@ def peak_memory() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
-def in_turns(contenders: dict[str, Callable[[], Result]], rounds: int) -> dict[str, Result]:
+def show(name: str, results: Sequence[Result]) -> Result:
     """Print each figure's median and range, and return the medians."""
-    runs = [{name: run() for name, run in contenders.items()} for _ in range(rounds)]
-    medians: dict[str, Result] = {}
-    for name in contenders:
-        figures = {key: [run[name][key] for run in runs] for key in runs[0][name]}
-        medians[name] = {key: statistics.median(values) for key, values in figures.items()}
-        shown = (f"{key} {medians[name][key]:.4g} ({min(all):.4g} to {max(all):.4g})" for key, all in figures.items())
-        print(f"{name:28}", ", ".join(shown), flush=True)
+    figures = {key: [result[key] for result in results] for key in results[0]}
+    medians = {key: statistics.median(values) for key, values in figures.items()}
+    ranges = {key: f" ({min(all):.4g} to {max(all):.4g})" * (min(all) != max(all)) for key, all in figures.items()}
+    print(f"{name:28}", ", ".join(f"{key} {medians[key]:.4g}{ranges[key]}" for key in figures), flush=True)
     return medians
+
+
+def in_turns(contenders: dict[str, Callable[[], Result]], rounds: int) -> dict[str, Result]:
+    runs = [{name: run() for name, run in contenders.items()} for _ in range(rounds)]
+    return {name: show(name, [run[name] for run in runs]) for name in contenders}

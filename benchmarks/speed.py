@@ -1,93 +1,208 @@
-"""The speed of `fit` and of the pool on CPUs, as ratios to stock sentence-transformers in the same run.
+"""The speed of `fit` and of the pool on CPUs, as ratios to the peers in the same run.
 
-python benchmarks/speed.py fit train.jsonl.gz    # records with query, positive and negatives
-python benchmarks/speed.py pool corpus.txt.gz    # one text a line
+python benchmarks/speed.py data/ --chart docs/speed.png
+
+The contenders take turns. The first round tries each one's settings, and the later rounds repeat its best.
 """
 
 import argparse
 import json
 import os
 import random
-import sys
 import tempfile
-import time
+from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
-from common import MODEL, in_turns, measure, report
+import numpy as np
+import scores
+import speed_runs
+from common import MODEL, Result, measure, show
+from speed_runs import CORES
 
-GLOBAL_BATCH = 16
-
-
-def time_fit(rows: list[list[str]], model_name: str) -> None:
-    from sentence_transformers import InputExample, SentenceTransformer
-    from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
-    from torch.utils.data import DataLoader
-
-    model, processes = SentenceTransformer(model_name, device="cpu"), int(os.environ.get("WORLD_SIZE", 1))
-    loader = DataLoader([InputExample(texts=row) for row in rows], batch_size=GLOBAL_BATCH // processes)
-    loss = MultipleNegativesRankingLoss(model, gather_across_devices=processes > 1)
-    starts: list[float] = []
-    loss.register_forward_pre_hook(lambda *_: starts.append(time.perf_counter()))
-    model.fit([(loader, loss)], warmup_steps=0, show_progress_bar=False)
-    assert len(starts) == len(rows) // GLOBAL_BATCH
-    report(seconds=(time.perf_counter() - starts[1]) / (len(starts) - 1))  # a step, leaving out set-up and the first
+BATCH, SIZES = 16, [32, 8, 4, 2, 1]
+OTHERS = {
+    "mpnet": "sentence-transformers/all-mpnet-base-v2",
+    "XLM-RoBERTa": "FacebookAI/xlm-roberta-base",
+    "SmolLM2 (decoder)": "HuggingFaceTB/SmolLM2-135M-Instruct",
+}
+RUNS = os.path.abspath(speed_runs.__file__)
+Ratios = dict[str, float]
+Contenders = dict[str, list[Callable[[], Result]]]
 
 
-def time_pool(texts: list[str], model_name: str, workers: int, batch_size: int) -> None:
-    import numpy as np
-    from sentence_transformers import SentenceTransformer
+def run(stock: bool, processes: int = 1, threads: int = 1, **job: Any) -> Result:
+    Path("job.json").write_text(json.dumps(job))
+    with mock.patch.dict(os.environ, OMP_NUM_THREADS=str(threads)):
+        return measure(RUNS, ["job.json"], stock, processes)
 
-    model = SentenceTransformer(model_name, device="cpu")
-    began = time.perf_counter()
-    pool = model.start_multi_process_pool(["cpu"] * workers)
-    model.encode(texts[:workers], pool=pool)
-    start = time.perf_counter() - began
-    model.encode(texts[: 16 * workers], pool=pool)
-    began = time.perf_counter()
-    vectors = model.encode(texts, pool=pool, batch_size=batch_size)
-    seconds = time.perf_counter() - began
-    model.stop_multi_process_pool(pool)
-    report(seconds=seconds, start=start, difference=float(np.abs(vectors[::20] - model.encode(texts[::20])).max()))
+
+def race(title: str, contenders: Contenders, rounds: int) -> dict[str, Result]:
+    print(f"\n{title}", flush=True)
+    tried = {name: [(setting(), setting) for setting in settings] for name, settings in contenders.items()}
+    best = {name: min(each, key=lambda pair: pair[0]["seconds"]) for name, each in tried.items()}
+    for name, each in tried.items():
+        for result, _ in each:
+            if result is not best[name][0]:
+                show(f"({name}, slower setting)", [result])
+    later = [{name: setting() for name, (_, setting) in best.items()} for _ in range(rounds - 1)]
+    return {name: show(name, [best[name][0], *(each[name] for each in later)]) for name in contenders}
+
+
+def training(model: str, rows: list[list[Any]], stock: bool, batch: int = BATCH, **job: Any) -> list[Any]:
+    """As one process on all cores, and as a process a core."""
+
+    def setting(processes: int) -> Result:
+        result = run(stock, processes, CORES // processes, run="train", model=model, rows=rows, batch=batch, **job)
+        return {**result, "processes": processes}
+
+    return [partial(setting, processes) for processes in sorted({1, CORES})]
+
+
+def fit_ratio(
+    title: str, model: str, rows: list[list[Any]], rounds: int, batch: int = BATCH, trainer: bool = True
+) -> Ratios:
+    contenders = {"stock fit": training(model, rows, True, batch), "ours": training(model, rows, False, batch)}
+    contenders |= {"stock Trainer": training(model, rows, True, batch, trainer=True)} if trainer else {}
+    found = race(title, contenders, rounds)
+    ours, peer = found.pop("ours"), min(found.values(), key=lambda result: result["seconds"])
+    print(f"{peer['seconds'] / ours['seconds']:.2f} times as fast, in {ours['MB'] / peer['MB']:.2f} of the memory")
+    return {title: peer["seconds"] / ours["seconds"]}
+
+
+def scaling(rows: list[list[str]], rounds: int) -> Ratios:
+    settings = {
+        f"{n} rank(s)": [partial(run, False, n, run="train", model=MODEL, rows=rows, batch=n * BATCH)] for n in (1, 2)
+    }
+    one, two = race(f"fit on one-thread ranks, {BATCH} rows each", settings, rounds).values()
+    print(f"2 ranks: {one['seconds'] / two['seconds']:.2f} times the rows a second")
+    return {}
+
+
+class Encoding:
+    """Compares each result with the first one's vectors, and keeps the batch size that a contender has found best."""
+
+    def __init__(self, texts: list[str]) -> None:
+        self._texts, self._expected = texts, np.empty(0)
+
+    def contender(self, stock: bool, sizes: list[int], **job: Any) -> list[Callable[[], Result]]:
+        sizes = list(sizes)
+
+        def setting() -> Result:
+            result = run(stock, texts=self._texts, sizes=sizes, **job)
+            sizes[:], vectors = [int(result["batch"])], np.load("last.npy")
+            self._expected = self._expected if len(self._expected) else vectors
+            cosine = (scores.unit(vectors) * scores.unit(self._expected)).sum(axis=1).mean()
+            return {**result, "difference": float(np.abs(vectors - self._expected).max()), "cosine": float(cosine)}
+
+        return [setting]
+
+
+def pool_ratios(texts: list[str], data: Path, rounds: int) -> Ratios:
+    encoding, runtimes = Encoding(texts), ("torch", "onnx", "onnx-int8")
+    pool = partial(encoding.contender, run="pool", model=MODEL)
+    contenders = {"stock, defaults": pool(True, [32]), "stock, best": pool(True, SIZES, big_chunks=True)}
+    if find_spec("fastembed"):
+        contenders["fastembed"] = encoding.contender(True, SIZES, run="fastembed")
+    else:
+        print("fastembed is left out: pip install fastembed")
+    contenders |= {runtime: pool(False, [32], runtime=runtime) for runtime in runtimes}
+    limits: list[float] = []
+
+    def limit() -> Result:
+        limits.append((result := run(True, run="limit", model=MODEL, texts=texts))["seconds"])
+        return result
+
+    found = {name: each["seconds"] for name, each in race("pool", {**contenders, "limit": [limit]}, rounds).items()}
+    for runtime in runtimes:
+        peers = ", ".join(
+            f"{found[name] / found[runtime]:.2f} times {name}" for name in contenders if name not in runtimes
+        )
+        print(f"{runtime}: {peers}; {min(limits) / found[runtime]:.0%} of the fp32 limit")
+    exact, int8 = (
+        run(False, run="retrieval", model=MODEL, data=str(data), runtime=name)["nDCG"] for name in runtimes[1:]
+    )
+    print(f"nDCG@10 is {exact:.4f} in fp32 and {int8:.4f} in int8: {int8 / exact:.1%}")
+    return {f"pool, {runtime}": found["stock, best"] / found[runtime] for runtime in runtimes}
+
+
+def pool_ratio(title: str, model: str, texts: list[str], rounds: int, sizes: list[int]) -> Ratios:
+    pool = partial(Encoding(texts).contender, run="pool", model=model)
+    found = race(
+        title, {"stock": pool(True, sizes, big_chunks=True), "ours": pool(False, [32], runtime="torch")}, rounds
+    )
+    print(f"{(ratio := found['stock']['seconds'] / found['ours']['seconds']):.2f} times as fast")
+    return {title: ratio}
+
+
+def parts_of(data: Path, rounds: int) -> dict[str, list[Callable[[], Ratios]]]:
+    from sentence_transformers.accelerated.readers import read_texts
+
+    draw = random.Random(0)
+    squad = draw.sample(scores.table(data / "retrieval/train-hard-negatives.jsonl.gz"), 4 * BATCH)
+    triples = [[row["query"], row["positive"], row["negatives"][0]] for row in squad]
+    sts = draw.sample(
+        [row for row in scores.table(data / "stsbenchmark.tsv.gz") if row["split"] == "train"], 24 * BATCH
+    )
+    pairs = [[row["sentence1"], row["sentence2"], float(row["score"]) / 5] for row in sts]
+    texts = list(read_texts(data / "corpus.txt.gz"))[:4000]
+    words = [
+        word for word in speed_runs.load(MODEL).tokenizer.convert_ids_to_tokens(range(2000, 9000)) if word.isalpha()
+    ]
+    uniform = [" ".join(draw.choices(words, k=62)) for _ in range(1024)]  # 64 tokens each
+    uniform_pairs = [[uniform[row], uniform[-row - 1], 0.5] for row in range(6 * BATCH)]
+    return {
+        "fit": [
+            partial(fit_ratio, "fit, query, passage and negative", MODEL, triples, rounds),
+            partial(fit_ratio, "fit, STS pairs", MODEL, pairs, rounds),
+            partial(scaling, triples, rounds),
+        ],
+        "pool": [partial(pool_ratios, texts, data, rounds)],
+        "uniform": [
+            partial(fit_ratio, "fit, uniform length", MODEL, uniform_pairs, rounds, trainer=False),
+            partial(pool_ratio, "pool, uniform length", MODEL, uniform, rounds, SIZES[:4]),
+        ],
+        "others": [
+            *(
+                partial(fit_ratio, f"fit, {name}", OTHERS[name], pairs[: 4 * BATCH], 1, trainer=False)
+                for name in OTHERS
+            ),
+            *(partial(pool_ratio, f"pool, {name}", OTHERS[name], texts[:400], 1, SIZES[1:4]) for name in OTHERS),
+        ],
+    }
+
+
+def draw_chart(ratios: Ratios, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 1 + 0.3 * len(ratios)), layout="constrained")
+    axes = figure.add_subplot(xlabel="times as fast as stock at its best settings")
+    names = sorted(ratios, key=lambda name: name.startswith("pool"))[::-1]
+    axes.bar_label(axes.barh(names, [ratios[name] for name in names], color="#4477aa"), fmt="%.2f", padding=3)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.margins(x=0.1)
+    figure.savefig(path, dpi=110)
 
 
 def main() -> None:
-    from sentence_transformers.accelerated.launcher import usable_cores
-    from sentence_transformers.accelerated.readers import read_records, read_texts
-
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("work", choices=["fit", "pool"])
     parser.add_argument("data", type=os.path.abspath)
-    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--only", nargs="+", choices=["fit", "pool", "uniform", "others"])
     parser.add_argument("--rounds", type=int, default=3)
-    args, cores = parser.parse_args(), usable_cores()
-    run = partial(measure, os.path.abspath(__file__))
+    parser.add_argument("--chart", type=os.path.abspath)
+    args, ratios = parser.parse_args(), {}
+    parts = parts_of(Path(args.data), args.rounds)
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)  # stock's fit leaves a folder behind
-        job = [args.work, "data.json", args.model]
-        if args.work == "fit":
-            rows = [[a, b, more[0]] for a, b, more in read_records(args.data, ["query", "positive", "negatives"])]
-            Path("data.json").write_text(json.dumps(random.Random(0).sample(rows, 6 * GLOBAL_BATCH)))
-            contenders = {
-                f"{who}, {processes} process(es)": partial(run, job, who == "stock", processes)
-                for who in ("stock", "ours")
-                for processes in sorted({1, cores})
-            }
-        else:
-            Path("data.json").write_text(json.dumps(list(read_texts(args.data))[:4000]))
-            os.environ["OMP_NUM_THREADS"] = "1"  # without this, stock's workers fight over the cores
-            contenders = {f"stock, batch {size}": partial(run, [*job, cores, size], True) for size in (32, 8, 2)}
-            contenders["ours"] = partial(run, [*job, cores, 32])
-        medians = in_turns(contenders, args.rounds)
-    ours = min(result["seconds"] for name, result in medians.items() if name.startswith("ours"))
-    for name, result in medians.items():
-        if name.startswith("stock"):
-            print(f"our best is {result['seconds'] / ours:.2f} times as fast as {name}")
+        for part in args.only or parts:
+            for comparison in parts[part]:
+                ratios |= comparison()
+    if args.chart:
+        draw_chart(ratios, Path(args.chart))
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--measure"]:
-        work, data, name, *numbers = sys.argv[2:]
-        {"fit": time_fit, "pool": time_pool}[work](json.loads(Path(data).read_text()), name, *map(int, numbers))
-    else:
-        main()
+    main()

@@ -3,7 +3,6 @@
 accelerate launch examples/train_nli.py nli.tsv output/nli
 """
 
-
 from common import arguments, nli_rows, records, run, train
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.losses import InBatchPlusHardNegativesLoss

@@ -1,3 +1,6 @@
+import os
+import tempfile
+
 import pytest
 import torch
 import transformers
@@ -7,6 +10,8 @@ from .support.ranks import Ranks
 
 transformers.logging.disable_progress_bar()
 torch.set_num_threads(1)  # the ranks and workers need the cores
+_cache = tempfile.TemporaryDirectory()
+os.environ["SENTENCE_TRANSFORMERS_ACCELERATED_CACHE"] = _cache.name
 
 
 @pytest.fixture(scope="session")

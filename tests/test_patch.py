@@ -37,7 +37,7 @@ def test_stocks_arguments_keep_their_name_position_and_default(stock, name):
     )
     assert [each.name for each in ours[: len(theirs)]] == [each.name for each in theirs]
     assert all(old.default in (old.empty, new.default) for old, new in zip(theirs, ours))
-    assert all(each.kind is each.KEYWORD_ONLY for each in ours[len(theirs) :])
+    assert all(each.kind is each.KEYWORD_ONLY or each.name == "runtime" for each in ours[len(theirs) :])
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

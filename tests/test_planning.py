@@ -3,7 +3,7 @@ import itertools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sentence_transformers.accelerated.encoding.inputs import Window, chunks_of, windows_of
-from sentence_transformers.accelerated.planning import balanced_shares, length_groups
+from sentence_transformers.accelerated.planning import balanced_shares, length_groups, token_groups
 
 quick = settings(derandomize=True, max_examples=100, deadline=None, database=None)
 lengths = st.lists(st.integers(1, 300), max_size=40)
@@ -54,3 +54,11 @@ def test_windows_cover_the_input_in_order(count, rows, first_rows):
     windows = list(windows_of(map(str, range(count)), rows, first_rows))
     assert [text for window in windows for text in window.texts] == list(map(str, range(count)))
     assert all(window.texts[0] == str(window.first) and len(window.texts) <= rows for window in windows)
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.integers(0, 60)), st.integers(1, 200), st.integers(1, 9))
+def test_token_groups_hold_every_row_once_within_the_limits(lengths, max_tokens, max_rows):
+    groups = token_groups(lengths, max_tokens, max_rows)
+    assert sorted(row for group in groups for row in group) == list(range(len(lengths)))
+    assert all(len(group) <= max_rows and sum(lengths[row] for row in group[:-1]) <= max_tokens for group in groups)

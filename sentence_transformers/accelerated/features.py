@@ -40,8 +40,16 @@ def take(features: Mapping[str, Any], rows: Sequence[int], tokens: slice = slice
     return {key: value[index, tokens] if isinstance(value, Tensor) else value for key, value in features.items()}
 
 
+def real_span(mask: Tensor) -> slice:
+    """The token positions at which some row of the mask has a real token."""
+    used = mask.any(dim=0).nonzero()
+    return slice(int(used[0]), int(used[-1]) + 1) if len(used) else slice(0, 1)
+
+
 def to_device(features: Features, device: torch.device) -> Features:
+    """Through pinned memory, so that a copy to a GPU does not wait for the work that is queued there."""
     for key, value in features.items():
         if isinstance(value, Tensor):
-            features[key] = value.to(device)
+            pinned = device.type == "cuda" and value.is_cpu and not value.is_sparse
+            features[key] = value.pin_memory().to(device, non_blocking=True) if pinned else value.to(device)
     return features

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -122,3 +123,13 @@ def check_accelerator(accelerator: Accelerator) -> None:
 def device_of(accelerator: Accelerator) -> torch.device:
     """CPU ranks report `cpu:0`, which `torch.load` and safetensors reject."""
     return torch.device("cpu") if accelerator.device.type == "cpu" else accelerator.device
+
+
+def compile_options_of(accelerator: Accelerator) -> dict[str, Any] | None:
+    """The arguments for `torch.compile`, if the Accelerator has a dynamo backend. Batches differ in shape."""
+    plugin = accelerator.state.dynamo_plugin
+    if plugin.backend.value == "NO":
+        return None
+    options = {name: getattr(plugin, name) for name in ("mode", "fullgraph", "options", "disable")}
+    chosen = {name: value for name, value in options.items() if value not in (None, "default")}
+    return {"backend": plugin.backend.value.lower(), "dynamic": plugin.dynamic or None, **chosen}

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 
+M = TypeVar("M", bound=nn.Module)
 _ABSENT = object()
 
 
@@ -30,6 +31,13 @@ def override(owner: Any, name: str, value: Any) -> Iterator[None]:
             delattr(owner, name)
         else:
             setattr(owner, name, before)
+
+
+def twin(module: M) -> M:
+    """The same weights, hooks and children, in a module whose own attributes can change without touching `module`."""
+    other = object.__new__(type(module))
+    vars(other).update(vars(module), _modules=dict(module._modules))
+    return other
 
 
 @contextmanager

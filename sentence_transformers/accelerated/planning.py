@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import math
 import random
 from collections.abc import Sequence
 
@@ -52,4 +53,18 @@ def length_groups(lengths: Sequence[int], pass_cost: float, max_tokens: int, max
     while end:
         groups.append(order[start[end] : end].tolist())
         end = start[end]
+    return groups
+
+
+def token_groups(lengths: Sequence[int], max_tokens: int, max_rows: int) -> list[list[int]]:
+    """Rows in order of length, in groups of about equal tokens. Only a group's last row may pass `max_tokens`."""
+    share = sum(lengths) / max(1, math.ceil(sum(lengths) / max_tokens))
+    groups: list[list[int]] = []
+    tokens = 0
+    for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
+        if not groups or tokens >= share > 0 or len(groups[-1]) == max_rows:
+            groups.append([])
+            tokens = 0
+        groups[-1].append(row)
+        tokens += lengths[row]
     return groups

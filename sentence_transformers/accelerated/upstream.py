@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from accelerate.state import AcceleratorState, GradientState
 from sentence_transformers import SentenceTransformer
@@ -83,6 +84,21 @@ def accelerate_state_kept() -> Iterator[None]:
         for state, before in states:
             state.clear()
             state.update(before)
+
+
+def is_compiled(model: torch.nn.Module) -> bool:
+    """Whether `torch.compile` or `Module.compile` was applied to the model or a part of it."""
+    return any(
+        module._compiled_call_impl is not None
+        or "_orig_mod" in module._modules
+        or hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
+        for module in model.modules()
+    )
+
+
+def onednn_linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    dense = weight if weight.T.is_contiguous() else weight.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(rows, dense, bias, "none", [], "")
 
 
 def default_store() -> dist.Store:

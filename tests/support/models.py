@@ -25,6 +25,7 @@ KINDS = {
     "bert": (_encoder(transformers.BertConfig), "right", "mean"),
     "dropout": (_encoder(transformers.BertConfig, 0.1), "right", "mean"),
     "roberta": (_encoder(transformers.RobertaConfig), "right", "cls"),
+    "mpnet": (_encoder(transformers.MPNetConfig), "right", "mean"),
     "convbert": (_encoder(transformers.ConvBertConfig, embedding_size=WIDTH), "right", "mean"),
     "llama": (transformers.LlamaConfig(**_SHAPE, initializer_range=0.2), "left", "lasttoken"),
     "gpt2": (

@@ -20,6 +20,7 @@ from .call import Call
 from .collecting import collect, needs_ranges, quantized, quantized_together
 from .inputs import is_single, length_of, windows_of
 from .pool import Pool, Workers, devices_for
+from .runtimes import Runtime
 from .service import current_service
 from .streaming import Chunks
 from .to_file import encode_to_file
@@ -28,15 +29,21 @@ _POSITIONAL = [p.name for p in inspect.signature(stock_encode).parameters.values
 _ADDED = ("accelerator", "output_path", "ranges")
 
 
-def start_multi_process_pool(self: SentenceTransformer, target_devices: list[str] | None = None) -> Pool:
+def start_multi_process_pool(
+    self: SentenceTransformer, target_devices: list[str] | None = None, runtime: str | os.PathLike[str] = "torch"
+) -> Pool:
     """Start one worker for each of `target_devices`: by default every GPU, or else every core.
 
     Under a launcher the default starts none, and the ranks share the work. The model stays where it is. The pool
     is a context manager.
+
+    With `runtime` "onnx" or "onnx-int8" the model is exported and runs on ONNX Runtime, on CPUs. It may also be the
+    path of a file from `export_onnx`.
     """
+    chosen = Runtime(runtime)
     if target_devices is None and launcher.world_size() > 1:
-        return Pool(None)
-    return Pool(Workers(self, devices_for(target_devices)))
+        return Pool(None, chosen)
+    return Pool(Workers(self, devices_for(target_devices, chosen), chosen), chosen)
 
 
 def stop_multi_process_pool(pool: dict[str, Any]) -> None:

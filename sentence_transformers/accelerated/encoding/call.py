@@ -16,14 +16,16 @@ from sentence_transformers import SentenceTransformer
 from tqdm.auto import tqdm
 
 from .. import launcher
+from ..identity import model_digest
 from ..log import logger
 from ..upstream import is_dispatched, resolve_prompt
 from .collecting import needs_ranges, quantized
-from .encoder import Encoder, Options
+from .encoder import Options
 from .engines import Engine, InProcess, Job
 from .inputs import WINDOW_ROWS
 from .pool import OnWorkers, Pool, Workers, devices_for
 from .ranks import OnRanks
+from .runtimes import Runtime, encoder_for
 from .service import current_service
 
 _PRECISIONS = ("float32", "int8", "uint8", "binary", "ubinary")
@@ -91,6 +93,10 @@ class Call:
         return self.pool.workers is not None if self.pool is not None else self.devices is not None
 
     @property
+    def runtime(self) -> Runtime:
+        return Runtime() if self.pool is None else self.pool.runtime
+
+    @property
     def on_ranks(self) -> bool:
         return launcher.world_size() > 1 and not self.has_workers
 
@@ -108,7 +114,8 @@ class Call:
     @contextmanager
     def engine(self, shared: bool = True) -> Iterator[Engine]:
         """Without `shared`, a rank works alone on the windows that it is given."""
-        service = current_service.get()
+        runtime = self.runtime
+        service = current_service.get() if runtime.is_torch else None
         with ExitStack() as stack:
             if self.pool is not None and self.pool.workers is not None:
                 yield OnWorkers(self.pool.workers, self.model)
@@ -118,10 +125,13 @@ class Call:
                 if self.accelerator is not None and not is_dispatched(self.model):
                     with torch.inference_mode(False):
                         self.model.to(launcher.device_of(self.accelerator))
-                encoder = Encoder(self.model)
-                yield OnRanks(self.model, encoder) if shared and self.on_ranks else InProcess(encoder)
+                graph = None if runtime.is_torch else runtime.graph(self.model, model_digest(self.model))
+                encoder = encoder_for(self.model, graph)
+                yield (
+                    OnRanks(self.model, encoder, runtime.rounding()) if shared and self.on_ranks else InProcess(encoder)
+                )
             else:
-                workers = Workers(self.model, devices_for(self.devices))
+                workers = Workers(self.model, devices_for(self.devices, runtime), runtime)
                 stack.callback(workers.stop)
                 yield OnWorkers(workers, self.model)
 

@@ -13,8 +13,13 @@ from sentence_transformers import SentenceTransformer
 from torch import Tensor
 
 from ..features import padded_rows, take, to_device
-from ..padding import Padding, PassCosts, padding_of
-from ..upstream import stock_encode
+from ..overrides import twin
+from ..padding import Padding, padding_of
+from ..speed.kernels import with_fast_kernels
+from ..speed.packing import Packer
+from ..speed.passes import PassCosts, without_padding
+from ..speed.products import prefers_onednn
+from ..upstream import is_compiled, stock_encode
 from .long_texts import shortened
 
 # A matrix of sentence embeddings; for other output values, a list with an item a text.
@@ -37,30 +42,49 @@ class Encoder:
     def __init__(self, model: SentenceTransformer) -> None:
         self._model = model.eval()
         self.padding = padding_of(model)
+        if self.padding is Padding.INERT:
+            self._tune()
+
+    def _tune(self) -> None:
+        model = self._tuned = self._model
+        self._costs, self._packs = PassCosts.on(model.device, model, training=False), False
+        if is_compiled(model):
+            return
+        packer, forward = Packer.checked(model), model[0].forward
+        if model.device.type == "cpu" and prefers_onednn():
+            forward = with_fast_kernels(forward, model)
+        self._tuned, self._packs = twin(model), packer is not None
+        self._tuned[0] = twin(model[0])
+        self._tuned[0].forward = without_padding(forward, self._costs.in_one_pass(), packer)
 
     @torch.inference_mode()
     def encode(self, texts: list[Any], options: Options) -> Encoded:
         texts = shortened(self._model, texts, options.extra)
         regroup = self.padding is Padding.INERT and options.output_value == "sentence_embedding"
         if regroup and all(isinstance(text, str) for text in texts):
-            features = dict(self._model.preprocess(texts, prompt=options.prompt, **options.extra))
+            places = {text: place for place, text in enumerate(dict.fromkeys(texts))}  # a repeated text is run once
+            features = self._features(list(places), options)
             if padded_rows(features):
-                return self._by_length(features, options)
+                return self._by_length(features, options)[[places[text] for text in texts]]
         # Consecutive batches of a chunk are the batches that stock makes, with the same padding.
         batches = [texts[start : start + options.batch_size] for start in range(0, len(texts), options.batch_size)]
         return joined([_within_memory(lambda part: self._as_stock(part, options), batch) for batch in batches])
 
+    def _features(self, texts: list[Any], options: Options) -> dict[str, Any]:
+        return dict(self._model.preprocess(texts, prompt=options.prompt, **options.extra))
+
+    def _vectors(self, features: dict[str, Any], options: Options) -> Tensor:
+        return self._tuned(to_device(features, self._model.device), **options.extra)["sentence_embedding"]
+
+    def _finished(self, features: dict[str, Any], options: Options) -> np.ndarray:
+        vectors = self._vectors(features, options)[..., : options.truncate_dim]
+        return _as_array(F.normalize(vectors, dim=1) if options.normalize_embeddings else vectors)
+
     def _by_length(self, features: dict[str, Any], options: Options) -> np.ndarray:
-        model, device = self._model, self._model.device
-        # On a GPU a small pass costs as much as a full one, so the batches stay full and are only sorted.
-        costs = PassCosts.on_cpu(model, training=False) if device.type == "cpu" else PassCosts(1e9, 1 << 40)
-
         def run(rows: list[int], span: slice) -> np.ndarray:
-            vectors = model(to_device(take(features, rows, span), device), **options.extra)["sentence_embedding"]
-            vectors = vectors[..., : options.truncate_dim]
-            return _as_array(F.normalize(vectors, dim=1) if options.normalize_embeddings else vectors)
+            return self._finished(take(features, rows, span), options)
 
-        passes = costs.split(features, options.batch_size)
+        passes = self._costs.split(features, options.batch_size, self._packs)
         parts = [_within_memory(lambda rows: run(rows, span), rows) for rows, span in passes]  # noqa: B023
         return joined(parts)[np.argsort([row for rows, _ in passes for row in rows])]
 

@@ -25,6 +25,7 @@ from .encoder import Encoded, Options, joined
 from .engines import Job, Results, in_order
 from .inputs import Window
 from .process import Worker, WorkerDiedError
+from .runtimes import Runtime
 
 _STOPPED = "The pool has been stopped. Start another with model.start_multi_process_pool()."
 _ATTEMPTS = 3  # for a single text
@@ -36,6 +37,12 @@ class Version:
 
     model: SentenceTransformer
     digest: str
+    graph: bytes | None
+
+    @classmethod
+    def of(cls, model: SentenceTransformer, runtime: Runtime) -> Version:
+        digest = model_digest(model)
+        return cls(model, digest, runtime.graph(model, digest))
 
 
 class Seat:
@@ -66,7 +73,7 @@ class Seat:
         if self._loaded != version.digest or not self.worker.is_alive():
             self._loaded = None
             try:
-                self.worker.start(version.model)
+                self.worker.start(version.model, version.graph)
             except WorkerDiedError as death:
                 raise RuntimeError(f"A worker could not start: {death}.") from None
             if model_digest(version.model) != version.digest:
@@ -103,13 +110,13 @@ def _settle(future: Future[Any], work: Callable[[], Any]) -> None:
 
 
 class Workers:
-    def __init__(self, model: SentenceTransformer, devices: list[str]) -> None:
+    def __init__(self, model: SentenceTransformer, devices: list[str], runtime: Runtime) -> None:
         if is_dispatched(model):
             raise ValueError("A model spread over devices by `device_map` cannot go to workers. Load it without.")
         self._tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._stopped, self._submitting = threading.Event(), threading.Lock()
         self._owner = os.getpid()
-        version = Version(model, model_digest(model))
+        self.runtime, version = runtime, Version.of(model, runtime)
         cores = max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         threads = [max(1, (cores + index) // len(devices)) for index in range(len(devices))]
         self.processes = [Worker(device, count) for device, count in zip(devices, threads)]
@@ -153,7 +160,7 @@ class OnWorkers:
     """The engine that sends chunks to workers. Two windows are under way at most, so none of them runs dry."""
 
     def __init__(self, workers: Workers, model: SentenceTransformer) -> None:
-        self._workers, self._version = workers, Version(model, model_digest(model))
+        self._workers, self._version = workers, Version.of(model, workers.runtime)
 
     def run(self, windows: Iterable[Window], job: Job) -> Results:
         pending: deque[tuple[Window, list[list[int]], list[Future[Encoded]]]] = deque()
@@ -194,9 +201,9 @@ class OnWorkers:
 class Pool(dict[str, Any]):
     """What `start_multi_process_pool` returns. Without workers, it stands for the launcher's ranks."""
 
-    def __init__(self, workers: Workers | None) -> None:
+    def __init__(self, workers: Workers | None, runtime: Runtime) -> None:
         super().__init__(processes=[] if workers is None else workers.processes)
-        self.workers = workers
+        self.workers, self.runtime = workers, runtime
 
     def stop(self) -> None:
         if self.workers is not None:
@@ -209,16 +216,18 @@ class Pool(dict[str, Any]):
         self.stop()
 
 
-def devices_for(target_devices: Iterable[Any] | None) -> list[str]:
+def devices_for(target_devices: Iterable[Any] | None, runtime: Runtime) -> list[str]:
     """By default every GPU, or one single-threaded worker a core."""
     if target_devices is None:
         kind = get_device_name().split(":")[0]
-        if kind in ("cuda", "npu", "xpu"):
+        if kind in ("cuda", "npu", "xpu") and runtime.is_torch:
             return [f"{kind}:{index}" for index in range(torch.get_device_module(kind).device_count())]
         return ["cpu"] * usable_cores()
     if isinstance(target_devices, str) or not (devices := [torch.device(device) for device in target_devices]):
         raise ValueError(f"target_devices must be a list such as ['cuda:0', 'cuda:1'], got {target_devices!r}.")
     for device in devices:
+        if device.type != "cpu" and not runtime.is_torch:
+            raise ValueError(f"The ONNX runtimes work on CPUs only. Use runtime='torch' on {device}.")
         if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
             raise ValueError(f"There is no device {device}: torch sees {torch.cuda.device_count()} CUDA devices.")
     return ["cpu" if device.type == "cpu" else str(device) for device in devices]

@@ -54,21 +54,21 @@ class Worker:
         self._popen: subprocess.Popen[bytes] | None = None
         self._reaping = threading.RLock()
 
-    def start(self, model: SentenceTransformer) -> None:
+    def start(self, model: SentenceTransformer, graph: bytes | None) -> None:
         """Returns when the worker is ready. An earlier process of this handle is ended."""
         forkable = sys.platform == "linux" and self.device == "cpu" and model.device.type == "cpu"
         if forkable and os.environ.get("SENTENCE_TRANSFORMERS_ACCELERATED_FORK") != "0":
             with suppress(WorkerDiedError):
-                self._launch(model)
+                self._launch(model, graph)
                 self.padding = self._receive(_FORK_PATIENCE)
                 return
         data = dump_model(model)
-        self._launch(None)
-        self._send(pickle.dumps((sys.path, (self.device, self._threads, os.getpid()))))
+        self._launch(None, None)
+        self._send(pickle.dumps((sys.path, (graph, self.device, self._threads, os.getpid()))))
         self._send(data)
         self.padding = self._receive()
 
-    def _launch(self, model: SentenceTransformer | None) -> None:
+    def _launch(self, model: SentenceTransformer | None, graph: bytes | None) -> None:
         self.close()
         channel, theirs = Pipe()
         parent, popen = os.getpid(), None
@@ -81,7 +81,7 @@ class Worker:
         else:
             warnings.filterwarnings("ignore", r".*use of fork\(\) may lead to deadlocks", DeprecationWarning, __name__)
             if (pid := os.fork()) == 0:
-                _run_forked(theirs, model, self._threads, parent)
+                _run_forked(theirs, model, graph, self._threads, parent)
         theirs.close()
         with self._reaping:
             self._channel, self._popen, self.pid, self.exitcode = channel, popen, pid, None
@@ -151,7 +151,9 @@ def _exit_code(pid: int) -> int | None:
     return os.waitstatus_to_exitcode(status) if ended else None
 
 
-def _run_forked(channel: Connection, model: SentenceTransformer, threads: int, parent: int) -> NoReturn:
+def _run_forked(
+    channel: Connection, model: SentenceTransformer, graph: bytes | None, threads: int, parent: int
+) -> NoReturn:
     try:
         gc.freeze()  # a collection would touch, and so copy, every page of the parent's objects
         signal.set_wakeup_fd(-1)
@@ -162,6 +164,6 @@ def _run_forked(channel: Connection, model: SentenceTransformer, threads: int, p
                 kind = stat.S_IFMT(os.fstat(descriptor).st_mode)
                 if descriptor not in (1, 2, channel.fileno()) and kind in (stat.S_IFSOCK, stat.S_IFIFO):
                     os.dup2(null, descriptor)
-        serve(channel, model, "cpu", threads, parent)
+        serve(channel, model, graph, "cpu", threads, parent)
     finally:
         os._exit(1)

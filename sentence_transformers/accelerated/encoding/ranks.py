@@ -20,11 +20,11 @@ from .meeting import launch_store, meet
 class OnRanks:
     """The ranks share a window if all of them bring the same one. From the first that they do not, each goes alone."""
 
-    def __init__(self, model: SentenceTransformer, encoder: Encoder) -> None:
-        self._model, self._encoder = model, encoder
+    def __init__(self, model: SentenceTransformer, encoder: Encoder, rounding: str | None) -> None:
+        self._model, self._encoder, self._rounding = model, encoder, rounding
 
     def run(self, windows: Iterable[Window], job: Job) -> Results:
-        call = [model_digest(self._model), repr(job.options)]
+        call = [model_digest(self._model), repr(job.options), str(self._rounding)]
         team: Team | None = None
         for window in windows:
             if team is not ALONE:

@@ -63,6 +63,7 @@ class Record:
                 "normalize_embeddings": bool(options.normalize_embeddings),
                 "truncate_dim": options.truncate_dim and int(options.truncate_dim),
                 "precision": call.precision,
+                "runtime": call.runtime.rounding(),
                 **_as_json({"task": None, **options.extra}),
             },
             probe=probe[0].tolist(),

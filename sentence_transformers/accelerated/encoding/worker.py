@@ -13,23 +13,29 @@ import torch
 from sentence_transformers import SentenceTransformer
 
 from ..errors import describe_error
-from .encoder import Encoder
+from ..speed.memory import memory_kept
+from .runtimes import encoder_for
 from .transfer import load_model
 
 
-def serve(channel: Connection, model: SentenceTransformer | None, device: str, threads: int, parent: int) -> None:
+def serve(
+    channel: Connection, model: SentenceTransformer | None, graph: bytes | None, device: str, threads: int, parent: int
+) -> None:
     """Answer each (texts, options) with (True, vectors) or (False, error). The first answer says "ready"."""
     for stop in (signal.SIGINT, signal.SIGTERM):  # Ctrl-C reaches the whole process group, and is the parent's
         signal.signal(stop, signal.SIG_IGN if stop == signal.SIGINT else signal.SIG_DFL)
     # In a new thread: after a fork, OpenMP's team of the old one has no members, and waiting for them never ends.
-    work = threading.Thread(target=_work, args=(channel, model, device, threads), daemon=True)
-    work.start()
-    while work.is_alive() and os.getppid() == parent:
-        time.sleep(0.2)
-    os._exit(0)
+    work = threading.Thread(target=_work, args=(channel, model, graph, device, threads), daemon=True)
+    with memory_kept():
+        work.start()
+        while work.is_alive() and os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(0)
 
 
-def _work(channel: Connection, model: SentenceTransformer | None, device: str, threads: int) -> None:
+def _work(
+    channel: Connection, model: SentenceTransformer | None, graph: bytes | None, device: str, threads: int
+) -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     torch.set_num_threads(threads)
     try:
@@ -37,7 +43,7 @@ def _work(channel: Connection, model: SentenceTransformer | None, device: str, t
             if model is None:
                 model = load_model(channel.recv_bytes())
             model.default_prompt_name = model.truncate_dim = None  # each call brings its own
-            encoder = Encoder(model.to(device))
+            encoder = encoder_for(model.to(device), graph)
         except Exception as error:
             channel.send_bytes(pickle.dumps((False, describe_error(error))))
             return

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..products import product
+from ..speed.products import product
 
 TILE_LOGITS = 1 << 24
 FEWEST_ROWS = 128  # thinner tiles waste the matrix product's speed

@@ -13,7 +13,7 @@ from sentence_transformers import SentenceTransformer
 from .. import launcher
 from ..collectives import Team
 from ..log import logger
-from ..padding import padding_of
+from ..speed.memory import memory_kept
 from . import randomness
 from .arguments import Settings
 from .backends.base import Backend
@@ -35,6 +35,7 @@ from .rollback import Rollback
 from .scope import models_in
 from .signals import StopRequest
 from .task import Task
+from .tuning import Tuning
 from .updater import Updater
 from .validation import Validation
 from .weights import Weights, root_of
@@ -76,15 +77,17 @@ class Run:
         weights.copy_from_main(team)
         cleanup.callback(model.eval)
         cleanup.callback(weights.root.zero_grad)
-        paddings = {each: padding_of(each) for each in models_in(weights.root)}
+        tunings = {each: Tuning(each, launcher.compile_options_of(accelerator)) for each in models_in(weights.root)}
+        if weights.device.type == "cpu":
+            cleanup.enter_context(memory_kept())
         precision = Precision(accelerator, settings.use_amp)
         Schedule.check(model, settings)
-        validation = Validation(held_out, model, paddings, Backend(weights, team), precision)
+        validation = Validation(held_out, model, tunings, Backend(weights, team), precision)
         self.journal = Journal(accelerator, self.output.path, team)
         model.prompts.update({each.name: each.prompt for each in objectives if each.prompt})
         describe_run(model, losses, feeds, settings)  # losses may read their weights for it
         self.backend: Backend = make_backend(weights, team, accelerator, precision, settings)
-        tasks = [Task(objective, model, paddings, self.backend, precision) for objective in objectives]
+        tasks = [Task(objective, model, tunings, self.backend, precision) for objective in objectives]
         self.updater = Updater(self.backend, tasks, seed)
         self.rollback = Rollback(self.backend, [task.title for task in tasks], settings)
         self.evaluation = Evaluation(evaluator, validation, callback, model, self.output, self.backend, settings)

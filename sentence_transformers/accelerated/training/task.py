@@ -17,16 +17,16 @@ from ..features import Column, padded_rows, take, to_device, token_count
 from ..log import logger
 from ..losses.global_mean import GlobalMeanLoss
 from ..overrides import evaluating, override
-from ..padding import Padding, PassCosts, without_padding
+from ..padding import Padding
 from ..planning import balanced_shares, even_shares
 from ..upstream import input_length, padded_inputs
 from .backends.base import Backend
 from .collate import Row, columns_of, labels_of
-from .dropout import with_fast_dropout
 from .feed import Batch
 from .objectives import Objective
 from .precision import Precision
 from .scope import Scope, embeds_in_pieces, fewest_texts, models_in, own_modules, scope_of
+from .tuning import Tuning
 from .whole_batch import sharing_the_embedding
 
 
@@ -37,7 +37,7 @@ class Task:
         self,
         objective: Objective,
         model: SentenceTransformer,
-        paddings: Mapping[SentenceTransformer, Padding],
+        tunings: Mapping[SentenceTransformer, Tuning],
         backend: Backend,
         precision: Precision,
     ) -> None:
@@ -49,7 +49,7 @@ class Task:
         self._device = backend.weights.device
         self._scope = scope_of(self.loss)
         self._fewest_texts, self._in_pieces = fewest_texts(self.loss), embeds_in_pieces(self.loss)
-        self._padding = {backend.working(each): paddings[each] for each in (model, *models_in(objective.loss))}
+        self._tunings = {backend.working(each): tunings[each] for each in (model, *models_in(objective.loss))}
         # Contrastive tension trains a second copy. Any other model in a loss is a teacher, and keeps its mode.
         tension = (losses.ContrastiveTensionLoss, losses.ContrastiveTensionLossInBatchNegatives)
         self._students = [self._model, *(part.model1 for part in own_modules(self.loss) if isinstance(part, tension))]
@@ -134,7 +134,7 @@ class Task:
         if whole:
             with padded_inputs(self._model):
                 return columns_of(self._model, rows, prompt)
-        if 0 < len(mine) < len(rows) and self._padding[self._model] is Padding.MATTERS:
+        if 0 < len(mine) < len(rows) and self._tunings[self._model].padding is Padding.MATTERS:
             columns = columns_of(self._model, rows, prompt)  # padded as one process would pad them
             if all(padded_rows(column) for column in columns):
                 return [part for column in columns if (part := _part_of(column, mine))]
@@ -156,13 +156,9 @@ class Task:
 
     @contextmanager
     def _prepared(self, whole: bool) -> Iterator[None]:
-        """The models are changed for one pass only, so evaluators, savers and callbacks meet plain ones."""
         with ExitStack() as stack:
-            for model, padding in self._padding.items():
-                if padding is Padding.INERT and self._device.type == "cpu" and not self._backend.lockstep:
-                    forward = with_fast_dropout(model[0].forward, model)
-                    grouped = without_padding(forward, PassCosts.on_cpu(model, training=True))
-                    stack.enter_context(override(model[0], "forward", grouped))
+            for model, tuning in self._tunings.items():
+                stack.enter_context(tuning.applied(model, self._backend))
                 stack.enter_context(override(model, "forward", self._precision.wrap(model.forward)))
             if whole:
                 stack.enter_context(sharing_the_embedding(self.loss, self._team))

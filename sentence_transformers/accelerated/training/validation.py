@@ -9,7 +9,6 @@ import torch
 from sentence_transformers import SentenceTransformer
 from torch import Tensor
 
-from ..padding import Padding, padding_of
 from .backends.base import Backend
 from .feed import Feed
 from .figures import Losses, added, mean_over_ranks, named
@@ -20,6 +19,7 @@ from .precision import Precision
 from .randomness import Stream, seed_batch
 from .scope import models_in
 from .task import Task
+from .tuning import Tuning
 from .weights import Weights
 
 
@@ -33,7 +33,7 @@ class Validation:
         self,
         objectives: list[Objective],
         model: SentenceTransformer,
-        paddings: Mapping[SentenceTransformer, Padding],
+        tunings: Mapping[SentenceTransformer, Tuning],
         plain: Backend,
         precision: Precision,
     ) -> None:
@@ -46,9 +46,9 @@ class Validation:
             if not length:
                 problem = "has no length, so it might never end" if length is None else "is empty"
                 raise ValueError(f"The loader of {objective.title} {problem}. Pass a DataLoader over a list of rows.")
-        others = {each for objective in objectives for each in models_in(objective.loss)} - paddings.keys()
-        paddings = {**paddings, **{each: padding_of(each) for each in others}}
-        self._tasks = [Task(objective, model, paddings, plain, precision) for objective in objectives]
+        others = {each for objective in objectives for each in models_in(objective.loss)} - tunings.keys()
+        tunings = {**tunings, **{each: Tuning(each) for each in others}}
+        self._tasks = [Task(objective, model, tunings, plain, precision) for objective in objectives]
 
     def __bool__(self) -> bool:
         return bool(self._objectives)

@@ -32,6 +32,7 @@ class Backend:
     """
 
     lockstep = False  # every rank must make the same passes through the model
+    reads_gradients_late = False  # only after the backward pass, so that they may be sparse within it
     optimizer: Optimizer
     gradient_norm: float | None = None  # of the last step, before clipping
 

@@ -79,5 +79,3 @@ def _warn_of_ignored_settings(accelerator: Accelerator) -> None:
                 f"{plugin} was asked for, but the Accelerator ignores it and nothing is sharded. It does so with "
                 "cpu=True or ACCELERATE_USE_CPU, without a launcher, and for FSDP on CPUs."
             )
-    if accelerator.state.dynamo_plugin.backend.value != "NO":
-        logger.warning("fit ignores the Accelerator's dynamo backend, and runs the model uncompiled.")

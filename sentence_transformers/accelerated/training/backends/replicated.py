@@ -18,6 +18,8 @@ from .torch_optimizer import TorchOptimizerBackend
 
 
 class Replicated(TorchOptimizerBackend):
+    reads_gradients_late = True
+
     def __init__(
         self, weights: Weights, team: Team, accelerator: Accelerator, precision: Precision, settings: Settings
     ) -> None:

@@ -1,0 +1,1 @@
+"""A whole model as one ONNX graph. The pool's runtimes and `export_onnx` share this code."""

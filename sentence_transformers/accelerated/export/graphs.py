@@ -1,0 +1,115 @@
+"""Making a model's graph, or taking it from the cache. No graph leaves here unchecked."""
+
+from __future__ import annotations
+
+import copy
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer.modules import Transformer
+
+from ..digests import digest_bytes, digest_items
+from ..extras import require
+from ..features import padded_rows
+from ..identity import model_digest
+from ..log import logger
+from ..upstream import padded_inputs
+from .rounding import simulates_int8
+from .session import SAMPLE, check
+from .tracing import traced
+
+_REVISION = "1"  # of the graphs that this code writes
+_MOST_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the nodes
+_CACHED_GRAPHS = 8
+_exporting = threading.Lock()  # torch's exporter has global state
+
+
+def graph_of(model: SentenceTransformer, int8: bool) -> bytes:
+    with _exportable(model) as plain:
+        if simulates_int8(model) and not int8:
+            raise ValueError("it went through fake_quantize, and so computes what the int8 graph does. Choose int8")
+        versions = map(version, ("torch", "transformers", "sentence-transformers"))
+        key = digest_items([model_digest(model), str(model[0].config), str(int8), _REVISION, *versions])
+        if graph := _cached(key):
+            with suppress(ValueError):  # as when a module's code has changed
+                check(graph, plain, int8)
+                return graph
+        with _exporting:
+            graph = traced(plain, dict(plain.preprocess(SAMPLE)))
+        if not simulates_int8(model):
+            check(graph, plain, int8=False)
+        if int8:
+            from .int8 import in_int8
+
+            check(graph := in_int8(graph, plain), plain, int8=True)
+    _keep(key, graph)
+    return graph
+
+
+def graph_in(path: Path, model: SentenceTransformer) -> bytes:
+    """A file that `export_onnx` wrote for this model."""
+    graph = path.read_bytes()
+    with _exportable(model, f"{str(path)!r} cannot stand for this model") as plain:
+        check(graph, plain, int8=b"MatMulIntegerToFloat" in graph)
+    return graph
+
+
+@contextmanager
+def _exportable(
+    model: SentenceTransformer, failure: str = "This model cannot be exported to ONNX"
+) -> Iterator[SentenceTransformer]:
+    """The model in fp32 on the CPU. Whatever goes wrong in the block becomes one kind of error."""
+    require("onnx", "onnx", "onnxruntime")
+    try:
+        with padded_inputs(model):
+            if not isinstance(model[0], Transformer) or not padded_rows(model.preprocess(SAMPLE)):
+                raise ValueError(f"its first module must be a Transformer for texts, not {type(model[0]).__name__}")
+            if 4 * sum(parameter.numel() for parameter in model.parameters()) > _MOST_BYTES:
+                raise ValueError("in fp32 it is larger than the 2 GB that one ONNX file can hold")
+            as_it_is = all(p.is_cpu and p.dtype == torch.float32 for p in model.parameters())
+            yield model if as_it_is else copy.deepcopy(model).to("cpu").float()
+    except Exception as error:
+        raise ValueError(f"{failure}: {str(error)[:500].rstrip('.')}. It still runs with runtime='torch'.") from error
+
+
+def _folder() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(
+        os.environ.get("SENTENCE_TRANSFORMERS_ACCELERATED_CACHE") or Path(home, "sentence-transformers-accelerated")
+    )
+
+
+def _file_name(key: str, graph: bytes) -> str:
+    """With a checksum, since no probe reaches every row of a word table."""
+    return f"graph-{key}-{digest_bytes(graph)}.onnx"
+
+
+def _cached(key: str) -> bytes | None:
+    with suppress(OSError):
+        for path in _folder().glob(f"graph-{key}-*.onnx"):
+            if path.name == _file_name(key, graph := path.read_bytes()):
+                with suppress(OSError):
+                    path.touch()
+                return graph
+    return None
+
+
+def _keep(key: str, graph: bytes) -> None:
+    path = _folder() / _file_name(key, graph)
+    draft = path.with_name(f"graph-draft-{os.urandom(8).hex()}.onnx")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(graph)
+        draft.replace(path)
+    except OSError as error:
+        logger.warning(f"The ONNX graph is not cached: cannot write to {str(path.parent)!r} ({error.strerror}).")
+    with suppress(OSError):
+        draft.unlink(missing_ok=True)
+        for old in sorted(path.parent.glob("graph-*.onnx"), key=lambda each: -each.stat().st_mtime)[_CACHED_GRAPHS:]:
+            old.unlink()

@@ -1,0 +1,62 @@
+"""What int8 means here, and layers that compute it in torch, with a gradient.
+
+Each token is scaled on its own, so a text's vector does not depend on the others in its batch. Weights have one scale
+for each output, and seven bits: without VNNI, x86 adds two products in 16 bits, which eight would overflow.
+"""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+INPUT_STEPS, WEIGHT_STEPS = 127, 63
+TINY = 1e-20  # the least scale, for rows of zeros
+
+
+def row_scales(values: Tensor, steps: int) -> Tensor:
+    return (values.detach().abs().amax(dim=-1, keepdim=True) * (1 / steps)).clamp(min=TINY)
+
+
+def whole_numbers(values: Tensor, scales: Tensor, steps: int) -> Tensor:
+    return (values / scales).round().clamp(-steps, steps)
+
+
+def rounded(values: Tensor, scales: Tensor, lowest: int, highest: int) -> Tensor:
+    """Gradients pass through the rounding, and reach the scales as in learned step size quantization."""
+    exact = (values / scales).clamp(lowest - 0.499, highest + 0.499)
+    return (exact + (exact.round() - exact).detach()) * scales
+
+
+class Int8Linear(nn.Linear):
+    """Its two further parameters are logarithms of factors on the scales that the largest values would give."""
+
+    weight_scale: nn.Parameter
+    input_scale: nn.Parameter
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_tracing():  # the exporter does the rounding
+            return super().forward(input)
+        weight_scales, factor = scales_of(self)
+        input = rounded(input, row_scales(input, INPUT_STEPS) * factor, -INPUT_STEPS - 1, INPUT_STEPS)
+        return F.linear(input, rounded(self.weight, weight_scales, -WEIGHT_STEPS, WEIGHT_STEPS), self.bias)
+
+
+class Int8Embedding(nn.Embedding):
+    def forward(self, input: Tensor) -> Tensor:
+        rows = super().forward(input)
+        if torch.jit.is_tracing():
+            return rows
+        return rounded(rows, row_scales(rows, INPUT_STEPS), -INPUT_STEPS, INPUT_STEPS)
+
+
+def scales_of(layer: nn.Linear) -> tuple[Tensor, Tensor]:
+    """The scales of the weight's rows, and the factor on those of the input."""
+    scales = row_scales(layer.weight, WEIGHT_STEPS)
+    if isinstance(layer, Int8Linear):
+        return scales * layer.weight_scale.exp()[:, None], layer.input_scale.exp()
+    return scales, torch.ones(())
+
+
+def simulates_int8(model: nn.Module) -> bool:
+    return any(isinstance(module, Int8Linear) for module in model.modules())

@@ -1,0 +1,29 @@
+"""Keeping freed memory for the next pass. glibc hands it back at once, and each new page then costs a fault."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3
+_MB = 1 << 20
+
+
+@contextmanager
+def memory_kept() -> Iterator[None]:
+    """Afterwards the thresholds are those at which glibc arrives by itself. A user's own settings are left alone."""
+    if platform.libc_ver()[0] != "glibc" or any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    for setting, size in ((_MMAP_THRESHOLD, 1024 * _MB), (_TRIM_THRESHOLD, 2047 * _MB), (_TOP_PAD, 64 * _MB)):
+        libc.mallopt(setting, size)
+    try:
+        yield
+    finally:
+        for setting, size in ((_MMAP_THRESHOLD, 32 * _MB), (_TRIM_THRESHOLD, 64 * _MB), (_TOP_PAD, _MB // 8)):
+            libc.mallopt(setting, size)
+        libc.malloc_trim(0)
