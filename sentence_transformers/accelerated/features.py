@@ -16,6 +16,8 @@ class Column(Features):
 
     rows: Tensor | None = None  # which rows of the batch have a text in this column; None for all
     text_ids: Tensor | None = None  # equal for equal texts, on every rank
+    texts: list[Any] | None = None
+    prompt: str | None = None
 
 
 def padded_rows(features: Mapping[str, Any]) -> int | None:

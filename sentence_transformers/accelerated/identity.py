@@ -22,6 +22,12 @@ def parameters_digest(model: SentenceTransformer) -> str:
     return digest_items(sorted(digest_tensors([parameter]) for parameter in model.parameters()))
 
 
+def lasting_digest(model: SentenceTransformer) -> str:
+    """Without what differs from one load to the next: int8 scales, and a pooler that the checkpoint lacks."""
+    kept = (p for name, p in model.named_parameters() if not name.endswith("_scale") and ".pooler." not in name)
+    return digest_items(sorted(digest_tensors([parameter]) for parameter in kept))
+
+
 def model_digest(model: SentenceTransformer) -> str:
     """The settings that users change on a loaded model, and the weights: version counters miss `.data`."""
     tokenizer = getattr(model[0], "tokenizer", None)

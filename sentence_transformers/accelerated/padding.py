@@ -9,8 +9,10 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from torch import Tensor
 
+from .export.rounding import unrounded
 from .features import Features, padded_rows, real_span, take, to_device
 from .overrides import evaluating
+from .variants import is_plain_transformer
 
 # Architectures in which tokens meet through masked attention alone, at every length. A probe cannot show that:
 # BigBird, for one, changes its attention only in long batches.
@@ -34,7 +36,7 @@ class Padding(enum.Enum):
 
 def padding_of(model: SentenceTransformer) -> Padding:
     try:
-        with torch.no_grad(), evaluating(model):
+        with torch.no_grad(), evaluating(model), unrounded():
             features = to_device(dict(model.preprocess(_PROBE)), model.device)
             if padded_rows(features) is None:
                 return Padding.ABSENT
@@ -45,7 +47,7 @@ def padding_of(model: SentenceTransformer) -> Padding:
 
 def _is_known(model: SentenceTransformer) -> bool:
     first, *rest = model
-    if type(first) is not modules.Transformer or first.module_output_name != "token_embeddings":
+    if not is_plain_transformer(first) or first.module_output_name != "token_embeddings":
         return False
     rope = str(getattr(first.config, "rope_parameters", ""))  # these two kinds depend on the batch's width
     return (

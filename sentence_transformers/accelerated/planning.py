@@ -15,6 +15,11 @@ def draw(weights: Sequence[float], seed: int, step: int) -> int:
     return random.Random(f"{seed} {step}").choices(range(len(weights)), weights)[0]
 
 
+def evenly_spaced(layers: int, among: int) -> list[int]:
+    """For each of `layers`, the depth among so many that it stands for. Both count from 1, and the last ones meet."""
+    return [math.ceil(layer * among / layers) for layer in range(1, layers + 1)]
+
+
 def even_shares(rows: int, ranks: int) -> list[list[int]]:
     """Consecutive shares whose sizes differ by one at most."""
     return [share.tolist() for share in np.array_split(np.arange(rows), ranks)]

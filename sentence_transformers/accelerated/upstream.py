@@ -101,6 +101,11 @@ def onednn_linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor |
     return torch.ops.mkldnn._linear_pointwise(rows, dense, bias, "none", [], "")
 
 
+def forget_model_card(model: SentenceTransformer) -> None:
+    """Otherwise saving would copy the card of the model that this one was made from."""
+    model._model_card_text = None
+
+
 def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 

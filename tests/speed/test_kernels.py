@@ -1,7 +1,7 @@
 import pytest
 import torch
 from sentence_transformers.accelerated.encoding import encoder
-from sentence_transformers.accelerated.speed import products
+from sentence_transformers.accelerated.speed import inference, products
 from sentence_transformers.accelerated.speed.dropout import attention, dropout
 from sentence_transformers.sentence_transformer import losses as L
 from torch.utils.data import DataLoader
@@ -50,7 +50,7 @@ def onednn(monkeypatch):
     calls, real = [], products.onednn_linear
     monkeypatch.setattr(products, "onednn_linear", lambda *operands: calls.append(1) or real(*operands))
     monkeypatch.setattr(products, "_FEWEST_MULTIPLICATIONS", 1)
-    for module in (products, encoder):
+    for module in (products, inference):
         monkeypatch.setattr(module, "prefers_onednn", lambda: True)
     yield
     assert calls

@@ -13,13 +13,9 @@ from sentence_transformers import SentenceTransformer
 from torch import Tensor
 
 from ..features import padded_rows, take, to_device
-from ..overrides import twin
 from ..padding import Padding, padding_of
-from ..speed.kernels import with_fast_kernels
-from ..speed.packing import Packer
-from ..speed.passes import PassCosts, without_padding
-from ..speed.products import prefers_onednn
-from ..upstream import is_compiled, stock_encode
+from ..speed.inference import Unpadded
+from ..upstream import stock_encode
 from .long_texts import shortened
 
 # A matrix of sentence embeddings; for other output values, a list with an item a text.
@@ -43,19 +39,8 @@ class Encoder:
         self._model = model.eval()
         self.padding = padding_of(model)
         if self.padding is Padding.INERT:
-            self._tune()
-
-    def _tune(self) -> None:
-        model = self._tuned = self._model
-        self._costs, self._packs = PassCosts.on(model.device, model, training=False), False
-        if is_compiled(model):
-            return
-        packer, forward = Packer.checked(model), model[0].forward
-        if model.device.type == "cpu" and prefers_onednn():
-            forward = with_fast_kernels(forward, model)
-        self._tuned, self._packs = twin(model), packer is not None
-        self._tuned[0] = twin(model[0])
-        self._tuned[0].forward = without_padding(forward, self._costs.in_one_pass(), packer)
+            unpadded = Unpadded(model, divide=False)
+            self._tuned, self._costs, self._packs = unpadded.model, unpadded.costs, unpadded.packs
 
     @torch.inference_mode()
     def encode(self, texts: list[Any], options: Options) -> Encoded:

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from sentence_transformers import SentenceTransformer
-from sentence_transformers.sentence_transformer.modules import Transformer
+
+from ..variants import is_plain_transformer
 
 _LONG = 8192  # characters
 _SPARE_TOKENS = 64
@@ -14,7 +15,7 @@ _SPARE_TOKENS = 64
 
 def shortened(model: SentenceTransformer, texts: list[Any], extra: Mapping[str, Any]) -> list[Any]:
     first = model[0]
-    if not any(isinstance(text, str) and len(text) > 2 * _LONG for text in texts) or type(first) is not Transformer:
+    if not any(isinstance(text, str) and len(text) > 2 * _LONG for text in texts) or not is_plain_transformer(first):
         return texts
     if first.tokenizer is None or first.processing_kwargs or extra.keys() - {"task"}:  # these can change truncation
         return texts

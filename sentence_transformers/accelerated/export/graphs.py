@@ -20,7 +20,8 @@ from ..features import padded_rows
 from ..identity import model_digest
 from ..log import logger
 from ..upstream import padded_inputs
-from .rounding import simulates_int8
+from .labels import is_int8_graph_of
+from .rounding import simulates_int8, unrounded
 from .session import SAMPLE, check
 from .tracing import traced
 
@@ -40,9 +41,8 @@ def graph_of(model: SentenceTransformer, int8: bool) -> bytes:
             with suppress(ValueError):  # as when a module's code has changed
                 check(graph, plain, int8)
                 return graph
-        with _exporting:
+        with _exporting, unrounded():
             graph = traced(plain, dict(plain.preprocess(SAMPLE)))
-        if not simulates_int8(model):
             check(graph, plain, int8=False)
         if int8:
             from .int8 import in_int8
@@ -56,7 +56,7 @@ def graph_in(path: Path, model: SentenceTransformer) -> bytes:
     """A file that `export_onnx` wrote for this model."""
     graph = path.read_bytes()
     with _exportable(model, f"{str(path)!r} cannot stand for this model") as plain:
-        check(graph, plain, int8=b"MatMulIntegerToFloat" in graph)
+        check(graph, plain, is_int8_graph_of(graph, model))
     return graph
 
 

@@ -6,12 +6,27 @@ for each output, and seven bits: without VNNI, x86 adds two products in 16 bits,
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 INPUT_STEPS, WEIGHT_STEPS = 127, 63
 TINY = 1e-20  # the least scale, for rows of zeros
+_unrounded = ContextVar("unrounded", default=False)
+
+
+@contextmanager
+def unrounded() -> Iterator[None]:
+    """For the exporter, which does its own rounding, and for probes that compare two ways through a model."""
+    token = _unrounded.set(True)
+    try:
+        yield
+    finally:
+        _unrounded.reset(token)
 
 
 def row_scales(values: Tensor, steps: int) -> Tensor:
@@ -35,7 +50,7 @@ class Int8Linear(nn.Linear):
     input_scale: nn.Parameter
 
     def forward(self, input: Tensor) -> Tensor:
-        if torch.jit.is_tracing():  # the exporter does the rounding
+        if _unrounded.get():
             return super().forward(input)
         weight_scales, factor = scales_of(self)
         input = rounded(input, row_scales(input, INPUT_STEPS) * factor, -INPUT_STEPS - 1, INPUT_STEPS)
@@ -45,7 +60,7 @@ class Int8Linear(nn.Linear):
 class Int8Embedding(nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
         rows = super().forward(input)
-        if torch.jit.is_tracing():
+        if _unrounded.get():
             return rows
         return rounded(rows, row_scales(rows, INPUT_STEPS), -INPUT_STEPS, INPUT_STEPS)
 

@@ -33,7 +33,7 @@ def with_fast_kernels(forward: Callable[..., Any], model: nn.Module, sparse: Any
 
 def large_tables(model: nn.Module) -> list[Tensor]:
     """Each pass would fill a gradient of the table's size with zeros, and add it to the last."""
-    plain = (module for module in model.modules() if type(module) is nn.Embedding and not module.sparse)
+    plain = (module for module in model.modules() if isinstance(module, nn.Embedding) and not module.sparse)
     return [table.weight for table in plain if table.num_embeddings > 4096 and not table.scale_grad_by_freq]
 
 

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from sentence_transformers import SentenceTransformer
 from torch import Tensor
 
+from ..export.rounding import unrounded
 from ..features import Features, padded_rows, to_device
 from ..overrides import evaluating
 from ..padding import is_close
@@ -99,7 +100,7 @@ class Packer:
         causal = any(getattr(module, "is_causal", False) is True for module in model.modules())
         packer = cls(model, causal)
         try:
-            with torch.no_grad(), evaluating(model):
+            with torch.no_grad(), evaluating(model), unrounded():
                 features = to_device(dict(model.preprocess(_PROBE)), model.device)
                 real = features["attention_mask"].bool()
                 plain = model[0].forward(dict(features))["token_embeddings"][real]

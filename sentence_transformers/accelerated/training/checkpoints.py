@@ -18,6 +18,7 @@ from .arguments import Settings
 from .backends.base import Backend
 from .course import Course
 from .objectives import Objective
+from .scope import teachers_in
 from .weights import Weights
 
 _ARCHITECTURE = ("model_type", "num_attention_heads", "hidden_act")  # what the parameters' shapes do not show
@@ -53,6 +54,7 @@ class Checkpoints:
                 "data length": [feed.identity for feed in course.feeds],
                 "order or names of objectives": [each.name for each in objectives if each.is_named],
                 "prompts": [[each.name, each.prompt] for each in objectives if each.prompt],
+                "teacher": [teacher.digest for teacher in teachers_in(weights.losses)],
                 "mining corpus": [
                     part.data_digest for part in weights.root.modules() if isinstance(part, MinedTripletLoss)
                 ],

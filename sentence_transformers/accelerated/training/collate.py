@@ -43,6 +43,7 @@ def columns_of(model: SentenceTransformer, rows: Sequence[Row], prompt: str | No
         texts = [rows[index].texts[position] for index in owners]
         column = Column(model.preprocess(texts, prompt=prompt) if prompt and position == 0 else model.preprocess(texts))
         column.text_ids = torch.tensor([item_id(text) for text in texts])
+        column.texts, column.prompt = texts, prompt if position == 0 else None
         column.rows = torch.tensor(owners) if len(owners) < len(rows) else None
         columns.append(column)
     return columns

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import losses
 from torch import nn
 
+from ..losses.distillation import LayerwiseDistillationLoss
 from ..losses.global_mean import GlobalMeanLoss
 from ..losses.mined_triplet import MinedTripletLoss
+from ..losses.teacher import Teacher
 
 
 class Scope(enum.Enum):
@@ -23,6 +25,7 @@ class Scope(enum.Enum):
 
 
 _WRAPPERS = (losses.MatryoshkaLoss, losses.AdaptiveLayerLoss)
+_WITH_OWN_PASSES = (MinedTripletLoss, LayerwiseDistillationLoss)
 _ROW_MEANS = (
     *(losses.CosineSimilarityLoss, losses.SoftmaxLoss, losses.ContrastiveLoss, losses.TripletLoss),
     *(losses.MarginMSELoss, losses.DistillKLDivLoss, losses.EmbedDistillLoss, losses.MSELoss),
@@ -43,6 +46,12 @@ def models_in(loss: nn.Module) -> list[SentenceTransformer]:
     return list(dict.fromkeys(module for module in own_modules(loss) if isinstance(module, SentenceTransformer)))
 
 
+def teachers_in(losses: Iterable[nn.Module]) -> list[Teacher]:
+    return [
+        part.teacher for loss in losses for part in own_modules(loss) if isinstance(part, LayerwiseDistillationLoss)
+    ]
+
+
 def fewest_texts(loss: nn.Module) -> int | None:
     """In a row, for a loss that takes rows of different lengths; None for any other."""
     return max((part.fewest_texts for part in own_modules(loss) if isinstance(part, GlobalMeanLoss)), default=None)
@@ -61,10 +70,12 @@ def scope_of(loss: nn.Module) -> Scope:
         inner = scope_of(loss.loss)
         # AdaptiveLayerLoss adds a mean over rows, which needs other weights than these inner losses.
         if isinstance(loss, losses.AdaptiveLayerLoss):
-            if embeds_in_pieces(loss) or any(isinstance(part, MinedTripletLoss) for part in own_modules(loss)):
-                raise ValueError("AdaptiveLayerLoss cannot wrap MinedTripletLoss, or a loss with mini_batch_size.")
+            if embeds_in_pieces(loss) or any(isinstance(part, _WITH_OWN_PASSES) for part in own_modules(loss)):
+                raise ValueError("AdaptiveLayerLoss cannot wrap mining, distillation, or a loss with mini_batch_size.")
             return {Scope.SELF: Scope.EVEN, Scope.TOKENS: Scope.WHOLE}.get(inner, inner)
         return inner
+    if isinstance(loss, LayerwiseDistillationLoss) and loss.task_loss and scope_of(loss.task_loss) is not Scope.SELF:
+        return Scope.WHOLE
     if isinstance(loss, GlobalMeanLoss):
         return Scope.SELF if loss.gather_across_devices else Scope.WHOLE
     if isinstance(loss, (*_ROW_MEANS, losses.DenoisingAutoEncoderLoss)) and _is_rewritten(loss):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import chain
+from typing import Any
 
 import torch
 from sentence_transformers import SentenceTransformer
@@ -50,6 +51,8 @@ class Task:
         self._scope = scope_of(self.loss)
         self._fewest_texts, self._in_pieces = fewest_texts(self.loss), embeds_in_pieces(self.loss)
         self._tunings = {backend.working(each): tunings[each] for each in (model, *models_in(objective.loss))}
+        modules = dict.fromkeys((*self._model.modules(), *self.loss.modules()))
+        self._follow_steps: list[Any] = [module for module in modules if hasattr(type(module), "begin_step")]
         # Contrastive tension trains a second copy. Any other model in a loss is a teacher, and keeps its mode.
         tension = (losses.ContrastiveTensionLoss, losses.ContrastiveTensionLossInBatchNegatives)
         self._students = [self._model, *(part.model1 for part in own_modules(self.loss) if isinstance(part, tension))]
@@ -58,6 +61,10 @@ class Task:
                 f"{type(self.loss).__name__} is taken to be a mean over independent rows, and sees one rank's rows. "
                 "Set its `batch_scope` to 'global' if rows interact or are summed, or to 'process' to confirm."
             )
+
+    def begin_step(self, steps_done: int) -> None:
+        for module in self._follow_steps:
+            module.begin_step(steps_done)
 
     def backward(self, batch: Batch, weight: float, last: bool) -> dict[str, Tensor]:
         """Returns this rank's part of the weighted loss and its terms. The `last` batch is followed by an update."""
@@ -167,7 +174,7 @@ class Task:
 
 def _part_of(column: Column, mine: list[int]) -> Column | None:
     """The column of the rows `mine` alone, or None if none of them reaches it."""
-    assert column.text_ids is not None
+    assert column.text_ids is not None and column.texts is not None
     owners = range(len(column.text_ids)) if column.rows is None else column.rows.tolist()
     place = {row: index for index, row in enumerate(owners)}
     kept = [place[row] for row in mine if row in place]
@@ -175,6 +182,7 @@ def _part_of(column: Column, mine: list[int]) -> Column | None:
         return None
     part = Column(take(column, kept))
     part.text_ids = column.text_ids[kept]
+    part.texts, part.prompt = [column.texts[index] for index in kept], column.prompt
     if len(kept) < len(mine):
         part.rows = torch.tensor([index for index, row in enumerate(mine) if row in place])
     return part

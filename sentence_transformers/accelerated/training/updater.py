@@ -44,6 +44,7 @@ class Updater:
         backend, task = self._backend, self._tasks[objective]
         batches = with_drawn_negatives(batches, task.objective.negatives, item_id(f"negatives {self._seed} {step}"))
         loss_scale = backend.loss_scale_state()
+        task.begin_step(step - 1)
         for _ in range(_MAX_ATTEMPTS):
             losses, tokens, used = self._gradients(task, batches, step)
             outcome = backend.step(objective, used, math.isfinite(losses["loss"]))

@@ -14,7 +14,7 @@ from torch import nn
 from ...launcher import is_set
 from ...log import logger
 from ..arguments import Settings
-from ..scope import own_modules
+from ..scope import own_modules, teachers_in
 from .replicated import Replicated
 
 # These treat each value on its own, and so give the same result on flat or partial tensors.
@@ -41,7 +41,7 @@ def backend_for(
     if kind == "DEEPSPEED":
         from .zero import Zero, undo_partitioned_loading
 
-        undo_partitioned_loading([model, *losses])
+        undo_partitioned_loading([model, *losses, *(teacher.model for teacher in teachers_in(losses))])
         _check_sharded("DeepSpeed", losses, settings, accelerator.state.deepspeed_plugin.zero_stage == 3)
         return Zero
     if kind == "FSDP":

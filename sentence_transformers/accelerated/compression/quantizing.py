@@ -1,0 +1,47 @@
+"""`fake_quantize`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer.modules import Transformer
+from torch import nn
+
+from ..export.rounding import Int8Embedding, Int8Linear
+
+
+def fake_quantize(model: SentenceTransformer) -> SentenceTransformer:
+    """Make the model, in place, round as its int8 export will, so that `fit` trains it for that. Returns the model.
+
+    The new parameters end in `_scale`. A model that was saved in this state and loaded again gets its scales back.
+    """
+    if not isinstance(model[0], Transformer):
+        raise ValueError(f"fake_quantize needs a model that begins with a Transformer, not {type(model[0]).__name__}.")
+    network = model[0].model
+    layers = {name: m for name, m in network.named_modules() if isinstance(m, nn.Linear) and "pooler" not in name}
+    if not layers or any(type(layer) not in (nn.Linear, Int8Linear) for layer in layers.values()):
+        raise ValueError("fake_quantize needs a model whose layers are plain torch.nn.Linear.")
+    new = {name: layer for name, layer in layers.items() if type(layer) is nn.Linear}
+    for layer in new.values():
+        layer.__class__ = Int8Linear
+        layer.weight_scale = nn.Parameter(layer.weight.new_zeros(layer.out_features))
+        layer.input_scale = nn.Parameter(layer.weight.new_zeros(1))
+    if type(table := network.get_input_embeddings()) is nn.Embedding:
+        table.__class__ = Int8Embedding
+    for path in Path(network.name_or_path).glob("model*.safetensors") if network.name_or_path else ():
+        _restore_scales(new, path)
+    return model
+
+
+@torch.no_grad()
+def _restore_scales(layers: dict[str, nn.Linear], path: Path) -> None:
+    with safe_open(path, "pt") as file:
+        stored = set(file.keys())
+        for name, layer in layers.items():
+            keys = [f"{name}.{part}" for part in ("weight", "weight_scale", "input_scale")]
+            if stored.issuperset(keys) and torch.equal(file.get_tensor(keys[0]).to(layer.weight), layer.weight):
+                for part in ("weight_scale", "input_scale"):
+                    layer.get_parameter(part).copy_(file.get_tensor(f"{name}.{part}"))

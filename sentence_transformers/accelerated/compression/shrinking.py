@@ -1,0 +1,157 @@
+"""`shrink`."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer.modules import Dense, Pooling, Transformer
+from torch import nn
+
+from .. import launcher
+from ..collectives import Team, world
+from ..features import Features
+from ..identity import lasting_digest
+from ..losses.global_mean import checked_count
+from ..overrides import evaluating
+from ..planning import evenly_spaced
+from ..upstream import forget_model_card
+from . import cutting
+from .importance import measure, own_batches, summed_over_ranks
+from .pruned import PrunedTransformer
+
+_FAMILY = ("bert", "roberta", "xlm-roberta", "camembert")
+_RIDGE = 1e-3  # of the pooled values' mean variance
+
+
+def shrink(
+    model: SentenceTransformer,
+    texts: Iterable[str],
+    layers: int | Sequence[int] | None = None,
+    intermediate_size: int | None = None,
+    heads: int | None = None,
+    hidden_size: int | None = None,
+    *,
+    accelerator: Accelerator | None = None,
+) -> SentenceTransformer:
+    """A smaller copy of a BERT- or RoBERTa-family model, to be distilled. Under a launcher all ranks must call this.
+
+    Args:
+        model: It is left as it is.
+        texts: Typical texts, on which importance is measured; a few hundred will do. The main process's count.
+        layers: How many to keep, evenly spaced, or a list of their indexes.
+        intermediate_size: How many feed-forward units each layer keeps.
+        heads: How many attention heads each layer keeps. By default all, or as many as fit in `hidden_size`.
+        hidden_size: How many hidden dimensions to keep. A linear layer after the pooling restores the vectors' size.
+        accelerator: Its ranks share the texts. By default it is made from the launcher's environment.
+    """
+    with launcher.accelerator_or_default(accelerator) as accelerator, (team := world()).guard():
+        network = _checked_network(model)
+        attention, config = network.encoder.layer[0].attention.self, network.config
+        kept_layers = _checked_layers(layers, config.num_hidden_layers)
+        units = _checked_size("intermediate_size", intermediate_size, config.intermediate_size)
+        width = _checked_size("hidden_size", hidden_size, config.hidden_size)
+        all_heads, head_size = attention.num_attention_heads, attention.attention_head_size
+        heads = _checked_size(
+            "heads", min(all_heads, max(1, width // head_size)) if heads is None else heads, all_heads
+        )
+        if width < config.hidden_size and not (len(model) > 1 and type(model[1]) is Pooling):
+            raise ValueError("hidden_size needs a model whose Transformer is followed by a Pooling module.")
+        sample = team.from_main(lambda: _checked_texts(texts))
+        told = (lasting_digest(model), kept_layers, units, heads, width)
+        if any(theirs != told for theirs in team.all_gather(told)):
+            raise ValueError("The ranks passed different models or sizes to shrink.")
+
+        student = copy.deepcopy(model).eval()
+        forget_model_card(student)
+        student.to(launcher.device_of(accelerator) if team.size > 1 else model.device)
+        small = student.transformers_model
+        if (units, heads, width) != (config.intermediate_size, all_heads, config.hidden_size):
+            importance = measure(student, sample, team)
+            cutting.keep_units(small, units, importance)
+            cutting.keep_heads(small, heads, importance)
+            cutting.keep_dimensions(small, width, importance)
+            _describe_heads(student[0], heads, head_size)
+        cutting.keep_layers(small, kept_layers)
+        student.to(model.device)
+        if width < config.hidden_size:
+            student[1] = Pooling(**{**student[1].get_config_dict(), "embedding_dimension": width})
+            student.insert(2, _projection(student, model, sample, team))
+            student.module_kwargs = _shifted(student.module_kwargs)
+        return student.eval()
+
+
+def _checked_network(model: SentenceTransformer) -> Any:
+    first = model[0]
+    kind = first.config.model_type if type(first) in (Transformer, PrunedTransformer) else type(first).__name__
+    if kind not in _FAMILY or not hasattr(first.model, "encoder") or first.config.is_decoder:
+        raise ValueError(f"shrink takes encoders of the kinds {', '.join(_FAMILY)}; this model is {kind}.")
+    for name, module in first.model.named_modules():
+        if name.endswith(("query", "key", "value", "dense")) and type(module) is not nn.Linear:
+            raise ValueError(f"{name} is a {type(module).__name__}. Shrink before you add adapters or quantize.")
+    if any(parameter.numel() == 0 for parameter in model.parameters()):
+        raise ValueError("The model's weights are sharded. Under ZeRO-3, load it before you create the Accelerator.")
+    return first.model
+
+
+def _checked_size(name: str, wanted: Any, present: int) -> int:
+    if wanted is not None and checked_count(name, wanted) > present:
+        raise ValueError(f"{name}={wanted} is more than the model's {present}.")
+    return present if wanted is None else int(wanted)
+
+
+def _checked_layers(layers: Any, present: int) -> list[int]:
+    if not isinstance(layers, Iterable):
+        return [depth - 1 for depth in evenly_spaced(_checked_size("layers", layers, present), present)]
+    kept = [checked_count("An index in layers", index, least=0) for index in layers]
+    if not kept or kept != sorted(set(kept)) or kept[-1] >= present:
+        raise ValueError(f"layers must be a number, or rising indexes from 0 to {present - 1}; got {kept}.")
+    return kept
+
+
+def _checked_texts(texts: Iterable[Any]) -> list[str]:
+    if isinstance(texts, str) or not isinstance(texts, Iterable) or not (sample := list(texts)):
+        raise ValueError("texts must be a list of one or more texts, on which to measure importance.")
+    for row, text in enumerate(sample):
+        if not isinstance(text, str):
+            raise ValueError(f"The texts have {text!r:.60} in row {row}, in place of a text.")
+    return sample
+
+
+def _describe_heads(module: Transformer, heads: int, head_size: int) -> None:
+    config = module.model.config
+    if heads * head_size == config.hidden_size:
+        module.__class__, config.num_attention_heads = Transformer, heads
+        vars(config).pop(PrunedTransformer.key, None)
+    else:
+        config.num_attention_heads = 1  # any other number might not divide the hidden size
+        PrunedTransformer.adopt(module, heads=heads, head_size=head_size)
+
+
+def _shifted(by_module: dict[str, Any] | None) -> dict[str, Any] | None:
+    """After a module was put in at index 2."""
+    return by_module and {str(int(key) + (int(key) >= 2)) if key.isdigit() else key: v for key, v in by_module.items()}
+
+
+@torch.no_grad()
+def _projection(student: SentenceTransformer, teacher: SentenceTransformer, texts: list[str], team: Team) -> Dense:
+    """The least-squares map from the student's pooled vectors to the teacher's."""
+
+    def pooled(model: SentenceTransformer, features: Features) -> torch.Tensor:
+        return model[1](model[0](dict(features)))["sentence_embedding"].cpu().double()
+
+    narrow, wide = (model[1].get_embedding_dimension() for model in (student, teacher))
+    products = torch.zeros(narrow + 1, narrow + 1 + wide, dtype=torch.float64)
+    with evaluating(teacher):
+        for batch, features in own_batches(student, texts, team):
+            inputs = torch.cat([pooled(student, features), torch.ones(len(batch), 1)], dim=1)
+            products += inputs.T @ torch.cat([inputs, pooled(teacher, features)], dim=1)
+    squares, targets = summed_over_ranks([products], team)[0].split([narrow + 1, wide], dim=1)
+    solved = torch.linalg.solve(squares + _RIDGE * squares.diag()[:-1].mean() * torch.eye(narrow + 1), targets)
+    weight, bias = team.from_main(lambda: (solved[:-1].T.float().contiguous(), solved[-1].float()))
+    dense = Dense(narrow, wide, activation_function=nn.Identity(), init_weight=weight, init_bias=bias)
+    return dense.to(teacher.device, teacher.dtype)

@@ -1,0 +1,68 @@
+"""A model that is only asked, never trained."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from accelerate.utils import extract_model_from_parallel
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer.modules import Transformer
+from torch import Tensor
+
+from ..features import Features, to_device
+from ..identity import lasting_digest, vocabulary_digest
+from ..overrides import override
+from ..padding import Padding, padding_of
+from ..speed.inference import Unpadded
+
+_PROBE = ["Ünïcode, CamelCase and 1,024 spaces  tell tokenizers apart.", "Short."]
+
+
+class Teacher:
+    """Not a torch module, so that nothing optimises, synchronises, shards or saves it."""
+
+    def __init__(self, model: SentenceTransformer, student: SentenceTransformer) -> None:
+        if not isinstance(model, SentenceTransformer) or not isinstance(student, SentenceTransformer):
+            raise TypeError("The student and the teacher must be SentenceTransformer models.")
+        if set(map(id, model.parameters())) & set(map(id, student.parameters())):
+            raise ValueError("The student shares weights with the teacher. Make it with shrink or copy.deepcopy.")
+        self.model = model.eval()
+        self.shares_tokens = vocabulary_digest(model) == vocabulary_digest(student) is not None and all(
+            torch.equal(*(each.preprocess([text])["input_ids"] for each in (model, student))) for text in _PROBE
+        )
+        self._runner: tuple[torch.device, SentenceTransformer] | None = None
+
+    def __deepcopy__(self, memo: Any) -> Teacher:
+        return self
+
+    @cached_property
+    def digest(self) -> str:
+        return lasting_digest(self.model)
+
+    @torch.no_grad()
+    def outputs(self, column: Features, hidden_states: bool) -> Features:
+        device = next(value.device for value in column.values() if isinstance(value, Tensor))
+        self.model.eval()
+        if self._runner is None or self._runner[0] != device:
+            inert = padding_of(self.model.to(device)) is Padding.INERT
+            self._runner = device, Unpadded(self.model, divide=True).model if inert else self.model
+        if not self.shares_tokens:
+            if getattr(column, "texts", None) is None:
+                raise ValueError("A teacher with another tokenizer needs batches from fit() or smart_batching_collate.")
+            column = to_device(dict(self.model.preprocess(column.texts, prompt=column.prompt)), device)  # type: ignore[attr-defined]
+        return outputs_of(self._runner[1], dict(column), hidden_states)
+
+
+def outputs_of(model: SentenceTransformer, features: Features, hidden_states: bool) -> Features:
+    if not hidden_states:
+        return model(features)
+    with override(extract_model_from_parallel(model)[0].model.config, "output_hidden_states", True):
+        return model(features)
+
+
+def depth_and_width(model: SentenceTransformer) -> tuple[int, int]:
+    if not isinstance(model[0], Transformer):
+        raise ValueError(f"A {type(model[0]).__name__} has no hidden states to match. Set hidden_weight=0.")
+    return model[0].config.num_hidden_layers, model[0].config.hidden_size

@@ -1,0 +1,108 @@
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.accelerated.compression import cutting, fake_quantize, shrink
+from sentence_transformers.sentence_transformer import modules
+
+from ..encoding.test_runtimes import cosines, encode
+from ..support import models
+from ..support.models import WIDTH
+from ..support.reference import weights
+
+TEXTS, HELD_OUT = models.texts(100), models.texts(50, seed=1)
+IN_STOCK = [{"layers": 1}, {"intermediate_size": 20}, {"hidden_size": 16, "layers": [0]}]
+IN_THIS_PACKAGE = [{"heads": 1}, {"hidden_size": 20, "heads": 2, "intermediate_size": 7}]
+
+
+def teacher(zoo, kind="bert"):
+    return models.load(zoo, kind).append(modules.Normalize())
+
+
+@pytest.mark.parametrize("kind", ["bert", "roberta"])
+@pytest.mark.parametrize("sizes", IN_STOCK + IN_THIS_PACKAGE, ids=str)
+def test_a_smaller_copy_saves_loads_and_runs_in_the_pool(zoo, tmp_path, kind, sizes):
+    model = teacher(zoo, kind)
+    before = model.encode(HELD_OUT)
+    student = shrink(model, TEXTS, **sizes)
+    assert np.array_equal(model.encode(HELD_OUT), before)
+    assert len(weights(student)) < len(weights(model))
+    vectors = student.encode(HELD_OUT)
+    assert vectors.shape == (50, WIDTH) and np.linalg.norm(vectors, axis=1) == pytest.approx(1)
+    student.save(str(tmp_path), create_model_card=False)
+    loaded = SentenceTransformer(str(tmp_path))
+    assert ("accelerated" in (tmp_path / "modules.json").read_text()) == (sizes in IN_THIS_PACKAGE)
+    assert np.array_equal(loaded.encode(HELD_OUT), vectors)
+    np.testing.assert_allclose(encode(loaded, "torch" if kind == "bert" else "onnx", HELD_OUT), vectors, atol=1e-5)
+
+
+def test_stock_loads_what_transformers_can_express(zoo, tmp_path):
+    student = shrink(shrink(teacher(zoo), TEXTS, heads=1), TEXTS, layers=1, intermediate_size=9, hidden_size=16)
+    student.save(str(tmp_path))
+    script = f"""
+import numpy, sys, sentence_transformers as s
+numpy.save("found.npy", s.SentenceTransformer(".").encode({HELD_OUT}))
+assert "sentence_transformers.accelerated" not in sys.modules"""
+    stock = {**os.environ, "SENTENCE_TRANSFORMERS_ACCELERATED": "0"}
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=stock, check=True)
+    np.testing.assert_allclose(np.load(tmp_path / "found.npy"), student.encode(HELD_OUT), atol=1e-5)
+
+
+def test_what_has_no_effect_is_dropped_without_any(model):
+    with torch.no_grad():
+        for head, layer in enumerate(model.transformers_model.encoder.layer):
+            layer.attention.self.value.weight[16 * head : 16 * head + 16] = 0  # constant, which a bias can replace
+            layer.attention.self.value.bias += 1
+            layer.output.dense.weight[:, head::2] = 0
+    student = shrink(model, TEXTS, heads=1, intermediate_size=24)
+    np.testing.assert_allclose(student.encode(HELD_OUT), model.encode(HELD_OUT), atol=1e-4)
+
+
+def test_importance_beats_a_random_choice(model, monkeypatch):
+    def likeness():
+        return cosines(shrink(model, TEXTS, intermediate_size=16).encode(HELD_OUT), model.encode(HELD_OUT)).mean()
+
+    measured = likeness()
+    torch.manual_seed(0)
+    monkeypatch.setattr(cutting, "best", lambda scores, count: torch.randperm(len(scores))[:count].sort().values)
+    assert measured > max(likeness() for _ in range(5))
+
+
+def test_the_ranks_share_the_texts_and_get_one_processs_student(three, zoo):
+    def on_rank():
+        model, rows = teacher(zoo), []
+        model.register_forward_pre_hook(lambda _, call: rows.append(len(call[0]["input_ids"])))
+        return weights(shrink(model, TEXTS, hidden_size=16, intermediate_size=20)), sum(rows)
+
+    results, rows = zip(*three.run(on_rank))
+    expected, all_rows = on_rank()
+    assert sum(rows) == all_rows and max(rows) < all_rows / 2
+    assert all(torch.equal(result, results[0]) for result in results)
+    torch.testing.assert_close(results[0], expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"layers": 3}, "more than the model's 2"),
+        ({"layers": [1, 0]}, "rising"),
+        ({"heads": 0}, "heads"),
+        ({"hidden_size": 64}, "hidden_size"),
+        ({"intermediate_size": 2.5}, "intermediate_size"),
+        ({"texts": []}, "texts"),
+        ({"texts": ["bap", None]}, "row 1"),
+    ],
+)
+def test_impossible_requests_are_refused_on_every_rank(two, zoo, options, message):
+    errors = two.errors(lambda: shrink(models.load(zoo), **{"texts": TEXTS, **options}))
+    assert all(isinstance(error, ValueError) and message in str(error) for error in errors)
+
+
+def test_other_models_are_refused(zoo):
+    for model, message in ((models.load(zoo, "llama"), "is llama"), (fake_quantize(models.load(zoo)), "quantize")):
+        with pytest.raises(ValueError, match=message):
+            shrink(model, TEXTS, layers=1)
