@@ -22,6 +22,7 @@ from sentence_transformers.sentence_transformer import losses
 from torch.utils.data import DataLoader
 
 BATCH, LR, WARMUP_STEPS, MAX_TOKENS = 16, 5e-5, 5, 128
+WAYS = {"recipe": ["stock", "ours", "ours-alike"], "negatives": ["random", "bm25", "mined"]}
 Sets = dict[str, list[list[str]]]
 
 
@@ -106,19 +107,24 @@ def train_and_score(way: str, model_name: str, data: Path, sets: Sets, seed: int
     elif way == "ours":
         both = losses.InBatchPlusHardNegativesLoss(model)
         with_fit(model, sets, {"retrieval": both, "nli": both, "banking": losses.HardNegativesLoss(model)})
+    elif way == "ours-alike":  # the loss that stock is given
+        with_fit(
+            model, sets, dict.fromkeys(sets, losses.GatheredInBatchNegativesLoss(model, include_hard_negatives=True))
+        )
     elif way != "before":
         with_negatives(model, sets["retrieval"], way, data)
     model.max_seq_length = min(full_length, 256)
-    encode = partial(model.encode, batch_size=8)
+    encode = partial(model.encode, batch_size=8) if way == "stock" else model.encode_multi_process
     found = {"nDCG@10": scores.ndcg_at_10(encode, data)}
-    if way in ("before", "stock", "ours"):
+    if way not in WAYS["negatives"]:
         found |= {"STS": scores.sts_spearman(encode, data), "Banking77": scores.banking_accuracy(encode, data)}
     report(**found)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("comparison", choices=["recipe", "negatives"])
+    parser.add_argument("comparison", choices=WAYS)
+    parser.add_argument("--only", nargs="+", choices=[way for ways in WAYS.values() for way in ways])
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--steps", type=int, default=20, help="for each data set")
@@ -132,9 +138,9 @@ def main() -> None:
             seeds = itertools.count()
             return lambda: measure(__file__, [way, args.model, args.data, file.name, next(seeds)], way == "stock")
 
-        in_turns({"before": contender("before")}, 1)
-        ways = ["stock", "ours"] if args.comparison == "recipe" else ["random", "bm25", "mined"]
-        in_turns({way: contender(way) for way in ways}, args.rounds)
+        if not args.only:
+            in_turns({"before": contender("before")}, 1)
+        in_turns({way: contender(way) for way in args.only or WAYS[args.comparison]}, args.rounds)
 
 
 if __name__ == "__main__":

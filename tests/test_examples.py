@@ -1,4 +1,7 @@
+import contextlib
+import io
 import json
+import re
 import runpy
 import sys
 from unittest import mock
@@ -25,7 +28,9 @@ def example(name, *arguments):
     def run():
         folder = ROOT / "examples"
         with mock.patch.multiple(sys, argv=[name, *map(str, arguments)], path=[str(folder), *sys.path]):
-            runpy.run_path(str(folder / f"{name}.py"), run_name="__main__")
+            with contextlib.redirect_stdout(io.StringIO()) as printed:
+                runpy.run_path(str(folder / f"{name}.py"), run_name="__main__")
+            return printed.getvalue()
 
     return run
 
@@ -49,6 +54,27 @@ def test_the_recipe_example_with_its_own_config(two, zoo, tmp_path, kind):
     two.run(example("train_recipe", tmp_path / "recipe.json", tmp_path, tmp_path / "model", "--model", zoo / kind))
     assert (weights(models.load(tmp_path, "model")) != weights(models.load(zoo, kind))).any()
     assert {f"train/{name}/loss" for name in config["objectives"]} <= read_curves(tmp_path / "model").keys()
+
+
+@pytest.mark.parametrize("options", [["--layers", 1], ["--pairs", "--hidden-size", 16, "--swapped", 0.2]], ids=str)
+def test_the_compression_example_exports_a_model(two, zoo, tmp_path, options):
+    records = [{"_id": number, "text": a, "query": a, "positive": b} for number, (a, b, _) in enumerate(ROWS)]
+    for name in ("corpus", "queries"):
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, records)))
+    (tmp_path / "qrels.tsv").write_text("query-id\tcorpus-id\tscore\n0\t0\t1\n1\t1\t1\n")
+    paths = [tmp_path / "corpus.jsonl", tmp_path, tmp_path / "out"]
+    printed, _ = two.run(example("compress", *paths, "--model", zoo / "bert", "--int8-steps", 3, *options))
+    assert printed.count("nDCG@10 1.0000") == 5  # each query is its own passage
+    assert (tmp_path / "out" / "onnx" / "model.onnx").exists()
+
+
+def test_the_dual_encoder_example_learns_to_translate(two, tmp_path):
+    (tmp_path / "pairs.tsv").write_text("\n".join(f"{text}\t{text[::-1]}" for text in models.texts(64, longest=4)))
+    paths = [tmp_path / "pairs.tsv"] * 2 + [tmp_path / "out"]
+    printed, _ = two.run(example("train_dual_encoder", *paths, "--width", 32, "--batch-size", 8, "--lr", 1e-2))
+    before, after = (float(re.search(rf"{when}: +([\d.]+)%", printed)[1]) for when in ("before", "after"))
+    assert before < 20 and after > 60
+    assert float(re.search(r"differ by (\S+)", printed)[1]) < 1e-5
 
 
 @pytest.mark.parametrize("group", ["one", "two"])

@@ -18,7 +18,6 @@ from ..features import Features
 from ..identity import lasting_digest
 from ..losses.global_mean import checked_count
 from ..overrides import evaluating
-from ..planning import evenly_spaced
 from ..upstream import forget_model_card
 from . import cutting
 from .importance import measure, own_batches, summed_over_ranks
@@ -43,7 +42,7 @@ def shrink(
     Args:
         model: It is left as it is.
         texts: Typical texts, on which importance is measured; a few hundred will do. The main process's count.
-        layers: How many to keep, evenly spaced, or a list of their indexes.
+        layers: How many to keep, evenly spaced from the first to the last, or a list of their indexes.
         intermediate_size: How many feed-forward units each layer keeps.
         heads: How many attention heads each layer keeps. By default all, or as many as fit in `hidden_size`.
         hidden_size: How many hidden dimensions to keep. A linear layer after the pooling restores the vectors' size.
@@ -106,7 +105,8 @@ def _checked_size(name: str, wanted: Any, present: int) -> int:
 
 def _checked_layers(layers: Any, present: int) -> list[int]:
     if not isinstance(layers, Iterable):
-        return [depth - 1 for depth in evenly_spaced(_checked_size("layers", layers, present), present)]
+        count = _checked_size("layers", layers, present)
+        return [round(place * (present - 1) / max(1, count - 1)) for place in range(count)]
     kept = [checked_count("An index in layers", index, least=0) for index in layers]
     if not kept or kept != sorted(set(kept)) or kept[-1] >= present:
         raise ValueError(f"layers must be a number, or rising indexes from 0 to {present - 1}; got {kept}.")
