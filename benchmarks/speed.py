@@ -145,7 +145,7 @@ def parts_of(data: Path, rounds: int) -> dict[str, list[Callable[[], Ratios]]]:
     squad = draw.sample(scores.table(data / "retrieval/train-hard-negatives.jsonl.gz"), 4 * BATCH)
     triples = [[row["query"], row["positive"], row["negatives"][0]] for row in squad]
     sts = draw.sample(
-        [row for row in scores.table(data / "stsbenchmark.tsv.gz") if row["split"] == "train"], 24 * BATCH
+        [row for row in scores.table(data / "stsbenchmark.tsv.gz") if row["split"] == "train"], 32 * BATCH
     )
     pairs = [[row["sentence1"], row["sentence2"], float(row["score"]) / 5] for row in sts]
     texts = list(read_texts(data / "corpus.txt.gz"))[:4000]

@@ -60,8 +60,9 @@ def test_a_repeated_text_is_encoded_once(model):
 def test_training_skips_the_padding_and_keeps_the_gradient(zoo, monkeypatch, kind, way):
     # For a model as tiny as this one, more passes would not pay.
     monkeypatch.setattr(PassCosts, "on_cpu", lambda *_, **__: PassCosts(overhead=8, max_tokens=300))
+    monkeypatch.setattr(packing, "_SHORT", 12)
     if way == "attention as on a GPU":
-        monkeypatch.setattr(packing, "_text_by_text", packing._padded_again)
+        monkeypatch.setattr(packing, "_on_cpu", packing._padded_again)
     rows = models.examples(32, 3)
 
     def build():

@@ -23,6 +23,7 @@ _PACKABLE = {
     *("gemma", "gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3"),
 }
 _PROBE = ["This longer text makes the tokenizer pad the others by a good many positions.", "A text.", "One more text."]
+_SHORT = 40  # tokens
 _UNCHANGING = ("__getitem__", "to", "detach", "view_as", "contiguous")
 _QUESTIONS = ("__get__", "size", "dim", "is_floating_point", "is_complex", "__len__", "__hash__")
 
@@ -49,13 +50,26 @@ class PackedMask(Tensor):
         options, name = dict(kwargs or {}), getattr(func, "__name__", "")
         if func is F.scaled_dot_product_attention and len(args) == 3:
             mask = options.pop("attn_mask")
-            attend = _text_by_text if args[0].is_cpu else _padded_again
+            attend = _on_cpu if args[0].is_cpu else _padded_again
             return attend(args, mask.lengths, **{**options, "is_causal": mask.causal})
         if name in _QUESTIONS:
             return Tensor.__torch_function__(func, (), args, kwargs)
         if name in _UNCHANGING:
             return args[0]
         raise TypeError(f"The model passes the attention mask of a packed batch to {name}.")
+
+
+def _on_cpu(inputs: tuple[Tensor, ...], lengths: list[int], **options: Any) -> Tensor:
+    """In training, a call for each short text would cost more than their padding. The short ones come last."""
+    count = next((index for index in range(len(lengths), 0, -1) if lengths[index - 1] > _SHORT), 0)
+    long, short = lengths[:count], lengths[count:]
+    if len(set(short)) < 3 or not (options.get("dropout_p") or inputs[0].requires_grad):
+        return _text_by_text(inputs, lengths, **options)
+    if not long:
+        return _padded_again(inputs, short, **options)
+    first, last = zip(*(each.split([sum(long), sum(short)], dim=2) for each in inputs))
+    outputs = _text_by_text(first, long, **options), _padded_again(last, short, **options)
+    return torch.cat([output.transpose(1, 2) for output in outputs], dim=1).transpose(1, 2)
 
 
 def _text_by_text(inputs: tuple[Tensor, ...], lengths: list[int], **options: Any) -> Tensor:
@@ -70,7 +84,7 @@ def _text_by_text(inputs: tuple[Tensor, ...], lengths: list[int], **options: Any
 
 
 def _padded_again(inputs: tuple[Tensor, ...], lengths: list[int], **options: Any) -> Tensor:
-    """One kernel for all texts, which on a GPU is worth more than the padding within it."""
+    """One call for all texts, which on a GPU is worth more than the padding within it."""
     real = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
     places = real.flatten().nonzero()[:, 0].to(inputs[0].device, non_blocking=True)
     padded = [_spread(each.transpose(1, 2).squeeze(0), places, real.shape).transpose(1, 2) for each in inputs]
