@@ -4,7 +4,9 @@ python benchmarks/batches.py data/
 """
 
 import argparse
+import os
 import sys
+import tempfile
 import time
 from functools import partial
 from pathlib import Path
@@ -29,16 +31,20 @@ def loss_alone() -> None:
 
 
 def one_step(data: Path, size: int, who: str) -> None:
-    """Forward and backward, on questions and their passages."""
-    from sentence_transformers import SentenceTransformer
+    """One step of `fit` on questions and the first 64 tokens of their passages."""
+    from sentence_transformers import InputExample, SentenceTransformer
     from sentence_transformers.sentence_transformer import losses
+    from torch.utils.data import DataLoader
 
-    model = SentenceTransformer(MODEL, device="cpu").train()
+    model = SentenceTransformer(MODEL, device="cpu")
+    model.max_seq_length = 64
     rows = scores.table(data / "retrieval/train.jsonl.gz")[::7][:size]
     kind = losses.CachedMultipleNegativesRankingLoss if who == "stock" else losses.GatheredInBatchNegativesLoss
-    columns = [model.preprocess([row[key] for row in rows]) for key in ("query", "positive")]
-    began = time.perf_counter()
-    kind(model, mini_batch_size=MINI_BATCH)(columns, None).backward()
+    loader = DataLoader([InputExample(texts=[row["query"], row["positive"]]) for row in rows], size)
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)  # stock's fit leaves a folder behind
+        began = time.perf_counter()
+        model.fit([(loader, kind(model, mini_batch_size=MINI_BATCH))], warmup_steps=0, show_progress_bar=False)
     report(MB=peak_memory(), seconds=time.perf_counter() - began)
 
 

@@ -6,7 +6,6 @@ The evaluation folder has BEIR's files: corpus.jsonl, queries.jsonl and qrels.ts
 """
 
 import argparse
-import copy
 import os
 import random
 import re
@@ -118,10 +117,10 @@ def main() -> None:
     rows, report, teacher = rows_in(args.texts, args.pairs), Report(args.evaluation), SentenceTransformer(args.model)
     data = Rows(rows, list(teacher.tokenizer.get_vocab()), args.swapped)
 
-    def distil(stage: str, student: SentenceTransformer, lr: float, rates: dict[str, float], **length: Any) -> None:
+    def distil(stage: str, loss: Any, lr: float, rates: dict[str, float], **length: Any) -> None:
         loader = DataLoader(data, args.batch_size, shuffle=True)
-        student.fit(
-            [(loader, LayerwiseDistillationLoss(student, teacher, hidden_weight=0.5, score_weight=1))],
+        loss.model.fit(
+            [(loader, loss)],
             optimizer_params={"lr": lr},
             learning_rates=rates,
             output_path=args.output / stage,
@@ -137,13 +136,14 @@ def main() -> None:
     student = shrink(teacher, sample, args.layers, args.intermediate_size, args.heads, args.hidden_size)
     report.add("teacher", teacher)
     report.add("shrunk", student)
-    distil("distilled", student, args.lr, frozen, epochs=args.epochs, warmup_steps=20)
+    loss = LayerwiseDistillationLoss(student, teacher, hidden_weight=0.5, score_weight=1)  # it holds projections
+    distil("distilled", loss, args.lr, frozen, epochs=args.epochs, warmup_steps=20)
     report.add("distilled", student)
     report.add("int8", student, "onnx-int8")
-    trained, first = fake_quantize(copy.deepcopy(student)), max(1, args.int8_steps // 3)
-    distil("scales", trained, 3e-3, {"_scale": 3e-3, "*": 0}, max_steps=first, warmup_steps=0)
+    trained, first = fake_quantize(student), max(1, args.int8_steps // 3)
+    distil("scales", loss, 3e-3, {"_scale": 3e-3, "*": 0}, max_steps=first, warmup_steps=0)
     rest = max(1, args.int8_steps - first)
-    distil("quantized", trained, args.lr / 20, {"_scale": 1e-3, **frozen}, max_steps=rest, warmup_steps=rest // 4)
+    distil("quantized", loss, args.lr / 20, {"_scale": 1e-3, **frozen}, max_steps=rest, warmup_steps=rest // 4)
     report.add("int8, trained for it", trained, "onnx-int8")
     if IS_MAIN:
         print("Exported", export_onnx(trained, args.output / "onnx", int8=True))

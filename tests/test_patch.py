@@ -70,6 +70,8 @@ def test_a_cross_encoder_still_predicts_on_stocks_pool(zoo):
         "sentence_transformers.sentence_transformer.losses.matryoshka:ForwardDecorator",
         "sentence_transformers.sentence_transformer.modules:Transformer._load_model",
         "torch.nn:Module._compiled_call_impl",
+        "torch:Tensor._backward_hooks",
+        "torch:Tensor._post_accumulate_grad_hooks",
         "accelerate.state:AcceleratorState._shared_state",
         "accelerate.state:GradientState._shared_state",
         "torch.distributed.distributed_c10d:_get_default_store",

@@ -96,6 +96,10 @@ def is_compiled(model: torch.nn.Module) -> bool:
     )
 
 
+def has_gradient_hooks(weight: torch.Tensor) -> bool:
+    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
+
+
 def onednn_linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     dense = weight if weight.T.is_contiguous() else weight.contiguous()
     return torch.ops.mkldnn._linear_pointwise(rows, dense, bias, "none", [], "")

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 from ..encoding.test_runtimes import encode
 from ..support import models
+from ..support.ranks import logged
 from ..support.reference import SGD, assert_same_training, weights
 
 TEXTS = models.texts(60, longest=8)
@@ -57,6 +58,9 @@ def test_a_saved_model_loads_in_fp32_and_gets_its_scales_back(zoo, model, tmp_pa
     prepared.save(str(tmp_path), create_model_card=False)
     loaded = SentenceTransformer(str(tmp_path))
     assert np.array_equal(loaded.encode(TEXTS), model.encode(TEXTS))
+    with logged() as messages:
+        export_onnx(loaded, tmp_path / "onnx", int8=True)
+    assert "fake_quantize" in messages[0]
     assert np.array_equal(fake_quantize(fake_quantize(loaded)).encode(TEXTS), prepared.encode(TEXTS))
 
 

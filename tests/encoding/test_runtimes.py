@@ -92,6 +92,12 @@ class Branching(torch.nn.Module):
         }
 
 
+def test_a_model_with_a_route_for_queries_is_refused(model):
+    model.append(modules.Router.for_query_document(*([modules.Dense(models.WIDTH, 8)] for _ in range(2))))
+    with pytest.raises(ValueError, match="queries and documents"):
+        encode(model, "onnx")
+
+
 def test_what_cannot_be_exported_is_refused(model):
     with pytest.raises(ValueError, match=r"cannot be exported.*StaticEmbedding"):
         encode(models.by_formula(), "onnx")

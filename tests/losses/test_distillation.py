@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from ..support import models, reference
 from ..support.models import examples
+from ..support.ranks import logged
 from ..support.reference import SGD, assert_same_training, batches, contrastive, weights
 from ..training import test_sharded as sharded
 from ..training.test_checkpoints import run
@@ -109,7 +110,9 @@ def test_the_progressive_mode_adds_one_layer_at_a_time(zoo):
         return [not torch.equal(weights(part), old) for part, old in zip(parts, before)]
 
     assert [sum(trained_parts(steps)) for steps in range(1, 6)] == [1, 1, 2, 2, 3]
-    assert trained_parts(3) == [True, True, False]
+    with logged() as messages:
+        assert trained_parts(4) == [True, True, False]
+    assert "ends before step 5" in messages[0]
 
 
 def everything(zoo, teacher="roberta"):

@@ -82,6 +82,22 @@ def test_a_large_word_table_trains_as_with_dense_gradients(two, zoo):
     assert_same_training(two.run(fit), reference.train(*build(), reference.batches(models.examples(9), 4)))
 
 
+@pytest.mark.parametrize("kind", [L.GatheredInBatchNegativesLoss, L.CachedMultipleNegativesRankingLoss])
+def test_gradient_caching_keeps_no_gradient_for_each_token(model, kind):
+    nodes, table = set(), model.transformers_model.resize_token_embeddings(5000, mean_resizing=False)
+    table.register_forward_hook(lambda _, __, output: nodes.add(output.grad_fn))
+    train(model, lambda model: kind(model, mini_batch_size=2))
+    assert {node._saved_sparse for node in nodes - {None}} == {False}
+
+
+def test_a_hook_on_the_word_table_gets_dense_gradients(model):
+    layouts = []
+    table = model.transformers_model.resize_token_embeddings(5000, mean_resizing=False)
+    table.weight.register_hook(lambda gradient: layouts.append(gradient.layout))
+    train(model, L.CosineSimilarityLoss)
+    assert set(layouts) == {torch.strided}
+
+
 def train(model, loss):
     torch.manual_seed(0)
     model.fit([(DataLoader(models.examples(8), batch_size=8), loss(model))], **SGD)

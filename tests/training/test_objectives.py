@@ -123,6 +123,12 @@ def test_negatives_are_drawn_afresh_and_are_never_the_positive(model):
     assert {text for row in drawn for text in row[2:]} == set(map(item_id, pool))
 
 
+@pytest.mark.parametrize(("kind", "label"), [(L.MarginMSELoss, 0.5), (Spy, [0.1, 0.2])])
+def test_negatives_are_not_parted_from_their_scores(model, kind, label):
+    with pytest.raises(ValueError, match="negatives_per_row"):
+        model.fit([(DataLoader(examples(4, 4, lambda _: label)), kind(model))], negatives_per_row=2, **SGD)
+
+
 def test_min_lr_is_a_floor_after_the_warm_up_only(model):
     rates = []
 

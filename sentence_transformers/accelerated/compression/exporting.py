@@ -11,7 +11,10 @@ from sentence_transformers import SentenceTransformer
 
 from ..export.graphs import graph_of
 from ..export.labels import labelled
+from ..export.session import SAMPLE
 from ..files import files_under, flush, require_writable
+from ..log import logger
+from ..upstream import padded_inputs
 
 
 def export_onnx(model: SentenceTransformer, path: str | os.PathLike[str], int8: bool = False) -> Path:
@@ -26,7 +29,10 @@ def export_onnx(model: SentenceTransformer, path: str | os.PathLike[str], int8: 
         draft, tokenizer = Path(name), copy.deepcopy(model.tokenizer)
         (draft / target.name).write_bytes(labelled(graph, model, bool(int8)))
         # A call leaves its padding and truncation in tokenizer.json, for those who use it without transformers.
-        tokenizer(["a"], padding=True, truncation=True, max_length=model.max_seq_length)
+        plain = tokenizer(SAMPLE, padding=True, truncation=True, max_length=model.max_seq_length)["input_ids"]
+        with padded_inputs(model):
+            if plain != model.preprocess(SAMPLE)["input_ids"].tolist():
+                logger.warning("The model does more than tokenise, as with a chat template. The graph needs that too.")
         tokenizer.save_pretrained(draft)
         for file in files_under(draft):
             flush(draft / file)

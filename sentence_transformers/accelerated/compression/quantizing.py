@@ -11,6 +11,9 @@ from sentence_transformers.sentence_transformer.modules import Transformer
 from torch import nn
 
 from ..export.rounding import Int8Embedding, Int8Linear
+from ..log import logger
+
+VERSION = 1  # of the saved scales
 
 
 def fake_quantize(model: SentenceTransformer) -> SentenceTransformer:
@@ -24,6 +27,8 @@ def fake_quantize(model: SentenceTransformer) -> SentenceTransformer:
     layers = {name: m for name, m in network.named_modules() if isinstance(m, nn.Linear) and "pooler" not in name}
     if not layers or any(type(layer) not in (nn.Linear, Int8Linear) for layer in layers.values()):
         raise ValueError("fake_quantize needs a model whose layers are plain torch.nn.Linear.")
+    if (stored := getattr(network.config, "int8_scales", None)) and stored["version"] > VERSION:
+        raise ValueError(f"The model's int8 scales have format {stored['version']}. Upgrade this package.")
     new = {name: layer for name, layer in layers.items() if type(layer) is nn.Linear}
     for layer in new.values():
         layer.__class__ = Int8Linear
@@ -31,13 +36,17 @@ def fake_quantize(model: SentenceTransformer) -> SentenceTransformer:
         layer.input_scale = nn.Parameter(layer.weight.new_zeros(1))
     if type(table := network.get_input_embeddings()) is nn.Embedding:
         table.__class__ = Int8Embedding
-    for path in Path(network.name_or_path).glob("model*.safetensors") if network.name_or_path else ():
-        _restore_scales(new, path)
+    if stored and new:
+        files = Path(network.name_or_path).glob("model*.safetensors")
+        if sum(_restore_scales(new, path) for path in files) < len(new):
+            logger.warning("The model's int8 scales start anew: its weights have changed, or it is no local folder.")
+    network.config.int8_scales = {"version": VERSION}
     return model
 
 
 @torch.no_grad()
-def _restore_scales(layers: dict[str, nn.Linear], path: Path) -> None:
+def _restore_scales(layers: dict[str, nn.Linear], path: Path) -> int:
+    count = 0
     with safe_open(path, "pt") as file:
         stored = set(file.keys())
         for name, layer in layers.items():
@@ -45,3 +54,5 @@ def _restore_scales(layers: dict[str, nn.Linear], path: Path) -> None:
             if stored.issuperset(keys) and torch.equal(file.get_tensor(keys[0]).to(layer.weight), layer.weight):
                 for part in ("weight_scale", "input_scale"):
                     layer.get_parameter(part).copy_(file.get_tensor(f"{name}.{part}"))
+                count += 1
+    return count

@@ -108,7 +108,7 @@ def _within_memory(run: Callable[[list[Any]], Encoded], items: list[Any]) -> Enc
     """Halve a batch until it fits."""
     try:
         return run(items)
-    except (MemoryError, RuntimeError) as error:
+    except Exception as error:  # ONNX Runtime has error classes of its own
         out_of_memory = any(sign in str(error).lower() for sign in ("out of memory", "allocate memory", "bad_alloc"))
         if len(items) == 1 or not (out_of_memory or isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)):
             raise

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 from sentence_transformers import SentenceTransformer
-from sentence_transformers.sentence_transformer.modules import Transformer
+from sentence_transformers.sentence_transformer.modules import Router, Transformer
 
 from ..digests import digest_bytes, digest_items
 from ..extras import require
@@ -35,6 +35,8 @@ def graph_of(model: SentenceTransformer, int8: bool) -> bytes:
     with _exportable(model) as plain:
         if simulates_int8(model) and not int8:
             raise ValueError("it went through fake_quantize, and so computes what the int8 graph does. Choose int8")
+        if int8 and hasattr(model[0].config, "int8_scales") and not simulates_int8(model):
+            logger.warning("This model was trained for int8. Call fake_quantize on it to use the scales it learned.")
         versions = map(version, ("torch", "transformers", "sentence-transformers"))
         key = digest_items([model_digest(model), str(model[0].config), str(int8), _REVISION, *versions])
         if graph := _cached(key):
@@ -70,6 +72,8 @@ def _exportable(
         with padded_inputs(model):
             if not isinstance(model[0], Transformer) or not padded_rows(model.preprocess(SAMPLE)):
                 raise ValueError(f"its first module must be a Transformer for texts, not {type(model[0]).__name__}")
+            if any(isinstance(module, Router) for module in model.modules()) or "task" in model.get_model_kwargs():
+                raise ValueError("it treats queries and documents differently, and a graph could hold only one way")
             if 4 * sum(parameter.numel() for parameter in model.parameters()) > _MOST_BYTES:
                 raise ValueError("in fp32 it is larger than the 2 GB that one ONNX file can hold")
             as_it_is = all(p.is_cpu and p.dtype == torch.float32 for p in model.parameters())

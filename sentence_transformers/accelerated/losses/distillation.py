@@ -84,6 +84,10 @@ class LayerwiseDistillationLoss(GlobalMeanLoss):
         """`fit` calls this. In other loops, each call of the loss in training mode counts as a step."""
         self._step = steps_done
 
+    @property
+    def steps_before_all_terms(self) -> int:
+        return self.progressive_steps * (len(self.layer_map) - 1)
+
     def _matched_states(self) -> int:
         if not (self.progressive_steps and self.training):
             return len(self.layer_map)

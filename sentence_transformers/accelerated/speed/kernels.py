@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..upstream import has_gradient_hooks
 from .dropout import attention, dropout
 from .packing import PackedMask
 from .products import linear
@@ -34,7 +35,8 @@ def with_fast_kernels(forward: Callable[..., Any], model: nn.Module, sparse: Any
 def large_tables(model: nn.Module) -> list[Tensor]:
     """Each pass would fill a gradient of the table's size with zeros, and add it to the last."""
     plain = (module for module in model.modules() if isinstance(module, nn.Embedding) and not module.sparse)
-    return [table.weight for table in plain if table.num_embeddings > 4096 and not table.scale_grad_by_freq]
+    large = (table.weight for table in plain if table.num_embeddings > 4096 and not table.scale_grad_by_freq)
+    return [weight for weight in large if not has_gradient_hooks(weight)]
 
 
 class _Kernels(TorchFunctionMode):

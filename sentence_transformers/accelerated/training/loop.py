@@ -77,7 +77,10 @@ class Run:
         weights.copy_from_main(team)
         cleanup.callback(model.eval)
         cleanup.callback(weights.root.zero_grad)
-        tunings = {each: Tuning(each, launcher.compile_options_of(accelerator)) for each in models_in(weights.root)}
+        tunings = {
+            each: Tuning(each, weights.root, launcher.compile_options_of(accelerator))
+            for each in models_in(weights.root)
+        }
         if weights.device.type == "cpu":
             cleanup.enter_context(memory_kept())
         precision = Precision(accelerator, settings.use_amp)
@@ -96,6 +99,9 @@ class Run:
         names = ("course", "updater", "rollback", "evaluation", "meter", "journal")
         parts = {name: getattr(self, name) for name in names}
         self.checkpoints.track(self.backend, self.rollback.copies, **parts)
+        for wait in {getattr(part, "steps_before_all_terms", 0) for part in weights.root.modules()}:
+            if team.is_main and wait >= self.course.total_steps > 0:
+                logger.warning(f"The run ends before step {wait + 1}, at which progressive_steps adds the last layer.")
         self.rollback.start(self.course.step)
         self.schedule = Schedule(model, self.backend.optimizer, settings, self.course.total_steps)
         facts = {"processes": team.size, "gradient_accumulation_steps": accumulation, "mixed_precision": precision.name}

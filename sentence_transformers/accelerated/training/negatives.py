@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import random
 
+import numpy as np
+
 from ..digests import item_id
 from .collate import Row
 from .feed import Batch
@@ -20,6 +22,10 @@ def with_drawn_negatives(batches: list[Batch], count: int | None, seed: int | No
 def _drawn(row: Row, count: int, draws: random.Random | None) -> Row:
     if len(row.texts) <= 2:
         return row
+    if np.ndim(row.label):
+        raise ValueError(
+            "negatives_per_row would part a row's texts from its list of labels. Name the other objectives."
+        )
     by_id = {item_id(text): text for text in row.texts[2:]}
     by_id.pop(item_id(row.texts[1]), None)
     pool = list(by_id.values())

@@ -7,9 +7,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import losses
 from torch import nn
 
 from ..losses.global_mean import checked_count, checked_number
+from .scope import own_modules
+
+_SCORED = (losses.MarginMSELoss, losses.DistillKLDivLoss)
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,13 @@ def with_options(
     weights = {name: checked_number(f"objective_weights[{name!r}]", weight) for name, weight in weights.items()}
     if weights and (missing := [objective.name for objective in training if objective.name not in weights]):
         raise ValueError(f"objective_weights needs a weight for every objective, and lacks {missing}.")
+
+    for objective in everything:
+        if objective.name in negatives and any(isinstance(part, _SCORED) for part in own_modules(objective.loss)):
+            raise ValueError(
+                f"The labels of {objective.title} score its own negatives, so these cannot be drawn. Give "
+                "negatives_per_row as a dict that names the other objectives."
+            )
 
     def completed(objective: Objective) -> Objective:
         name = objective.name

@@ -61,6 +61,11 @@ def embeds_in_pieces(loss: nn.Module) -> bool:
     return any(isinstance(part, GlobalMeanLoss) and vars(part).get("mini_batch_size") for part in own_modules(loss))
 
 
+def caches_gradients(loss: nn.Module) -> bool:
+    """In our way or in upstream's."""
+    return embeds_in_pieces(loss) or any(getattr(part, "uses_gradient_cache", False) for part in own_modules(loss))
+
+
 def scope_of(loss: nn.Module) -> Scope:
     if (declared := getattr(loss, "batch_scope", None)) is not None:
         if declared not in _DECLARED:

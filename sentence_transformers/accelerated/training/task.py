@@ -26,7 +26,7 @@ from .collate import Row, columns_of, labels_of
 from .feed import Batch
 from .objectives import Objective
 from .precision import Precision
-from .scope import Scope, embeds_in_pieces, fewest_texts, models_in, own_modules, scope_of
+from .scope import Scope, caches_gradients, embeds_in_pieces, fewest_texts, models_in, own_modules, scope_of
 from .tuning import Tuning
 from .whole_batch import sharing_the_embedding
 
@@ -165,7 +165,7 @@ class Task:
     def _prepared(self, whole: bool) -> Iterator[None]:
         with ExitStack() as stack:
             for model, tuning in self._tunings.items():
-                stack.enter_context(tuning.applied(model, self._backend))
+                stack.enter_context(tuning.applied(model, self._backend, caches_gradients(self.loss)))
                 stack.enter_context(override(model, "forward", self._precision.wrap(model.forward)))
             if whole:
                 stack.enter_context(sharing_the_embedding(self.loss, self._team))

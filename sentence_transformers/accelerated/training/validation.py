@@ -47,7 +47,7 @@ class Validation:
                 problem = "has no length, so it might never end" if length is None else "is empty"
                 raise ValueError(f"The loader of {objective.title} {problem}. Pass a DataLoader over a list of rows.")
         others = {each for objective in objectives for each in models_in(objective.loss)} - tunings.keys()
-        tunings = {**tunings, **{each: Tuning(each) for each in others}}
+        tunings = {**tunings, **{each: Tuning(each, each) for each in others}}
         self._tasks = [Task(objective, model, tunings, plain, precision) for objective in objectives]
 
     def __bool__(self) -> bool:
