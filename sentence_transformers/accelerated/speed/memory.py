@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import mmap
 import os
 import platform
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ _MB = 1 << 20
 
 
 @contextmanager
-def memory_kept() -> Iterator[None]:
+def memory_kept(huge_pages: bool = False) -> Iterator[None]:
     """Afterwards the thresholds are those at which glibc arrives by itself. A user's own settings are left alone."""
     if platform.libc_ver()[0] != "glibc" or any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
         yield
@@ -21,9 +22,24 @@ def memory_kept() -> Iterator[None]:
     libc = ctypes.CDLL(None)
     for setting, size in ((_MMAP_THRESHOLD, 1024 * _MB), (_TRIM_THRESHOLD, 2047 * _MB), (_TOP_PAD, 64 * _MB)):
         libc.mallopt(setting, size)
+    if huge_pages and hasattr(mmap, "MADV_HUGEPAGE"):
+        _ask_for_huge_pages(libc)
     try:
         yield
     finally:
         for setting, size in ((_MMAP_THRESHOLD, 32 * _MB), (_TRIM_THRESHOLD, 64 * _MB), (_TOP_PAD, _MB // 8)):
             libc.mallopt(setting, size)
         libc.malloc_trim(0)
+
+
+def _ask_for_huge_pages(libc: ctypes.CDLL) -> None:
+    """Mark the addresses that the next allocations will get, nearly as many as are kept. They cost nothing until used.
+
+    A training step's activations span more small pages than the processor can keep track of.
+    """
+    libc.malloc.restype, size = ctypes.c_void_p, 60 * _MB
+    blocks = [block for _ in range(30) if (block := libc.malloc(ctypes.c_size_t(size)))]
+    for block in blocks:
+        start = block - block % mmap.PAGESIZE
+        libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(block + size - start), mmap.MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(block))

@@ -82,7 +82,7 @@ class Run:
             for each in models_in(weights.root)
         }
         if weights.device.type == "cpu":
-            cleanup.enter_context(memory_kept())
+            cleanup.enter_context(memory_kept(huge_pages=True))
         precision = Precision(accelerator, settings.use_amp)
         Schedule.check(model, settings)
         validation = Validation(held_out, model, tunings, Backend(weights, team), precision)
