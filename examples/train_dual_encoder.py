@@ -62,7 +62,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     for name in ("train", "test", "output"):
         parser.add_argument(name)
-    for name, default in {"width": 128, "layers": 2, "vocabulary": 4000, "batch-size": 64, "epochs": 10}.items():
+    for name, default in {"width": 128, "layers": 2, "vocabulary": 4000, "batch-size": 64, "epochs": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--lr", type=float, default=1e-3)
     parser.add_argument("--resume", action="store_true", help="go on from the newest checkpoint")

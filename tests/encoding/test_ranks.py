@@ -34,7 +34,7 @@ def test_the_ranks_share_the_texts_and_each_gets_all_vectors(request, zoo, model
     results, shares, no_workers = zip(*request.getfixturevalue(group).run(encode))
     for result in results:
         assert_close(result, model.encode(TEXTS))
-    assert sum(shares) == len(TEXTS)
+    assert sum(shares) == len(set(TEXTS))  # a repeated text is encoded once
     assert min(shares) > 30
     assert all(no_workers)
 
@@ -78,7 +78,7 @@ def test_a_call_by_one_rank_does_not_hang_or_disturb_the_next(two, zoo, model, c
         return sum(rows)
 
     assert_close(two.run(encode_alone)[caller], model.encode(TEXTS))
-    assert sum(two.run(encode_together)) == len(TEXTS)
+    assert sum(two.run(encode_together)) == len(set(TEXTS))
 
 
 def test_a_failure_on_one_rank_reaches_all(two, zoo):
