@@ -25,7 +25,7 @@ test-oldest: $(READY)
 	$(BIN)/pip install --upgrade --no-deps --target $(VENV)/oldest sentence-transformers==$(OLDEST)
 	PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/python -c \
 		'import sentence_transformers as s; assert s.__version__ == "$(OLDEST)" and s.accelerated.is_installed()'
-	PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/pytest -k 'not three' tests/test_patch.py tests/losses \
+	PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/pytest -k 'not three and not sharded' tests/test_patch.py tests/losses \
 		tests/training/test_fit.py tests/training/test_evaluation.py tests/encoding/test_pool.py
 
 lint: $(READY)
