@@ -13,6 +13,7 @@ import tokenizers
 import torch
 import transformers
 from common import run
+from safetensors.torch import save_file
 from sentence_transformers import InputExample, SentenceTransformer
 from sentence_transformers.accelerated.performer import use_performer_attention
 from sentence_transformers.sentence_transformer import modules
@@ -44,7 +45,9 @@ def new_model(texts: list[str], args: argparse.Namespace) -> SentenceTransformer
     shape = {"hidden_size": args.width, "intermediate_size": 2 * args.width, "num_attention_heads": args.width // 32}
     config = transformers.BertConfig(vocab_size=len(tokenizer), num_hidden_layers=args.layers, **shape)
     with tempfile.TemporaryDirectory() as folder:
-        transformers.BertModel(config).save_pretrained(folder)
+        # Once the ranks have joined, the network's own `save_pretrained` writes on the main process only.
+        save_file(transformers.BertModel(config).state_dict(), f"{folder}/model.safetensors")
+        config.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
         model = SentenceTransformer(modules=[modules.Transformer(folder), modules.Pooling(args.width)])
     return use_performer_attention(model, features=64, redraw_steps=50)

@@ -9,6 +9,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from sentence_transformers.accelerated.curves import read_curves
+from sentence_transformers.accelerated.launcher import join_process_group
 
 from .support import models
 from .support.ranks import ROOT
@@ -71,7 +72,9 @@ def test_the_compression_example_exports_a_model(two, zoo, tmp_path, options):
 def test_the_dual_encoder_example_learns_to_translate(two, tmp_path):
     (tmp_path / "pairs.tsv").write_text("\n".join(f"{text}\t{text[::-1]}" for text in models.texts(64, longest=4)))
     paths = [tmp_path / "pairs.tsv"] * 2 + [tmp_path / "out"]
-    printed, _ = two.run(example("train_dual_encoder", *paths, "--width", 32, "--batch-size", 8, "--epochs", 10, "--lr", 1e-2))
+    options = ["--width", 32, "--batch-size", 8, "--epochs", 10, "--lr", 1e-2]
+    two.run(join_process_group)  # as an Accelerator of the user's would have
+    printed, _ = two.run(example("train_dual_encoder", *paths, *options))
     before, after = (float(re.search(rf"{when}: +([\d.]+)%", printed)[1]) for when in ("before", "after"))
     assert before < 20 and after > 60
     assert float(re.search(r"differ by (\S+)", printed)[1]) < 1e-5

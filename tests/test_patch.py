@@ -79,4 +79,5 @@ def test_a_cross_encoder_still_predicts_on_stocks_pool(zoo):
 )
 def test_private_names_that_the_package_uses_still_exist(seam):
     module, path = seam.split(":")
-    assert reduce(getattr, path.split("."), import_module(module)) is not None
+    *owners, name = path.split(".")
+    assert hasattr(reduce(getattr, owners, import_module(module)), name)

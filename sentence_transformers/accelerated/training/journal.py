@@ -42,16 +42,18 @@ class Journal:
         if team.is_main and accelerator.logging_dir and not accelerator.trackers and not find_spec("tensorboard"):
             logger.warning(f"No tracker logs this run: TensorBoard is missing. {install_hint('tensorboard')}")
 
-    def describe(
-        self, settings: Settings, training: list[Objective], held_out: list[Objective], course: Course, facts: Any
-    ) -> None:
+    def note_objectives(self, training: list[Objective], held_out: list[Objective]) -> None:
+        """Before sharding, since a loss may read its weights to describe itself."""
+        self._training, self._held_out = ({each.name: _about(each) for each in part} for part in (training, held_out))
+
+    def describe(self, settings: Settings, course: Course, facts: Any) -> None:
         sizes = [{"size": feed.identity, "global_batch": feed.global_batch} for feed in course.feeds]
         self._settings = {
             **vars(settings),
             **facts,
             "total_steps": course.total_steps,
-            "train_objectives": {each.name: _about(each) | size for each, size in zip(training, sizes)},
-            "validation_objectives": {each.name: _about(each) for each in held_out},
+            "train_objectives": {name: about | size for (name, about), size in zip(self._training.items(), sizes)},
+            "validation_objectives": self._held_out,
         }
 
     def log(self, step: int, epoch: float, figures: Mapping[str, float]) -> None:

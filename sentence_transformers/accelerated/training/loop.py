@@ -89,6 +89,7 @@ class Run:
         self.journal = Journal(accelerator, self.output.path, team)
         model.prompts.update({each.name: each.prompt for each in objectives if each.prompt})
         describe_run(model, losses, feeds, settings)  # losses may read their weights for it
+        self.journal.note_objectives(objectives, held_out)
         self.backend: Backend = make_backend(weights, team, accelerator, precision, settings)
         tasks = [Task(objective, model, tunings, self.backend, precision) for objective in objectives]
         self.updater = Updater(self.backend, tasks, seed)
@@ -106,7 +107,7 @@ class Run:
         self.schedule = Schedule(model, self.backend.optimizer, settings, self.course.total_steps)
         facts = {"processes": team.size, "gradient_accumulation_steps": accumulation, "mixed_precision": precision.name}
         add_facts(model, **facts, total_steps=self.course.total_steps)
-        self.journal.describe(settings, objectives, held_out, self.course, facts)
+        self.journal.describe(settings, self.course, facts)
         self.progress = Progress(self.course, settings, team.size, accumulation, launcher.is_local_main())
         cleanup.callback(self.progress.close)
         self.stop_request = StopRequest(team)
