@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -12,6 +13,10 @@ transformers.logging.disable_progress_bar()
 torch.set_num_threads(1)  # the ranks and workers need the cores
 _cache = tempfile.TemporaryDirectory()
 os.environ["SENTENCE_TRANSFORMERS_ACCELERATED_CACHE"] = _cache.name
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the libraries' objects
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Real ranks under a real launcher, kept alive to run one function after another."""
 
+import gc
 import logging
 import os
 import pickle
@@ -115,8 +116,15 @@ class Ranks:
 
 
 def _serve(address):
+    if hasattr(os, "SCHED_BATCH") and int(os.environ["WORLD_SIZE"]) == 2:
+        # Gloo's thread would otherwise interrupt the one that it then waits for, for a millisecond in each collective.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    gc.disable()  # collecting among the libraries' objects takes seconds, and finds nothing
+    import sentence_transformers  # noqa: F401
     import transformers
 
+    gc.freeze()
+    gc.enable()
     transformers.logging.disable_progress_bar()
     client = socket.socket(socket.AF_UNIX)
     client.connect(address)
