@@ -26,7 +26,7 @@ from sentence_transformers.accelerated.launcher import usable_cores
 from sentence_transformers.accelerated.readers import read_texts
 
 LARGE = "sentence-transformers/all-MiniLM-L12-v2"
-FULL = f"--model {LARGE} --pairs --layers 8 --heads 6 --intermediate-size 640 --batch-size 4 --swapped 0.2 --epochs 8"
+FULL = f"--model {LARGE} --pairs --layers 8 --heads 6 --intermediate-size 640 --batch-size 4 --swapped 0.2 --epochs 7"
 
 
 def training_pairs(data: Path) -> list[dict[str, str]]:
