@@ -13,7 +13,10 @@ from torch.utils.checkpoint import checkpoint
 
 from ..features import Features
 from ..overrides import override
+from ..speed.memory import release_gaps
 from ..upstream import ForwardDecorator, row_count, row_range
+
+_PIECES_BETWEEN_RELEASES = 8
 
 
 def embed_in_pieces(model: SentenceTransformer, column: Features, size: int) -> Tensor:
@@ -37,6 +40,9 @@ def _forward_in_pieces(forward: Callable[[Features], Features], size: int, colum
     on_device = next(value for value in column.values() if isinstance(value, Tensor))
 
     def embed(start: int, _: Tensor) -> Tensor:
+        # Each piece leaves small graph nodes all over the heap, and later activations do not fit the gaps between them.
+        if on_device.is_cpu and start and start % (_PIECES_BETWEEN_RELEASES * size) == 0:
+            release_gaps()
         return forward(row_range(column, start, start + size))["sentence_embedding"].clone()  # a view holds all tokens
 
     run = partial(checkpoint, embed, use_reentrant=False) if torch.is_grad_enabled() else embed

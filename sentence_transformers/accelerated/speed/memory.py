@@ -32,6 +32,12 @@ def memory_kept(huge_pages: bool = False) -> Iterator[None]:
         libc.malloc_trim(0)
 
 
+def release_gaps() -> None:
+    """Hand back the free pages between live blocks. Those at the heap's end stay, and are reused."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(2047 * _MB))
+
+
 def _ask_for_huge_pages(libc: ctypes.CDLL) -> None:
     """Mark the addresses that the next allocations will get, nearly as many as are kept. They cost nothing until used.
 
