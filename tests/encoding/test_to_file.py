@@ -6,6 +6,7 @@ import shutil
 import signal
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ import torch
 from accelerate import Accelerator
 from sentence_transformers import quantize_embeddings
 from sentence_transformers.accelerated.encoding import load_ranges
+from sentence_transformers.accelerated.encoding.store import Store
 
 from ..support import models
 from ..support.ranks import logged, rank
@@ -252,6 +254,19 @@ def test_ranks_with_different_texts_never_mix_them(two, zoo, model, path, wrap):
 def test_one_rank_alone_writes_the_whole_file(two, zoo, path):
     two.run(lambda: rank() == 1 and len(models.load(zoo).encode_multi_process(TEXTS, output_path=path)))
     assert_as_uninterrupted(zoo, path)
+
+
+def test_a_rank_that_joins_just_before_the_file_gets_its_name(two, zoo, model, path):
+    def encode():
+        model, publish, finishing = models.load(zoo), Store._publish, path.with_name("finishing")
+        deadline = time.monotonic() + 60
+        while rank() == 1 and not finishing.exists() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        with mock.patch.object(Store, "_publish", lambda store: (finishing.touch(), time.sleep(2), publish(store))):
+            return np.array(model.encode_multi_process(TEXTS[:20], output_path=path))
+
+    for result in two.run(encode):
+        assert_close(result, model.encode(TEXTS[:20]))
 
 
 def test_a_stored_record_of_format_1_is_resumed(tmp_path):

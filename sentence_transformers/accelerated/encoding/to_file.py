@@ -43,6 +43,8 @@ def encode_to_file(call: Call, texts: Iterable[Any], output_path: str | os.PathL
             first_rows, most_rows = record.window_rows
             windows = windows_of(texts, most_rows, first_rows)
             if record.finished:
+                if not (crew.leads or path.exists()):  # the leader writes the record first, and then names the file
+                    crew.wait_for("finished")
                 store.check_finished(record, windows)
             else:
                 _fill(call, engine, store, record, crew, windows, total)
