@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 OLDEST := 6.0.0
 
-.PHONY: demo test test-oldest lint
+.PHONY: demo test test-slow test-oldest lint
 
 $(READY): setup.py requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
@@ -18,7 +18,10 @@ demo: $(READY)
 		--mixed_precision no --dynamo_backend no examples/demo.py
 
 test: $(READY)
-	$(BIN)/pytest
+	$(BIN)/pytest -m 'not slow'
+
+test-slow: $(READY)
+	$(BIN)/pytest -m slow
 
 # A short check on the oldest sentence-transformers that setup.py accepts.
 test-oldest: $(READY)

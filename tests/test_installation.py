@@ -16,6 +16,7 @@ from .support import models
 from .support.ranks import ROOT, environment, launch_command
 from .support.reference import weights
 
+pytestmark = pytest.mark.slow
 UPSTREAM = Path(sentence_transformers.__file__).parent
 REPORT = "import sentence_transformers as s; print(s.SentenceTransformer.fit.__module__)"
 

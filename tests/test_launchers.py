@@ -10,6 +10,7 @@ from sentence_transformers.sentence_transformer.losses import CosineSimilarityLo
 from .support import models, reference
 from .support.ranks import ROOT, environment, free_port, launch_command
 
+pytestmark = pytest.mark.slow
 SCRIPT = """
 import os, sys
 import numpy as np, pytest, torch

@@ -22,6 +22,7 @@ from .test_checkpoints import ADAM
 from .test_evaluation import Scripted
 from .test_fit import accelerator
 
+pytestmark = pytest.mark.slow
 MAIN = ["zero2", "zero3", "fsdp2"]
 
 
