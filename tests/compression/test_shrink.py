@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -72,6 +73,70 @@ def test_importance_beats_a_random_choice(model, monkeypatch):
     assert measured > max(likeness() for _ in range(5))
 
 
+@pytest.mark.parametrize("kind", ["bert", "roberta"])
+@pytest.mark.parametrize("sizes", [{"layers": [1]}, {"heads": 1}, {"intermediate_size": 20}], ids=str)
+def test_refitting_brings_the_copy_closer_on_other_texts(zoo, kind, sizes):
+    model = models.load(zoo, kind)
+    before, expected = weights(model), model.encode(HELD_OUT)
+    cut, refitted = (shrink(model, TEXTS, refit=refit, **sizes).encode(HELD_OUT) for refit in (False, True))
+    assert np.linalg.norm(refitted - expected) < 0.9 * np.linalg.norm(cut - expected)
+    assert torch.equal(weights(model), before)
+
+
+@pytest.mark.parametrize("texts", [TEXTS[:1], TEXTS[:1] * 50, TEXTS[:3], TEXTS[:6] * 9], ids=["1", "1s", "3", "6s"])
+@pytest.mark.parametrize("sizes", [{"heads": 1}, {"intermediate_size": 20}], ids=str)
+def test_refitting_on_few_texts_does_no_harm(model, texts, sizes):
+    expected = model.encode(HELD_OUT)
+    cut, refitted = (shrink(model, texts, refit=refit, **sizes).encode(HELD_OUT) for refit in (False, True))
+    assert np.linalg.norm(refitted - expected) < 1.05 * np.linalg.norm(cut - expected)
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad, lambda: torch.autocast("cpu")])
+def test_the_callers_modes_change_nothing(zoo, mode):
+    sizes = {"hidden_size": 16, "intermediate_size": 20, "refit": True}
+    with mode():
+        student = shrink(teacher(zoo), TEXTS, **sizes)
+    assert torch.equal(weights(student), weights(shrink(teacher(zoo), TEXTS, **sizes)))
+    assert all(parameter.requires_grad and not parameter.is_inference() for parameter in student.parameters())
+
+
+def test_refitting_a_narrower_copy_aims_at_the_kept_dimensions(model):
+    def states(each):
+        return torch.cat(each.encode(HELD_OUT, output_value="token_embeddings"))[:, -16:]
+
+    with mock.patch.object(cutting, "best", lambda scores, count: torch.arange(len(scores))[-count:]):
+        cut, refitted = (states(shrink(model, TEXTS, hidden_size=16, refit=each)) for each in (False, True))
+    assert (refitted - states(model)).norm() < 0.9 * (cut - states(model)).norm()
+
+
+def test_refitting_recovers_units_that_repeat_the_kept_ones(model):
+    with torch.no_grad():
+        for layer in model.transformers_model.encoder.layer:
+            layer.intermediate.dense.weight[24:] = layer.intermediate.dense.weight[:24]
+            layer.output.dense.weight[:, 24:] = 0.9 * layer.output.dense.weight[:, :24]
+    expected = model.encode(HELD_OUT)
+    with mock.patch.object(cutting, "best", lambda scores, count: torch.arange(count)):
+        cut, refitted = (shrink(model, TEXTS, intermediate_size=24, refit=each).encode(HELD_OUT) for each in (0, 1))
+    assert np.linalg.norm(refitted - expected) < 0.05 * np.linalg.norm(cut - expected)
+
+
+@pytest.mark.parametrize("texts", [TEXTS, [""]], ids=["many", "one without words"])
+def test_refitting_an_uncut_model_in_training_mode_changes_nothing(zoo, texts):
+    model = models.load(zoo, "dropout").train()
+    torch.testing.assert_close(weights(shrink(model, texts, refit=True)), weights(model), atol=1e-4, rtol=0)
+    assert all(module.training for module in model.modules())
+
+
+@pytest.mark.parametrize("count", [100, 9], ids=["many texts", "a rank without any"])
+def test_refitting_on_ranks_gives_one_processs_student(three, zoo, count):
+    def on_rank():
+        return weights(shrink(teacher(zoo), TEXTS[:count], [1], intermediate_size=20, heads=1, refit=True))
+
+    results = three.run(on_rank)
+    assert all(torch.equal(result, results[0]) for result in results)
+    torch.testing.assert_close(results[0], on_rank(), atol=1e-4, rtol=1e-4)
+
+
 def test_the_ranks_share_the_texts_and_get_one_processs_student(three, zoo):
     def on_rank():
         model, rows = teacher(zoo), []
@@ -92,6 +157,7 @@ def test_the_ranks_share_the_texts_and_get_one_processs_student(three, zoo):
         ({"layers": [1, 0]}, "rising"),
         ({"heads": 0}, "heads"),
         ({"hidden_size": 64}, "hidden_size"),
+        ({"hidden_size": 1}, "2 or more"),
         ({"intermediate_size": 2.5}, "intermediate_size"),
         ({"texts": []}, "texts"),
         ({"texts": ["bap", None]}, "row 1"),

@@ -39,7 +39,8 @@ def keep_heads(network: Any, count: int, importance: Importance) -> None:
         set_heads(attention, count, size)
 
 
-def keep_dimensions(network: Any, count: int, importance: Importance) -> None:
+def keep_dimensions(network: Any, count: int, importance: Importance) -> Tensor:
+    """Returns which they are."""
     kept, network.config.hidden_size = best(importance.hidden, count), count
     poolers = [network.pooler.dense] if network.pooler is not None else []
     readers, writers = list(poolers), list(poolers)
@@ -57,6 +58,7 @@ def keep_dimensions(network: Any, count: int, importance: Importance) -> None:
         elif isinstance(module, nn.LayerNorm):
             module.weight, module.bias = _part(module.weight, 0, kept), _part(module.bias, 0, kept)
             module.normalized_shape = (count,)
+    return kept
 
 
 def _keep_between(writers: list[nn.Linear], reader: nn.Linear, kept: Tensor, importance: Importance) -> None:

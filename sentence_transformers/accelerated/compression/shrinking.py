@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from ..upstream import forget_model_card
 from . import cutting
 from .importance import measure, own_batches, summed_over_ranks
 from .pruned import PrunedTransformer
+from .refitting import refit_layers
 
 _FAMILY = ("bert", "roberta", "xlm-roberta", "camembert")
 _RIDGE = 1e-3  # of the pooled values' mean variance
@@ -35,6 +37,7 @@ def shrink(
     heads: int | None = None,
     hidden_size: int | None = None,
     *,
+    refit: bool = False,
     accelerator: Accelerator | None = None,
 ) -> SentenceTransformer:
     """A smaller copy of a BERT- or RoBERTa-family model, to be distilled. Under a launcher all ranks must call this.
@@ -46,9 +49,14 @@ def shrink(
         intermediate_size: How many feed-forward units each layer keeps.
         heads: How many attention heads each layer keeps. By default all, or as many as fit in `hidden_size`.
         hidden_size: How many hidden dimensions to keep. A linear layer after the pooling restores the vectors' size.
+        refit: Solve the kept layers' output weights for the whole model's hidden states on the texts, to make up
+            for dropped heads, units and lower layers. The texts' hidden states are held in memory.
         accelerator: Its ranks share the texts. By default it is made from the launcher's environment.
     """
-    with launcher.accelerator_or_default(accelerator) as accelerator, (team := world()).guard():
+    with launcher.accelerator_or_default(accelerator) as accelerator, (team := world()).guard(), ExitStack() as modes:
+        modes.enter_context(torch.inference_mode(False))  # importance is a gradient
+        for device in {"cpu", model.device.type, launcher.device_of(accelerator).type}:
+            modes.enter_context(torch.autocast(device, enabled=False))  # it would go on using weights that changed
         network = _checked_network(model)
         attention, config = network.encoder.layer[0].attention.self, network.config
         kept_layers = _checked_layers(layers, config.num_hidden_layers)
@@ -58,24 +66,28 @@ def shrink(
         heads = _checked_size(
             "heads", min(all_heads, max(1, width // head_size)) if heads is None else heads, all_heads
         )
+        if width < 2:
+            raise ValueError("hidden_size must be 2 or more: normalising a single dimension leaves a constant.")
         if width < config.hidden_size and not (len(model) > 1 and type(model[1]) is Pooling):
             raise ValueError("hidden_size needs a model whose Transformer is followed by a Pooling module.")
         sample = team.from_main(lambda: _checked_texts(texts))
-        told = (lasting_digest(model), kept_layers, units, heads, width)
+        told = (lasting_digest(model), kept_layers, units, heads, width, bool(refit))
         if any(theirs != told for theirs in team.all_gather(told)):
             raise ValueError("The ranks passed different models or sizes to shrink.")
 
         student = copy.deepcopy(model).eval()
         forget_model_card(student)
         student.to(launcher.device_of(accelerator) if team.size > 1 else model.device)
-        small = student.transformers_model
+        small, dimensions = student.transformers_model, torch.arange(width)
         if (units, heads, width) != (config.intermediate_size, all_heads, config.hidden_size):
             importance = measure(student, sample, team)
             cutting.keep_units(small, units, importance)
             cutting.keep_heads(small, heads, importance)
-            cutting.keep_dimensions(small, width, importance)
+            dimensions = cutting.keep_dimensions(small, width, importance)
             _describe_heads(student[0], heads, head_size)
         cutting.keep_layers(small, kept_layers)
+        if refit:
+            refit_layers(student, network, kept_layers, dimensions, sample, team)
         student.to(model.device)
         if width < config.hidden_size:
             student[1] = Pooling(**{**student[1].get_config_dict(), "embedding_dimension": width})
