@@ -5,15 +5,17 @@ import tokenizers
 import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.accelerated.compression import export_onnx, fake_quantize
+from sentence_transformers.accelerated.export.rounding import rounded, row_scales
 from sentence_transformers.sentence_transformer.losses import LayerwiseDistillationLoss
 from torch.utils.data import DataLoader
 
-from ..encoding.test_runtimes import encode
+from ..encoding.test_runtimes import cosines, encode
 from ..support import models
 from ..support.ranks import logged
 from ..support.reference import SGD, assert_same_training, weights
 
 TEXTS = models.texts(60, longest=8)
+INPUTS = ["input_ids", "attention_mask"]
 
 
 def with_learned_scales(model):
@@ -36,6 +38,14 @@ def test_the_simulation_computes_what_the_export_does(zoo, kind):
     assert typical_error(model.encode(TEXTS), encode(model, "onnx-int8", TEXTS)) < 1e-5
     with pytest.raises(ValueError, match="fake_quantize"):
         encode(model, "onnx")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_the_simulation_works_in_half_precision(zoo, model, dtype):
+    halved = fake_quantize(models.load(zoo).to(dtype))  # the padding's row of the word table is all 0
+    assert cosines(halved.encode(TEXTS).astype(float), fake_quantize(model).encode(TEXTS)).min() > 0.99
+    row = torch.tensor([[1e-6, -3e-6, 0], [0, 0, 0]], dtype=dtype)
+    torch.testing.assert_close(rounded(row, row_scales(row, 127), -127, 127), row, rtol=0.02, atol=0)
 
 
 def test_the_scales_train_alone_and_then_everything(two, zoo, tmp_path):
@@ -77,3 +87,28 @@ def test_an_export_runs_in_plain_onnx_runtime_and_in_the_pool(model, tmp_path, i
     model.transformers_model.get_input_embeddings().weight.data[-1] += 1e-3
     with pytest.raises(ValueError, match="other weights"):
         encode(model, path)
+
+
+@pytest.mark.parametrize("neighbour", ["config.json", "first.onnx"])
+def test_an_export_spares_the_tokenizer_of_another_model_in_the_folder(model, tmp_path, neighbour):
+    def content():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    if neighbour == "config.json":
+        model.save(str(tmp_path), create_model_card=False)
+    else:
+        export_onnx(model, tmp_path / neighbour)
+    with logged() as messages:
+        export_onnx(model, tmp_path)
+        model.max_seq_length = 20
+        export_onnx(model, tmp_path)
+    assert len(messages) == 1 and "at 20 tokens in place of 128" in messages[0]
+    before, words = content(), models.VOCABULARY[:5] + models.VOCABULARY[:4:-1]
+    model.tokenizer.__init__(vocab={word: n for n, word in enumerate(words)}, model_input_names=INPUTS)
+    model.max_seq_length = 20
+    with pytest.raises(ValueError, match=f"another tokenizer, which {neighbour} needs"):
+        export_onnx(model, tmp_path)
+    assert content() == before
+    (tmp_path / neighbour).unlink()
+    export_onnx(model, tmp_path)
+    assert tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")).token_to_id(words[5]) == 5

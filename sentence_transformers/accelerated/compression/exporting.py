@@ -6,6 +6,7 @@ import copy
 import os
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from sentence_transformers import SentenceTransformer
 
@@ -25,6 +26,7 @@ def export_onnx(model: SentenceTransformer, path: str | os.PathLike[str], int8: 
     target = Path(path) if Path(path).suffix == ".onnx" else Path(path, "model.onnx")
     require_writable(target.parent, "path")
     graph = graph_of(model, bool(int8))
+    _check_neighbours(target, model.tokenizer)
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".export-") as name:
         draft, tokenizer = Path(name), copy.deepcopy(model.tokenizer)
         (draft / target.name).write_bytes(labelled(graph, model, bool(int8)))
@@ -39,3 +41,22 @@ def export_onnx(model: SentenceTransformer, path: str | os.PathLike[str], int8: 
             (target.parent / file).parent.mkdir(exist_ok=True)
             (draft / file).replace(target.parent / file)
     return target
+
+
+def _check_neighbours(target: Path, tokenizer: Any) -> None:
+    """A folder has one tokenizer, for all its graphs and for a model that was saved there."""
+    folder = target.parent
+    others = [path.name for path in (*folder.glob("config.json"), *folder.glob("*.onnx")) if path != target]
+    if not others or not (folder / "tokenizer_config.json").exists():
+        return
+    try:
+        present = type(tokenizer).from_pretrained(folder, local_files_only=True)
+    except Exception:  # of another kind; the libraries have no common type for that
+        present = None
+    if present is None or present.get_vocab() != tokenizer.get_vocab():
+        raise ValueError(f"{str(folder)!r} holds another tokenizer, which {others[0]} needs. Export to another folder.")
+    if present.model_max_length != tokenizer.model_max_length:
+        logger.warning(
+            f"The tokenizer in {str(folder)!r}, which {others[0]} shares, will cut texts at "
+            f"{tokenizer.model_max_length} tokens in place of {present.model_max_length}."
+        )

@@ -30,7 +30,9 @@ def unrounded() -> Iterator[None]:
 
 
 def row_scales(values: Tensor, steps: int) -> Tensor:
-    return (values.detach().abs().amax(dim=-1, keepdim=True) * (1 / steps)).clamp(min=TINY)
+    """In fp32 at least, and so is what they divide: half precision is too coarse to round in."""
+    largest = values.detach().abs().amax(dim=-1, keepdim=True)
+    return (largest.to(torch.promote_types(largest.dtype, torch.float32)) * (1 / steps)).clamp(min=TINY)
 
 
 def whole_numbers(values: Tensor, scales: Tensor, steps: int) -> Tensor:
@@ -40,7 +42,7 @@ def whole_numbers(values: Tensor, scales: Tensor, steps: int) -> Tensor:
 def rounded(values: Tensor, scales: Tensor, lowest: int, highest: int) -> Tensor:
     """Gradients pass through the rounding, and reach the scales as in learned step size quantization."""
     exact = (values / scales).clamp(lowest - 0.499, highest + 0.499)
-    return (exact + (exact.round() - exact).detach()) * scales
+    return ((exact + (exact.round() - exact).detach()) * scales).to(values.dtype)
 
 
 class Int8Linear(nn.Linear):
