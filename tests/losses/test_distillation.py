@@ -152,6 +152,13 @@ def test_the_teacher_stays_out_of_the_run(zoo, tmp_path):
             assert not [key for key in file.keys() if "teacher" in key]  # noqa: SIM118
 
 
+def test_a_student_with_a_lower_length_limit_has_its_teachers_tokenizer(zoo, model):
+    student = models.load(zoo)
+    student.max_seq_length = 6
+    assert Distil(student, model)(*student.smart_batching_collate(ROWS)).item() < 1e-9
+    assert (student.max_seq_length, model.max_seq_length) == (6, 128)
+
+
 def test_another_tokenizer_teaches_the_vectors_only(model):
     teacher = models.by_formula()
     with pytest.raises(ValueError, match="tokenizers differ"):

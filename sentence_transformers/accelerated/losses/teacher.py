@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
 
@@ -29,9 +30,7 @@ class Teacher:
         if set(map(id, model.parameters())) & set(map(id, student.parameters())):
             raise ValueError("The student shares weights with the teacher. Make it with shrink or copy.deepcopy.")
         self.model = model.eval()
-        self.shares_tokens = vocabulary_digest(model) == vocabulary_digest(student) is not None and all(
-            torch.equal(*(each.preprocess([text])["input_ids"] for each in (model, student))) for text in _PROBE
-        )
+        self.shares_tokens = _tokenise_alike(model, student)
         self._runner: tuple[torch.device, SentenceTransformer] | None = None
 
     def __deepcopy__(self, memo: Any) -> Teacher:
@@ -53,6 +52,20 @@ class Teacher:
                 raise ValueError("A teacher with another tokenizer needs batches from fit() or smart_batching_collate.")
             column = to_device(dict(self.model.preprocess(column.texts, prompt=column.prompt)), device)  # type: ignore[attr-defined]
         return outputs_of(self._runner[1], dict(column), hidden_states)
+
+
+def _tokenise_alike(teacher: SentenceTransformer, student: SentenceTransformer) -> bool:
+    """Apart from where they cut a long text."""
+    vocabulary = vocabulary_digest(teacher)
+    if vocabulary is None or vocabulary != vocabulary_digest(student):
+        return False
+    models = teacher, student
+    with ExitStack() as stack:
+        if all(isinstance(each[0], Transformer) for each in models):
+            shortest = min(each.max_seq_length for each in models)
+            for each in models:
+                stack.enter_context(override(each, "max_seq_length", shortest))
+        return all(torch.equal(*(each.preprocess([text])["input_ids"] for each in models)) for text in _PROBE)
 
 
 def outputs_of(model: SentenceTransformer, features: Features, hidden_states: bool) -> Features:
