@@ -5,7 +5,7 @@ from torch.utils.data import DataLoader
 
 from ..support import models
 from ..support.ranks import rank
-from ..support.reference import SGD
+from ..support.reference import SGD, weights
 from ..support.spy import Spy, numbered, watch
 from .test_loaders import Endless
 
@@ -51,6 +51,26 @@ def test_an_unwritable_path_is_refused_before_training(two, zoo, tmp_path, argum
         return spy.seen
 
     assert two.run(train) == [[], []]
+
+
+def test_fp16_weights_are_refused_where_the_optimizer_would_ruin_them(two, zoo):
+    def train():
+        model = models.load(zoo).half()
+        before, objectives = weights(model), [(DataLoader(models.examples(8), 2), L.CosineSimilarityLoss(model))]
+        with pytest.raises(ValueError, match=r"fp16 weights.*model\.float\(\)"):
+            model.fit(objectives)
+        assert weights(model).equal(before)
+        model.fit(objectives, **SGD)
+        return weights(model).isfinite().all() and not weights(model).equal(before)
+
+    assert all(two.run(train))
+
+
+def test_fp16_weights_that_get_no_gradient_are_no_obstacle(zoo, model):
+    before, loss = weights(model), L.CosineSimilarityLoss(model)
+    loss.reference = models.load(zoo).half()
+    model.fit([(DataLoader(models.examples(8), 4), loss)], warmup_steps=0)
+    assert not weights(model).equal(before)
 
 
 def test_a_loss_of_another_model_is_refused(zoo, model):

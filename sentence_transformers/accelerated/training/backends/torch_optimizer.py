@@ -14,12 +14,15 @@ from ..optimizer import make_optimizer
 from ..precision import Precision
 from .base import Backend, Moments, Outcome
 
+_LEAST_FP16_EPS = 1e-4  # about the largest gradient whose square is 0 in fp16
+
 
 class TorchOptimizerBackend(Backend):
     def start_optimizer(self, parameters: Mapping[str, nn.Parameter], precision: Precision, settings: Settings) -> None:
         self.parameters, self._precision, self._max_grad_norm = parameters, precision, settings.max_grad_norm
         self.optimizer = make_optimizer(parameters, settings, announce=self.team.is_main)
         self.optimizer.zero_grad(set_to_none=True)
+        self._fragile = _prone_to_underflow(self.optimizer)
 
     def whole(self, value: Tensor) -> Tensor:
         """The whole of a tensor that is laid out like a parameter."""
@@ -42,6 +45,11 @@ class TorchOptimizerBackend(Backend):
         parameters, scaler = [p for p in self.parameters.values() if p.grad is not None], self._precision.scaler
         if not parameters:
             return Outcome.APPLIED
+        if any(parameter.grad is not None for parameter in self._fragile):
+            raise ValueError(
+                f"The model has fp16 weights, which {type(self.optimizer).__name__} would ruin: squared gradients "
+                "round to 0 in that type. Call model.float() first. For speed, use the Accelerator's mixed_precision."
+            )
         if scaler is not None:
             scaler.scale(torch.ones((), device=parameters[0].device))  # starts the scaler on a rank without rows
             scaler.unscale_(self.optimizer)
@@ -87,6 +95,12 @@ class TorchOptimizerBackend(Backend):
     def load_loss_scale_state(self, state: dict[str, Any]) -> None:
         if self._precision.scaler is not None and state:
             self._precision.scaler.load_state_dict({**self.loss_scale_state(), **state})
+
+
+def _prone_to_underflow(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    """Adam and its like divide by the root of squared gradients, which they keep in the weights' type."""
+    groups = [g for g in optimizer.param_groups if isinstance(g.get("eps"), float) and g["eps"] < _LEAST_FP16_EPS]
+    return [parameter for group in groups for parameter in group["params"] if parameter.dtype == torch.float16]
 
 
 def step_on_its_device(optimizer: torch.optim.Optimizer, step: Any, device: torch.device) -> Any:
