@@ -14,6 +14,7 @@ import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.accelerated.training.model_folder import replace_model
 from sentence_transformers.sentence_transformer import losses as L
+from sentence_transformers.sentence_transformer.modules import Dense
 from torch.utils.data import DataLoader
 
 from ..support import models
@@ -291,6 +292,25 @@ def test_a_model_of_the_same_shape_is_not_mixed_in_silently(zoo, model, tmp_path
     model[0].processor = type(model.tokenizer)(vocab=reordered)
     with pytest.raises(ValueError, match="vocabulary"):
         resume(model)
+
+
+@pytest.mark.parametrize("rates", [None, {"word_embeddings": 0}], ids=["all trained", "frozen word table"])
+def test_other_starting_weights_are_noticed_in_any_layer_but_new_ones(zoo, tmp_path, rates):
+    def resume(model):
+        options = {"checkpoint_path": tmp_path, "resume_from_checkpoint": True, "learning_rates": rates, **SGD}
+        with logged() as messages:
+            model.fit([(DataLoader(models.examples(8), 4), L.CosineSimilarityLoss(model))], **options)
+        return " ".join(messages)
+
+    def fresh():
+        model = models.load(zoo).append(Dense(WIDTH, 8))
+        model.transformers_model.pooler.dense.reset_parameters()
+        return model
+
+    resume(fresh())
+    assert "other weights" not in resume(fresh()) + resume(SentenceTransformer(str(tmp_path / "checkpoint-2")))
+    (changed := fresh()).transformers_model.encoder.layer[1].output.dense.weight.data[0, 0] += 1e-3
+    assert "other weights" in resume(changed)
 
 
 def test_a_better_model_saved_after_the_checkpoint_is_kept(zoo, tmp_path):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from sentence_transformers import SentenceTransformer
+from torch import Tensor
 
 from ..collectives import Team
 from ..digests import digest_tensors
@@ -31,7 +33,7 @@ class Checkpoints:
         self._settings, self._model, self._team = settings, model, team
         self._folder = settings.checkpoint_path
         self._identity: dict[str, Any] = {}
-        self._origin = ""
+        self._origin: dict[str, str] = {}
         self._stored: dict[str, Any] | None = None
         self._last_step = 0
         if self._folder is not None and team.is_main:
@@ -59,11 +61,19 @@ class Checkpoints:
                     part.data_digest for part in weights.root.modules() if isinstance(part, MinedTripletLoss)
                 ],
             }
-            self._origin = digest_tensors(list(self._model.parameters())[:1])  # pretrained, unlike new layers
+            self._origin = self._digests(dict(self._model.named_parameters("model")), weights)
             if (folder := self._chosen()) is not None:
-                self._stored = self._checked(folder)
-                self._origin = self._stored["origin"]
+                self._stored = self._checked(folder, weights)
+                self._origin = {key: self._stored[key] for key in self._origin if key in self._stored}
         self._team.sync()
+
+    def _digests(self, tensors: Mapping[str, Tensor], weights: Weights) -> dict[str, str]:
+        """Of what tells one starting model from another, and not of new layers, which each run draws anew."""
+        network, named = self._model.transformers_model, dict(self._model.named_parameters("model"))
+        pretrained = set() if network is None or hasattr(network, "peft_config") else set(map(id, network.parameters()))
+        trained = [name for name, p in weights.trainable.items() if id(p) in pretrained and ".pooler." not in name]
+        parts = {"origin": list(named)[:1], "trained_origin": trained}
+        return {key: digest_tensors(tensors[name] for name in names if name in tensors) for key, names in parts.items()}
 
     def _chosen(self) -> Path | None:
         wanted = self._settings.resume_from_checkpoint
@@ -80,7 +90,7 @@ class Checkpoints:
             )
         return None
 
-    def _checked(self, folder: Path) -> dict[str, Any]:
+    def _checked(self, folder: Path, weights: Weights) -> dict[str, Any]:
         state = checkpoint_files.read_state(folder)
         for name, now in self._identity.items():
             if (then := state["identity"].get(name, [])) != now:
@@ -90,8 +100,9 @@ class Checkpoints:
                     "it was, or load the checkpoint with SentenceTransformer(path) and train on from its weights "
                     "with a new checkpoint_path."
                 )
-        first = [state["backend"]["weights"].get(name) for name, _ in self._model.named_parameters("model")][:1]
-        if self._origin not in (state["origin"], digest_tensors(each for each in first if each is not None)):
+        reached = self._digests(state["backend"]["weights"], weights)  # the model may be the checkpoint's own
+        # Checkpoints of version 0.1 have no "trained_origin".
+        if any(now not in (state.get(key, now), reached[key]) for key, now in self._origin.items()):
             logger.warning(f"The run in {str(folder)!r} began from other weights than this model's, and replaces them.")
         return state
 
@@ -117,7 +128,7 @@ class Checkpoints:
         self._last_step = step
         state = {
             "identity": self._identity,
-            "origin": self._origin,
+            **self._origin,
             "parts": {name: part.state_dict() for name, part in self._parts.items()},
             "backend": self._backend.state_dict(),
             "rollback_copies": self._rollback_copies,
