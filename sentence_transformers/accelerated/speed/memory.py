@@ -11,16 +11,23 @@ from contextlib import contextmanager
 
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3
 _MB = 1 << 20
+_MOST_KEPT = 2047 * _MB
+
+
+def _ours_to_tune() -> bool:
+    """A user's own settings are left alone."""
+    tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    return platform.libc_ver()[0] == "glibc" and not tuned
 
 
 @contextmanager
 def memory_kept(huge_pages: bool = False) -> Iterator[None]:
-    """Afterwards the thresholds are those at which glibc arrives by itself. A user's own settings are left alone."""
-    if platform.libc_ver()[0] != "glibc" or any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
+    """Afterwards the thresholds are those at which glibc arrives by itself."""
+    if not _ours_to_tune():
         yield
         return
     libc = ctypes.CDLL(None)
-    for setting, size in ((_MMAP_THRESHOLD, 1024 * _MB), (_TRIM_THRESHOLD, 2047 * _MB), (_TOP_PAD, 64 * _MB)):
+    for setting, size in ((_MMAP_THRESHOLD, 1024 * _MB), (_TRIM_THRESHOLD, _MOST_KEPT), (_TOP_PAD, 64 * _MB)):
         libc.mallopt(setting, size)
     if huge_pages and hasattr(mmap, "MADV_HUGEPAGE"):
         _ask_for_huge_pages(libc)
@@ -34,8 +41,8 @@ def memory_kept(huge_pages: bool = False) -> Iterator[None]:
 
 def release_gaps() -> None:
     """Hand back the free pages between live blocks. Those at the heap's end stay, and are reused."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(2047 * _MB))
+    if _ours_to_tune():
+        ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(_MOST_KEPT))
 
 
 def _ask_for_huge_pages(libc: ctypes.CDLL) -> None:
