@@ -3,8 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 OLDEST := 6.0.0
+ON_CPU := CUDA_VISIBLE_DEVICES=
 
-.PHONY: demo test test-slow test-oldest lint
+.PHONY: demo test test-slow test-gpu test-oldest lint
 
 $(READY): setup.py requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
@@ -18,18 +19,21 @@ demo: $(READY)
 		--mixed_precision no --dynamo_backend no examples/demo.py
 
 test: $(READY)
-	$(BIN)/pytest -m 'not slow'
+	$(ON_CPU) $(BIN)/pytest --ignore tests/gpu -m 'not slow'
 
 test-slow: $(READY)
-	$(BIN)/pytest -m slow
+	$(ON_CPU) $(BIN)/pytest --ignore tests/gpu -m slow
+
+test-gpu: $(READY)
+	$(BIN)/pytest tests/gpu
 
 # A short check on the oldest sentence-transformers that setup.py accepts.
 test-oldest: $(READY)
 	$(BIN)/pip install --upgrade --no-deps --target $(VENV)/oldest sentence-transformers==$(OLDEST)
 	PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/python -c \
 		'import sentence_transformers as s; assert s.__version__ == "$(OLDEST)" and s.accelerated.is_installed()'
-	PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/pytest -k 'not three and not sharded' tests/test_patch.py tests/losses \
-		tests/training/test_fit.py tests/training/test_evaluation.py tests/encoding/test_pool.py
+	$(ON_CPU) PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/pytest -k 'not three and not sharded' tests/test_patch.py \
+		tests/losses tests/training/test_fit.py tests/training/test_evaluation.py tests/encoding/test_pool.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

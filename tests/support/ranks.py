@@ -56,8 +56,9 @@ def logged():
 class Ranks:
     """With `machines`, that many launchers on 127.0.0.1 start the ranks between them."""
 
-    def __init__(self, size, machines=1):
+    def __init__(self, size, machines=1, on_gpus=False):
         self.size, self._machines, self._launchers, self._channels = size, machines, [], []
+        self._on_gpus = on_gpus
 
     def __reduce__(self):
         """A function that is sent to the ranks may read `ranks.size`."""
@@ -73,7 +74,10 @@ class Ranks:
             for machine in range(self._machines):
                 place = ["--num_machines", self._machines, "--machine_rank", machine, "--main_process_ip", "127.0.0.1"]
                 command = launch_command(self.size, *place, "--same_network", "-m", __name__, address, port=port)
-                self._launchers.append(subprocess.Popen(command, cwd=ROOT, env=environment()))
+                # NCCL lets two ranks share a GPU if it takes them for different machines.
+                nccl = {"NCCL_HOSTID": f"machine{machine}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+                variables = environment(ACCELERATE_USE_CPU="false", **nccl) if self._on_gpus else environment()
+                self._launchers.append(subprocess.Popen(command, cwd=ROOT, env=variables))
             channels = [Connection(server.accept()[0].detach()) for _ in range(self.size)]
         greetings = sorted((channel.recv(), index) for index, channel in enumerate(channels))
         self._channels = [channels[index] for _, index in greetings]

@@ -21,7 +21,7 @@ def batches(rows, size):
 
 
 def weights(*parts):
-    return torch.cat([parameter.detach().flatten() for parameter in nn.ModuleList(parts).parameters()])
+    return torch.cat([parameter.detach().flatten().cpu() for parameter in nn.ModuleList(parts).parameters()])
 
 
 def loss_value(model, loss, rows):

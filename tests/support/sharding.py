@@ -1,4 +1,4 @@
-"""Accelerators with a sharded back end, on CPU ranks."""
+"""Accelerators with a sharded back end, on CPU or GPU ranks."""
 
 import contextlib
 import os
@@ -26,12 +26,20 @@ ZERO = {
 BACK_ENDS = [*ZERO, "fsdp2"]
 
 
+def _gpu_plugin(name, settings):
+    if name == "fsdp2":
+        return {"fsdp_plugin": FullyShardedDataParallelPlugin(fsdp_version=2, **settings)}
+    return {"deepspeed_plugin": DeepSpeedPlugin(**{**ZERO[name], **settings})}
+
+
 @contextlib.contextmanager
 def sharding(name, plugin=None, **options):
     AcceleratorState._reset_state(reset_partial_state=True)
     with mock.patch.dict(os.environ):
         try:
-            if name == "fsdp2":
+            if os.environ["ACCELERATE_USE_CPU"] == "false":
+                yield Accelerator(**_gpu_plugin(name, plugin or {}), **options)
+            elif name == "fsdp2":
                 made = Accelerator(cpu=True, **options)
                 made.state.distributed_type = DistributedType.FSDP  # Accelerate drops the plugin on CPUs
                 made.state.fsdp_plugin = FullyShardedDataParallelPlugin(fsdp_version=2, **plugin or {})

@@ -36,7 +36,11 @@ def serve(
 def _work(
     channel: Connection, model: SentenceTransformer | None, graph: bytes | None, device: str, threads: int
 ) -> None:
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    # A GPU would wait for a tokenizer on one thread. After a fork, the tokenizer's threads may be gone.
+    if device == "cpu":
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    else:
+        os.environ.setdefault("RAYON_NUM_THREADS", str(threads))
     torch.set_num_threads(threads)
     try:
         try:

@@ -1,0 +1,107 @@
+import os
+import signal
+
+import numpy as np
+import pytest
+import torch
+from sentence_transformers.accelerated.compression import export_onnx, fake_quantize, shrink
+from sentence_transformers.accelerated.encoding.encoder import Encoder, Options
+from sentence_transformers.sentence_transformer.losses import LayerwiseDistillationLoss
+from torch.utils.data import DataLoader
+
+from ..compression.test_int8 import typical_error
+from ..encoding.test_runtimes import cosines, encode
+from ..support import models
+from ..support.reference import SGD, weights
+from .test_training import accelerator, always_packed, fit
+
+TEXTS = [*models.texts(700, longest=150), ""]
+
+
+def assert_close(found, expected):
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_the_default_pool_uses_the_gpus_and_replaces_a_dead_worker(model, tmp_path):
+    expected = model.encode(TEXTS)
+    with model.start_multi_process_pool() as pool:
+        assert [each.device for each in pool["processes"]] == [f"cuda:{n}" for n in range(torch.cuda.device_count())]
+        assert_close(model.encode(TEXTS, pool=pool), expected)
+        os.kill(pool["processes"][0].pid, signal.SIGKILL)
+        assert_close(model.encode_multi_process(iter(TEXTS), pool, output_path=tmp_path / "vectors.npy"), expected)
+        tokens = model.encode(TEXTS[:3], pool=pool, output_value="token_embeddings")
+    assert_close(torch.cat(tokens), torch.cat(model.encode(TEXTS[:3], output_value="token_embeddings")))
+    assert model.device.type == "cpu"
+
+
+def test_a_model_on_a_gpu_stays_there_and_serves_any_workers(model):
+    expected = model.encode(TEXTS)
+    assert_close(model.cuda().encode(TEXTS, device=["cuda:0", "cuda:0", "cpu"]), expected)
+    assert_close(encode(model, "onnx", TEXTS), expected)
+    assert model.device.type == "cuda"
+
+
+@pytest.mark.parametrize("kind", models.KINDS)
+def test_ranks(gpus, zoo, kind):
+    def on_rank():
+        with accelerator() as made:
+            vectors = (model := models.load(zoo, kind)).encode_multi_process(TEXTS, accelerator=made)
+        assert model.device.type == "cuda"
+        return vectors
+
+    for vectors in gpus.run(on_rank):
+        assert_close(vectors, models.load(zoo, kind).encode(TEXTS))
+
+
+def test_ranks_write_one_file(pair, zoo, model, tmp_path):
+    def on_rank():
+        with accelerator() as made:
+            models.load(zoo).encode_multi_process(TEXTS, accelerator=made, output_path=tmp_path / "vectors.npy")
+
+    pair.run(on_rank)
+    assert_close(np.load(tmp_path / "vectors.npy"), model.encode(TEXTS))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("kind", ["bert", "roberta", "llama"])
+def test_packed_batches(zoo, kind, dtype):
+    with always_packed() as run:
+        vectors = Encoder(models.load(zoo, kind).to("cuda", dtype)).encode(TEXTS, Options())
+    assert run.call_count > 3
+    least = {torch.float32: 1 - 1e-6, torch.float16: 0.9999, torch.bfloat16: 0.99}[dtype]
+    assert cosines(vectors.astype(np.float64), models.load(zoo, kind).encode(TEXTS)).min() > least
+
+
+def test_a_batch_that_does_not_fit_is_halved(model):
+    expected, sizes = model.encode(TEXTS), []
+
+    def hungry(_, call):
+        sizes.append(len(call[0]["input_ids"]))
+        torch.empty(1 << 40 if sizes[-1] > 100 else 0, device="cuda")
+
+    model.register_forward_pre_hook(hungry)
+    assert_close(Encoder(model.cuda()).encode(TEXTS, Options(batch_size=512)), expected)
+    assert max(sizes) > 100
+
+
+@pytest.mark.parametrize(
+    "sizes", [{"heads": 1, "intermediate_size": 20, "refit": True}, {"hidden_size": 16, "layers": 1}], ids=str
+)
+def test_shrinking_gives_the_cpus_student(gpus, zoo, model, sizes):
+    def on_rank():
+        with accelerator() as made:
+            student = shrink(models.load(zoo).cuda(), TEXTS[:100], accelerator=made, **sizes)
+        assert all(parameter.is_cuda for parameter in student.parameters())
+        return weights(student)
+
+    for result in gpus.run(on_rank):
+        torch.testing.assert_close(result, weights(shrink(model, TEXTS[:100], **sizes)), atol=1e-3, rtol=1e-3)
+
+
+def test_int8_training_mirrors_the_export(zoo, model, tmp_path):
+    student, texts = fake_quantize(models.load(zoo).cuda()), models.texts(60, longest=8)
+    loader = DataLoader(models.examples(16, 1), 8)
+    fit(student, [(loader, LayerwiseDistillationLoss(student, model))], learning_rates={"_scale": 30}, **SGD)
+    exported = encode(student, export_onnx(student, tmp_path, int8=True), texts)
+    assert typical_error(student.encode(texts), exported) < 1e-5
+    assert student.device.type == "cuda"

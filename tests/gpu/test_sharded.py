@@ -1,0 +1,45 @@
+import pytest
+import torch
+from sentence_transformers import SentenceTransformer
+from torch.utils.data import DataLoader
+
+from ..losses.test_contrastive import BOTH
+from ..support.models import examples
+from ..support.reference import SGD, assert_same_training, weights
+from ..support.sharding import BACK_ENDS
+from ..training.test_sharded import CLIPPED_SGD, DECAYING_ADAM, MAIN, expected, train
+
+
+@pytest.mark.parametrize("back_end", BACK_ENDS)
+def test_the_weights_are_those_of_one_cpu_process(pair, zoo, back_end):
+    assert_same_training(pair.run(lambda: train(zoo, back_end, **CLIPPED_SGD)), expected(zoo, **CLIPPED_SGD))
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("back_end", MAIN)
+def test_mixed_precision(pair, zoo, back_end, precision):
+    results = pair.run(lambda: train(zoo, back_end, precision=precision, **CLIPPED_SGD))
+    assert_same_training(results, expected(zoo, **CLIPPED_SGD), tolerance=0.15 if precision == "bf16" else 0.03)
+
+
+@pytest.mark.parametrize("back_end", MAIN)
+def test_checkpoints_resume_sharded_and_on_a_cpu(pair, zoo, tmp_path, back_end):
+    files = {"output_path": tmp_path / "model", "checkpoint_path": tmp_path, "checkpoint_save_steps": 3}
+    results, reference = (
+        pair.run(lambda: train(zoo, back_end, **files, **DECAYING_ADAM)),
+        expected(zoo, **DECAYING_ADAM),
+    )
+    assert_same_training(results, reference)
+    saved = weights(SentenceTransformer(str(tmp_path / "model")))
+    assert torch.equal(saved, results[0][: len(saved)])
+    resume = {"resume_from_checkpoint": tmp_path / "checkpoint-3", **DECAYING_ADAM}
+    assert_same_training(pair.run(lambda: train(zoo, back_end, **resume)), reference)
+    assert_same_training([train(zoo, None, **resume)], reference)
+
+
+@pytest.mark.parametrize("back_end", MAIN)
+def test_pieces(pair, zoo, back_end):
+    def objectives(model, size):
+        return [(DataLoader(examples(19, 3), 2 * size), BOTH(model, mini_batch_size=2))]
+
+    assert_same_training(pair.run(lambda: train(zoo, back_end, objectives, **SGD)), expected(zoo, objectives, **SGD))
