@@ -26,7 +26,10 @@ from sentence_transformers.accelerated.launcher import usable_cores
 from sentence_transformers.accelerated.readers import read_texts
 
 LARGE = "sentence-transformers/all-MiniLM-L12-v2"
-FULL = f"--model {LARGE} --pairs --layers 8 --heads 6 --intermediate-size 640 --batch-size 4 --swapped 0.2 --epochs 7"
+FULL = (
+    f"--model {LARGE} --layers 11 --heads 7 --intermediate-size 512 --refit "
+    "--pairs --batch-size 4 --swapped 0.2 --epochs 7"
+)
 
 
 def training_pairs(data: Path) -> list[dict[str, str]]:
@@ -115,6 +118,8 @@ def main() -> None:
             pipeline(pairs, args.data, output, FULL)
             compare_pools(args.data, output, args.rounds)
         elif args.work == "quick":
+            passages, queries = (sorted({row[key] for row in pairs}) for key in ("positive", "query"))
+            texts = passages + random.Random(0).sample(queries, 4000 - len(passages))
             pipeline([{"text": text} for text in texts], args.data, output, "--layers 3 --lr 2e-4")
         else:
             compare_choices(texts, args.rounds)

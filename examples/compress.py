@@ -18,8 +18,10 @@ import numpy as np
 from common import run
 from sentence_transformers import InputExample, SentenceTransformer
 from sentence_transformers.accelerated.compression import export_onnx, fake_quantize, shrink
+from sentence_transformers.accelerated.digests import digest_tensors
 from sentence_transformers.accelerated.readers import read_records, read_texts
 from sentence_transformers.sentence_transformer.losses import LayerwiseDistillationLoss
+from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 IS_MAIN = os.environ.get("RANK", "0") == "0"
@@ -49,7 +51,11 @@ class Report:
         self._gains: dict[str, dict[str, float]] = {}
         for query, passage, gain in read_records(folder / "qrels.tsv", ["query-id", "corpus-id", "score"]):
             if float(gain) > 0:
+                if query not in queries:
+                    raise ValueError(f"qrels.tsv names the query {query!r}, which {files[1].name} lacks.")
                 self._gains.setdefault(query, {})[passage] = float(gain)
+        if not any(passage in self._passages for gains in self._gains.values() for passage in gains):
+            raise ValueError(f"qrels.tsv gives no passage of {files[0].name} a score above 0.")
         self._texts = [*(queries[query] for query in self._gains), *self._passages.values()]
         self._first: tuple[float, float] | None = None
 
@@ -79,7 +85,7 @@ class Report:
         self._first = self._first or (speed, score)
         print(
             f"{stage:22} {count / 1e6:5.1f}M parameters {size / 1e6:6.1f} MB {speed:6.0f} texts/s "
-            f"({speed / self._first[0]:.2f} times)  nDCG@10 {score:.4f} ({score / self._first[1]:.1%})",
+            f"({speed / self._first[0]:.2f} times)  nDCG@10 {score:.4f} ({score / (self._first[1] or np.nan):.1%})",
             flush=True,
         )
 
@@ -93,13 +99,19 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     for size in ("layers", "intermediate-size", "heads", "hidden-size"):
         parser.add_argument(f"--{size}", type=int)
+    parser.add_argument("--refit", action="store_true", help="make up for dropped heads and units by least squares")
+    parser.add_argument("--hidden-weight", type=float, default=0.5)
+    parser.add_argument("--score-weight", type=float, default=0)
     parser.add_argument("--batch-size", type=int, default=8, help="texts, or passages with their queries, per process")
     parser.add_argument("--epochs", type=float, default=1)
     parser.add_argument("--lr", type=float, default=3e-4)
     parser.add_argument("--swapped", type=float, default=0, help="the mean share of words to swap for random ones")
     parser.add_argument("--int8-steps", type=int, default=60, help="of quantization-aware training")
     parser.add_argument("--resume", action="store_true", help="go on from each stage's newest checkpoint")
-    return parser.parse_args()
+    args = parser.parse_args()
+    if not (args.lr > 0 and args.epochs > 0 and args.int8_steps >= 0 and 0 <= args.swapped <= 1):
+        parser.error("--lr and --epochs must be above 0, --int8-steps 0 or more, and --swapped from 0 to 1.")
+    return args
 
 
 def rows_in(path: str, pairs: bool) -> list[list[str]]:
@@ -115,16 +127,19 @@ def rows_in(path: str, pairs: bool) -> list[list[str]]:
 def main() -> None:
     args = arguments()
     rows, report, teacher = rows_in(args.texts, args.pairs), Report(args.evaluation), SentenceTransformer(args.model)
+    teacher.float()  # some models are stored in half precision
     data = Rows(rows, list(teacher.tokenizer.get_vocab()), args.swapped)
 
     def distil(stage: str, loss: Any, lr: float, rates: dict[str, float], **length: Any) -> None:
         loader = DataLoader(data, args.batch_size, shuffle=True)
+        # A later stage resumes only from the weights it began with. After more distilling, it starts anew.
+        origin = "" if stage == "distilled" else f"-{digest_tensors(loss.model.parameters())[:12]}"
         loss.model.fit(
             [(loader, loss)],
             optimizer_params={"lr": lr},
             learning_rates=rates,
             output_path=args.output / stage,
-            checkpoint_path=args.output / stage / "checkpoints",
+            checkpoint_path=args.output / stage / f"checkpoints{origin}",
             checkpoint_save_total_limit=1,
             resume_from_checkpoint=args.resume,
             **length,
@@ -132,11 +147,17 @@ def main() -> None:
 
     # Training the word table would move only the words that occur, away from the rest.
     frozen = {} if args.hidden_size else {"word_embeddings": 0.0}
-    sample = [text for row in random.Random(0).sample(rows, min(len(rows), 200)) for text in row[:2]]
-    student = shrink(teacher, sample, args.layers, args.intermediate_size, args.heads, args.hidden_size)
+    sample = [text for row in random.Random(0).sample(rows, min(len(rows), 300)) for text in row[:2]]
+    student = shrink(
+        teacher, sample, args.layers, args.intermediate_size, args.heads, args.hidden_size, refit=args.refit
+    )
+    for module in student.modules():
+        if isinstance(module, nn.Dropout):  # the teacher has none to imitate
+            module.p = 0
     report.add("teacher", teacher)
     report.add("shrunk", student)
-    loss = LayerwiseDistillationLoss(student, teacher, hidden_weight=0.5, score_weight=1)  # it holds projections
+    # One loss for all stages, since it holds the projections.
+    loss = LayerwiseDistillationLoss(student, teacher, hidden_weight=args.hidden_weight, score_weight=args.score_weight)
     distil("distilled", loss, args.lr, frozen, epochs=args.epochs, warmup_steps=20)
     report.add("distilled", student)
     report.add("int8", student, "onnx-int8")

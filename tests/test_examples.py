@@ -57,16 +57,42 @@ def test_the_recipe_example_with_its_own_config(two, zoo, tmp_path, kind):
     assert {f"train/{name}/loss" for name in config["objectives"]} <= read_curves(tmp_path / "model").keys()
 
 
-@pytest.mark.parametrize("options", [["--layers", 1], ["--pairs", "--hidden-size", 16, "--swapped", 0.2]], ids=str)
-def test_the_compression_example_exports_a_model(two, zoo, tmp_path, options):
+def compression(zoo, folder, *options, judged="0\t0\t1\n1\t1\t1"):
     records = [{"_id": number, "text": a, "query": a, "positive": b} for number, (a, b, _) in enumerate(ROWS)]
     for name in ("corpus", "queries"):
-        (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, records)))
-    (tmp_path / "qrels.tsv").write_text("query-id\tcorpus-id\tscore\n0\t0\t1\n1\t1\t1\n")
-    paths = [tmp_path / "corpus.jsonl", tmp_path, tmp_path / "out"]
-    printed, _ = two.run(example("compress", *paths, "--model", zoo / "bert", "--int8-steps", 3, *options))
+        (folder / f"{name}.jsonl").write_text("\n".join(map(json.dumps, records)))
+    (folder / "qrels.tsv").write_text(f"query-id\tcorpus-id\tscore\n{judged}\n")
+    paths = [folder / "corpus.jsonl", folder, folder / "out"]
+    return example("compress", *paths, "--model", zoo / "bert", "--int8-steps", 3, *options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [["--layers", 1, "--refit"], ["--pairs", "--hidden-size", 16, "--swapped", 0.2, "--score-weight", 1]],
+    ids=str,
+)
+def test_the_compression_example_exports_a_model(two, zoo, tmp_path, options):
+    printed, _ = two.run(compression(zoo, tmp_path, *options))
     assert printed.count("nDCG@10 1.0000") == 5  # each query is its own passage
     assert (tmp_path / "out" / "onnx" / "model.onnx").exists()
+
+
+def test_the_compression_example_resumes_a_stage_only_on_the_weights_it_began_with(two, zoo, tmp_path):
+    def stages(epochs):
+        two.run(compression(zoo, tmp_path, "--layers", 1, "--lr", 1e-2, "--resume", "--epochs", epochs))
+        return [weights(models.load(tmp_path / "out", stage)) for stage in ("distilled", "quantized")]
+
+    first, longer, again = stages(1), stages(4), stages(4)
+    assert (longer[1] - longer[0]).norm() < 0.5 * (longer[1] - first[0]).norm()
+    assert again[1].equal(longer[1]) and len(list(tmp_path.glob("out/quantized/checkpoints*"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("judged", "message"), [("x\t0\t1", "query 'x'"), ("0\tx\t1", "no pass"), ("0\t0\t0", "no pass")]
+)
+def test_the_compression_example_refuses_judgements_that_fit_no_text(zoo, tmp_path, judged, message):
+    with pytest.raises(SystemExit, match=message):
+        compression(zoo, tmp_path, judged=judged)()
 
 
 def test_the_dual_encoder_example_learns_to_translate(two, tmp_path):
