@@ -100,10 +100,13 @@ class Checkpoints:
                     "it was, or load the checkpoint with SentenceTransformer(path) and train on from its weights "
                     "with a new checkpoint_path."
                 )
-        reached = self._digests(state["backend"]["weights"], weights)  # the model may be the checkpoint's own
         # Checkpoints of version 0.1 have no "trained_origin".
-        if any(now not in (state.get(key, now), reached[key]) for key, now in self._origin.items()):
-            logger.warning(f"The run in {str(folder)!r} began from other weights than this model's, and replaces them.")
+        if differing := {key: now for key, now in self._origin.items() if now != state.get(key, now)}:
+            reached = self._digests(state["backend"]["weights"], weights)  # the model may be the checkpoint's own
+            if any(now != reached[key] for key, now in differing.items()):
+                logger.warning(
+                    f"The run in {str(folder)!r} began from other weights than this model's, and replaces them."
+                )
         return state
 
     def track(self, backend: Backend, rollback_copies: dict[str, Any], **parts: Any) -> None:
