@@ -199,12 +199,13 @@ def test_a_plugin_that_the_accelerator_dropped_is_reported(two, zoo):
 
 
 SCRIPT = """
-import sys, torch, deepspeed
+import os, sys, torch, deepspeed
 from pathlib import Path
 from sentence_transformers.accelerated.training import loop
 from tests.training.test_sharded import SGD, mixed, models, weights
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-loop.Run.train = lambda run, train=loop.Run.train: (print("using", type(run.backend).__name__), train(run))
+used = Path(sys.argv[2]).with_name(f"used-{os.environ['RANK']}")  # a file each: the ranks' prints can interleave
+loop.Run.train = lambda run, train=loop.Run.train: (used.write_text(type(run.backend).__name__), train(run))
 model = models.load(Path(sys.argv[1]))
 torch.manual_seed(0)
 model.fit(mixed(model, 2), output_path=sys.argv[2], **SGD)
@@ -232,10 +233,8 @@ def test_the_launcher_alone_chooses_the_back_end(zoo, model, tmp_path, config, b
         zoo,
         tmp_path / "m",
     ]
-    assert (
-        f"using {back_end}"
-        in subprocess.run(command, env=variables, check=True, stdout=subprocess.PIPE, text=True).stdout
-    )
+    subprocess.run(command, env=variables, check=True)
+    assert [(tmp_path / f"used-{rank}").read_text() for rank in range(2)] == [back_end] * 2
     before = weights(model)
     torch.manual_seed(0)
     model.fit(mixed(model, 4), **SGD)
