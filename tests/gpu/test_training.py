@@ -4,7 +4,6 @@ from unittest import mock
 import pytest
 import torch
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState
 from accelerate.utils import GradScalerKwargs
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.accelerated.performer import use_performer_attention
@@ -18,8 +17,9 @@ from ..losses import test_contrastive as ours
 from ..losses import test_distillation as distillation
 from ..losses import test_mined_triplet as mined
 from ..support import models, reference
+from ..support.accelerators import fresh_state
 from ..support.models import examples
-from ..support.ranks import logged
+from ..support.ranks import logged, rank
 from ..support.reference import SGD, assert_same_training, batches, contrastive, weights
 from ..training import test_upstream_losses as upstream
 from ..training.test_bad_batches import with_nan
@@ -30,11 +30,8 @@ ROWS = examples(24, 3)
 
 @contextlib.contextmanager
 def accelerator(**options):
-    AcceleratorState._reset_state(reset_partial_state=True)
-    try:
+    with fresh_state(device_too=True):
         yield Accelerator(**options)
-    finally:
-        AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def fit(model, objectives, settings=None, **options):
@@ -240,7 +237,7 @@ def test_performer(gpus, zoo):
 def test_an_error_on_one_rank_reaches_both_and_leaves_them_usable(pair, zoo):
     def train():
         model = models.load(zoo)
-        if torch.distributed.is_initialized() and torch.distributed.get_rank() == 1:
+        if rank() == 1:
             model.register_forward_pre_hook(lambda module, _: module.training and torch.empty(1 << 40, device="cuda"))
         fit(model, [(DataLoader(ROWS, 4), ours.IN_BATCH(model))], **SGD)
 

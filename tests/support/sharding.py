@@ -6,8 +6,9 @@ from unittest import mock
 
 from accelerate import Accelerator, DeepSpeedPlugin, DistributedType, FullyShardedDataParallelPlugin
 from accelerate import InitProcessGroupKwargs as Group
-from accelerate.state import AcceleratorState
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from .accelerators import fresh_state
 
 JSON_CONFIG = {
     "zero_optimization": {"stage": 3, "reduce_bucket_size": "auto", "stage3_param_persistence_threshold": 0},
@@ -34,8 +35,7 @@ def _gpu_plugin(name, settings):
 
 @contextlib.contextmanager
 def sharding(name, plugin=None, **options):
-    AcceleratorState._reset_state(reset_partial_state=True)
-    with mock.patch.dict(os.environ):
+    with fresh_state(device_too=True), mock.patch.dict(os.environ):
         try:
             if os.environ["ACCELERATE_USE_CPU"] == "false":
                 yield Accelerator(**_gpu_plugin(name, plugin or {}), **options)
@@ -53,4 +53,3 @@ def sharding(name, plugin=None, **options):
                 yield Accelerator(deepspeed_plugin=chosen, kwargs_handlers=[Group(backend="gloo")], **options)
         finally:
             unset_hf_deepspeed_config()
-            AcceleratorState._reset_state(reset_partial_state=True)

@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
-from accelerate.state import AcceleratorState
 from accelerate.utils import DDPCommunicationHookType
 from sentence_transformers.sentence_transformer import losses as L
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.utils.data import DataLoader
 
 from ..support import models, reference
+from ..support.accelerators import fresh_state
 from ..support.models import WIDTH, examples
 from ..support.ranks import logged
 from ..support.reference import SGD, assert_same_training, batches, contrastive, loss_value, weights
@@ -27,11 +27,8 @@ ROWS = examples(29)
 
 @contextlib.contextmanager
 def accelerator(**options):
-    AcceleratorState._reset_state()
-    try:
+    with fresh_state():
         yield Accelerator(cpu=True, **options)
-    finally:
-        AcceleratorState._reset_state()
 
 
 def train_cosine(zoo, size, options=None, prepare=lambda made: None, **accelerator_options):

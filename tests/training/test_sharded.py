@@ -1,4 +1,3 @@
-import contextlib
 import os
 import subprocess
 import sys
@@ -7,12 +6,12 @@ from unittest import mock
 import pytest
 import torch
 from accelerate import Accelerator, FullyShardedDataParallelPlugin
-from accelerate.state import AcceleratorState
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import losses as L
 from torch.utils.data import DataLoader
 
 from ..support import models
+from ..support.accelerators import fresh_state
 from ..support.models import WIDTH, examples
 from ..support.ranks import ROOT, environment, free_port, logged
 from ..support.reference import SGD, assert_same_training, weights
@@ -187,9 +186,7 @@ def test_what_cannot_work_is_refused(two, zoo, back_end, options, message):
 
 def test_a_plugin_that_the_accelerator_dropped_is_reported(two, zoo):
     def train_unsharded():
-        AcceleratorState._reset_state()
-        with mock.patch.dict(os.environ), logged() as messages, contextlib.ExitStack() as stack:
-            stack.callback(AcceleratorState._reset_state)
+        with fresh_state(), mock.patch.dict(os.environ), logged() as messages:
             made = Accelerator(fsdp_plugin=FullyShardedDataParallelPlugin(fsdp_version=2))
             model = models.load(zoo)
             model.fit(mixed(model, 8), accelerator=made, **SGD)
