@@ -111,7 +111,6 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     pairs = training_pairs(args.data)
-    texts = random.Random(0).sample(sorted({text for row in pairs for text in row.values()}), 4000)
     with tempfile.TemporaryDirectory() as folder:
         os.makedirs(output := args.output or Path(folder), exist_ok=True)
         if args.work == "full":
@@ -122,6 +121,7 @@ def main() -> None:
             texts = passages + random.Random(0).sample(queries, 4000 - len(passages))
             pipeline([{"text": text} for text in texts], args.data, output, "--layers 3 --lr 2e-4")
         else:
+            texts = random.Random(0).sample(sorted({text for row in pairs for text in row.values()}), 4000)
             compare_choices(texts, args.rounds)
 
 
