@@ -6,6 +6,7 @@ from sentence_transformers import SentenceTransformer
 
 from ..overrides import twin
 from ..upstream import is_compiled
+from .autocast import AutocastForward
 from .kernels import with_fast_kernels
 from .packing import Packer
 from .passes import PassCosts, without_padding
@@ -23,5 +24,7 @@ class Unpadded:
         if model.device.type == "cpu" and prefers_onednn():
             forward = with_fast_kernels(forward, model)
         self.model, self.packs = twin(model), packer is not None
+        if isinstance(model.forward, AutocastForward):
+            self.model.forward = model.forward.bound_to(self.model)
         self.model[0] = twin(model[0])
         self.model[0].forward = without_padding(forward, self.costs if divide else self.costs.in_one_pass(), packer)

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from accelerate import Accelerator
-from accelerate.utils import convert_to_fp32
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..features import Features
 from ..log import logger
+from ..overrides import override
+from ..speed.autocast import AutocastForward, run_cast
+
+_HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 class Precision:
@@ -44,16 +48,23 @@ class Precision:
 
     def wrap(self, forward: Callable[..., Features]) -> Callable[..., Features]:
         """The cast belongs to the model's `forward`, so that cached losses replay it alike during backward."""
-        if (autocast := self._autocast) is None:
-            return forward
+        return forward if self._autocast is None else partial(run_cast, self._autocast, forward)
 
-        def cast_forward(features: Features, **kwargs: Any) -> Features:
-            with autocast():
-                output = forward(features, **kwargs)
-            output.update(convert_to_fp32(dict(output)))
-            return output
+    @contextmanager
+    def evaluating(self, model: nn.Module) -> Iterator[None]:
+        """Run the user's model in the training precision for the length of a block, as stock's Trainer evaluates it.
 
-        return cast_forward
+        Only `forward` is cast, so an evaluator's similarities stay in fp32. The user's model has fp32 weights also
+        where the back end trains a half-precision copy.
+        """
+        if self.name not in _HALF_TYPES:
+            yield
+            return
+        handler = self._accelerator.autocast_handler
+        options = handler.to_kwargs() if handler else {}
+        autocast = partial(torch.autocast, self._accelerator.device.type, _HALF_TYPES[self.name], **options)
+        with override(model, "forward", AutocastForward(model, autocast, vars(model).get("forward"))):
+            yield
 
     def backward(self, loss: Tensor) -> None:
         if self.scaler is not self._accelerator.scaler:
