@@ -5,7 +5,7 @@ READY := $(VENV)/.ready
 OLDEST := 6.0.0
 ON_CPU := CUDA_VISIBLE_DEVICES=
 
-.PHONY: demo test test-slow test-gpu test-oldest lint
+.PHONY: demo test test-slow test-gpu test-standin test-oldest lint
 
 $(READY): setup.py requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
@@ -26,6 +26,10 @@ test-slow: $(READY)
 
 test-gpu: $(READY)
 	$(BIN)/pytest tests/gpu
+
+# The same tests on a second torch device that keeps CUDA's rules.
+test-standin: $(READY)
+	$(ON_CPU) PYTHONPATH=$(abspath tests/support/standin_site)$${PYTHONPATH:+:$$PYTHONPATH} $(BIN)/pytest -rs tests/gpu
 
 # A short check on the oldest sentence-transformers that setup.py accepts.
 test-oldest: $(READY)

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from ..compression.test_int8 import typical_error
 from ..encoding.test_runtimes import cosines, encode
 from ..support import models
+from ..support.devices import GPU, needs_cuda
 from ..support.reference import SGD, weights
 from .test_training import accelerator, always_packed, fit
 
@@ -22,10 +23,16 @@ def assert_close(found, expected):
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
-def test_the_default_pool_uses_the_gpus_and_replaces_a_dead_worker(model, tmp_path):
-    expected = model.encode(TEXTS)
+@needs_cuda("the default pool knows the kinds of GPU by name")
+def test_the_default_pool_uses_every_gpu(model):
     with model.start_multi_process_pool() as pool:
         assert [each.device for each in pool["processes"]] == [f"cuda:{n}" for n in range(torch.cuda.device_count())]
+        assert_close(model.encode(TEXTS, pool=pool), model.encode(TEXTS))
+
+
+def test_a_pool_replaces_a_dead_worker(model, tmp_path):
+    expected = model.encode(TEXTS)
+    with model.start_multi_process_pool([f"{GPU}:0"]) as pool:
         assert_close(model.encode(TEXTS, pool=pool), expected)
         os.kill(pool["processes"][0].pid, signal.SIGKILL)
         assert_close(model.encode_multi_process(iter(TEXTS), pool, output_path=tmp_path / "vectors.npy"), expected)
@@ -36,9 +43,9 @@ def test_the_default_pool_uses_the_gpus_and_replaces_a_dead_worker(model, tmp_pa
 
 def test_a_model_on_a_gpu_stays_there_and_serves_any_workers(model):
     expected = model.encode(TEXTS)
-    assert_close(model.cuda().encode(TEXTS, device=["cuda:0", "cuda:0", "cpu"]), expected)
+    assert_close(model.to(GPU).encode(TEXTS, device=[f"{GPU}:0", f"{GPU}:0", "cpu"]), expected)
     assert_close(encode(model, "onnx", TEXTS), expected)
-    assert model.device.type == "cuda"
+    assert model.device.type == GPU
 
 
 @pytest.mark.parametrize("kind", models.KINDS)
@@ -46,7 +53,7 @@ def test_ranks(gpus, zoo, kind):
     def on_rank():
         with accelerator() as made:
             vectors = (model := models.load(zoo, kind)).encode_multi_process(TEXTS, accelerator=made)
-        assert model.device.type == "cuda"
+        assert model.device.type == GPU
         return vectors
 
     for vectors in gpus.run(on_rank):
@@ -66,7 +73,7 @@ def test_ranks_write_one_file(pair, zoo, model, tmp_path):
 @pytest.mark.parametrize("kind", ["bert", "roberta", "llama"])
 def test_packed_batches(zoo, kind, dtype):
     with always_packed() as run:
-        vectors = Encoder(models.load(zoo, kind).to("cuda", dtype)).encode(TEXTS, Options())
+        vectors = Encoder(models.load(zoo, kind).to(GPU, dtype)).encode(TEXTS, Options())
     assert run.call_count > 3
     least = {torch.float32: 1 - 1e-6, torch.float16: 0.9999, torch.bfloat16: 0.99}[dtype]
     assert cosines(vectors.astype(np.float64), models.load(zoo, kind).encode(TEXTS)).min() > least
@@ -77,10 +84,10 @@ def test_a_batch_that_does_not_fit_is_halved(model):
 
     def hungry(_, call):
         sizes.append(len(call[0]["input_ids"]))
-        torch.empty(1 << 40 if sizes[-1] > 100 else 0, device="cuda")
+        torch.empty(1 << 40 if sizes[-1] > 100 else 0, device=GPU)
 
     model.register_forward_pre_hook(hungry)
-    assert_close(Encoder(model.cuda()).encode(TEXTS, Options(batch_size=512)), expected)
+    assert_close(Encoder(model.to(GPU)).encode(TEXTS, Options(batch_size=512)), expected)
     assert max(sizes) > 100
 
 
@@ -90,8 +97,8 @@ def test_a_batch_that_does_not_fit_is_halved(model):
 def test_shrinking_gives_the_cpus_student(gpus, zoo, model, sizes):
     def on_rank():
         with accelerator() as made:
-            student = shrink(models.load(zoo).cuda(), TEXTS[:100], accelerator=made, **sizes)
-        assert all(parameter.is_cuda for parameter in student.parameters())
+            student = shrink(models.load(zoo).to(GPU), TEXTS[:100], accelerator=made, **sizes)
+        assert all(parameter.device.type == GPU for parameter in student.parameters())
         return weights(student)
 
     for result in gpus.run(on_rank):
@@ -99,9 +106,9 @@ def test_shrinking_gives_the_cpus_student(gpus, zoo, model, sizes):
 
 
 def test_int8_training_mirrors_the_export(zoo, model, tmp_path):
-    student, texts = fake_quantize(models.load(zoo).cuda()), models.texts(60, longest=8)
+    student, texts = fake_quantize(models.load(zoo).to(GPU)), models.texts(60, longest=8)
     loader = DataLoader(models.examples(16, 1), 8)
     fit(student, [(loader, LayerwiseDistillationLoss(student, model))], learning_rates={"_scale": 30}, **SGD)
     exported = encode(student, export_onnx(student, tmp_path, int8=True), texts)
     assert typical_error(student.encode(texts), exported) < 1e-5
-    assert student.device.type == "cuda"
+    assert student.device.type == GPU

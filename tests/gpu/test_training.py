@@ -18,6 +18,7 @@ from ..losses import test_distillation as distillation
 from ..losses import test_mined_triplet as mined
 from ..support import models, reference
 from ..support.accelerators import fresh_state
+from ..support.devices import GPU, needs_cuda
 from ..support.models import examples
 from ..support.ranks import logged, rank
 from ..support.reference import SGD, assert_same_training, batches, contrastive, weights
@@ -37,7 +38,7 @@ def accelerator(**options):
 def fit(model, objectives, settings=None, **options):
     with accelerator(**settings or {}) as made:
         model.fit(objectives, accelerator=made, **options)
-        assert model.device.type == ("cpu" if (settings or {}).get("cpu") else "cuda")
+        assert model.device.type == ("cpu" if (settings or {}).get("cpu") else GPU)
     return weights(model, *(loss for _, loss in objectives))
 
 
@@ -160,6 +161,7 @@ def test_mixed_precision_loses_no_step(gpus, zoo, settings, options, dtype):
     assert_same_training(gpus.run(train), expected_in_batch(zoo), tolerance=0.1 if dtype == torch.bfloat16 else 0.02)
 
 
+@needs_cuda("Inductor generates no code for the stand-in")
 def test_inductor(zoo):
     assert_same_training([in_batch(zoo, 8, settings={"dynamo_backend": "inductor"})], expected_in_batch(zoo))
 
@@ -223,7 +225,7 @@ def test_bad_batches_evaluation_and_the_saved_model(gpus, zoo, tmp_path):
     results, messages = zip(*gpus.run(lambda: train(8 // gpus.size, output_path=tmp_path)))
     assert ["Skipping" in messages[0][0], "Rollback 1" in messages[0][1], len(messages[0])] == [True, True, 2]
     assert_same_training(results, (weights(models.load(zoo)), train(8, {"cpu": True})[0]))
-    assert torch.equal(weights(SentenceTransformer(str(tmp_path))), results[0])
+    assert torch.equal(weights(SentenceTransformer(str(tmp_path), device="cpu")), results[0])
 
 
 def test_performer(gpus, zoo):
@@ -238,7 +240,7 @@ def test_an_error_on_one_rank_reaches_both_and_leaves_them_usable(pair, zoo):
     def train():
         model = models.load(zoo)
         if rank() == 1:
-            model.register_forward_pre_hook(lambda module, _: module.training and torch.empty(1 << 40, device="cuda"))
+            model.register_forward_pre_hook(lambda module, _: module.training and torch.empty(1 << 40, device=GPU))
         fit(model, [(DataLoader(ROWS, 4), ours.IN_BATCH(model))], **SGD)
 
     pair.run(lambda: in_batch(zoo, 4))

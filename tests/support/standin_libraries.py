@@ -1,0 +1,99 @@
+"""What makes the stand-in a GPU to other libraries: a collective back end, and their ways of finding a device."""
+
+import os
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import _create_work_from_future
+
+from .standin import NAME, host_view, on_device
+
+BACKEND = "standinccl"
+
+
+def _hosted(tensors):
+    if not all(map(on_device, tensors)):
+        raise RuntimeError("No backend type associated with device type cpu")
+    return [host_view(tensor.detach()) for tensor in tensors]
+
+
+def _finished(result):
+    future = torch.futures.Future()
+    future.set_result(result)
+    return _create_work_from_future(future)
+
+
+class _Group(dist.ProcessGroup):
+    """Refuses CPU tensors, as NCCL does. Gloo does the work."""
+
+    def __init__(self, store, rank, size, timeout):
+        super().__init__(rank, size)
+        self._gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
+
+    @property
+    def group_name(self):
+        return dist.distributed_c10d._world.pg_names[self]
+
+    def getBackendName(self):
+        return BACKEND
+
+    def barrier(self, opts=None):
+        return self._gloo.barrier()
+
+    def broadcast(self, tensors, opts):
+        self._gloo.broadcast(_hosted(tensors), opts).wait()
+        return _finished(tensors)
+
+    def allreduce(self, tensors, opts):
+        for tensor in _hosted(tensors):
+            self._gloo.allreduce([tensor], opts).wait()
+        return _finished(tensors)
+
+    def allgather(self, outputs, inputs, opts=None):
+        self._gloo.allgather([_hosted(parts) for parts in outputs], _hosted(inputs)).wait()
+        return _finished(outputs)
+
+    def all_gather_single(self, output, part, opts=None):
+        return self.allgather([output.view(self.size(), -1).unbind()], [part.flatten().clone()])
+
+    def all_gather_single_coalesced(self, outputs, parts, opts=None):
+        for output, part in zip(outputs, parts):
+            self.all_gather_single(output, part)
+        return _finished(outputs)
+
+    def reduce_scatter_single(self, output, whole, opts):
+        total, reduction = whole.clone(), dist.AllreduceOptions()
+        reduction.reduceOp = opts.reduceOp
+        self.allreduce([total], reduction)
+        return _finished([output.copy_(total.view(self.size(), *output.shape)[self.rank()])])
+
+
+def _tell_accelerate():
+    from accelerate import DistributedType, PartialState
+
+    choose_backend, set_device = PartialState._prepare_backend, PartialState.set_device
+
+    def choose_ours(state, cpu=False, *args):
+        if cpu or "LOCAL_RANK" not in os.environ:
+            return choose_backend(state, cpu, *args)
+        return BACKEND, DistributedType.MULTI_GPU
+
+    def set_ours(state):
+        if not state._cpu:
+            state.device = torch.device(NAME, 0)
+        set_device(state)
+
+    PartialState._prepare_backend, PartialState.set_device = choose_ours, set_ours
+
+
+def _tell_sentence_transformers():
+    from sentence_transformers.util import get_device_name
+
+    get_device_name.__code__ = (lambda: "standin:0").__code__  # many modules have imported the function by name
+
+
+def install():
+    os.environ["USE_HUB_KERNELS"] = "NO"  # the hub has none for this device
+    dist.Backend.register_backend(BACKEND, _Group, devices=[NAME])
+    _tell_accelerate()
+    _tell_sentence_transformers()
