@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from sentence_transformers.accelerated.encoding.long_texts import shortened
+from sentence_transformers.accelerated.tokenizing import shortened
 
 from ..support import models
 from .test_pool import TEXTS, assert_close
@@ -142,7 +142,7 @@ def test_a_huge_text_is_cut_before_tokenising_and_keeps_its_vector(model, side):
     assert_close(model.encode_multi_process(texts), model.encode(texts))
     huge = words * 70
     assert len(huge) > 10_000_000
-    assert len(shortened(model, [huge], {})[0]) < 20_000
+    assert len(shortened(model, [huge], None, {})[0]) < 20_000
     assert_close(model.encode_multi_process([huge]), model.encode([words]))
 
 

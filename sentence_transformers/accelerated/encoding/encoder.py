@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,11 @@ from sentence_transformers import SentenceTransformer
 from torch import Tensor
 
 from ..features import padded_rows, take, to_device
+from ..overrides import twin
 from ..padding import Padding, padding_of
 from ..speed.inference import Unpadded
+from ..tokenizing import tokenize
 from ..upstream import stock_encode
-from .long_texts import shortened
 
 # A matrix of sentence embeddings; for other output values, a list with an item a text.
 Encoded = Any
@@ -44,7 +46,6 @@ class Encoder:
 
     @torch.inference_mode()
     def encode(self, texts: list[Any], options: Options) -> Encoded:
-        texts = shortened(self._model, texts, options.extra)
         regroup = self.padding is Padding.INERT and options.output_value == "sentence_embedding"
         if regroup and all(isinstance(text, str) for text in texts):
             places = {text: place for place, text in enumerate(dict.fromkeys(texts))}  # a repeated text is run once
@@ -56,7 +57,7 @@ class Encoder:
         return joined([_within_memory(lambda part: self._as_stock(part, options), batch) for batch in batches])
 
     def _features(self, texts: list[Any], options: Options) -> dict[str, Any]:
-        return dict(self._model.preprocess(texts, prompt=options.prompt, **options.extra))
+        return tokenize(self._model, texts, options.prompt, **options.extra)
 
     def _vectors(self, features: dict[str, Any], options: Options) -> Tensor:
         return self._tuned(to_device(features, self._model.device), **options.extra)["sentence_embedding"]
@@ -74,8 +75,10 @@ class Encoder:
         return joined(parts)[np.argsort([row for rows, _ in passes for row in rows])]
 
     def _as_stock(self, texts: list[Any], options: Options) -> Encoded:
+        model = twin(self._model)
+        vars(model).update(preprocess=partial(tokenize, self._model), default_prompt_name=None, truncate_dim=None)
         output = stock_encode(
-            self._model,
+            model,
             texts,
             prompt=options.prompt,
             batch_size=len(texts),
