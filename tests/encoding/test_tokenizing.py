@@ -77,13 +77,15 @@ def test_long_pairs_are_cut_and_keep_stocks_tokens(model, bare, monkeypatch, kin
     model = model if kind == "bert" else decoder(bare, kind)  # both leave an odd number of tokens for the pair
     model.tokenizer.truncation_side = side
     model.max_seq_length = 128 if kind == "bert" else 127
-    for name, value in {"_LONG": 1024, "_COUNTED_AT_ONCE": 2048, "_OVERLAP": 128}.items():
+    for name, value in {"_LONG": 512, "_COUNTED_AT_ONCE": 1024, "_OVERLAP": 128}.items():
         monkeypatch.setattr(tokenizing, name, value)  # stock, the reference, needs gigabytes for two longer texts
-    long, longer, sparse = words(1500, 0), words(2000, 1), words(1000, 2).replace(" ", " " * 5)
-    cut = [("bap", longer), [longer, "bap"], (long, longer), (longer, long), (sparse, long), (longer, words(600, 3))]
+    unit = 100 if kind == "bert" else 30  # words for about 100 tokens
+    long, longer, short = words(10 * unit, 0), words(14 * unit, 1), words(5 * unit, 3)
+    sparse = words(8 * unit, 2).replace(" ", " " * 3)
+    cut = [("bap", longer), [longer, "bap"], (long, longer), (longer, long), (sparse, long), (longer, short)]
     for pair in (*cut, (long, long), (long, long + " bap"), (long + " bap", long)):
         assert_stocks_tokens(model, [pair])
-    for pair in ((long, long), (long, "dap " * 9 + long), (words(600, 4), long)):
+    for pair in ((long, long), (long, "dap " * 9 + long), (short, long)):
         assert_stocks_tokens(model, [pair], prompt="dap " * 9)
     for pair, pieces in zip(cut, shortened(model, cut, None, {})):
         assert len("".join(pieces)) < len("".join(pair))
