@@ -13,6 +13,7 @@ import numpy as np
 
 from ..digests import digest_items
 from ..files import write_json
+from ..fingerprint import differing_parts, stored_fingerprint
 from ..identity import parameters_digest, vocabulary_digest
 from .call import Call
 from .collecting import quantized
@@ -21,10 +22,9 @@ from .inputs import WINDOW_ROWS, checked
 from .streaming import encode_now
 
 FORMAT = "sentence-transformers-accelerated embeddings"
-VERSION = 1
-# Its vector stands for all that no hash of the weights covers, such as pooling and lower-casing.
+VERSION = 2  # format 1 hashed unused weights too, and neither the tokenizer nor the configuration
+# Its vector stands for what a stored fingerprint cannot cover: hooks, and the code of the modules.
 _PROBE = "Which MODEL made these 1,024 vectors? Ünïcode, CamelCase and punctuation (too) tell it apart."
-_LENGTH_SETTINGS = ("query_length", "document_length", "processing_kwargs")  # the probe is too short to show these
 
 
 @dataclass
@@ -38,6 +38,10 @@ class Record:
     width: int
     ranges: list[list[float]] | None = None
     finished: dict[str, Any] | None = None  # rows, and digests of the input and the vectors
+    version: int = VERSION  # a file keeps the format in which it was begun
+
+    def __post_init__(self) -> None:
+        self._model: Any = None  # of a record that describes a call
 
     @classmethod
     def of(cls, call: Call, engine: Engine, texts: Iterable[Any]) -> Record:
@@ -48,16 +52,9 @@ class Record:
         if call.ranges is not None and call.ranges.shape[1] != probe.shape[1]:
             raise ValueError(f"ranges has {call.ranges.shape[1]} dimensions, and the vectors have {probe.shape[1]}.")
         stored = quantized(probe, call.precision, np.zeros((2, probe.shape[1])))
-        first, tokenizer = model[0], getattr(model[0], "tokenizer", None)
         in_memory = isinstance(texts, list | tuple | np.ndarray) or hasattr(texts, "iloc")
-        return cls(
-            model={
-                "weights": parameters_digest(model),
-                "vocabulary": vocabulary_digest(model),
-                "max_seq_length": None if model.max_seq_length == float("inf") else model.max_seq_length,
-                **{name: getattr(tokenizer, name, None) for name in ("truncation_side", "padding_side")},
-                **{name: _as_json(getattr(first, name, None) or None) for name in _LENGTH_SETTINGS},
-            },
+        record = cls(
+            model=stored_fingerprint(model),
             options={
                 "prompt": options.prompt or "",
                 "normalize_embeddings": bool(options.normalize_embeddings),
@@ -73,10 +70,15 @@ class Record:
             width=stored.shape[1],
             ranges=None if call.ranges is None else call.ranges.tolist(),
         )
+        record._model = model
+        return record
 
     def differences(self, wanted: Record) -> list[str]:
         """What keeps this stored record's file from being the result of the call that `wanted` describes."""
-        found = [f"model ({name})" for name, value in wanted.model.items() if self.model.get(name) != value]
+        now = wanted.model
+        if self.version == 1:
+            now = now | {"weights": parameters_digest(wanted._model), "vocabulary": vocabulary_digest(wanted._model)}
+        found = [f"model ({name})" for name in differing_parts(self.model, now)]
         found += [
             f"{name} (was {self.options.get(name)!r:.80}, now {wanted.options.get(name)!r:.80})"
             for name in sorted(self.options.keys() | wanted.options.keys())
@@ -98,7 +100,7 @@ class Record:
         return None if self.ranges is None else np.array(self.ranges, np.float32)
 
     def write(self, path: Path) -> None:
-        write_json(path, {"format": FORMAT, "version": VERSION, **asdict(self)})
+        write_json(path, {"format": FORMAT, **asdict(self)})
 
     @classmethod
     def read(cls, path: Path) -> Record:
@@ -106,7 +108,7 @@ class Record:
             content = json.loads(path.read_text(encoding="utf-8"))
             if content.pop("format") != FORMAT:
                 raise KeyError("format")
-            if (version := content.pop("version")) <= VERSION:
+            if (version := content["version"]) <= VERSION:
                 return cls(**content)
         except (ValueError, KeyError, TypeError, AttributeError):
             raise FileExistsError(
