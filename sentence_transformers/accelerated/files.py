@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import tempfile
@@ -10,12 +11,15 @@ from typing import Any
 
 
 def flush(path: Path) -> None:
-    """Make a file's content, or a folder's list of names, durable."""
+    """Make a file's content, or a folder's list of names, durable, where the file system offers that."""
     if os.name == "nt":
         return
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # as SMB and FUSE mounts answer
+            raise
     finally:
         os.close(descriptor)
 
