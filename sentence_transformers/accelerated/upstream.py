@@ -23,6 +23,7 @@ __all__ = ["ForwardDecorator", "embed_columns"]
 
 # Taken when this package is first imported, which is before it patches anything.
 stock_encode = SentenceTransformer.encode
+stock_save = SentenceTransformer.save
 stock_stop_pool = SentenceTransformer.stop_multi_process_pool
 
 
@@ -40,7 +41,9 @@ def row_count(features: dict[str, Any]) -> int:
 
 
 def row_range(features: dict[str, Any], start: int, stop: int) -> dict[str, Any]:
-    """Consecutive rows of features of any kind."""
+    """Consecutive rows of features of any kind, without the padding that they share unless the model reads it."""
+    if getattr(features, "keeps_padding", False):
+        return {key: value[start:stop] if isinstance(value, torch.Tensor) else value for key, value in features.items()}
     return gradcache._create_minibatch(features, start, stop)
 
 
@@ -58,6 +61,14 @@ def is_dispatched(model: SentenceTransformer) -> bool:
     """Whether Accelerate's hooks spread the model over several devices."""
     return any(
         getattr(vars(module).get("_hf_hook"), "execution_device", None) is not None for module in model.modules()
+    )
+
+
+def is_sharded(model: torch.nn.Module) -> bool:
+    """Whether a sharding library holds the weights, so that this rank has only a part of them."""
+    return any(
+        hasattr(weight, "ds_id") or hasattr(weight, "device_mesh") or hasattr(weight, "_fsdp_flattened")
+        for weight in model.parameters()
     )
 
 

@@ -1,3 +1,4 @@
+import errno
 import json
 import multiprocessing
 import os
@@ -5,8 +6,10 @@ import random
 import resource
 import shutil
 import signal
+import stat
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -332,3 +335,45 @@ def test_a_stuck_loader_worker_does_not_outlive_fit(zoo, tmp_path):
     for worker in multiprocessing.active_children():
         worker.join(2)
     assert not multiprocessing.active_children()
+
+
+def test_a_second_job_is_refused_and_a_killed_job_holds_no_lock(zoo, tmp_path):
+    context = multiprocessing.get_context("fork")
+    running, worker_pid = context.Event(), context.Value("i")
+
+    def wait_with_a_worker(*_):
+        if (pid := os.fork()) != 0:
+            worker_pid.value = pid
+            running.set()
+        time.sleep(120)
+
+    options = {"evaluator": Scripted([0]), "evaluation_steps": 3, "callback": wait_with_a_worker}
+    (first := context.Process(target=spied(zoo, tmp_path, checkpoint_save_steps=2, **options))).start()
+    try:
+        assert running.wait(60)
+        with pytest.raises(RuntimeError, match="Another job is using the checkpoint_path"):
+            spied(zoo, tmp_path, checkpoint_save_steps=1, checkpoint_save_total_limit=1)()
+        first.kill()
+        while first.is_alive():
+            time.sleep(0.01)
+        assert all_rows([spied(zoo, tmp_path, resume_from_checkpoint=True)()]) == list(range(8, 24))
+        assert sorted(os.listdir(tmp_path)) == ["checkpoint-2", "checkpoint-6"]
+    finally:
+        first.kill()
+        if worker_pid.value:
+            os.kill(worker_pid.value, signal.SIGKILL)
+
+
+def test_a_file_system_without_folder_fsync_or_locks_takes_checkpoints(zoo, tmp_path, monkeypatch):
+    def fsync(descriptor, real=os.fsync):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+        real(descriptor)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    monkeypatch.setattr("fcntl.flock", mock.Mock(side_effect=OSError(errno.ENOSYS, "Function not implemented")))
+    with logged() as messages:
+        spied(zoo, tmp_path / "steps", output_path=tmp_path / "model")()
+    assert "Cannot lock" in messages[0]
+    saved = [SentenceTransformer(str(tmp_path / name)) for name in ("model", "steps/checkpoint-6")]
+    assert torch.equal(*map(weights, saved))

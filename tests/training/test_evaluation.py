@@ -2,12 +2,13 @@ import numpy as np
 import pytest
 import torch
 from sentence_transformers import SentenceTransformer
+from sentence_transformers.accelerated.curves import read_curves
 from sentence_transformers.sentence_transformer import losses as L
 from sentence_transformers.sentence_transformer.evaluation import EmbeddingSimilarityEvaluator
 from torch.utils.data import DataLoader
 
 from ..support import models
-from ..support.ranks import rank
+from ..support.ranks import logged, rank
 from ..support.reference import SGD, weights
 
 ROWS = models.examples(24)
@@ -75,3 +76,27 @@ def test_each_rank_can_load_from_its_own_output_path(two, zoo, tmp_path, exists)
         return len(saves), torch.equal(weights(SentenceTransformer(str(path))), weights(model))
 
     assert two.run(train) == [(1, True), (0, True)]
+
+
+@pytest.mark.parametrize("primary", [None, "ndcg"])
+def test_without_a_primary_metric_all_are_logged_and_the_last_model_is_saved(two, zoo, tmp_path, primary):
+    def train():
+        model, calls = models.load(zoo), []
+        evaluator = Scripted([{"recall": 0.5, "mrr": 0.3, "note": "text"}, {"recall": 0.4, "mrr": 0.2}])
+        evaluator.primary_metric = primary
+        with logged() as messages:
+            fit(model, evaluator=evaluator, epochs=2, output_path=tmp_path, callback=lambda *call: calls.append(call))
+        return weights(model), calls, messages
+
+    (last, calls, messages), _ = two.run(train)
+    assert torch.equal(weights(SentenceTransformer(str(tmp_path))), last)
+    assert (calls, ["gives no score" in message for message in messages]) == ([], [True])
+    assert read_curves(tmp_path)["evaluator/mrr"] == {3: 0.3, 6: 0.2}
+
+
+@pytest.mark.parametrize(("primary", "key"), [("mrr", "dev_mrr"), ("eval_mrr", "mrr"), (None, "my_evaluator")])
+def test_the_score_is_found_as_stock_finds_it(model, primary, key):
+    evaluator = Scripted([{"recall": 0.5, key: 0.3}])
+    evaluator.primary_metric = primary
+    fit(model, evaluator=evaluator)
+    assert model.best_score == 0.3

@@ -17,7 +17,7 @@ from ..files import files_under, flush, flush_tree, write_json
 from ..log import logger
 
 FORMAT = "sentence-transformers-accelerated checkpoint"
-VERSION = 1
+VERSION = 2  # a release that reads only format 1 would pass over the layers that were unfrozen during the run
 MANIFEST = "checkpoint.json"
 STATE = "training_state.pt"
 

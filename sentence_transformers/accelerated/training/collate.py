@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..digests import item_id
 from ..features import Column
+from .routing import features_of
 
 
 class Row(NamedTuple):
@@ -41,7 +42,7 @@ def columns_of(model: SentenceTransformer, rows: Sequence[Row], prompt: str | No
     for position in range(max((len(row.texts) for row in rows), default=0)):
         owners = [index for index, row in enumerate(rows) if position < len(row.texts)]
         texts = [rows[index].texts[position] for index in owners]
-        column = Column(model.preprocess(texts, prompt=prompt) if prompt and position == 0 else model.preprocess(texts))
+        column = Column(features_of(model, texts, position == 0, prompt if position == 0 else None))
         column.text_ids = torch.tensor([item_id(text) for text in texts])
         column.texts, column.prompt = texts, prompt if position == 0 else None
         column.rows = torch.tensor(owners) if len(owners) < len(rows) else None

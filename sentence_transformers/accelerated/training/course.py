@@ -100,8 +100,13 @@ class Course:
         return self._turn
 
     def _take_quota(self, index: int) -> list[Batch]:
-        feed, count = self.feeds[index], min(self._accumulation, self._quota[index])
-        batches = feed.take(count, finish=feed.batches_in(feed.units_left) <= count)
+        feed = self.feeds[index]
+        if feed.batches_in(feed.units_left) <= min(self._accumulation, self._quota[index]):
+            planned = self._steps_left()
+            self._quota[index] += feed.count_surplus()
+            self.total_steps += 0 if self._max_steps else self._steps_left() - planned
+        count = min(self._accumulation, self._quota[index])
+        batches = feed.take(count)
         self._quota[index] -= count
         if not batches:
             self._quota = [left * (self._proportional and other != index) for other, left in enumerate(self._quota)]

@@ -12,8 +12,12 @@ from ..encoding.service import with_shared_encoding
 from ..log import logger
 from .arguments import Settings
 from .backends.base import Backend
+from .callback_changes import sharing_changes
 from .output import Output
+from .precision import Precision
 from .validation import Validation
+
+_SCORE = "evaluator/score"
 
 
 class Evaluation:
@@ -25,11 +29,13 @@ class Evaluation:
         model: SentenceTransformer,
         output: Output,
         backend: Backend,
+        precision: Precision,
         settings: Settings,
     ) -> None:
         self._evaluator, self._callback, self._model, self._output = evaluator, callback, model, output
         self._backend, self._team = backend, (team := backend.team)
-        self._validation = validation
+        self._validation, self._precision = validation, precision
+        self._warned = False
         self._has_evaluator, self._save_best = team.from_main(lambda: (evaluator is not None, settings.save_best_model))
         self._resumable = settings.uses_checkpoints
         self.best_score: float | None = None
@@ -47,12 +53,15 @@ class Evaluation:
         self._last_step = step
         with self._backend.whole_model():
             figures = self._validation.run()
-            if self._has_evaluator:
-                score, sign = with_shared_encoding(self._model, self._team, lambda: self._score(epoch, step))
-                figures["evaluator/score"] = score
-            else:
-                score, sign = figures["validation/loss"], -1
-            self._report(score, sign, epoch, step)
+            with sharing_changes(self._backend), self._precision.evaluating(self._model):
+                if self._has_evaluator:
+                    scores, sign = with_shared_encoding(self._model, self._team, lambda: self._scores(epoch, step))
+                    figures |= scores
+                    score = scores.get(_SCORE)
+                else:
+                    score, sign = figures["validation/loss"], -1
+                if score is not None:
+                    self._report(score, sign, epoch, step)
         return figures
 
     def _report(self, score: float, sign: int, epoch: float, step: int) -> None:
@@ -68,17 +77,23 @@ class Evaluation:
             self._callback(score, epoch, step)
         self._team.sync()
 
-    def _score(self, epoch: float, step: int) -> tuple[float, int]:
+    def _scores(self, epoch: float, step: int) -> tuple[dict[str, float], int]:
+        """The evaluator's score, or without one all its metrics; and the sign under which higher is better."""
         self._model.eval()
         result = self._evaluator(self._model, output_path=self._output.evaluation_folder(), epoch=epoch, steps=step)
-        if isinstance(result, Mapping):
-            metric = getattr(self._evaluator, "primary_metric", None)
-            names = [name for name in result if name == metric] or [n for n in result if n.endswith(metric or "")]
-            if not names or (metric is None and len(names) > 1):
-                raise ValueError(f"The evaluator's primary_metric must name one of {list(result)}, got {metric!r}.")
-            result = result[names[0]]
         sign = 1 if getattr(self._evaluator, "greater_is_better", True) else -1
-        return math.nan if result is None else float(result), sign
+        metrics = result if isinstance(result, Mapping) else {"evaluator": result}
+        primary = getattr(self._evaluator, "primary_metric", None) if isinstance(result, Mapping) else None
+        name = _primary_name(metrics, primary)
+        if name is not None and (score := _number(metrics[name])) is not None:
+            return {_SCORE: score}, sign
+        if not self._warned:
+            self._warned = True
+            logger.warning(
+                f"The evaluator gives no score: its primary_metric, {primary!r}, names no number among "
+                f"{list(metrics)}. The metrics are logged, the callback is not called, and the last model is saved."
+            )
+        return {f"evaluator/{key}": value for key in metrics if (value := _number(metrics[key])) is not None}, sign
 
     def state_dict(self) -> dict[str, Any]:
         best = {"best_score": self.best_score, "best_step": self.best_step}
@@ -96,3 +111,19 @@ class Evaluation:
         noted = self._output.noted_score() if self._save_best else None
         self.best_score, self.best_step = noted or (state["best_score"], state["best_step"])
         self._model.best_score = self.best_score
+
+
+def _primary_name(metrics: Mapping[str, Any], primary: str | None) -> str | None:
+    """Stock puts "eval_" before each name, and takes one that ends in the primary metric or else in "evaluator"."""
+    if primary in metrics:
+        return primary
+    if primary is None and len(metrics) == 1:
+        return next(iter(metrics))
+    return next((name for name in metrics if f"eval_{name}".endswith(primary or "evaluator")), None)
+
+
+def _number(value: Any) -> float | None:
+    try:
+        return math.nan if value is None else float(value)
+    except (TypeError, ValueError, RuntimeError):
+        return None

@@ -5,10 +5,10 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from accelerate.data_loader import BatchSamplerShard, DataLoaderAdapter, IterableDatasetShard
+from accelerate.data_loader import BatchSamplerShard, DataLoaderAdapter, DataLoaderDispatcher, IterableDatasetShard
 from sentence_transformers.sentence_transformer.datasets import NoDuplicatesDataLoader
 from sentence_transformers.sentence_transformer.losses import ContrastiveTensionDataLoader
 from torch.utils.data import (
@@ -22,8 +22,30 @@ from torch.utils.data import (
 
 from ..overrides import override
 from ..upstream import forget_workers, is_split_by_node
+from .batch_samplers import scaled_sampler
 
 _BLIND_SAMPLERS = (SequentialSampler, RandomSampler, DistributedSampler)
+
+
+@dataclass(frozen=True)
+class Batching:
+    """How a loader's batches become global batches."""
+
+    ranks: int
+    split_batches: bool = False  # a loader's batch is the global batch already
+    scales_samplers: bool = True  # runs that began with checkpoint format 1 join a batch sampler's batches instead
+
+    @property
+    def factor(self) -> int:
+        """A global batch is this many times the loader's."""
+        return 1 if self.split_batches else self.ranks
+
+    def factor_read(self, sharded: bool) -> int:
+        """One reading process takes this many times the loader's batch."""
+        return 1 if sharded else self.factor
+
+    def global_rows(self, size: int | None, sharded: bool) -> int | None:
+        return size * (self.ranks if sharded else self.factor) if size else None
 
 
 @dataclass(frozen=True)
@@ -40,7 +62,7 @@ class Source:
     length: int | None  # the units in one pass, if known
     drop_last: bool
     sharded: bool  # every rank reads its own part; otherwise the main process reads for all
-    rows_per_process: int | None
+    global_batch: int | None  # in rows
     own_rows: list[Any] | None = None  # our private copy of the list that the loader reads, if it reads one
 
     @property
@@ -56,17 +78,22 @@ def raw(batch: Any) -> Any:
 
 
 @contextmanager
-def opened(loader: Any, ranks: int) -> Iterator[Source]:
+def opened(loader: Any, batching: Batching) -> Iterator[Source]:
     """The user's loader is as it was when the block ends."""
     if isinstance(loader, NoDuplicatesDataLoader | ContrastiveTensionDataLoader):
-        yield _composing_source(loader, ranks)
+        yield _composing_source(loader, batching)
     elif isinstance(loader, DataLoader | DataLoaderAdapter):
-        yield _torch_source(loader, ranks)
-    elif hasattr(loader, "collate_fn"):
+        yield _torch_source(loader, batching)
+    elif hasattr(loader, "collate_fn") or _takes_attributes(loader):  # stock gives every loader a collate_fn
         with override(loader, "collate_fn", raw):
-            yield _batch_source(loader, ranks, _is_sharded(loader))
+            yield _batch_source(loader, batching, _is_sharded(loader))
     else:
-        yield _batch_source(loader, ranks, _is_sharded(loader))
+        yield _batch_source(loader, batching, _is_sharded(loader))
+
+
+def _takes_attributes(loader: Any) -> bool:
+    is_frozen = getattr(getattr(loader, "__dataclass_params__", None), "frozen", False)
+    return hasattr(loader, "__dict__") and not is_frozen
 
 
 def _length(sized: Any) -> int | None:
@@ -94,26 +121,28 @@ def _is_sharded(loader: Any) -> bool:
     return False
 
 
-def _batch_source(loader: Any, ranks: int, sharded: bool) -> Source:
+def _batch_source(loader: Any, batching: Batching, sharded: bool) -> Source:
     sampler = getattr(loader, "batch_sampler", None)
     size = getattr(loader, "batch_size", None) or getattr(sampler, "batch_size", None)
     drop_last = any(getattr(part, "drop_last", False) is True for part in (loader, sampler))
-    return Source(loader, False, 1 if sharded else ranks, _length(loader), drop_last, sharded, size)
+    per_batch, rows = batching.factor_read(sharded), batching.global_rows(size, sharded)
+    return Source(loader, False, per_batch, _length(loader), drop_last, sharded, rows)
 
 
-def _composing_source(original: Any, ranks: int) -> Source:
+def _composing_source(original: Any, batching: Batching) -> Source:
     """These loaders promise something about a whole batch, so they are asked for global batches."""
     sharded = _is_sharded(original)
     loader = copy.copy(original)
     loader.collate_fn = raw
     rows: list[Any]
-    loader.batch_size = size = original.batch_size * (1 if sharded else ranks)
+    loader.batch_size = size = original.batch_size * batching.factor_read(sharded)
     if isinstance(loader, NoDuplicatesDataLoader):
         loader.train_examples = rows = _WatchedExamples(original.train_examples, size)
         loader.collate_fn = loader.train_examples.batch_done
     else:
         loader.sentences = rows = list(original.sentences)
-    return Source(loader, True, size, len(loader) * size, True, sharded, original.batch_size, rows)
+    global_rows = batching.global_rows(original.batch_size, sharded)
+    return Source(loader, True, size, len(loader) * size, True, sharded, global_rows, rows)
 
 
 class _WatchedExamples(list[Any]):
@@ -138,7 +167,9 @@ class _WatchedExamples(list[Any]):
         return batch
 
 
-def _torch_source(original: Any, ranks: int) -> Source:
+def _torch_source(original: Any, batching: Batching) -> Source:
+    if isinstance(original, DataLoaderAdapter):
+        batching = replace(batching, split_batches=_splits_batches(original))
     loader = _unsharded(original)
     forget_workers(loader)
     loader.collate_fn = raw
@@ -146,13 +177,24 @@ def _torch_source(original: Any, ranks: int) -> Source:
     sharded = _is_sharded(loader)
     batches = loader.batch_sampler
     if type(batches) is not BatchSampler or type(loader).__iter__ is not DataLoader.__iter__:
-        return _batch_source(loader, ranks, sharded)
+        factor = batching.factor_read(sharded) if batching.scales_samplers else 1
+        if factor > 1 and (scaled := scaled_sampler(batches, factor, loader.dataset)) is not None:
+            vars(loader).update(batch_sampler=scaled, batch_size=loader.batch_size and scaled.batch_size)
+            batching = replace(batching, split_batches=True)
+        return _batch_source(loader, batching, sharded)
     rows = _length(loader.dataset if isinstance(loader.dataset, IterableDataset) else batches.sampler)
     size, own_rows = batches.batch_size, None
     # A sampler of another kind may have looked at the rows, and so depends on their places.
     if type(loader.dataset) in (list, tuple) and type(batches.sampler) in _BLIND_SAMPLERS:
         vars(loader)["dataset"] = own_rows = list(loader.dataset)
-    return Source(loader, True, size * (1 if sharded else ranks), rows, batches.drop_last, sharded, size, own_rows)
+    per_batch, global_rows = size * batching.factor_read(sharded), batching.global_rows(size, sharded)
+    return Source(loader, True, per_batch, rows, batches.drop_last, sharded, global_rows, own_rows)
+
+
+def _splits_batches(prepared: Any) -> bool:
+    """Whether the Accelerator that prepared this loader has `split_batches`."""
+    shards = (BatchSamplerShard, IterableDatasetShard, DataLoaderDispatcher)
+    return any(part.split_batches for part in _parts(prepared) if isinstance(part, shards))
 
 
 def _unsharded(loader: Any) -> Any:
@@ -165,13 +207,9 @@ def _unsharded(loader: Any) -> Any:
     loader = loader.base_dataloader if prepared else loader
     dataset, batches = loader.dataset, loader.batch_sampler
     if isinstance(dataset, IterableDatasetShard):
-        size = dataset.batch_size // (dataset.num_processes if dataset.split_batches else 1)
-        return _rebuilt(loader, dataset.dataset, batch_size=size, drop_last=dataset.drop_last)
+        return _rebuilt(loader, dataset.dataset, batch_size=dataset.batch_size, drop_last=dataset.drop_last)
     if isinstance(batches, BatchSamplerShard):
-        shard, batches = batches, batches.batch_sampler
-        if shard.split_batches:
-            batches = copy.copy(batches)
-            batches.batch_size //= shard.num_processes
+        batches = batches.batch_sampler
     if type(batches) is BatchSampler and type(batches.sampler) is DistributedSampler:
         sampler = copy.copy(batches.sampler)
         sampler.num_samples = sampler.total_size = min(sampler.total_size, len(dataset))

@@ -23,6 +23,7 @@ from .course import Course
 from .evaluation import Evaluation
 from .feed import open_feed
 from .journal import Journal
+from .loaders import Batching
 from .meter import Meter
 from .model_card import add_facts, describe_run
 from .objectives import Objective
@@ -62,19 +63,22 @@ class Run:
         cleanup.enter_context(frozen_by_pattern(root_of(model, losses), settings.learning_rates))
         weights = Weights(model, losses, launcher.device_of(accelerator))
         self.output = Output(settings.output_path, weights, team)
-        self.checkpoints = Checkpoints(settings, model, team)
+        self.checkpoints = Checkpoints(settings, model, team, cleanup)
 
         cleanup.enter_context(randomness.moving_on())
         seed = team.from_main(randomness.draw_seed)
+        batching = Batching(team.size, accelerator.split_batches, self.checkpoints.scales_samplers)
         feeds = [
-            open_feed(objective, index, seed, settings, team, cleanup) for index, objective in enumerate(objectives)
+            open_feed(each, index, seed, settings, batching, team, cleanup) for index, each in enumerate(objectives)
         ]
         accumulation = launcher.accumulation_of(accelerator)
         odds = team.from_main(lambda: [each.weight for each in objectives if each.weight])
         self.course = Course(feeds, settings, odds, accumulation, seed)
-        self.checkpoints.find(weights, objectives, self.course)
+        self.checkpoints.check_fits(weights, objectives, self.course)
 
         weights.copy_from_main(team)
+        for feed in () if self.checkpoints.resumes else feeds:
+            feed.compare_ranks()
         cleanup.callback(model.eval)
         cleanup.callback(weights.root.zero_grad)
         tunings = {
@@ -85,16 +89,18 @@ class Run:
             cleanup.enter_context(memory_kept(huge_pages=True))
         precision = Precision(accelerator, settings.use_amp)
         Schedule.check(model, settings)
-        validation = Validation(held_out, model, tunings, Backend(weights, team), precision)
+        validation = Validation(held_out, model, tunings, Backend(weights, team), precision, batching)
         self.journal = Journal(accelerator, self.output.path, team)
         model.prompts.update({each.name: each.prompt for each in objectives if each.prompt})
         describe_run(model, losses, feeds, settings)  # losses may read their weights for it
         self.journal.note_objectives(objectives, held_out)
         self.backend: Backend = make_backend(weights, team, accelerator, precision, settings)
         tasks = [Task(objective, model, tunings, self.backend, precision) for objective in objectives]
-        self.updater = Updater(self.backend, tasks, seed)
         self.rollback = Rollback(self.backend, [task.title for task in tasks], settings)
-        self.evaluation = Evaluation(evaluator, validation, callback, model, self.output, self.backend, settings)
+        self.updater = Updater(self.backend, tasks, seed, on_unfreeze=self._follow_unfreezing)
+        self.evaluation = Evaluation(
+            evaluator, validation, callback, model, self.output, self.backend, precision, settings
+        )
         self.meter = Meter([objective.name for objective in objectives], settings.logging_steps)
 
         names = ("course", "updater", "rollback", "evaluation", "meter", "journal")
@@ -104,7 +110,7 @@ class Run:
             if team.is_main and wait >= self.course.total_steps > 0:
                 logger.warning(f"The run ends before step {wait + 1}, at which progressive_steps adds the last layer.")
         self.rollback.start(self.course.step)
-        self.schedule = Schedule(model, self.backend.optimizer, settings, self.course.total_steps)
+        self.schedule = Schedule(model, self.backend.optimizer, settings)
         facts = {"processes": team.size, "gradient_accumulation_steps": accumulation, "mixed_precision": precision.name}
         add_facts(model, **facts, total_steps=self.course.total_steps)
         self.journal.describe(settings, self.course, facts)
@@ -133,11 +139,15 @@ class Run:
         course, began = self.course, time.perf_counter()
         objective, batches = course.next_step()
         if batches:
-            learning_rate = self.schedule.apply(course.step - 1)
+            learning_rate = self.schedule.apply(course.step - 1, course.total_steps)
             update = self.updater.update(objective, batches, course.step)
             self.meter.add(objective, update, learning_rate, time.perf_counter() - began)
             self.rollback.observe(objective, update.loss, course.step, last=not course.running)
-            self.progress.update(course.epoch, update.loss, learning_rate, update.rows)
+            self.progress.update(course, update.loss, learning_rate, update.rows)
+
+    def _follow_unfreezing(self) -> None:
+        self.schedule.apply(self.course.step - 1, self.course.total_steps)
+        self.rollback.add_unfrozen_weights()
 
     def _evaluate_if_due(self) -> None:
         course, every = self.course, self.settings.evaluation_steps

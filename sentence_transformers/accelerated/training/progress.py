@@ -36,10 +36,11 @@ class Progress:
         self._started = time.perf_counter()
         self._rows = 0
 
-    def update(self, epoch: float, loss: float, learning_rate: float, rows: int) -> None:
+    def update(self, course: Course, loss: float, learning_rate: float, rows: int) -> None:
+        self._bar.total = course.total_steps
         self._rows += rows
         speed = self._rows / (time.perf_counter() - self._started)
-        self._bar.set_description(f"Epoch {epoch:.2f}", refresh=False)
+        self._bar.set_description(f"Epoch {course.epoch:.2f}", refresh=False)
         self._bar.set_postfix_str(f"loss={loss:.4g}, lr={learning_rate:.3g}, rows/s={speed:.1f}", refresh=False)
         self._bar.update()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -31,6 +32,7 @@ class Reader:
         self._batches: Iterator[Any] = iter(())
         self._units: deque[list[Row]] = deque()
         self._rows_read = 0
+        self.ended = False
         self._next_pass = 0
         self._order = RowOrder(source) if resumable else None
         self._mark_start()
@@ -41,8 +43,9 @@ class Reader:
 
     def _mark_start(self) -> None:
         generators = [generator.get_state() for generator in self._generators()]
-        self._start = {"pass": self._next_pass, "random": self._stream.state, "generators": generators}
+        self.start = {"pass": self._next_pass, "random": self._stream.state, "generators": generators}
         self._taken: list[int] = []  # units of each pass since then
+        self._read: list[int] = []  # and how many were asked for, taken or not
         self._last_digest = ""
 
     def start_pass(self) -> None:
@@ -56,16 +59,27 @@ class Reader:
             self._batches = iter(self._source.loader)
         self._units.clear()
         self._rows_read = 0
+        self.ended = False
         self._next_pass += 1
         self._taken.append(0)
+        self._read.append(0)
+
+    def read_ahead(self, count: int, most_rows: float = math.inf) -> int:
+        """Hold `count` units ready, unless the pass ends or has given `most_rows`. Returns how many are held."""
+        with self._stream.active():
+            while len(self._units) < count and self._rows_read <= most_rows:
+                if (batch := next(self._batches, None)) is None:
+                    self.ended = True
+                    break
+                rows = self._rows_of(batch)
+                self._units.extend(([row] for row in rows) if self._source.by_rows else [rows] * bool(rows))
+        if self._read:
+            self._read[-1] = self._taken[-1] + len(self._units) + self.ended
+        return len(self._units)
 
     def take(self, count: int) -> list[list[Row]]:
         """The next `count` units of this pass, or all that is left of it."""
-        with self._stream.active():
-            while len(self._units) < count and (batch := next(self._batches, None)) is not None:
-                rows = self._rows_of(batch)
-                self._units.extend(([row] for row in rows) if self._source.by_rows else [rows] * bool(rows))
-        units = [self._units.popleft() for _ in range(min(count, len(self._units)))]
+        units = [self._units.popleft() for _ in range(min(count, self.read_ahead(count)))]
         if units:
             self._taken[-1] += len(units)
             self._last_digest = digest_items(text for text in units[-1][-1].texts if isinstance(text, str))
@@ -90,19 +104,25 @@ class Reader:
 
     def state_dict(self) -> dict[str, Any]:
         assert self._order is not None
-        return {"order": self._order.ids, "start": self._start, "taken": list(self._taken), "last": self._last_digest}
+        position = {"taken": list(self._taken), "read": list(self._read), "last": self._last_digest}
+        return {"order": self._order.ids, "start": self.start, **position}
+
+    def begin_at(self, start: dict[str, Any]) -> None:
+        """Take on the `start` of another reader of the same loader."""
+        self._next_pass, self._stream.state = start["pass"], start["random"]
+        for generator, saved in zip(self._generators(), start["generators"]):
+            generator.set_state(saved)
+        self._mark_start()
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
         """Read up to the saved position. Returns whether the data looks as it did before."""
         assert self._order is not None
         same_rows = self._order.restore(state["order"])
-        self._next_pass, self._stream.state = state["start"]["pass"], state["start"]["random"]
-        for generator, saved in zip(self._generators(), state["start"]["generators"]):
-            generator.set_state(saved)
-        self._mark_start()
+        self.begin_at(state["start"])
         stride = 4096 if self._source.by_rows else 16
-        for taken in state["taken"]:
+        for taken, read in zip(state["taken"], state.get("read", state["taken"])):
             self.start_pass()
             for done in range(0, taken, stride):
                 self.take(min(stride, taken - done))
+            self.read_ahead(read - taken)
         return same_rows and self._last_digest == state["last"]

@@ -34,6 +34,12 @@ class Rollback:
             self._steps = dict.fromkeys(self._steps, step)
             self.copies.update(dict.fromkeys(self._steps, self._backend.copy_of_weights()))
 
+    def add_unfrozen_weights(self) -> None:
+        """Complete the copies with the weights that are about to get their first update."""
+        if self._settings.rollback_on_spike:
+            now = self._backend.copy_of_weights()
+            self.copies.update({key: now | copies for key, copies in self.copies.items()})
+
     def observe(self, objective: int, loss: float, step: int, last: bool) -> None:
         ratio, size = self._settings.rollback_on_spike, self._settings.rollback_window
         if not ratio:

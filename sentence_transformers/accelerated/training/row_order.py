@@ -24,7 +24,7 @@ class RowOrder:
         if isinstance(dataset, ParallelSentencesDataset):  # its sets of strings iterate differently in each process
             for pairs in dataset.datasets:
                 pairs[:] = [(text, sorted(translations)) for text, translations in pairs]
-        self.ids = torch.tensor([] if self._rows is None else [_row_id(row) for row in self._rows], dtype=torch.int64)
+        self.ids = torch.tensor([] if self._rows is None else [row_id(row) for row in self._rows], dtype=torch.int64)
 
     def restore(self, ids: Tensor) -> bool:
         """Does nothing, and returns False, unless the source holds the same rows as then."""
@@ -36,7 +36,7 @@ class RowOrder:
         return same
 
 
-def _row_id(row: Any) -> int:
+def row_id(row: Any) -> int:
     if isinstance(row, str | np.integer):
         return item_id(str(row))
     label = getattr(row, "label", None)

@@ -66,6 +66,11 @@ def caches_gradients(loss: nn.Module) -> bool:
     return embeds_in_pieces(loss) or any(getattr(part, "uses_gradient_cache", False) for part in own_modules(loss))
 
 
+def pads_anew(loss: nn.Module) -> bool:
+    """Whether the loss runs the model on batches of its own making, whose padding depends on the rows that it has."""
+    return any(isinstance(p, MinedTripletLoss) or getattr(p, "uses_gradient_cache", False) for p in own_modules(loss))
+
+
 def scope_of(loss: nn.Module) -> Scope:
     if (declared := getattr(loss, "batch_scope", None)) is not None:
         if declared not in _DECLARED:

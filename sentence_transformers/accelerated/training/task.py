@@ -26,7 +26,8 @@ from .collate import Row, columns_of, labels_of
 from .feed import Batch
 from .objectives import Objective
 from .precision import Precision
-from .scope import Scope, caches_gradients, embeds_in_pieces, fewest_texts, models_in, own_modules, scope_of
+from .routing import check_routes
+from .scope import Scope, caches_gradients, embeds_in_pieces, fewest_texts, models_in, own_modules, pads_anew, scope_of
 from .tuning import Tuning
 from .whole_batch import sharing_the_embedding
 
@@ -51,6 +52,9 @@ class Task:
         self._scope = scope_of(self.loss)
         self._fewest_texts, self._in_pieces = fewest_texts(self.loss), embeds_in_pieces(self.loss)
         self._tunings = {backend.working(each): tunings[each] for each in (model, *models_in(objective.loss))}
+        reads_padding = any(tuning.padding is Padding.MATTERS for tuning in self._tunings.values())
+        self._reads_padding = any(team.all_gather(reads_padding))  # a hook on one rank must not part their ways
+        self._pads_anew = pads_anew(self.loss)
         modules = dict.fromkeys((*self._model.modules(), *self.loss.modules()))
         self._follow_steps: list[Any] = [module for module in modules if hasattr(type(module), "begin_step")]
         # Contrastive tension trains a second copy. Any other model in a loss is a teacher, and keeps its mode.
@@ -65,6 +69,16 @@ class Task:
     def begin_step(self, steps_done: int) -> None:
         for module in self._follow_steps:
             module.begin_step(steps_done)
+
+    def with_even_widths(self, batches: list[Batch]) -> list[Batch]:
+        """Part a loader's batches of pairs from its batches of triplets, unless the loss takes both at once."""
+        if self._fewest_texts is not None:
+            return batches
+        parts: dict[tuple[int, int], Batch] = {}
+        for number, batch in enumerate(batches):
+            for run in batch:
+                parts.setdefault((number, len(run[0].texts)), []).append(run)
+        return list(parts.values())
 
     def backward(self, batch: Batch, weight: float, last: bool) -> dict[str, Tensor]:
         """Returns this rank's part of the weighted loss and its terms. The `last` batch is followed by an update."""
@@ -82,9 +96,12 @@ class Task:
     def _run(self, batch: Batch, weight: float, backward: Callable[[Tensor], None] | None) -> dict[str, Tensor]:
         rows = list(chain.from_iterable(batch))
         self._check_widths(rows)
+        check_routes(self._model, rows[0].texts)
         whole, alone = self._needs_whole(rows), self._team.size == 1
         mine = list(range(len(rows))) if whole or alone else self._shares(batch, rows)[self._team.rank]
         columns = self._columns(rows, mine, whole)
+        for column in columns:
+            column.keeps_padding = self._reads_padding and bool(padded_rows(column))
         self.tokens += sum(map(token_count, columns)) * (self._team.is_main or not whole)
         weight *= 1.0 if whole else self._share_weight(columns, len(mine) / len(rows))
         if not mine and self._scope is not Scope.SELF:
@@ -114,7 +131,10 @@ class Task:
         uneven = ragged or len(rows) % size > 0
         different_passes = ragged or len(rows) < size or (uneven and self._in_pieces)
         out_of_step = self._backend.lockstep and different_passes
-        return size > 1 and (self._scope is Scope.WHOLE or (self._scope is Scope.EVEN and uneven) or out_of_step)
+        # These pad their own mini-batches or negatives, and columns are merged only where none is ragged.
+        other_padding = self._reads_padding and (self._pads_anew or (ragged and not self._in_pieces))
+        interacting = self._scope is Scope.WHOLE or (self._scope is Scope.EVEN and uneven)
+        return size > 1 and (interacting or out_of_step or other_padding)
 
     def _check_widths(self, rows: list[Row]) -> None:
         widths = sorted({len(row.texts) for row in rows})
@@ -168,7 +188,9 @@ class Task:
                 stack.enter_context(tuning.applied(model, self._backend, caches_gradients(self.loss)))
                 stack.enter_context(override(model, "forward", self._precision.wrap(model.forward)))
             if whole:
-                stack.enter_context(sharing_the_embedding(self.loss, self._team))
+                stack.enter_context(
+                    sharing_the_embedding(self.loss, self._team, self._reads_padding and self._pads_anew)
+                )
             yield
 
 

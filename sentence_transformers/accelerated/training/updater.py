@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from ..digests import item_id
@@ -36,13 +38,14 @@ class Update:
 
 
 class Updater:
-    def __init__(self, backend: Backend, tasks: list[Task], seed: int) -> None:
-        self._backend, self._tasks, self._seed = backend, tasks, seed
+    def __init__(self, backend: Backend, tasks: list[Task], seed: int, on_unfreeze: Callable[[], Any]) -> None:
+        self._backend, self._tasks, self._seed, self._on_unfreeze = backend, tasks, seed, on_unfreeze
         self._skips_in_a_row = [0] * len(tasks)
 
     def update(self, objective: int, batches: list[Batch], step: int) -> Update:
         backend, task = self._backend, self._tasks[objective]
         batches = with_drawn_negatives(batches, task.objective.negatives, item_id(f"negatives {self._seed} {step}"))
+        batches = task.with_even_widths(batches)
         loss_scale = backend.loss_scale_state()
         task.begin_step(step - 1)
         for _ in range(_MAX_ATTEMPTS):
@@ -80,8 +83,13 @@ class Updater:
         for number, (batch, size) in enumerate(zip(batches, sizes)):
             seed_batch(device, team.rank, self._seed, step, number)
             parts.append(task.backward(batch, size / sum(sizes), last=number == len(batches) - 1))
-        mine = (added(parts), task.tokens - tokens_before, self._backend.has_gradients())
-        losses, tokens, reached = zip(*team.all_gather(mine))
+        backend = self._backend
+        mine = (added(parts), task.tokens - tokens_before, backend.has_gradients(), backend.weights.newly_unfrozen())
+        losses, tokens, reached, unfrozen = zip(*team.all_gather(mine))
+        if any(unfrozen):
+            backend.add_parameters(list(dict.fromkeys(chain.from_iterable(unfrozen))))
+            self._on_unfreeze()
+            reached = tuple(team.all_gather(backend.has_gradients()))
         return mean_over_ranks(list(losses)), sum(tokens), [any(flags) for flags in zip(*reached)]
 
     def state_dict(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from .backends.base import Backend
 from .feed import Feed
 from .figures import Losses, added, mean_over_ranks, named
-from .loaders import opened
+from .loaders import Batching, opened
 from .negatives import with_drawn_negatives
 from .objectives import Objective
 from .precision import Precision
@@ -36,12 +36,14 @@ class Validation:
         tunings: Mapping[SentenceTransformer, Tuning],
         plain: Backend,
         precision: Precision,
+        batching: Batching,
     ) -> None:
+        self._batching, self._compared = batching, False
         self._objectives, self._team, self._device = objectives, plain.team, plain.weights.device
         for objective in objectives:
             _check_loss(objective, plain.weights)
             objective.loss.to(self._device)
-            with opened(objective.loader, self._team.size) as source:
+            with opened(objective.loader, self._batching) as source:
                 length = Feed(source, objective.title, Stream.seeded(), self._team, resumable=False).length
             if not length:
                 problem = "has no length, so it might never end" if length is None else "is empty"
@@ -55,21 +57,26 @@ class Validation:
 
     def run(self) -> dict[str, float]:
         pairs = zip(self._objectives, self._tasks)
-        return named("validation", {objective.name: self._losses(objective, task) for objective, task in pairs})
+        losses = {objective.name: self._losses(objective, task) for objective, task in pairs}
+        self._compared = True
+        return named("validation", losses)
 
     def _losses(self, objective: Objective, task: Task) -> Losses:
         sizes: list[int] = []
 
         def summed(feed: Feed) -> Iterator[dict[str, Tensor]]:
+            if not self._compared:
+                feed.compare_ranks()
             feed.start_pass()
             while batches := with_drawn_negatives(feed.take(1), objective.negatives, seed=None):
-                seed_batch(self._device, self._team.rank, "validation", len(sizes))
-                sizes.append(sum(map(len, batches[0])))
-                yield task.evaluate(batches[0], weight=sizes[-1])
+                for batch in task.with_even_widths(batches):
+                    seed_batch(self._device, self._team.rank, "validation", len(sizes))
+                    sizes.append(sum(map(len, batch)))
+                    yield task.evaluate(batch, weight=sizes[-1])
 
         stream = Stream.seeded("validation", self._team.rank)
         with (
-            opened(objective.loader, self._team.size) as source,
+            opened(objective.loader, self._batching) as source,
             closing(Feed(source, objective.title, stream, self._team, resumable=False)) as feed,
             torch.no_grad(),
         ):

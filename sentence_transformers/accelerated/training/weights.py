@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from ..collectives import Team
 from ..digests import digest_items, digest_tensors
+from ..fingerprint import unused_modules
+from .model_sync import copy_settings_from_main, differing_settings
 from .scope import own_modules
 
 
@@ -30,8 +32,9 @@ class Weights:
             part.guide for loss in losses for part in own_modules(loss) if "GIST" in type(part).__name__
         ]
         guiding = {id(p) for guide in guides for p in guide.parameters()} - {id(p) for p in model.parameters()}
-        named = self.root.named_parameters()
-        self.trainable = {name: p for name, p in named if p.requires_grad and id(p) not in guiding}
+        self.candidates = {name: p for name, p in self.root.named_parameters() if id(p) not in guiding}
+        # It grows when a layer is unfrozen. A layer that is frozen later stays in it, and gets no gradient.
+        self.trainable = {name: p for name, p in self.candidates.items() if p.requires_grad}
         if not self.trainable:
             raise ValueError("Nothing to train: every parameter of the model and the losses is frozen.")
         if empty := next((name for name, p in self.trainable.items() if p.numel() == 0), None):
@@ -52,18 +55,44 @@ class Weights:
         return [parameter for name, parameter in self.root.named_parameters() if name not in self.trainable]
 
     def copy_from_main(self, team: Team) -> None:
-        """Scripts rarely seed, so each rank has drawn its own new layers."""
+        """Give every rank the main process's weights and model settings.
+
+        Scripts rarely seed, so each rank has drawn its own new layers, and has ordered a set of words in its own way.
+        """
         if team.size == 1:
             return
-        layout = [(name, tuple(p.shape), p.dtype, p.requires_grad) for name, p in self.root.named_parameters()]
+        layout: list[Any] = [
+            (name, tuple(p.shape), p.dtype, p.requires_grad) for name, p in self.root.named_parameters()
+        ]
+        layout += [(name, type(module).__name__) for name, module in self.root["model"].named_modules()]
         if len(set(team.all_gather(digest_items(map(repr, layout))))) > 1:
             raise ValueError("The ranks built different models or losses; fit needs the same layers on all of them.")
+        copy_settings_from_main(self.root, differing_settings(self.root, team), team)
         # Quantised weights are not floating point, and come from a file.
         floats = [p for p in self.root.parameters() if p.is_floating_point()]
         broadcast([*floats, *self.buffers().values()], team)
 
     def frozen_digest(self) -> str:
-        return digest_tensors(self.frozen())
+        """Hash the frozen weights that a vector depends on."""
+        unused = {id(p) for module in unused_modules(self.root) for p in module.parameters()}
+        return digest_tensors(parameter for parameter in self.frozen() if id(parameter) not in unused)
+
+    def requiring_gradients(self) -> list[str]:
+        return [name for name, parameter in self.candidates.items() if parameter.requires_grad]
+
+    def newly_unfrozen(self) -> list[str]:
+        return [name for name in self.requiring_gradients() if name not in self.trainable]
+
+    def add_trainable(self, names: Iterable[str]) -> dict[str, nn.Parameter]:
+        added = {name: self.candidates[name] for name in names}
+        self.trainable.update(added)
+        return added
+
+    def require_gradients(self, names: Iterable[str]) -> None:
+        """Unfreeze these parameters, and freeze all others."""
+        wanted = set(names)
+        for name, parameter in self.candidates.items():
+            parameter.requires_grad_(name in wanted)
 
     def changing(self) -> dict[str, Tensor]:
         return {**self.trainable, **self.buffers()}

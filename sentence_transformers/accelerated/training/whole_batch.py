@@ -17,13 +17,14 @@ from .scope import models_in, own_modules
 
 
 @contextmanager
-def sharing_the_embedding(loss: nn.Module, team: Team) -> Iterator[None]:
+def sharing_the_embedding(loss: nn.Module, team: Team, same_mini_batches: bool) -> Iterator[None]:
+    """With `same_mini_batches`, the ranks divide each of one process's mini-batches, and so keep its padding."""
     with ExitStack() as stack:
         for module in dict.fromkeys(own_modules(loss)):
             if vars(module).get("gather_across_devices"):  # every rank has all rows already
                 stack.enter_context(override(module, "gather_across_devices", False))
             for name in ("mini_batch_size", "mini_batch_num_tokens"):  # these bound one process's memory
-                if vars(module).get(name):
+                if vars(module).get(name) and not same_mini_batches:
                     stack.enter_context(override(module, name, getattr(module, name) * team.size))
         for model in models_in(loss):
             stack.enter_context(override(model, "forward", _SharedForward(model.forward, team)))

@@ -57,6 +57,13 @@ class Backend:
         """Which parameters this rank's rows reached, where the back end needs to know."""
         return b""
 
+    def add_parameters(self, names: Sequence[str]) -> None:
+        """Train these parameters too, which were frozen until now."""
+        raise NotImplementedError
+
+    def follow_the_model(self, settings: Sequence[tuple[str, str]], weights_changed: bool) -> None:
+        """Take over what has been changed in the user's modules, where the back end trains a copy of them."""
+
     @contextmanager
     def whole_model(self) -> Iterator[None]:
         """In this block the user's model holds the current weights, on every rank."""

@@ -24,10 +24,18 @@ class Replicated(TorchOptimizerBackend):
         self, weights: Weights, team: Team, accelerator: Accelerator, precision: Precision, settings: Settings
     ) -> None:
         super().__init__(weights, team)
+        self._accelerator = accelerator
         self.start_optimizer(weights.trainable, precision, settings)
-        team.sync()
-        self._sync = GradientSync(list(self.parameters.values()), accelerator) if team.size > 1 else None
-        self._shares_buffers = self._sync is not None and self._sync.shares_buffers and bool(weights.buffers())
+        self._start_sync()
+
+    def _start_sync(self) -> None:
+        self.team.sync()
+        self._sync = GradientSync(list(self.parameters.values()), self._accelerator) if self.team.size > 1 else None
+        self._shares_buffers = self._sync is not None and self._sync.shares_buffers and bool(self.weights.buffers())
+
+    def add_parameters(self, names: Sequence[str]) -> None:
+        self.extend_optimizer(self.weights.add_trainable(names))
+        self._start_sync()
 
     def has_gradients(self) -> bytes:
         return bytes(parameter.grad is not None for parameter in self.parameters.values())

@@ -7,7 +7,7 @@ the trained weights; the user's model is filled again for evaluating and saving,
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ import torch
 from sentence_transformers import SentenceTransformer
 from torch import Tensor, nn
 
+from ..model_sync import assign_setting
 from .base import Backend
 
 T = TypeVar("T")
@@ -36,6 +37,7 @@ class Sharded(Backend):
 
     def make_working_copy(self) -> Root:
         users = self.weights.root
+        self._check_frozen_as_planned()
         self._copies: dict[int, Any] = {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in users.parameters()}
         for model in (module for module in users.modules() if isinstance(module, SentenceTransformer)):
             for shared in (model.model_card_data, getattr(model[0], "processor", None)):
@@ -48,6 +50,24 @@ class Sharded(Backend):
             del self._copies[id(parameter)]
         self._shapes = {name: parameter.shape for name, parameter in self.weights.trainable.items()}
         return self.root
+
+    def _check_frozen_as_planned(self) -> None:
+        if changed := sorted(self.weights.trainable.keys() ^ set(self.weights.requiring_gradients())):
+            raise ValueError(
+                f"{changed[0].removeprefix('model.')} was frozen or unfrozen during the run, which DeepSpeed and FSDP "
+                "cannot follow. Call fit once for each phase, or launch without sharding."
+            )
+
+    def add_parameters(self, names: Sequence[str]) -> None:
+        self._check_frozen_as_planned()
+
+    def follow_the_model(self, settings: Sequence[tuple[str, str]], weights_changed: bool) -> None:
+        self._check_frozen_as_planned()
+        for path, name in settings:
+            module = self.weights.root.get_submodule(path)
+            assign_setting(self.working(module), name, getattr(module, name))
+        if weights_changed:
+            self.load_weights({name: self._kept(tensor) for name, tensor in self.weights.changing().items()})
 
     def working_parameters(self) -> dict[str, nn.Parameter]:
         return {name: self.root.parts.get_parameter(name) for name in self.weights.trainable}

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..arguments import Settings
-from ..optimizer import make_optimizer
+from ..optimizer import make_optimizer, parameter_groups
 from ..precision import Precision
 from .base import Backend, Moments, Outcome
 
@@ -20,8 +20,14 @@ _LEAST_FP16_EPS = 1e-4  # about the largest gradient whose square is 0 in fp16
 class TorchOptimizerBackend(Backend):
     def start_optimizer(self, parameters: Mapping[str, nn.Parameter], precision: Precision, settings: Settings) -> None:
         self.parameters, self._precision, self._max_grad_norm = parameters, precision, settings.max_grad_norm
+        self._settings = settings
         self.optimizer = make_optimizer(parameters, settings, announce=self.team.is_main)
         self.optimizer.zero_grad(set_to_none=True)
+        self._fragile = _prone_to_underflow(self.optimizer)
+
+    def extend_optimizer(self, parameters: Mapping[str, nn.Parameter]) -> None:
+        for group in parameter_groups(parameters, self._settings):
+            self.optimizer.add_param_group(group)
         self._fragile = _prone_to_underflow(self.optimizer)
 
     def whole(self, value: Tensor) -> Tensor:
