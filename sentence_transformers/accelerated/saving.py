@@ -1,4 +1,4 @@
-"""`SentenceTransformer.save` for scripts that call it on every rank."""
+"""`save` for scripts that call it on every rank."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from sentence_transformers import SentenceTransformer
+from sentence_transformers.base.model import BaseModel
 
 from . import launcher
 from .digests import digest_items
@@ -25,7 +25,7 @@ _saves: Counter[Path] = Counter()  # by this process
 
 
 @wraps(stock_save)
-def save(self: SentenceTransformer, path: Any, *args: Any, **kwargs: Any) -> None:
+def save(self: BaseModel, path: Any, *args: Any, **kwargs: Any) -> None:
     # Once the ranks have joined, transformers writes weights on the main process alone, and upstream all the rest on
     # every rank. No rank waits for another here, because any of them may be the only one that saves.
     if path is None or launcher.world_size() == 1 or is_sharded(self):
@@ -40,7 +40,7 @@ def save(self: SentenceTransformer, path: Any, *args: Any, **kwargs: Any) -> Non
                 default_store().set(_key(folder), "\n".join([str(_saves[folder]), _signature(folder, names), *names]))
 
 
-def _write(model: SentenceTransformer, folder: Path, write: Callable[[str], None]) -> list[str]:
+def _write(model: BaseModel, folder: Path, write: Callable[[str], None]) -> list[str]:
     """Each file appears whole, since a rank that has saved may be loading the folder already."""
     with tempfile.TemporaryDirectory(prefix=".save-", dir=folder) as draft, ExitStack() as stack:
         for module in model.modules():

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from accelerate.state import AcceleratorState, GradientState
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.base.losses import gradcache
 from sentence_transformers.base.losses.merged_forward import embed_columns
+from sentence_transformers.base.model import BaseModel
 from sentence_transformers.sentence_transformer.losses.matryoshka import ForwardDecorator
 from sentence_transformers.sentence_transformer.modules import Transformer
 from torch.optim import Optimizer
@@ -23,7 +24,8 @@ __all__ = ["ForwardDecorator", "embed_columns"]
 
 # Taken when this package is first imported, which is before it patches anything.
 stock_encode = SentenceTransformer.encode
-stock_save = SentenceTransformer.save
+stock_save = BaseModel.save
+stock_cross_encoder_fit = CrossEncoder.fit
 stock_stop_pool = SentenceTransformer.stop_multi_process_pool
 
 

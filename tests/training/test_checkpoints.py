@@ -16,9 +16,10 @@ import pytest
 import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.accelerated.training.model_folder import replace_model
+from sentence_transformers.base.sampler import DefaultBatchSampler
 from sentence_transformers.sentence_transformer import losses as L
 from sentence_transformers.sentence_transformer.modules import Dense
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, SequentialSampler
 
 from ..support import models
 from ..support.models import WIDTH, examples
@@ -271,8 +272,9 @@ def train_by_formula(**options):
     return weights(model)
 
 
-def test_a_stored_checkpoint_of_format_1_resumes(tmp_path):
-    stored = shutil.copytree(Path(__file__).parents[1] / "stored" / "checkpoint-1", tmp_path / "stored")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_checkpoint_of_each_format_resumes(tmp_path, version):
+    stored = shutil.copytree(Path(__file__).parents[1] / "stored" / f"checkpoint-{version}", tmp_path / "stored")
     expected = weights(models.by_formula()), train_by_formula(checkpoint_path=tmp_path / "new")
     assert_same_training([train_by_formula(resume_from_checkpoint=stored)], expected)
     assert SentenceTransformer(str(stored)).encode(["bap"]).shape == (1, 4)
@@ -377,3 +379,19 @@ def test_a_file_system_without_folder_fsync_or_locks_takes_checkpoints(zoo, tmp_
     assert "Cannot lock" in messages[0]
     saved = [SentenceTransformer(str(tmp_path / name)) for name in ("model", "steps/checkpoint-6")]
     assert torch.equal(*map(weights, saved))
+
+
+def by_a_batch_sampler(**options):
+    """How `checkpoint-1-sampler` was written, on 2 ranks."""
+    model, rows = models.by_formula(), numbered(24)
+    sampler = DefaultBatchSampler(SequentialSampler(rows), batch_size=2, drop_last=False)
+    model.fit([(DataLoader(rows, batch_sampler=sampler), spy := Spy(model))], **SGD, **options)
+    return spy.seen
+
+
+def test_a_run_of_format_1_goes_on_with_its_batch_samplers_position(two, tmp_path):
+    stored = Path(__file__).parents[1] / "stored" / "checkpoint-1-sampler"
+    options = {"checkpoint_path": tmp_path, "checkpoint_save_steps": 1}
+    assert all_rows(two.run(lambda: by_a_batch_sampler(resume_from_checkpoint=stored, **options))) == list(range(8, 24))
+    again = two.run(lambda: by_a_batch_sampler(resume_from_checkpoint=tmp_path / "checkpoint-4"))
+    assert all_rows(again) == list(range(16, 24))
