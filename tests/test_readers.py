@@ -12,6 +12,7 @@ FILES = {
     "a.csv": CSV,
     "semicolons.csv": 'ID; Text\n1; Grüße, world\n\n2; "say ""hi""; bye"\n;\n',
     "hint.csv": "sep=,\n" + CSV,
+    "one-column.csv": 'text\nGrüße, world\n"say ""hi""; bye"\n',
     "a.tsv": f"id\tTEXT\n1\t{TEXTS[0]}\n2\t{TEXTS[1]}\n",
     "a.jsonl": "\n\n".join(json.dumps({"Text": text}) for text in TEXTS),
 }
@@ -21,6 +22,7 @@ SAVED = {
     "UTF-16": lambda content: content.encode("utf-16"),
     "CRLF": lambda content: content.replace("\n", "\r\n").encode(),
     "blank lines at the end": lambda content: f"{content}\n\n".encode(),
+    "CR": lambda content: content.replace("\n", "\r").encode(),
     "gzip": lambda content: gzip.compress(content.encode()),
 }
 
@@ -50,6 +52,13 @@ def test_parquet(tmp_path, zipped):
         ("a.txt", b"Gr\xfc\xdfe\n", "Set `encoding`", {"encoding": "cp1252"}, ["Grüße"]),
         ("a.tsv", b'id\ttext\n1\t"a ""b"""\n', "line 2 looks quoted", {"quoted": True}, ['a "b"']),
         ("a.tsv", b'text\n"a\nb"\n', "line 2 looks quoted", {"quoted": True}, ["a\nb"]),
+        ("a.tsv", b'id\ttext\n1\t"Paris, France"\n', "line 2 looks quoted", {"quoted": True}, ["Paris, France"]),
+        ("a.tsv", b'id\ttext\n1\t"Yes"\n', "line 2 looks quoted", {"quoted": False}, ['"Yes"']),
+        ("a.tsv", b'text\tnote\na\t"b\nc"\n', "line 3 has 1 fields.*`quoted`", {"quoted": True}, ["a"]),
+        ("a.csv", b'text\n"Yes," he said\n', "line 2 is malformed.*`quoted`", {"quoted": False}, ['"Yes," he said']),
+        ("a.txt", b"id\tText\n1\ta, b\n", "line 1 may be a table's header.*`format`", {"format": "tsv"}, ["a, b"]),
+        ("a.txt", b"id,text\n1,a\n", "line 1 may be a table's header", {"format": "csv"}, ["a"]),
+        ("a.txt", b"text\na\n", "line 1 may be a table's header", {"format": "lines"}, ["text", "a"]),
         ("a.csv", b"body\na\n", "no column 'text'", {"column": "body"}, ["a"]),
         ("a.dat", b"a\n", "unknown format", {"format": "lines"}, ["a"]),
     ],
@@ -71,7 +80,7 @@ def test_what_is_ambiguous_is_refused_until_an_option_decides(tmp_path, name, co
         ("a.csv", b"id,text\n1,a\nid,text\n", "line 3 repeats the header"),
         ("a.jsonl", b'{"text": "a"}\n{"text": null}\n', "record 1 has None"),
         ("a.jsonl", b'{"text": "a"}\n{"text": \n', "line 2 is not JSON"),
-        ("a.txt", b"a\rb\r", "carriage return"),
+        ("a.tsv", b"text\na\tb\n", "line 2 has 2 fields"),
         ("a.txt.gz", gzip.compress(b"a\n" * 99)[:-9], "ended before"),
     ],
 )
@@ -79,6 +88,36 @@ def test_a_broken_file_gets_a_message_with_the_cause(tmp_path, name, content, me
     (tmp_path / name).write_bytes(content)
     with pytest.raises(ValueError, match=message):
         list(read_texts(tmp_path / name))
+
+
+@pytest.mark.parametrize("column", ["body", "misspelt"])
+def test_a_column_is_never_ignored_in_a_tab_separated_txt_file(tmp_path, column):
+    (tmp_path / "a.txt").write_text("id\tbody\n1\ta\n")
+    with pytest.raises(ValueError, match=f"Set `format` to tsv or csv to read the column '{column}'"):
+        list(read_texts(tmp_path / "a.txt", column))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.tsv", b'id\ttext\n1\t"Yes"\n2\t"No," he said\n', ['"Yes"', '"No," he said']),
+        ("a.tsv", b'text\ttitle\na\t"b, c"\n', ["a"]),
+        ("a.txt", b"a\tb\nthe text\n", ["a\tb", "the text"]),
+        ("a.csv", b"text\r\r\na\r\r\nb\r\r\n", ["a", "b"]),
+        ("a.csv", b'id,text\r1,"a\nb"\r2,c\r', ["a\nb", "c"]),
+        ("a.csv", b'text\na,b;c\td\n"e, f"\n', ["a,b;c\td", "e, f"]),
+    ],
+)
+def test_what_has_one_reading_needs_no_option(tmp_path, name, content, expected):
+    (tmp_path / name).write_bytes(content)
+    assert list(read_texts(tmp_path / name)) == expected
+
+
+def test_a_table_without_a_header(tmp_path):
+    (path := tmp_path / "a.tsv").write_text('a, b\tc\n"d, e"\tf\n')
+    assert list(read_records(path, ["x", "y"], header=False, quoted=True)) == [["a, b", "c"], ["d, e", "f"]]
+    with pytest.raises(ValueError, match="line 2 looks quoted"):
+        list(read_records(path, ["x", "y"], header=False))
 
 
 def test_only_a_line_feed_ends_a_record(tmp_path):

@@ -12,8 +12,10 @@ import io
 import json
 import os
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -21,6 +23,8 @@ from .extras import require
 
 _FORMATS = {"": "lines", ".txt": "lines", ".csv": "csv", ".tsv": "tsv", ".parquet": "parquet"}
 _FORMATS |= {".jsonl": "jsonl", ".ndjson": "jsonl"}
+_DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;|"}
+_NO_DELIMITER = "\uffff"  # Unicode keeps it out of texts
 _Rows = Iterator[tuple[int, list[Any] | None]]  # a line number, and the values or None for a blank record
 
 
@@ -41,6 +45,7 @@ def read_records(
     encoding: str | None = None,
     blank: str = "error",
     quoted: bool | None = None,
+    header: bool = True,
 ) -> Iterator[list[Any]]:
     """Each record's values in `columns`, and then in `optional`. Column names match in any letter case.
 
@@ -51,25 +56,29 @@ def read_records(
         format: lines, csv, tsv, jsonl or parquet. By default the file's name decides.
         encoding: By default UTF-8, or what a byte order mark says.
         blank: What a blank record before the end of the file is: an "error", nothing ("skip") or empty texts ("keep").
-        quoted: Whether quotes in a TSV file enclose fields, as spreadsheets write them, or are part of the text.
+        quoted: Whether quotes enclose fields, as spreadsheets write them, or are part of the text. By default they
+            enclose fields in CSV, and a TSV file that is valid both ways is refused where the two readings differ.
+        header: False for a CSV or TSV file that has just `columns`, in that order, and no line that names them.
     """
     path = Path(path)
+    by_name = not format
     format = format or _FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
     if format is None or format not in _FORMATS.values():
         raise ValueError(f"{path}: unknown format. Set `format` to lines, csv, tsv, jsonl or parquet.")
     if blank not in ("error", "skip", "keep"):
         raise ValueError(f"blank must be 'error', 'skip' or 'keep', got {blank!r}.")
-    with path.open("rb") as file:
+    with _opened(path) as data:
         try:
-            data: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
             if format == "parquet":
                 rows = _parquet(data, columns, optional)
             elif format == "lines":
-                rows = _plain(_lines(data, encoding), len(columns), len(optional))
+                rows = _plain(_lines(data, encoding), columns, optional, by_name)
             elif format == "jsonl":
                 rows = _json(_lines(data, encoding), columns, optional)
             else:
-                rows = _table(_lines(data, encoding), columns, optional, format, quoted)
+                names = [] if header else [_DELIMITERS[format][0].join(columns) + "\n"]
+                lines = chain(enumerate(names), enumerate(_lines(data, encoding, table=True), 1))
+                rows = _table(lines, columns, optional, format, quoted, cache(lambda: _may_be_quoted(path, encoding)))
             yield from _without_blanks(rows, blank, [""] * len(columns) + [None] * len(optional))
         except UnicodeError as error:
             raise ValueError(
@@ -77,6 +86,12 @@ def read_records(
             ) from None
         except (ValueError, EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise ValueError(f"{path}: {error}") from None
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    with path.open("rb") as file:
+        yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
 
 
 def _without_blanks(rows: _Rows, blank: str, empty: list[Any]) -> Iterator[list[Any]]:
@@ -93,25 +108,37 @@ def _without_blanks(rows: _Rows, blank: str, empty: list[Any]) -> Iterator[list[
     yield from (list(empty) for _ in range(waiting if blank == "keep" else 0))
 
 
-def _lines(data: Any, encoding: str | None) -> Iterator[str]:
-    """Only a line feed ends a line, as for `wc -l`."""
+def _lines(data: Any, encoding: str | None, table: bool = False) -> Iterator[str]:
+    """Decode the lines. Among lines that end in a line feed, a lone carriage return is part of the text."""
     start = data.peek(4)[:4]
     if encoding is None:
         marks = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
         encoding = next((name for mark, name in marks.items() if start.startswith(mark)), "utf-8")
-    for number, line in enumerate(io.TextIOWrapper(data, encoding, newline="\n"), 1):
+    lines: Iterator[str] = io.TextIOWrapper(data, encoding, newline="\n")
+    first = list(islice(lines, 2))
+    lines = chain(first, lines)
+    if first and "\r" in first[0].rstrip("\r\n") and (table or len(first) == 1):
+        lines = io.StringIO("".join(lines), newline=None)
+    for number, line in enumerate(lines, 1):
         if "\0" in line:
             raise ValueError(f"line {number} holds a NUL character. Is the file binary, or UTF-16? Set `encoding`.")
-        if number == 1 and not line.endswith("\n") and "\r" in line.rstrip("\r"):
-            raise ValueError("its lines end in a carriage return alone. Save it with LF or CRLF line ends.")
         yield line.removeprefix("\ufeff").replace("\r\n", "\n")
 
 
-def _plain(lines: Iterable[str], columns: int, optional: int) -> _Rows:
-    if columns != 1:
-        raise ValueError("a file of lines has one text a record. Use CSV, TSV, JSON Lines or Parquet.")
+def _plain(lines: Iterable[str], columns: Sequence[str], optional: Sequence[str], by_name: bool) -> _Rows:
+    if len(columns) != 1:
+        raise ValueError("a file of lines has one text a record. If it is a table, set `format` to csv or tsv.")
+    unchecked = by_name
     for number, line in enumerate(lines, 1):
-        yield number, [line.rstrip("\r\n"), *[None] * optional] if line.strip() else None
+        if unchecked and line.strip():
+            unchecked = False
+            names_column = any(_fit(line, mark, columns)[0] for mark in _DELIMITERS["tsv"])
+            if names_column or ("\t" in line and columns[0] != "text"):  # "text" is asked for by default
+                raise ValueError(
+                    f"line {number} may be a table's header: {line.strip()!r:.60}. Set `format` to tsv or csv to read "
+                    f"the column {columns[0]!r}, or to lines to read whole lines."
+                )
+        yield number, [line.rstrip("\r\n"), *[None] * len(optional)] if line.strip() else None
 
 
 def _folded(name: str) -> str:
@@ -151,38 +178,45 @@ def _json(lines: Iterable[str], columns: Sequence[str], optional: Sequence[str])
 
 
 def _table(
-    lines: Iterator[str], columns: Sequence[str], optional: Sequence[str], format: str, quoted: bool | None
+    lines: Iterator[tuple[int, str]],
+    columns: Sequence[str],
+    optional: Sequence[str],
+    format: str,
+    quoted: bool | None,
+    may_be_quoted: Callable[[], bool],
 ) -> _Rows:
-    content = ((number, line) for number, line in enumerate(lines) if line.strip() and line[:4].lower() != "sep=")
-    skipped, header = next(content, (0, ""))
-    delimiter = max("\t,;|" if format == "tsv" else ",;\t|", key=lambda mark: _fit(header, mark, columns))
+    content = ((number, line) for number, line in lines if line.strip() and line[:4].lower() != "sep=")
+    start, header = next(content, (1, ""))
+    delimiter = max(_DELIMITERS[format], key=lambda mark: _fit(header, mark, columns))
+    if format == "csv" and delimiter not in header:  # one column, so its commas separate nothing
+        delimiter = _NO_DELIMITER
     sure = quoted is not None
     quoted = quoted if sure else format == "csv" or delimiter != "\t" or header.startswith('"')
     csv.field_size_limit(2**31 - 1)
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     spaced = f"{delimiter} " in header
-    reader = csv.reader(
-        chain([header], lines), delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=spaced
-    )
+    rest = chain([header], (line for _, line in lines))
+    reader = csv.reader(rest, delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=spaced)
+    advice = f"Check its quotes, or set `quoted` to say that they {'are text' if quoted else 'enclose fields'}."
     try:
         names = next(reader, [])
-        places = _places(names, columns, optional, f"the header in line {skipped + 1}")
+        places = _places(names, columns, optional, f"the header in line {start}")
         for fields in reader:
-            line = skipped + reader.line_num
+            line = start - 1 + reader.line_num
             if not any(field.strip() for field in fields):
                 if len(fields) > 1 or len(names) == 1:  # among several columns, an empty line is never a record
                     yield line, None
                 continue
             if not len(names) - names.count("") <= len(fields) <= len(names):
-                raise ValueError(f"line {line} has {len(fields)} fields and the header {len(names)}. Check its quotes.")
+                raise ValueError(f"line {line} has {len(fields)} fields in place of {len(names)}. {advice}")
             if fields == names:
                 raise ValueError(f"line {line} repeats the header. Remove it, so that rows and records match.")
             values = _picked(fields + [""] * names.count(""), places)
-            if not (quoted or sure) and any(_looks_quoted(value, len(names)) for value in values if value):
+            if not (quoted or sure) and any(value and value[0] == '"' for value in values) and may_be_quoted():
                 raise ValueError(f"line {line} looks quoted by a spreadsheet. Set `quoted` to say whether it is.")
             yield line, values
     except csv.Error as error:
-        raise ValueError(f"line {skipped + reader.line_num} is malformed ({error}). Check its quotes.") from None
+        raise ValueError(f"line {start - 1 + reader.line_num} is malformed ({error}). {advice}") from None
 
 
 def _fit(header: str, delimiter: str, columns: Sequence[str]) -> tuple[int, int]:
@@ -190,11 +224,17 @@ def _fit(header: str, delimiter: str, columns: Sequence[str]) -> tuple[int, int]
     return sum(_folded(column) in names for column in columns), len(names)
 
 
-def _looks_quoted(field: str, columns: int) -> bool:
-    if columns == 1 and field[0] == '"' and field.count('"') % 2:  # it goes on in the next line, and no count shows it
+def _may_be_quoted(path: Path, encoding: str | None) -> bool:
+    """Whether a TSV file is valid with its quotes read as enclosing fields. `"Yes," he said` proves that it is not."""
+    if not path.is_file():  # a pipe cannot be read twice
         return True
-    inner = field[1:-1]
-    return field[0] == field[-1] == '"' and '""' in inner and '"' not in inner.replace('""', "")
+    with _opened(path) as data:
+        try:
+            for _ in csv.reader(_lines(data, encoding, table=True), delimiter="\t", strict=True):
+                pass
+        except csv.Error:
+            return False
+    return True
 
 
 def _parquet(data: IO[bytes], columns: Sequence[str], optional: Sequence[str]) -> _Rows:
