@@ -19,6 +19,7 @@ def rows_from_labels(
 
     A text that occurs under several labels belongs to all those classes, and is a negative for none of them. A text
     that is alone in its class gets no row. The rows depend on the arguments alone, so all ranks build the same.
+    Spaces around a label do not count, and a missing or empty label is refused.
     """
     checked_count("negatives", negatives)
     classes_of = _classes_by_text(list(texts), list(labels))
@@ -28,25 +29,47 @@ def rows_from_labels(
             members.setdefault(label, []).append(text)
     if len(members) < 2:
         raise ValueError(f"The labels name {len(members)} class(es); negatives need at least two.")
-    draws, rows, everything = random.Random(seed), [], list(classes_of)
-    outsiders: dict[tuple[Hashable, ...], list[str]] = {}
+    draws = random.Random(seed)
+    rows = []
+    sampler = _NegativeSampler(classes_of, draws)
     for text, classes in classes_of.items():
         shared = [label for label in classes if len(members[label]) > 1]
         if not shared:
             continue
         positive = next(other for other in draws.sample(members[draws.choice(shared)], 2) if other != text)
-        tried = draws.sample(everything, min(len(everything), 2 * negatives + 8))
-        others = [other for other in tried if classes_of[other].keys().isdisjoint(classes)]
-        if len(others) < negatives:  # a large class, of which there can be only a few
-            if (key := tuple(classes)) not in outsiders:
-                outsiders[key] = [other for other in everything if classes_of[other].keys().isdisjoint(classes)]
-            others = draws.sample(outsiders[key], min(negatives, len(outsiders[key])))
-        rows.append(InputExample(texts=[text, positive, *others[:negatives]]))
+        largest_first = sorted(classes, key=lambda label: -len(members[label]))
+        rows.append(InputExample(texts=[text, positive, *sampler.draw(largest_first, negatives)]))
     if not rows:
         raise ValueError("No class has two different texts, so no text has a positive.")
-    if len(rows) < len(everything):
-        logger.warning(f"{len(everything) - len(rows)} texts are alone in their class, and serve as negatives only.")
+    if len(rows) < len(classes_of):
+        logger.warning(f"{len(classes_of) - len(rows)} texts are alone in their class, and serve as negatives only.")
     return rows
+
+
+class _NegativeSampler:
+    """Draws texts outside given classes by rejection sampling."""
+
+    def __init__(self, classes_of: dict[str, dict[Hashable, None]], draws: random.Random) -> None:
+        self._classes_of = classes_of
+        self._draws = draws
+        self._outside: dict[tuple[Hashable, ...], list[str]] = {(): list(classes_of)}
+
+    def draw(self, classes: list[Hashable], count: int) -> list[str]:
+        """Draw `count` distinct texts of none of `classes`, which come largest first, or all if there are fewer.
+
+        When too many draws are rejected, the largest class leaves the pool. Large classes are few, so the pools
+        without them are shared by many texts.
+        """
+        pool = self._outside[()]
+        for depth, label in enumerate(classes):
+            tried = self._draws.sample(pool, min(len(pool), (2 * count + 8) * 4**depth))
+            found = [text for text in tried if self._classes_of[text].keys().isdisjoint(classes)]
+            if len(found) >= count:
+                return found[:count]
+            if (key := tuple(classes[: depth + 1])) not in self._outside:
+                self._outside[key] = [text for text in pool if label not in self._classes_of[text]]
+            pool = self._outside[key]
+        return self._draws.sample(pool, min(count, len(pool)))
 
 
 def _classes_by_text(texts: list[Any], labels: list[Any]) -> dict[str, dict[Hashable, None]]:
@@ -57,7 +80,12 @@ def _classes_by_text(texts: list[Any], labels: list[Any]) -> dict[str, dict[Hash
         label = given.tolist() if hasattr(given, "tolist") else given  # equal tensors do not hash alike
         if not isinstance(text, str):
             raise ValueError(f"The texts have {text!r:.60} in row {row}, in place of a text.")
+        if isinstance(label, str | bytes):
+            label = label.strip() or None
         if label is None or not isinstance(label, Hashable) or (label == label) is not True:
-            raise ValueError(f"The labels have {label!r:.60} in row {row}, in place of a class name or number.")
+            raise ValueError(
+                f"The labels have {given!r:.60} in row {row}, in place of a class name or number. "
+                f"Label the text {text!r:.60}, or leave it out."
+            )
         classes.setdefault(text, {})[label] = None
     return classes
