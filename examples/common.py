@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from sentence_transformers import InputExample, SentenceTransformer
@@ -24,26 +25,50 @@ def arguments(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--lr", type=float, default=2e-5)
     parser.add_argument("--warmup-steps", type=int, default=20)
     parser.add_argument("--resume", action="store_true", help="go on from the newest checkpoint")
-    parser.add_argument("--encoding", help="default: UTF-8, or what a byte order mark says")
-    parser.add_argument("--quoted", action=argparse.BooleanOptionalAction, help="whether TSV fields are quoted")
+    add_reading_arguments(parser)
     return parser
 
 
-def records(args: argparse.Namespace, columns: list[str], *optional: str, split: str = "train") -> Iterator[list[Any]]:
-    """The records of one split. Without a `split` column, all are for training."""
-    reading = {"optional": [*optional, "split"], "encoding": args.encoding, "quoted": args.quoted, "blank": "skip"}
-    for *values, found in read_records(args.data, columns, **reading):
-        if (found or "train").strip().lower() == split:
+def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--format", choices=["lines", "csv", "tsv", "jsonl", "parquet"], help="default: by file name")
+    parser.add_argument("--encoding", help="default: UTF-8, or what a byte order mark says")
+    parser.add_argument("--quoted", action=argparse.BooleanOptionalAction, help="whether quotes enclose fields")
+
+
+def reading_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {"format": args.format, "encoding": args.encoding, "quoted": args.quoted}
+
+
+def is_empty(cell: Any) -> bool:
+    return cell is None or not str(cell).strip()
+
+
+def filled_records(
+    path: str | Path, columns: list[str], *optional: str, split: str | None = None, **reading: Any
+) -> Iterator[list[Any]]:
+    """The records of a file or of one split, with no empty cell in `columns`. Those without a split are "train"."""
+    found = read_records(path, columns, optional=[*optional, "split"], **{"blank": "skip", **reading})
+    for *values, name in found:
+        if split in (None, "train" if is_empty(name) else str(name).strip().lower()):
+            for column, cell in zip(columns, values):
+                if is_empty(cell):
+                    raise ValueError(f"{path}: {column!r} is empty in {values!r:.120}. Fill it in, or remove the row.")
             yield values
+
+
+def records(args: argparse.Namespace, columns: list[str], *optional: str, split: str = "train") -> Iterator[list[Any]]:
+    """The records of one split of the command line's file."""
+    return filled_records(args.data, columns, *optional, split=split, **reading_options(args))
 
 
 def retrieval_rows(found: Iterable[list[Any]]) -> list[InputExample]:
     """From records of query, positive, negative (a text or None) and negatives (a list or None)."""
     rows = []
     for query, positive, one, many in found:
-        if many and not isinstance(many, list):
+        if not is_empty(many) and not isinstance(many, list):
             raise ValueError("The column 'negatives' must hold lists. Name a column of single texts 'negative'.")
-        rows.append(InputExample(texts=[query, positive, *(text for text in [one, *(many or [])] if text)]))
+        negatives = [text for text in [one, *(many or [])] if not is_empty(text)]
+        rows.append(InputExample(texts=[query, positive, *negatives]))
     return rows
 
 

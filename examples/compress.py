@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import run
+from common import add_reading_arguments, filled_records, reading_options, run
 from sentence_transformers import InputExample, SentenceTransformer
 from sentence_transformers.accelerated.compression import export_onnx, fake_quantize, shrink
 from sentence_transformers.accelerated.digests import digest_tensors
@@ -49,7 +49,7 @@ class Report:
         files = [next(folder.glob(f"{name}.jsonl*"), folder / f"{name}.jsonl") for name in ("corpus", "queries")]
         self._passages, queries = ({str(key): text for key, text in read_records(f, ["_id", "text"])} for f in files)
         self._gains: dict[str, dict[str, float]] = {}
-        for query, passage, gain in read_records(folder / "qrels.tsv", ["query-id", "corpus-id", "score"]):
+        for query, passage, gain in filled_records(folder / "qrels.tsv", ["query-id", "corpus-id", "score"]):
             if float(gain) > 0:
                 if query not in queries:
                     raise ValueError(f"qrels.tsv names the query {query!r}, which {files[1].name} lacks.")
@@ -108,25 +108,28 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--swapped", type=float, default=0, help="the mean share of words to swap for random ones")
     parser.add_argument("--int8-steps", type=int, default=60, help="of quantization-aware training")
     parser.add_argument("--resume", action="store_true", help="go on from each stage's newest checkpoint")
+    add_reading_arguments(parser)
     args = parser.parse_args()
     if not (args.lr > 0 and args.epochs > 0 and args.int8_steps >= 0 and 0 <= args.swapped <= 1):
         parser.error("--lr and --epochs must be above 0, --int8-steps 0 or more, and --swapped from 0 to 1.")
     return args
 
 
-def rows_in(path: str, pairs: bool) -> list[list[str]]:
+def rows_in(path: str, pairs: bool, **reading: Any) -> list[list[str]]:
     """A passage shares a row with its queries, so that the student learns the teacher's scores between them."""
     if not pairs:
-        return [[text] for text in read_texts(path, blank="skip")]
+        return [[text] for text in read_texts(path, blank="skip", **reading)]
     by_passage: dict[str, list[str]] = {}
-    for query, passage in read_records(path, ["query", "positive"]):
+    for query, passage in filled_records(path, ["query", "positive"], **reading):
         by_passage.setdefault(passage, [passage]).append(query)
     return list(by_passage.values())
 
 
 def main() -> None:
     args = arguments()
-    rows, report, teacher = rows_in(args.texts, args.pairs), Report(args.evaluation), SentenceTransformer(args.model)
+    rows = rows_in(args.texts, args.pairs, **reading_options(args))
+    report = Report(args.evaluation)
+    teacher = SentenceTransformer(args.model)
     teacher.float()  # some models are stored in half precision
     data = Rows(rows, list(teacher.tokenizer.get_vocab()), args.swapped)
 

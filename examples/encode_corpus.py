@@ -19,7 +19,7 @@ def main() -> None:
     parser.add_argument("--format", choices=["lines", "csv", "tsv", "jsonl", "parquet"], help="default: by file name")
     parser.add_argument("--encoding", help="default: UTF-8, or what a byte order mark says")
     parser.add_argument("--blank", choices=["error", "skip", "keep"], default="error", help="for blank records")
-    parser.add_argument("--quoted", action=argparse.BooleanOptionalAction, help="whether TSV fields are quoted")
+    parser.add_argument("--quoted", action=argparse.BooleanOptionalAction, help="whether quotes enclose fields")
     parser.add_argument("--precision", choices=["float32", "int8", "uint8", "binary", "ubinary"], default="float32")
     parser.add_argument("--normalize", action="store_true")
     parser.add_argument("--truncate-dim", type=int)

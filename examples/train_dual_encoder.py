@@ -4,7 +4,6 @@ accelerate launch --use_deepspeed --zero_stage 2 examples/train_dual_encoder.py 
 """
 
 import argparse
-import gzip
 import os
 import tempfile
 
@@ -12,7 +11,7 @@ import numpy as np
 import tokenizers
 import torch
 import transformers
-from common import run
+from common import add_reading_arguments, filled_records, reading_options, run
 from safetensors.torch import save_file
 from sentence_transformers import InputExample, SentenceTransformer
 from sentence_transformers.accelerated.performer import use_performer_attention
@@ -21,10 +20,9 @@ from sentence_transformers.sentence_transformer.losses import GatheredInBatchNeg
 from torch.utils.data import DataLoader
 
 
-def pairs_in(path: str) -> list[list[str]]:
-    with (gzip.open if path.endswith(".gz") else open)(path, "rt", encoding="utf-8-sig", newline="\n") as file:
-        pairs = [line.rstrip("\r\n").split("\t") for line in file if line.strip()]
-    if not pairs or any(len(pair) != 2 for pair in pairs):
+def pairs_in(path: str, args: argparse.Namespace) -> list[list[str]]:
+    pairs = list(filled_records(path, ["first text", "second text"], header=False, **reading_options(args)))
+    if not pairs:
         raise ValueError(f"{path} must have lines of two texts with a tab between them.")
     return pairs
 
@@ -69,8 +67,10 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--lr", type=float, default=1e-3)
     parser.add_argument("--resume", action="store_true", help="go on from the newest checkpoint")
+    add_reading_arguments(parser)
+    parser.set_defaults(format="tsv")
     args = parser.parse_args()
-    training, test = pairs_in(args.train), pairs_in(args.test)
+    training, test = pairs_in(args.train, args), pairs_in(args.test, args)
     model = new_model([text for pair in training for text in pair], args)
     before, _ = accuracy(model, test)
     loader = DataLoader([InputExample(texts=pair) for pair in training], args.batch_size, shuffle=True)

@@ -9,23 +9,22 @@ import random
 from pathlib import Path
 from typing import Any
 
-from common import nli_rows, retrieval_rows, run
+from common import filled_records, nli_rows, retrieval_rows, run
 from sentence_transformers import InputExample, SentenceTransformer
 from sentence_transformers.accelerated.labelled import rows_from_labels
-from sentence_transformers.accelerated.readers import read_records
 from sentence_transformers.sentence_transformer.losses import HardNegativesLoss, InBatchPlusHardNegativesLoss
 from torch.utils.data import DataLoader
 
 
-def rows_of(folder: Path, kind: str, file: str, label: str = "label") -> list[InputExample]:
+def rows_of(folder: Path, kind: str, file: str, label: str = "label", **reading: Any) -> list[InputExample]:
+    """The rows of one objective. `reading` holds options of `read_records`, such as `quoted`."""
     path = folder / file
     if kind == "retrieval":
-        return retrieval_rows(read_records(path, ["query", "positive"], optional=["negative", "negatives"]))
+        return retrieval_rows(filled_records(path, ["query", "positive"], "negative", "negatives", **reading))
     if kind == "nli":
-        found = read_records(path, ["sentence1", "sentence2", label], optional=["split"])
-        return nli_rows(values for *values, split in found if (split or "train") == "train")
+        return nli_rows(filled_records(path, ["sentence1", "sentence2", label], split="train", **reading))
     if kind == "classes":
-        labelled = list(read_records(path, ["text", label]))
+        labelled = list(filled_records(path, ["text", label], **reading))
         return rows_from_labels([text for text, _ in labelled], [name for _, name in labelled])
     raise ValueError(f"The kind {kind!r} is none of retrieval, nli and classes.")
 

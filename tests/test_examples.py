@@ -57,6 +57,37 @@ def test_the_recipe_example_with_its_own_config(two, zoo, tmp_path, kind):
     assert {f"train/{name}/loss" for name in config["objectives"]} <= read_curves(tmp_path / "model").keys()
 
 
+@pytest.mark.parametrize("cell", ["", "  "])
+@pytest.mark.parametrize(
+    ("name", "content", "column"),
+    [
+        ("train_nli", "sentence1,sentence2,label\na,b,{}", "label"),
+        ("train_nli", "sentence1,sentence2,label\n{},b,entailment", "sentence1"),
+        ("train_similarity", "sentence1,sentence2,score\na,b,{}", "score"),
+        ("train_retrieval", "query,positive\na,{}", "positive"),
+    ],
+)
+def test_the_training_examples_refuse_an_empty_cell(tmp_path, name, content, column, cell):
+    (tmp_path / "data.csv").write_text(content.format(cell))
+    with pytest.raises(SystemExit, match=f"'{column}' is empty in"):
+        example(name, tmp_path / "data.csv", tmp_path / "model")()
+
+
+def test_the_recipe_example_reads_files_as_its_config_says(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    rows_of = runpy.run_path(str(ROOT / "examples" / "train_recipe.py"))["rows_of"]
+
+    def rows(kind, content, **reading):
+        (tmp_path / "a.txt").write_text(content)
+        return [row.texts for row in rows_of(tmp_path, kind, "a.txt", format="tsv", **reading)]
+
+    assert rows("retrieval", 'query\tpositive\tnegative\na\t"b, c"\t \n', quoted=True) == [["a", "b, c"]]
+    nli = "split\tsentence1\tsentence2\tlabel\nTrain\ta\tb\tentailment\n \tc\td\tentailment\ndev\te\tf\tentailment\n"
+    assert rows("nli", nli) == [["a", "b"], ["c", "d"]]
+    with pytest.raises(ValueError, match="'label' is empty in"):
+        rows("classes", "text\tlabel\na\t1\nb\t1\nc\t\nd\t\n")
+
+
 def compression(zoo, folder, *options, judged="0\t0\t1\n1\t1\t1"):
     records = [{"_id": number, "text": a, "query": a, "positive": b} for number, (a, b, _) in enumerate(ROWS)]
     for name in ("corpus", "queries"):
