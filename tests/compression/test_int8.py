@@ -112,3 +112,14 @@ def test_an_export_spares_the_tokenizer_of_another_model_in_the_folder(model, tm
     (tmp_path / neighbour).unlink()
     export_onnx(model, tmp_path)
     assert tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")).token_to_id(words[5]) == 5
+
+
+def test_errors_name_only_options_that_the_caller_has(zoo, model, tmp_path):
+    with pytest.raises(ValueError, match=r"not StaticEmbedding\.$"):
+        export_onnx(models.by_formula(), tmp_path)
+    with pytest.raises(ValueError, match=r"Pass int8=True\.$"):
+        export_onnx(fake_quantize(model), tmp_path)
+    with pytest.raises(ValueError, match="Pass runtime='onnx-int8'"):
+        encode(model, "onnx")
+    with pytest.raises(ValueError, match="GPT2Model has none"):
+        fake_quantize(models.load(zoo, "gpt2"))

@@ -6,13 +6,15 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from sentence_transformers import SentenceTransformer
-from sentence_transformers.accelerated.compression import cutting, fake_quantize, shrink
+import transformers
+from sentence_transformers import CrossEncoder, SentenceTransformer, SparseEncoder
+from sentence_transformers.accelerated.compression import cutting, export_onnx, fake_quantize, shrink
 from sentence_transformers.sentence_transformer import modules
 
 from ..encoding.test_runtimes import cosines, encode
 from ..support import models
 from ..support.models import WIDTH
+from ..support.ranks import logged
 from ..support.reference import weights
 
 TEXTS, HELD_OUT = models.texts(100), models.texts(50, seed=1)
@@ -166,6 +168,37 @@ def test_the_ranks_share_the_texts_and_get_one_processs_student(three, zoo):
 def test_impossible_requests_are_refused_on_every_rank(two, zoo, options, message):
     errors = two.errors(lambda: shrink(models.load(zoo), **{"texts": TEXTS, **options}))
     assert all(isinstance(error, ValueError) and message in str(error) for error in errors)
+
+
+@pytest.mark.parametrize(("kind", "head"), [(CrossEncoder, "SequenceClassification"), (SparseEncoder, "MaskedLM")])
+def test_a_task_head_is_named_as_the_cause(zoo, tmp_path, kind, head):
+    getattr(transformers, f"AutoModelFor{head}").from_pretrained(zoo / "bert-base").save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(zoo / "bert-base").save_pretrained(tmp_path)
+    model = kind(str(tmp_path), device="cpu")
+    with pytest.raises(ValueError, match=f"no task head; this {kind.__name__} holds a BertFor{head}"):
+        shrink(model, TEXTS, layers=1)
+
+
+def test_a_cross_encoder_has_no_export(zoo, tmp_path):
+    model = CrossEncoder(str(zoo / "bert-base"), device="cpu")
+    with pytest.raises(ValueError, match="A CrossEncoder gives scores"):
+        export_onnx(model, tmp_path)
+    with logged() as messages:
+        fake_quantize(model)
+    assert len(messages) == 1 and "CrossEncoder has no export" in messages[0]
+
+
+def test_a_name_or_a_bare_network_is_no_model(model, tmp_path):
+    for given in ("a/name", model.transformers_model):
+        for function, *arguments in ((shrink, TEXTS), (fake_quantize,), (export_onnx, tmp_path)):
+            with pytest.raises(TypeError, match=f"{function.__name__} takes a Sent.*not a {type(given).__name__}"):
+                function(given, *arguments)
+
+
+def test_a_bert_decoder_is_refused_as_a_decoder(model):
+    model[0].config.is_decoder = True
+    with pytest.raises(ValueError, match="is_decoder=True"):
+        shrink(model, TEXTS, layers=1)
 
 
 def test_other_models_are_refused(zoo):

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from ..export.graphs import graph_of
 from ..export.labels import labelled
@@ -16,6 +16,7 @@ from ..export.session import SAMPLE
 from ..files import files_under, flush, require_writable
 from ..log import logger
 from ..upstream import padded_inputs
+from .checks import check_is_model
 
 
 def export_onnx(model: SentenceTransformer, path: str | os.PathLike[str], int8: bool = False) -> Path:
@@ -23,9 +24,12 @@ def export_onnx(model: SentenceTransformer, path: str | os.PathLike[str], int8: 
 
     `path` is a folder, which gets `model.onnx`, or the name of an `.onnx` file.
     """
+    check_is_model("export_onnx", model)
+    if isinstance(model, CrossEncoder):
+        raise ValueError("export_onnx takes a SentenceTransformer. A CrossEncoder gives scores, and no embeddings.")
     target = Path(path) if Path(path).suffix == ".onnx" else Path(path, "model.onnx")
     require_writable(target.parent, "path")
-    graph = graph_of(model, bool(int8))
+    graph = graph_of(model, bool(int8), for_pool=False)
     _check_neighbours(target, model.tokenizer)
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".export-") as name:
         draft, tokenizer = Path(name), copy.deepcopy(model.tokenizer)

@@ -12,6 +12,7 @@ from torch import nn
 
 from ..export.rounding import Int8Embedding, Int8Linear
 from ..log import logger
+from .checks import check_is_model, class_path
 
 VERSION = 1  # of the saved scales
 
@@ -21,12 +22,18 @@ def fake_quantize(model: SentenceTransformer) -> SentenceTransformer:
 
     The new parameters end in `_scale`. A model that was saved in this state and loaded again gets its scales back.
     """
+    check_is_model("fake_quantize", model)
     if not isinstance(model[0], Transformer):
         raise ValueError(f"fake_quantize needs a model that begins with a Transformer, not {type(model[0]).__name__}.")
     network = model[0].model
     layers = {name: m for name, m in network.named_modules() if isinstance(m, nn.Linear) and "pooler" not in name}
-    if not layers or any(type(layer) not in (nn.Linear, Int8Linear) for layer in layers.values()):
-        raise ValueError("fake_quantize needs a model whose layers are plain torch.nn.Linear.")
+    if not layers:
+        raise ValueError(f"fake_quantize rounds torch.nn.Linear layers, and a {type(network).__name__} has none.")
+    for name, layer in layers.items():
+        if type(layer) not in (nn.Linear, Int8Linear):
+            raise ValueError(f"{name} is a {class_path(layer)}, not a plain torch.nn.Linear. Load it unquantized.")
+    if not isinstance(model, SentenceTransformer):
+        logger.warning(f"export_onnx is for SentenceTransformer models, so this {type(model).__name__} has no export.")
     if (stored := getattr(network.config, "int8_scales", None)) and stored["version"] > VERSION:
         raise ValueError(f"The model's int8 scales have format {stored['version']}. Upgrade this package.")
     new = {name: layer for name, layer in layers.items() if type(layer) is nn.Linear}

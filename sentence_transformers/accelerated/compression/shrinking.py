@@ -21,6 +21,7 @@ from ..losses.global_mean import checked_count
 from ..overrides import evaluating
 from ..upstream import forget_model_card
 from . import cutting
+from .checks import check_is_model, class_path
 from .importance import measure, own_batches, summed_over_ranks
 from .pruned import PrunedTransformer
 from .refitting import refit_layers
@@ -53,6 +54,7 @@ def shrink(
             for dropped heads, units and lower layers. The texts' hidden states are held in memory.
         accelerator: Its ranks share the texts. By default it is made from the launcher's environment.
     """
+    check_is_model("shrink", model)
     with launcher.accelerator_or_default(accelerator) as accelerator, (team := world()).guard(), ExitStack() as modes:
         modes.enter_context(torch.inference_mode(False))  # importance is a gradient
         for device in {"cpu", model.device.type, launcher.device_of(accelerator).type}:
@@ -98,12 +100,20 @@ def shrink(
 
 def _checked_network(model: SentenceTransformer) -> Any:
     first = model[0]
-    kind = first.config.model_type if type(first) in (Transformer, PrunedTransformer) else type(first).__name__
-    if kind not in _FAMILY or not hasattr(first.model, "encoder") or first.config.is_decoder:
+    if type(first) not in (Transformer, PrunedTransformer):
+        raise ValueError(f"shrink needs a model that begins with a plain Transformer, not {class_path(first)}.")
+    if (kind := first.config.model_type) not in _FAMILY:
         raise ValueError(f"shrink takes encoders of the kinds {', '.join(_FAMILY)}; this model is {kind}.")
+    if first.config.is_decoder:
+        raise ValueError("shrink takes encoders, and this model's config has is_decoder=True.")
+    if not hasattr(first.model, "encoder"):
+        raise ValueError(
+            f"shrink takes a SentenceTransformer whose network has no task head; this {type(model).__name__} holds a "
+            f"{type(first.model).__name__}. To shrink its encoder, load it with SentenceTransformer(name_or_path)."
+        )
     for name, module in first.model.named_modules():
         if name.endswith(("query", "key", "value", "dense")) and type(module) is not nn.Linear:
-            raise ValueError(f"{name} is a {type(module).__name__}. Shrink before you add adapters or quantize.")
+            raise ValueError(f"{name} is a {class_path(module)}. Shrink before you add adapters or quantize.")
     if any(parameter.numel() == 0 for parameter in model.parameters()):
         raise ValueError("The model's weights are sharded. Under ZeRO-3, load it before you create the Accelerator.")
     return first.model

@@ -31,10 +31,12 @@ _CACHED_GRAPHS = 8
 _exporting = threading.Lock()  # torch's exporter has global state
 
 
-def graph_of(model: SentenceTransformer, int8: bool) -> bytes:
-    with _exportable(model) as plain:
+def graph_of(model: SentenceTransformer, int8: bool, *, for_pool: bool = True) -> bytes:
+    """The model's checked graph. Errors name the options of a pool, or else those of `export_onnx`."""
+    with _exportable(model, for_pool=for_pool) as plain:
         if simulates_int8(model) and not int8:
-            raise ValueError("it went through fake_quantize, and so computes what the int8 graph does. Choose int8")
+            option = "runtime='onnx-int8'" if for_pool else "int8=True"
+            raise ValueError(f"it went through fake_quantize, and so computes what the int8 graph does. Pass {option}")
         if int8 and hasattr(model[0].config, "int8_scales") and not simulates_int8(model):
             logger.warning("This model was trained for int8. Call fake_quantize on it to use the scales it learned.")
         versions = map(version, ("torch", "transformers", "sentence-transformers"))
@@ -64,14 +66,16 @@ def graph_in(path: Path, model: SentenceTransformer) -> bytes:
 
 @contextmanager
 def _exportable(
-    model: SentenceTransformer, failure: str = "This model cannot be exported to ONNX"
+    model: SentenceTransformer, failure: str = "This model cannot be exported to ONNX", for_pool: bool = True
 ) -> Iterator[SentenceTransformer]:
     """The model in fp32 on the CPU. Whatever goes wrong in the block becomes one kind of error."""
     require("onnx", "onnx", "onnxruntime")
     try:
         with padded_inputs(model):
-            if not isinstance(model[0], Transformer) or not padded_rows(model.preprocess(SAMPLE)):
-                raise ValueError(f"its first module must be a Transformer for texts, not {type(model[0]).__name__}")
+            if not isinstance(model[0], Transformer):
+                raise ValueError(f"its first module must be a Transformer, not {type(model[0]).__name__}")
+            if not padded_rows(model.preprocess(SAMPLE)):
+                raise ValueError("its Transformer does not turn texts into padded rows of tokens")
             if any(isinstance(module, Router) for module in model.modules()) or "task" in model.get_model_kwargs():
                 raise ValueError("it treats queries and documents differently, and a graph could hold only one way")
             if 4 * sum(parameter.numel() for parameter in model.parameters()) > _MOST_BYTES:
@@ -79,7 +83,8 @@ def _exportable(
             as_it_is = all(p.is_cpu and p.dtype == torch.float32 for p in model.parameters())
             yield model if as_it_is else copy.deepcopy(model).to("cpu").float()
     except Exception as error:
-        raise ValueError(f"{failure}: {str(error)[:500].rstrip('.')}. It still runs with runtime='torch'.") from error
+        advice = " It still runs with runtime='torch'." if for_pool else ""
+        raise ValueError(f"{failure}: {str(error)[:500].rstrip('.')}.{advice}") from error
 
 
 def _folder() -> Path:
