@@ -10,6 +10,8 @@ from torch import Tensor
 
 Features = dict[str, Any]
 
+_FLAT_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "position_ids")
+
 
 class Column(Features):
     """The features of one column of a batch. What the model must not see is kept in attributes."""
@@ -46,6 +48,33 @@ def real_span(mask: Tensor) -> slice:
     """The token positions at which some row of the mask has a real token."""
     used = mask.any(dim=0).nonzero()
     return slice(int(used[0]), int(used[-1]) + 1) if len(used) else slice(0, 1)
+
+
+def is_flat(features: Mapping[str, Any]) -> bool:
+    """Whether the texts follow each other in one row, which only FlashAttention reads as separate texts."""
+    return "cu_seq_lens_q" in features
+
+
+def real_tokens(features: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
+    """Which positions of a padded or flat batch hold real tokens, and how many tokens each text has."""
+    if is_flat(features):
+        return torch.ones_like(features["input_ids"], dtype=torch.bool), features["cu_seq_lens_q"].diff().long()
+    real = features["attention_mask"].bool()
+    return real, real.sum(dim=1)
+
+
+def repadded(features: Mapping[str, Any], pad_id: int | None, side: str) -> Features:
+    """The tokens of a padded or flat batch, with one row a text and the padding on the given side."""
+    real, lengths = real_tokens(features)
+    mask = torch.arange(int(lengths.max()), device=real.device) < lengths[:, None]
+    if side == "left":
+        mask = mask.flip(1)
+    padded = {key: value for key, value in features.items() if key not in _FLAT_KEYS}
+    for key, value in padded.items():
+        if isinstance(value, Tensor) and value.shape == real.shape:
+            filler = (pad_id or 0) if key == "input_ids" else 0
+            padded[key] = value.new_full(mask.shape, filler).masked_scatter(mask, value[real])
+    return padded | {"attention_mask": mask.long()}
 
 
 def to_device(features: Features, device: torch.device) -> Features:

@@ -12,7 +12,7 @@ from sentence_transformers import SentenceTransformer
 from torch import Tensor, nn
 
 from ..collectives import Team
-from ..features import Features
+from ..features import Features, real_tokens
 from ..overrides import override
 from ..planning import evenly_spaced
 from ..upstream import ForwardDecorator, untruncated_width
@@ -127,15 +127,14 @@ class LayerwiseDistillationLoss(GlobalMeanLoss):
         return torch.zeros(0, untruncated_width(model), device=self.model.device)
 
     def _hidden(self, states: int, column: Features, ours: Features, theirs: Features) -> Tensor:
-        mask = column.get("attention_mask")
-        if mask is None:
-            raise ValueError("Hidden states are matched on padded batches. Load the student with unpad_inputs=False.")
-        real = mask.bool()
-        shares = (mask / mask.sum(dim=1, keepdim=True))[real]  # each text counts once, however long it is
+        real, lengths = real_tokens(column)
+        teachers_real, _ = real_tokens(theirs)  # the same tokens, perhaps laid out differently
+        shares = (1 / lengths).repeat_interleave(lengths)  # each text counts once, however long it is
         odds = [self.layer_growth**layer for layer in range(states)]
         total = shares.new_zeros(())
         for layer, (odd, depth, projection) in enumerate(zip(odds, self.layer_map, self.projections)):
-            found, target = ours["all_layer_embeddings"][layer][real], theirs["all_layer_embeddings"][depth][real]
+            found = ours["all_layer_embeddings"][layer][real]
+            target = theirs["all_layer_embeddings"][depth][teachers_real]
             total = total + odd / sum(odds) * _distance(projection, found, target, 2)
         return (total * shares).sum()
 

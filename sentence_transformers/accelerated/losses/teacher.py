@@ -12,7 +12,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Transformer
 from torch import Tensor
 
-from ..features import Features, to_device
+from ..features import Features, is_flat, repadded, to_device
 from ..identity import lasting_digest, vocabulary_digest
 from ..overrides import override
 from ..padding import Padding, padding_of
@@ -31,6 +31,7 @@ class Teacher:
             raise ValueError("The student shares weights with the teacher. Make it with shrink or copy.deepcopy.")
         self.model = model.eval()
         self.shares_tokens = _tokenise_alike(model, student)
+        self._student_side = _padding_side(student)
         self._runner: tuple[torch.device, SentenceTransformer] | None = None
 
     def __deepcopy__(self, memo: Any) -> Teacher:
@@ -51,7 +52,21 @@ class Teacher:
             if getattr(column, "texts", None) is None:
                 raise ValueError("A teacher with another tokenizer needs batches from fit() or smart_batching_collate.")
             column = to_device(dict(self.model.preprocess(column.texts, prompt=column.prompt)), device)  # type: ignore[attr-defined]
+        elif "attention_mask" in column or is_flat(column):
+            column = self._in_own_layout(column)
         return outputs_of(self._runner[1], dict(column), hidden_states)
+
+    def _in_own_layout(self, column: Features) -> Features:
+        """The student's tokens, padded so that the teacher gives the vectors of its own `encode`."""
+        # Positions in a flat batch count from each text's start, as they do with padding on the right.
+        side = "right" if getattr(self.model[0], "can_flatten_inputs", False) else _padding_side(self.model)
+        if is_flat(column) or side != self._student_side:
+            return repadded(column, self.model.tokenizer.pad_token_id, side)
+        return column
+
+
+def _padding_side(model: SentenceTransformer) -> str:
+    return getattr(getattr(model, "tokenizer", None), "padding_side", "right")
 
 
 def _tokenise_alike(teacher: SentenceTransformer, student: SentenceTransformer) -> bool:
