@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from functools import cache
 
 import torch
 from sentence_transformers import SentenceTransformer
@@ -11,6 +12,8 @@ from torch import Tensor
 
 from .export.rounding import unrounded
 from .features import Features, padded_rows, real_span, take, to_device
+from .hooks import has_user_hooks
+from .log import logger
 from .overrides import evaluating
 from .variants import is_plain_transformer
 
@@ -35,14 +38,30 @@ class Padding(enum.Enum):
 
 
 def padding_of(model: SentenceTransformer) -> Padding:
+    """The verdict for the model as it is now. A hook that is added later calls for `has_user_hooks`."""
     try:
         with torch.no_grad(), evaluating(model), unrounded():
             features = to_device(dict(model.preprocess(_PROBE)), model.device)
             if padded_rows(features) is None:
                 return Padding.ABSENT
-            return Padding.INERT if _is_known(model) and _passes_probe(model, features) else Padding.MATTERS
-    except Exception:  # a model that takes no plain text; real errors show on the real inputs
+            if not _is_known(model):
+                return Padding.MATTERS
+            if has_user_hooks(model):
+                logger.info("The model has hooks, so its batches keep their padding.")
+                return Padding.MATTERS
+            if _passes_probe(model, features):
+                return Padding.INERT
+    except Exception as error:  # a model that takes no plain text; real errors show on the real inputs
+        logger.info(f"Batches keep their padding, because the model fails on a probe text: {error!r}")
         return Padding.MATTERS
+    warn_once(f"This {model[0].config.model_type} model's output depends on padding, so its batches stay padded.")
+    return Padding.MATTERS
+
+
+@cache
+def warn_once(message: str) -> None:
+    """Probes are repeated for each evaluation and each call."""
+    logger.warning(message)
 
 
 def _is_known(model: SentenceTransformer) -> bool:
@@ -67,5 +86,18 @@ def _passes_probe(model: SentenceTransformer, features: Features) -> bool:
 
 
 def is_close(found: Tensor, expected: Tensor) -> bool:
-    tolerance = max(1e-5, 2 * torch.finfo(expected.dtype).eps)
-    return bool((found - expected).float().norm() <= tolerance * expected.float().norm())
+    """Whether two outputs differ by no more than the rounding of their type and of their device's matrix products."""
+    error = float((found - expected).float().norm() / expected.float().norm())
+    return error <= max(1e-5, 2 * torch.finfo(expected.dtype).eps) or error <= 8 * _matmul_error(expected.device)
+
+
+def _matmul_error(device: torch.device) -> float:
+    """The relative error of an fp32 product, which TF32 or autocast makes a thousand times larger.
+
+    It is measured, because the settings differ by device and version. Turning TF32 off for a probe is no option: that
+    switch is shared by all threads.
+    """
+    values = torch.randn(256, 256, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+    exact = values.double() @ values.double()
+    rounded = (values.to(device) @ values.to(device)).cpu().double()
+    return float((rounded - exact).norm() / exact.norm())

@@ -83,9 +83,16 @@ def test_a_large_word_table_trains_as_with_dense_gradients(two, zoo):
 
 
 @pytest.mark.parametrize("kind", [L.GatheredInBatchNegativesLoss, L.CachedMultipleNegativesRankingLoss])
-def test_gradient_caching_keeps_no_gradient_for_each_token(model, kind):
+def test_gradient_caching_keeps_no_gradient_for_each_token(model, kind, monkeypatch):
     nodes, table = set(), model.transformers_model.resize_token_embeddings(5000, mean_resizing=False)
-    table.register_forward_hook(lambda _, __, output: nodes.add(output.grad_fn))
+    look_up = torch.nn.Embedding.forward
+
+    def spy(module, tokens):  # a hook would turn the speed-ups off
+        output = look_up(module, tokens)
+        nodes.add(output.grad_fn if module is table else None)
+        return output
+
+    monkeypatch.setattr(torch.nn.Embedding, "forward", spy)
     train(model, lambda model: kind(model, mini_batch_size=2))
     assert {node._saved_sparse for node in nodes - {None}} == {False}
 

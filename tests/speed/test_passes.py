@@ -3,6 +3,7 @@ import torch
 import transformers
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.accelerated.encoding.encoder import Encoder, Options
+from sentence_transformers.accelerated.padding import warn_once
 from sentence_transformers.accelerated.speed import packing
 from sentence_transformers.accelerated.speed.packing import PackedMask, Packer
 from sentence_transformers.accelerated.speed.passes import PassCosts
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from ..support import models, reference
 from ..support.models import WIDTH
+from ..support.ranks import logged
 from ..training.test_fit import accelerator
 
 TEXTS = [*models.texts(20, longest=100), "bap [PAD] dap", "bap", "dap"]
@@ -47,6 +49,14 @@ def test_eager_attention_is_not_packed(model):
         torch.add(torch.zeros(2, 2), PackedMask.of([1, 1], False, torch.device("cpu")))
 
 
+def test_a_failed_probe_is_logged_once(model, monkeypatch):
+    monkeypatch.setattr(packing, "_on_cpu", lambda inputs, *_, **__: packing.attention(*inputs))  # across texts
+    warn_once.cache_clear()
+    with logged() as messages:
+        assert [Packer.checked(model), Packer.checked(model)] == [None, None]
+    assert ["Packing is off for this bert model" in message for message in messages] == [True]
+
+
 def test_a_repeated_text_is_encoded_once(model):
     encoder, rows = Encoder(model), []
     model.register_forward_pre_hook(lambda _, call: rows.append(len(call[0]["input_ids"])))
@@ -72,9 +82,14 @@ def test_training_skips_the_padding_and_keeps_the_gradient(zoo, monkeypatch, kin
 
     model, loss = build()
     masks = []
-    model.transformers_model.get_input_embeddings().register_forward_pre_hook(
-        lambda module, call: masks.append(call[0].flatten() != 0) if module.training else None
-    )
+    table, look_up = model.transformers_model.get_input_embeddings(), torch.nn.Embedding.forward
+
+    def spy(module, tokens):  # a hook would turn the speed-ups off
+        if module is table and module.training:
+            masks.append(tokens.flatten() != 0)
+        return look_up(module, tokens)
+
+    monkeypatch.setattr(torch.nn.Embedding, "forward", spy)
     model.fit([(DataLoader(rows, batch_size=32), loss)], **reference.SGD)
     reference.assert_same_training([reference.weights(model)], reference.train(*build(), [rows]))
     assert torch.cat(masks).float().mean() > (0.85 if kind == "mpnet" else 0.9999)

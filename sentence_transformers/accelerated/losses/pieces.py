@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..features import Features
 from ..overrides import override
+from ..speed.checkpointing import replaying_dropout
 from ..speed.memory import release_gaps
 from ..upstream import ForwardDecorator, row_count, row_range
 
@@ -45,5 +46,9 @@ def _forward_in_pieces(forward: Callable[[Features], Features], size: int, colum
             release_gaps()
         return forward(row_range(column, start, start + size))["sentence_embedding"].clone()  # a view holds all tokens
 
-    run = partial(checkpoint, embed, use_reentrant=False) if torch.is_grad_enabled() else embed
-    return {"sentence_embedding": torch.cat([run(start, on_device) for start in range(0, row_count(column), size)])}
+    def piece(start: int) -> Tensor:
+        if not torch.is_grad_enabled():
+            return embed(start, on_device)
+        return checkpoint(replaying_dropout(embed, on_device.device), start, on_device, use_reentrant=False)
+
+    return {"sentence_embedding": torch.cat([piece(start) for start in range(0, row_count(column), size)])}

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from sentence_transformers import SentenceTransformer
 
+from ..features import Features
+from ..hooks import has_user_hooks
 from ..overrides import twin
 from ..upstream import is_compiled
 from .autocast import AutocastForward
@@ -27,4 +31,10 @@ class Unpadded:
         if isinstance(model.forward, AutocastForward):
             self.model.forward = model.forward.bound_to(self.model)
         self.model[0] = twin(model[0])
-        self.model[0].forward = without_padding(forward, self.costs if divide else self.costs.in_one_pass(), packer)
+        unpadded = without_padding(forward, self.costs if divide else self.costs.in_one_pass(), packer)
+
+        def unless_changed(features: Features, **kwargs: Any) -> Features:
+            changed = has_user_hooks(model) or (packer is not None and not packer.suits(model))
+            return (model[0].forward if changed else unpadded)(features, **kwargs)
+
+        self.model[0].forward = unless_changed

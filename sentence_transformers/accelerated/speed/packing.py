@@ -14,7 +14,7 @@ from torch import Tensor
 from ..export.rounding import unrounded
 from ..features import Features, padded_rows, to_device
 from ..overrides import evaluating
-from ..padding import is_close
+from ..padding import is_close, warn_once
 from .dropout import attention
 
 # Every token attends to its whole text, or to all of it so far, and positions enter through `position_ids` alone.
@@ -31,8 +31,8 @@ _QUESTIONS = ("__get__", "size", "dim", "is_floating_point", "is_complex", "__le
 class PackedMask(Tensor):
     """Travels through the model as its attention mask, and takes over the attention that it is given to.
 
-    The model is not changed, so other threads and activation checkpointing are safe. Any other use of it is an
-    error, so no architecture can silently attend across texts.
+    The model is not changed, so other threads are safe. Any other use of the mask is an error, so no architecture
+    can silently attend across texts. Activation checkpointing needs `safe_checkpointing`.
     """
 
     lengths: list[int]
@@ -108,8 +108,7 @@ class Packer:
     @classmethod
     def checked(cls, model: SentenceTransformer) -> Packer | None:
         """For a model whose padding is inert, if packing gives its plain output."""
-        config = model[0].config
-        if config.model_type not in _PACKABLE or getattr(config, "sliding_window", None):
+        if not cls.suits(model):
             return None
         causal = any(getattr(module, "is_causal", False) is True for module in model.modules())
         packer = cls(model, causal)
@@ -119,9 +118,25 @@ class Packer:
                 real = features["attention_mask"].bool()
                 plain = model[0].forward(dict(features))["token_embeddings"][real]
                 packed = packer.run(model[0].forward, features, [[1, 2, 0]])["token_embeddings"][real]
-        except Exception:  # such as eager attention, which adds the mask to its scores
-            return None
-        return packer if is_close(packed, plain) else None
+            if is_close(packed, plain):
+                return packer
+            problem = "it changes the output on probe texts"
+        except Exception as error:
+            problem = f"it fails on probe texts with {error!r}"
+        warn_once(f"Packing is off for this {model[0].config.model_type} model, which is slower: {problem}.")
+        return None
+
+    @staticmethod
+    def suits(model: SentenceTransformer) -> bool:
+        """Whether the model's settings allow packing. A callback can change them after the probe."""
+        config = model[0].config
+        return (
+            config.model_type in _PACKABLE
+            and config._attn_implementation == "sdpa"  # eager attention adds the mask to its scores
+            and not getattr(config, "sliding_window", None)
+            # torch's checkpoint wrapper would save the mask as a plain tensor.
+            and not any("Checkpoint" in type(module).__name__ for module in model.modules())
+        )
 
     @staticmethod
     def lengths(features: Features) -> list[int] | None:
