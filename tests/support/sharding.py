@@ -8,6 +8,7 @@ from accelerate import Accelerator, DeepSpeedPlugin, DistributedType, FullyShard
 from accelerate import InitProcessGroupKwargs as Group
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
+from . import standin
 from .accelerators import fresh_state
 
 JSON_CONFIG = {
@@ -24,12 +25,18 @@ ZERO = {
     "zero3-offload": {"zero_stage": 3, "offload_optimizer_device": "cpu"},
     "zero3-json": {"hf_ds_config": JSON_CONFIG},
 }
+# With bf16, DeepSpeed has an optimizer of its own for this.
+FP32_ACCUMULATION = {"zero_optimization": {"stage": 1}, "data_types": {"grad_accum_dtype": "fp32"}}
 BACK_ENDS = [*ZERO, "fsdp2"]
 
 
 def _gpu_plugin(name, settings):
     if name == "fsdp2":
         return {"fsdp_plugin": FullyShardedDataParallelPlugin(fsdp_version=2, **settings)}
+    if standin.is_installed():
+        from .standin_libraries import tell_deepspeed
+
+        tell_deepspeed()
     return {"deepspeed_plugin": DeepSpeedPlugin(**{**ZERO[name], **settings})}
 
 

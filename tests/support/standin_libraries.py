@@ -1,6 +1,7 @@
 """What makes the stand-in a GPU to other libraries: a collective back end, and their ways of finding a device."""
 
 import os
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -90,6 +91,37 @@ def _tell_sentence_transformers():
     from sentence_transformers.util import get_device_name
 
     get_device_name.__code__ = (lambda: "standin:0").__code__  # many modules have imported the function by name
+
+
+def tell_deepspeed():
+    """Apart from `install`, because DeepSpeed is slow to import."""
+    import deepspeed
+    from deepspeed.accelerator import set_accelerator
+    from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
+
+    class Accelerator(CPU_Accelerator):
+        def device_name(self, device_index=None):
+            return NAME if device_index is None else f"{NAME}:0"
+
+        def current_device(self):
+            return f"{NAME}:0"
+
+        current_device_name = current_device
+
+        FloatTensor = staticmethod(partial(torch.tensor, dtype=torch.float32, device=NAME))
+        ByteTensor = staticmethod(partial(torch.tensor, dtype=torch.uint8, device=NAME))
+
+        def communication_backend_name(self):
+            return BACKEND
+
+        def on_accelerator(self, tensor):
+            return on_device(tensor)
+
+        def is_fp16_supported(self):
+            return True
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would compile for minutes
+    set_accelerator(Accelerator())
 
 
 def install():

@@ -10,12 +10,13 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import losses as L
 from torch.utils.data import DataLoader
 
-from ..support import models
+from ..support import flash_stub, models
 from ..support.accelerators import fresh_state
 from ..support.models import WIDTH, examples
 from ..support.ranks import ROOT, environment, free_port, logged
-from ..support.reference import SGD, assert_same_training, weights
-from ..support.sharding import BACK_ENDS, JSON_CONFIG, sharding
+from ..support.reference import SGD, assert_same_training, batches, weights
+from ..support.reference import train as plain_training
+from ..support.sharding import BACK_ENDS, FP32_ACCUMULATION, JSON_CONFIG, sharding
 from .test_bad_batches import with_nan
 from .test_checkpoints import ADAM
 from .test_evaluation import Scripted
@@ -137,6 +138,61 @@ def test_bf16_keeps_fp32_weights(two, zoo, back_end):
 
     results = two.run(load_first)
     assert_same_training(results, expected(zoo, **CLIPPED_SGD), tolerance=0.1)
+
+
+def with_fp32_accumulation(zoo, **options):
+    return train(zoo, "zero1", plugin={"hf_ds_config": FP32_ACCUMULATION}, precision="bf16", **options)
+
+
+@pytest.mark.parametrize("options", [SGD, CLIPPED_SGD], ids=["sgd", "clipped"])
+def test_zero_1_with_fp32_accumulation_gives_the_weights_of_one_process(two, zoo, options):
+    results = two.run(lambda: with_fp32_accumulation(zoo, **options))
+    assert_same_training(results, expected(zoo, **options), tolerance=0.1)
+
+
+def test_zero_1_with_fp32_accumulation_resumes(two, zoo, tmp_path):
+    files = {"checkpoint_path": tmp_path, "checkpoint_save_steps": 3}
+    results = two.run(lambda: with_fp32_accumulation(zoo, **files, **ADAM))
+    resume = {"resume_from_checkpoint": tmp_path / "checkpoint-3", **ADAM}
+    for resumed in two.run(lambda: with_fp32_accumulation(zoo, **resume)):
+        assert torch.equal(resumed, results[0])
+    assert_same_training([train(zoo, None, **resume)], (expected(zoo, **ADAM)[0], results[0]), tolerance=0.1)
+
+
+@pytest.mark.parametrize("bad", ["loss", "gradient"])
+def test_zero_1_with_fp32_accumulation_skips_what_is_not_finite(two, zoo, bad):
+    class Spoiled(L.CosineSimilarityLoss):
+        batch_scope = "process"
+
+        def forward(self, features, labels):
+            value = super().forward(features, labels.nan_to_num())
+            if labels.isnan().any():
+                return value + torch.nan if bad == "loss" else value + (value * 0).sqrt()
+            return value
+
+    def objectives(model, size):
+        return [(DataLoader(with_nan(9), size), Spoiled(model))]
+
+    def on_rank():
+        with logged() as messages:
+            return with_fp32_accumulation(zoo, objectives=objectives, **CLIPPED_SGD), messages
+
+    results, (messages, _) = zip(*two.run(on_rank))
+    assert [f"Skipping step 2: the {bad}" in message for message in messages] == [True]
+    assert_same_training(results, expected(zoo, objectives, **CLIPPED_SGD), tolerance=0.1)
+
+
+def test_zero_evaluates_flash_attention_with_fp32_weights(two, zoo):
+    def on_rank():
+        model = flash_stub.load(zoo)
+        options = {"evaluator": lambda model, **_: float(model.encode(["bap"]).sum()), **SGD}
+        with sharding("zero2", mixed_precision="bf16") as made:
+            model.fit([(DataLoader(examples(8), 2), L.CosineSimilarityLoss(model))], accelerator=made, **options)
+        return weights(model)
+
+    model = models.load(zoo)
+    plain = plain_training(model, L.CosineSimilarityLoss(model), batches(examples(8), 4))
+    assert_same_training(two.run(on_rank), plain, tolerance=0.1)
 
 
 def test_a_model_that_zero_3_rounded_while_loading_keeps_what_it_learns(two, zoo):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import deepspeed
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from accelerate import Accelerator
+from deepspeed import utils as shards
 from sentence_transformers import SentenceTransformer
 from torch import Tensor, nn
 
@@ -26,14 +28,6 @@ from .torch_optimizer import step_on_its_device
 from .zero_config import completed
 
 
-class _Fragment(NamedTuple):
-    """Where this rank holds a run of a parameter's values."""
-
-    flat: Tensor  # the fp32 tensor that the optimizer updates
-    in_flat: slice
-    in_parameter: slice
-
-
 class Zero(Sharded):
     """ZeRO updates flat tensors, so it cannot skip a parameter without a gradient, and would decay it.
 
@@ -46,7 +40,10 @@ class Zero(Sharded):
         super().__init__(weights, team)
         config = completed(accelerator.state.deepspeed_plugin.deepspeed_config, settings, accumulation_of(accelerator))
         self._stage = config["zero_optimization"]["stage"]
-        self._objectives = _objectives_by_parameter(weights)
+        half = next((name for name in ("fp16", "bf16") if config.get(name, {}).get("enabled")), None)
+        if half is not None:
+            precision.use_cast_weights(half)
+        self._objectives = _objectives_by_parameter(weights, precision)
         root = self.make_working_copy()
         self._parameters = self.working_parameters()
         self.optimizer = make_optimizer(self._parameters, settings, team.is_main, kinds=self._objectives)
@@ -60,10 +57,14 @@ class Zero(Sharded):
         self.optimizer.register_step_pre_hook(self._rest_idle_groups)
         self.optimizer.register_step_post_hook(self._wake_idle_groups)
         team.sync()
+        _forget_ended_process_group()
         self._engine, self._zero, _, _ = deepspeed.initialize(model=root, optimizer=self.optimizer, config=config)
-        self._zero.loss_scaler.raise_error_at_min_scale = False  # such a step is skipped like any other
-        if self._engine.fp16_enabled() or self._engine.bfloat16_enabled():
-            precision.use_cast_weights("fp16" if self._engine.fp16_enabled() else "bf16")
+        # Stage 1 with bf16 and fp32 accumulation gets an optimizer that has no loss scaler.
+        scaler: Any = getattr(self._zero, "loss_scaler", None)
+        self._scaler: Any = scaler if scaler is not None and scaler.dynamic else None
+        if scaler is not None:
+            scaler.raise_error_at_min_scale = False  # such a step is skipped like any other
+        if half is not None:
             self._keep_full_precision()
         self.empty_the_users_model()
 
@@ -103,57 +104,63 @@ class Zero(Sharded):
             self.load_loss_scale_state(before)
         return Outcome.OVERFLOW if finite_loss and before else Outcome.NOT_FINITE
 
-    def _fragment(self, name: str) -> _Fragment:
-        parameter: Any = self._parameters[name]
-        if self._stage == 3:
-            subgroup, offset, size = self._zero.grad_position[self._zero.get_param_id(parameter)]
-            flat, start = self._zero.fp32_partitioned_groups_flat[subgroup], self.team.rank * size
-            size = max(0, min(size, parameter.ds_numel - start))
-        else:
-            flat, mapping = self._zero.single_partition_of_fp32_groups[self._group_of[name]], parameter._hp_mapping
-            offset = start = size = 0
-            if mapping is not None:
-                offset, size = mapping.hp_fragment_address.start, mapping.hp_fragment_address.numel
-                start = mapping.lp_fragment_address.start
-        return _Fragment(flat, slice(offset, offset + size), slice(start, start + size))
-
-    def _gathered(self, name: str, flat_values: Tensor) -> Tensor:
-        fragment, shape = self._fragment(name), self._shapes[name]
-        whole = torch.zeros(shape.numel(), dtype=flat_values.dtype, device=self.weights.device)
-        whole[fragment.in_parameter] = flat_values.detach()[fragment.in_flat]
-        dist.all_reduce(whole)
-        return whole.view(shape)
-
     def weight(self, name: str) -> Tensor:
-        return self._gathered(name, self._fragment(name).flat)
+        return shards.safe_get_full_fp32_param(self._parameters[name])
 
     def set_weight(self, name: str, value: Tensor) -> None:
-        fragment, parameter = self._fragment(name), self._parameters[name]
+        parameter = self._parameters[name]
         with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0, enabled=self._stage == 3):
             parameter.data.copy_(value)
-        fragment.flat.data[fragment.in_flat] = value.flatten()[fragment.in_parameter]
+        if self._stage == 3:
+            shards.safe_set_local_fp32_param(parameter, self._own_part(parameter, value))
+        else:
+            shards.safe_set_full_fp32_param(parameter, value)
 
     def moments(self, name: str) -> Moments:
-        state = self.optimizer.state.get(self._fragment(name).flat, {})
+        parameter, state = self._parameters[name], self.optimizer.state.get(self._flat(name), {})
+        self._link_optimizer_state(name)
         return {
-            key: self._gathered(name, value) if _is_moment(key, value) else value
+            key: shards.safe_get_full_optimizer_state(parameter, key) if _is_moment(key, value) else value
             for key, value in sorted(state.items())
         }
 
     def set_moments(self, name: str, moments: Moments) -> None:
-        fragment = self._fragment(name)
-        state = self.optimizer.state[fragment.flat]
+        parameter, flat = self._parameters[name], self._flat(name)
+        state = self.optimizer.state[flat]
         for key, value in moments.items():
-            if _is_moment(key, value):
-                if key not in state:
-                    state[key] = torch.zeros_like(fragment.flat)
-                state[key][fragment.in_flat] = value.flatten()[fragment.in_parameter]
+            if not _is_moment(key, value):
+                state[key] = step_on_its_device(self.optimizer, value, flat.device)
+                continue
+            if key not in state:
+                state[key] = torch.zeros_like(flat)
+            self._link_optimizer_state(name)
+            if self._stage == 3:
+                shards.safe_set_local_optimizer_state(parameter, self._own_part(parameter, value), key)
             else:
-                state[key] = step_on_its_device(self.optimizer, value, fragment.flat.device)
+                shards.safe_set_full_optimizer_state(parameter, value, key)
+
+    def _own_part(self, parameter: nn.Parameter, value: Tensor) -> Tensor:
+        """This rank's stage 3 shard. The `safe_set_full_*` functions fail where the last shard is padded."""
+        size = shards.safe_get_local_fp32_param(parameter).numel()
+        part = value.flatten()[self.team.rank * size :][:size]
+        return F.pad(part, (0, size - len(part)))
+
+    def _flat(self, name: str) -> Tensor:
+        """The fp32 tensor under which the optimizer keeps a parameter's state, the step count included."""
+        if self._stage < 3:
+            return self.optimizer.param_groups[self._group_of[name]]["params"][0]
+        subgroup, _, _ = self._zero.grad_position[self._zero.get_param_id(self._parameters[name])]
+        return self._zero.fp32_partitioned_groups_flat[subgroup]
+
+    def _link_optimizer_state(self, name: str) -> None:
+        """Stages 1 and 2 do so only after the first step, and miss state that begins later or is replaced."""
+        parameter: Any = self._parameters[name]
+        if self._stage < 3 and parameter._hp_mapping is not None:
+            flat = self._flat(name)
+            parameter._hp_mapping.set_optim_state_fragment(flat, self.optimizer.state.get(flat, {}))
 
     def loss_scale_state(self) -> dict[str, Any]:
-        scaler = self._zero.loss_scaler
-        if not scaler.dynamic:
+        if (scaler := self._scaler) is None:
             return {}
         since_overflow = scaler.cur_iter - scaler.last_overflow_iter - 1
         return {
@@ -163,8 +170,7 @@ class Zero(Sharded):
         }
 
     def load_loss_scale_state(self, state: dict[str, Any]) -> None:
-        scaler = self._zero.loss_scaler
-        if scaler.dynamic and state:
+        if (scaler := self._scaler) is not None and state:
             scaler.cur_scale, scaler.cur_hysteresis = state["scale"], state.get("hysteresis", scaler.cur_hysteresis)
             scaler.last_overflow_iter = scaler.cur_iter - state["_growth_tracker"] - 1
 
@@ -177,8 +183,17 @@ def _is_moment(key: str, value: Any) -> bool:
     return key != "step" and isinstance(value, Tensor) and value.ndim > 0
 
 
-def _objectives_by_parameter(weights: Weights) -> dict[str, tuple[int, ...]]:
-    idle = {id(p) for model in weights.root.modules() if isinstance(model, SentenceTransformer) for p in _idle(model)}
+def _forget_ended_process_group() -> None:
+    """DeepSpeed keeps a copy of the world's group, which does not outlive `Accelerator.end_training`."""
+    try:
+        dist.get_backend(shards.groups._WORLD_GROUP)
+    except ValueError:
+        shards.groups._WORLD_GROUP = None
+
+
+def _objectives_by_parameter(weights: Weights, precision: Precision) -> dict[str, tuple[int, ...]]:
+    models = [module for module in weights.root.modules() if isinstance(module, SentenceTransformer)]
+    idle = {id(parameter) for model in models for parameter in _idle(model, precision)}
     held = [
         set(map(id, loss.parameters())) or set(map(id, weights.root["model"].parameters())) for loss in weights.losses
     ]
@@ -188,12 +203,12 @@ def _objectives_by_parameter(weights: Weights) -> dict[str, tuple[int, ...]]:
     }
 
 
-def _idle(model: SentenceTransformer) -> list[nn.Parameter]:
+def _idle(model: SentenceTransformer, precision: Precision) -> list[nn.Parameter]:
     """A transformer's pooler, if the embedding does not depend on it."""
     pooler = [p for name, p in model.named_parameters() if ".pooler." in name and p.requires_grad]
     if not pooler or not model.supports("text"):
         return []
-    with evaluating(model), torch.enable_grad():
+    with evaluating(model), precision.evaluating(model), torch.enable_grad():
         vector = model(to_device(dict(model.preprocess(["probe"])), model.device))["sentence_embedding"]
         gradients = torch.autograd.grad(vector.sum(), pooler, allow_unused=True)
     return [parameter for parameter, gradient in zip(pooler, gradients) if gradient is None]
