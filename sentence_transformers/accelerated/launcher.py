@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from accelerate import (
-    Accelerator,
-    DistributedType,
-    FullyShardedDataParallelPlugin,
-    InitProcessGroupKwargs,
-    PartialState,
-)
+from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, PartialState
+from accelerate.state import AcceleratorState, GradientState
 from sentence_transformers.util import get_device_name
 
 from .extras import require
-from .upstream import accelerate_state_kept
+
+_REJOIN_PATIENCE = timedelta(minutes=10)  # as NCCL's for a collective: the main process may still be saving
+_rejoins = itertools.count()
 
 
 def _number(*names: str, default: int) -> int:
@@ -66,9 +65,41 @@ def _on_cpu() -> bool:
 
 
 def join_process_group() -> None:
-    """Start the launcher's process group unless it runs already. Every rank must call this."""
+    """Start the launcher's process group unless it runs, also after `end_training`. Every rank must call this."""
     if not dist.is_initialized():
-        check_sees_all_processes(PartialState(cpu=_on_cpu()))
+        check_sees_all_processes(state := _partial_state())
+        _rejoin_if_ended(state)
+
+
+def _launched_with_deepspeed() -> bool:
+    return is_set("ACCELERATE_USE_DEEPSPEED") and not is_set("ACCELERATE_USE_CPU")
+
+
+def _partial_state() -> PartialState:
+    """Accelerate's record of the launch. The first call in a process starts the process group."""
+    if not _launched_with_deepspeed():
+        return PartialState(cpu=_on_cpu())
+    require("deepspeed", "deepspeed")
+    return PartialState(backend="gloo") if _on_cpu() else PartialState()  # cpu=True would drop DeepSpeed
+
+
+def _rejoin_if_ended(state: PartialState) -> None:
+    """`Accelerator.end_training` destroys the process group, and Accelerate never starts it again."""
+    if state.num_processes == 1 or dist.is_initialized():
+        return
+    own, size = state.process_index, state.num_processes
+    # The launcher's store still holds the addresses of earlier groups.
+    prefix = f"rejoin/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_rejoins)}"
+    try:
+        store = dist.PrefixStore(prefix, next(dist.rendezvous("env://", own, size, timeout=_REJOIN_PATIENCE))[0])
+        store.set(f"arrived/{own}", "")
+        store.wait([f"arrived/{number}" for number in range(size)], _REJOIN_PATIENCE)
+    except (RuntimeError, ValueError) as error:
+        raise RuntimeError(
+            f"The process group has ended, and not all {size} ranks came to start it again. Make this call on every "
+            "rank, or call accelerator.end_training() only at the end of the script."
+        ) from error
+    dist.init_process_group(state.backend, store=store, rank=own, world_size=size)
 
 
 def check_sees_all_processes(accelerator: Accelerator | PartialState) -> None:
@@ -82,21 +113,38 @@ def check_sees_all_processes(accelerator: Accelerator | PartialState) -> None:
 
 @contextmanager
 def accelerator_or_default(accelerator: Accelerator | None) -> Iterator[Accelerator]:
-    """The user's Accelerator, or one made from the launcher's environment."""
+    """The user's Accelerator, or one made from the launcher's environment. Every rank must call this."""
     if accelerator is not None:
         check_accelerator(accelerator)
+        _rejoin_if_ended(accelerator.state)
         yield accelerator
         return
-    with accelerate_state_kept():
-        accelerator = _default_accelerator()
-        check_sees_all_processes(accelerator)
-        yield accelerator
+    check_sees_all_processes(state := _partial_state())
+    _rejoin_if_ended(state)
+    with _accelerate_state_kept():
+        yield _default_accelerator()
+
+
+@contextmanager
+def _accelerate_state_kept() -> Iterator[None]:
+    """Undo what making an Accelerator does to Accelerate's singletons.
+
+    Otherwise it would reset the accumulation of the user's own Accelerator and fix the precision of later ones.
+    Under FSDP, later ones would also get no plugin.
+    """
+    singletons = (PartialState, AcceleratorState, GradientState)
+    states = [(each._shared_state, dict(each._shared_state)) for each in singletons]
+    try:
+        yield
+    finally:
+        for state, before in states:
+            state.clear()
+            state.update(before)
 
 
 def _default_accelerator() -> Accelerator:
-    if is_set("ACCELERATE_USE_DEEPSPEED") and not is_set("ACCELERATE_USE_CPU"):  # cpu=True would drop DeepSpeed
-        require("deepspeed", "deepspeed")
-        return Accelerator(kwargs_handlers=[InitProcessGroupKwargs(backend="gloo")] if _on_cpu() else None)
+    if _launched_with_deepspeed():
+        return Accelerator()
     accelerator = Accelerator(cpu=_on_cpu())
     if is_set("ACCELERATE_USE_FSDP") and accelerator.distributed_type is DistributedType.MULTI_CPU:
         # Accelerate drops its FSDP plugin on CPUs, where FSDP2 itself works.
