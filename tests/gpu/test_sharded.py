@@ -1,13 +1,20 @@
+import os
+from unittest import mock
+
 import pytest
 import torch
+from accelerate import Accelerator
 from sentence_transformers import SentenceTransformer
 from torch.utils.data import DataLoader
 
-from ..losses.test_contrastive import BOTH
+from ..losses.test_contrastive import BOTH, IN_BATCH
+from ..support import models
+from ..support.accelerators import fresh_state
 from ..support.models import examples
 from ..support.reference import SGD, assert_same_training, weights
 from ..support.sharding import BACK_ENDS
 from ..training.test_sharded import CLIPPED_SGD, DECAYING_ADAM, MAIN, expected, train
+from .test_training import ROWS, expected_in_batch
 
 
 @pytest.mark.parametrize("back_end", BACK_ENDS)
@@ -30,7 +37,7 @@ def test_checkpoints_resume_sharded_and_on_a_cpu(pair, zoo, tmp_path, back_end):
         expected(zoo, **DECAYING_ADAM),
     )
     assert_same_training(results, reference)
-    saved = weights(SentenceTransformer(str(tmp_path / "model")))
+    saved = weights(SentenceTransformer(str(tmp_path / "model"), device="cpu"))
     assert torch.equal(saved, results[0][: len(saved)])
     resume = {"resume_from_checkpoint": tmp_path / "checkpoint-3", **DECAYING_ADAM}
     assert_same_training(pair.run(lambda: train(zoo, back_end, **resume)), reference)
@@ -43,3 +50,15 @@ def test_pieces(pair, zoo, back_end):
         return [(DataLoader(examples(19, 3), 2 * size), BOTH(model, mini_batch_size=2))]
 
     assert_same_training(pair.run(lambda: train(zoo, back_end, objectives, **SGD)), expected(zoo, objectives, **SGD))
+
+
+def test_an_fsdp_launch_serves_a_second_fit_and_a_later_accelerator(pair, zoo):
+    def on_rank():
+        model = models.load(zoo)
+        with fresh_state(device_too=True), mock.patch.dict(os.environ, ACCELERATE_USE_FSDP="true", FSDP_VERSION="2"):
+            for rows in (ROWS[:8], ROWS[8:]):
+                model.fit([(DataLoader(rows, 4), IN_BATCH(model, temperature=0.5))], **SGD)
+            assert Accelerator().state.fsdp_plugin.fsdp_version == 2
+        return weights(model)
+
+    assert_same_training(pair.run(on_rank), expected_in_batch(zoo))

@@ -18,7 +18,7 @@ from ..losses import test_distillation as distillation
 from ..losses import test_mined_triplet as mined
 from ..support import models, reference
 from ..support.accelerators import fresh_state
-from ..support.devices import GPU, needs_cuda
+from ..support.devices import GPU, needs_cuda, needs_standin
 from ..support.models import examples
 from ..support.ranks import logged, rank
 from ..support.reference import SGD, assert_same_training, batches, contrastive, weights
@@ -166,6 +166,13 @@ def test_inductor(zoo):
     assert_same_training([in_batch(zoo, 8, settings={"dynamo_backend": "inductor"})], expected_in_batch(zoo))
 
 
+@pytest.fixture(params=["as on CUDA", pytest.param("as on MPS", marks=needs_standin("it alters the device"))])
+def _either_generator(request, monkeypatch):
+    if request.param == "as on MPS":  # torch's checkpoints leave the generator of such a device alone
+        monkeypatch.delattr(torch.get_device_module(GPU), "_initialized")
+
+
+@pytest.mark.usefixtures("_either_generator")
 def test_dropout_is_replayed_for_pieces(zoo, monkeypatch):
     def train():
         torch.manual_seed(0)
@@ -175,6 +182,24 @@ def test_dropout_is_replayed_for_pieces(zoo, monkeypatch):
     replayed = train()
     monkeypatch.setattr("sentence_transformers.accelerated.losses.pieces.checkpoint", lambda run, *a, **_: run(*a))
     assert_same_training([replayed], (weights(models.load(zoo, "dropout")), train()), tolerance=1e-4)
+
+
+@pytest.mark.usefixtures("_either_generator")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing_on_packed_batches_replays_dropout(zoo, reentrant):
+    def load(*place):
+        model = models.load(*place)
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        return model
+
+    def train(load):
+        torch.manual_seed(0)
+        with always_packed() as run:
+            result = in_batch(zoo, 24, "dropout", load=load)
+        assert run.call_count > 1
+        return result
+
+    assert_same_training([train(load)], (weights(models.load(zoo, "dropout")), train(models.load)), tolerance=1e-4)
 
 
 def resumable(zoo, size, kind, settings, **options):

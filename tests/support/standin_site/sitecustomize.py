@@ -4,7 +4,9 @@ import gc
 import sys
 from pathlib import Path
 
-if "accelerate.commands.launch" not in sys.orig_argv:  # the launcher computes nothing
+_HELPERS = ("accelerate.commands.launch", "cpuinfo.py")  # they compute nothing, and would only start slowly
+
+if not any(argument.endswith(_HELPERS) for argument in sys.orig_argv):
     sys.path.append(str(Path(__file__).parents[3]))
     gc.disable()  # collecting among the libraries' objects takes seconds, and finds nothing
     from tests.support import flash_stub, standin
