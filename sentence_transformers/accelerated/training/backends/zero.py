@@ -91,7 +91,8 @@ class Zero(Sharded):
 
     def backward(self, loss: Tensor, last: bool) -> None:
         self._engine.set_gradient_accumulation_boundary(last)
-        self._engine.backward(loss, scale_wrt_gas=False)
+        # Handed the very tensor that it returned, an engine without a loss scaler divides by the accumulation steps.
+        self._engine.backward(loss.clone(), scale_wrt_gas=False)
 
     def step(self, objective: int, used: Sequence[bool], finite_loss: bool) -> Outcome:
         self._due = objective if finite_loss else None
