@@ -1,6 +1,7 @@
 import json
 import multiprocessing
 import os
+import random
 import resource
 import shutil
 import signal
@@ -96,8 +97,96 @@ def test_damaged_rows_are_encoded_again(zoo, model, path):
     with open(f"{path}.partial", "r+b") as file:
         file.seek(300 * models.WIDTH * 4)
         file.write(b"damage")
-    assert rows_encoded_to_finish(model, path) == 2000 - 256
+    assert rows_encoded_to_finish(model, path) == 512 + 2000 - 768
     assert_as_uninterrupted(zoo, path)
+
+
+FIELDS = {"first row": range(8), "row count": range(8, 16), "input hash": range(16, 32), "vector hash": range(32, 48)}
+
+
+@pytest.mark.parametrize("field", FIELDS)
+def test_a_flipped_bit_in_the_progress_file_costs_only_its_window(tmp_path, field):
+    model, rng = models.by_formula(), random.Random(field)
+    options = {"accelerator": Accelerator(), "chunk_size": 4}  # windows of 4, 8, 16 and 32 rows
+    texts, rows = TEXTS[:40], []
+    model.register_forward_hook(lambda _, __, output: rows.append(len(output["sentence_embedding"])))
+    interrupt(model, tmp_path / "begun" / "x.npy", 30, **options)
+    whole = np.array(model.encode_multi_process(texts, output_path=tmp_path / "whole.npy", **options))
+    for place in FIELDS[field]:
+        window, path = rng.randrange(3), shutil.copytree(tmp_path / "begun", tmp_path / str(place)) / "x.npy"
+        progress = bytearray(Path(f"{path}.progress").read_bytes())
+        progress[48 * window + place] ^= 1 << rng.randrange(8)
+        Path(f"{path}.progress").write_bytes(progress)
+        changed = (8 << (window + 1) % 3) - 5  # the last row of the next window
+        with pytest.raises(ValueError, match="input texts"):
+            other = shutil.copytree(path.parent, tmp_path / f"other-{place}") / "x.npy"
+            model.encode_multi_process([*texts[:changed], "bap", *texts[changed + 1 :]], output_path=other, **options)
+        rows.clear()
+        assert np.array_equal(model.encode_multi_process(iter(texts), output_path=path, **options), whole)
+        assert sum(rows) == 1 + (4 << window) + 12  # the probe, the damaged window and the rest
+
+
+def test_a_changed_text_is_refused_although_its_windows_hash_is_damaged(model, path):
+    interrupt(model, path, 300)
+    progress = bytearray(Path(f"{path}.progress").read_bytes())
+    progress[20] ^= 1
+    Path(f"{path}.progress").write_bytes(progress)
+    with pytest.raises(ValueError, match="input texts"):
+        model.encode_multi_process(iter(["other", *TEXTS[1:]]), output_path=path)
+
+
+def test_a_resume_with_other_threads_keeps_the_finished_rows_and_matches_up_to_rounding(model, path, monkeypatch):
+    monkeypatch.setattr("sentence_transformers.accelerated.encoding.pool.usable_cores", lambda: 2)
+    with model.start_multi_process_pool(["cpu"] * 2) as pool:
+        interrupt(model, path, pool=pool)
+    finished = Path(f"{path}.partial").read_bytes()[128:]
+    with model.start_multi_process_pool(["cpu"]) as pool:
+        assert_close(np.array(model.encode_multi_process(TEXTS, pool, output_path=path)), model.encode(TEXTS))
+    assert path.read_bytes()[128:].startswith(finished)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        *((name, "not the URL") for name in ("memory://bucket/v.npy", Path("s3://b/v.npy"), "zip::file://b/v.npy")),
+        *((name, r"\.npy format") for name in ("out/x.parquet", "out/x.NPZ", "out/x.npy.gz", "out/x.jsonl")),
+    ],
+)
+def test_urls_and_other_formats_are_refused_before_anything_is_created(model, tmp_path, monkeypatch, name, message):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match=message):
+        model.encode(TEXTS, output_path=name)
+    assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["vectors", "model-v1.5", "x.bin", "at 12:30.npy"])
+def test_any_other_name_works(model, tmp_path, name):
+    model.encode(TEXTS[:3], output_path=tmp_path / name, accelerator=Accelerator())
+    assert_close(np.load(tmp_path / name), model.encode(TEXTS[:3]))
+
+
+def test_a_stored_file_with_another_formats_suffix_still_opens(tmp_path):
+    model, stored = models.by_formula(), Path(__file__).parents[1] / "stored" / "embeddings-1"
+    for end in ("", ".json"):
+        shutil.copy(stored / f"finished{end}", tmp_path / f"x.parquet{end}")
+    assert_close(np.array(model.encode(TEXTS[:20], output_path=tmp_path / "x.parquet")), model.encode(TEXTS[:20]))
+
+
+@pytest.mark.parametrize("precision", ["int8", "uint8"])
+@pytest.mark.parametrize("texts", ["bap", ["bap"], ["bap"] * 3])
+def test_one_vector_cannot_calibrate_itself(model, path, texts, precision):
+    with model.start_multi_process_pool(["cpu"]) as pool:
+        for way in (
+            lambda: model.encode(texts, pool=pool, precision=precision),
+            lambda: model.encode(texts, pool=pool, precision=precision, output_path=path),
+            lambda: list(model.encode_chunks(texts, pool, precision=precision)),
+        ):
+            with pytest.raises(ValueError, match=r"single embedding.*ranges="):
+                way()
+        assert not os.listdir(path.parent)
+        ranges = np.tile([[-3.0], [3.0]], models.WIDTH)
+        ours = model.encode(texts, pool=pool, precision=precision, ranges=ranges)
+    assert np.abs(ours.astype(int) - quantize_embeddings(model.encode(texts), precision, ranges=ranges)).max() <= 1
 
 
 CHANGES = {

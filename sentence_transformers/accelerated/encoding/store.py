@@ -22,6 +22,7 @@ from .record import Record, record_path
 
 HEADER_BYTES = 128
 _ENTRY = struct.Struct("<QQ16s16s")
+_DAMAGED_BITS = 24  # of 128; the hashes of different texts are this close less than once in 10**12
 
 
 class Entry(NamedTuple):
@@ -29,6 +30,13 @@ class Entry(NamedTuple):
     rows: int
     input_digest: str
     vector_digest: str
+
+    def describes(self, window: Window) -> bool:
+        return (self.first, self.rows, self.input_digest) == (window.first, len(window.texts), window.digest)
+
+    def is_of_other_texts(self, window: Window) -> bool:
+        """Tell changed texts, whose hash differs in about half of its bits, from a damaged hash."""
+        return (int(self.input_digest, 16) ^ int(window.digest, 16)).bit_count() > _DAMAGED_BITS
 
 
 class Store:
@@ -67,29 +75,26 @@ class Store:
         self._progress.touch()
         flush(self.path.parent)
 
-    def entries(self) -> list[Entry]:
-        """Those without a gap from row 0 on."""
+    def entries(self) -> dict[int, Entry]:
+        """The finished windows, by their index."""
         try:
             data = self._progress.read_bytes()
         except FileNotFoundError:  # another rank has just finished the file
-            return []
-        entries, row = [], 0
-        for first, rows, texts, vectors in _ENTRY.iter_unpack(data[: len(data) - len(data) % _ENTRY.size]):
-            if first != row or not rows:
-                break
-            entries.append(Entry(first, rows, texts.hex(), vectors.hex()))
-            row += rows
-        return entries
+            return {}
+        unpacked = enumerate(_ENTRY.iter_unpack(data[: len(data) - len(data) % _ENTRY.size]))
+        return {
+            index: Entry(first, rows, texts.hex(), vectors.hex())
+            for index, (first, rows, texts, vectors) in unpacked
+            if rows
+        }
 
     def keep_intact_windows(self, record: Record) -> None:
-        """Forget everything from the first window whose rows are not as they were written."""
-        kept = 0
-        for entry in self.entries():
-            if self._digest(self._partial, record, entry.first, entry.rows) != entry.vector_digest:
-                break
-            kept += 1
-        os.truncate(self._progress, kept * _ENTRY.size)
-        flush(self._progress)
+        """Forget each window whose entry does not describe rows as they were written."""
+        stored_rows = (self._partial.stat().st_size - HEADER_BYTES) // record.row_bytes
+        for index, entry in self.entries().items():
+            possible = entry.rows <= max(record.window_rows) and entry.first + entry.rows <= stored_rows
+            if not possible or self._digest(self._partial, record, entry.first, entry.rows) != entry.vector_digest:
+                _write_at(self._progress, index * _ENTRY.size, bytes(_ENTRY.size))
 
     def write(self, record: Record, index: int, window: Window, vectors: np.ndarray) -> None:
         if vectors.shape != (len(window.texts), record.width) or vectors.dtype != record.dtype:
@@ -100,7 +105,7 @@ class Store:
         _write_at(self._progress, index * _ENTRY.size, _ENTRY.pack(window.first, len(vectors), *digests))
 
     def finish(self, record: Record, input_digests: list[str]) -> None:
-        entries = self.entries()
+        entries = list(self.entries().values())
         if [entry.input_digest for entry in entries] != input_digests:
             raise self.refuse(["input texts"])
         rows = sum(entry.rows for entry in entries)

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..log import logger
 from .call import Call
-from .collecting import needs_ranges, quantized, ranges_of
+from .collecting import checked_calibration, needs_ranges, quantized, ranges_of
 from .engines import Engine, Job
 from .inputs import Window, checked, length_of, windows_of
 
@@ -35,7 +35,9 @@ def calibrate(call: Call, engine: Engine, texts: Iterable[Any]) -> tuple[np.ndar
         rest = iter(texts)
         sample = [checked(text, row) for row, text in enumerate(islice(rest, CALIBRATION_ROWS))]
         texts = chain(sample, rest)
-    return (ranges_of(encode_now(call, engine, sample)) if sample else None), texts
+    if not sample:
+        return None, texts
+    return checked_calibration(ranges_of(encode_now(call, engine, sample)), len(sample), call.precision), texts
 
 
 def encode_now(call: Call, engine: Engine, texts: list[Any]) -> np.ndarray:

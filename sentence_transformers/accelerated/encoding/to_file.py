@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from ..files import require_writable
 from ..log import logger
 from .call import Call
 from .crew import Crew
+from .destination import checked_path
 from .engines import Engine
 from .inputs import Window, length_of, windows_of
 from .lock import exclusive, lock_path
@@ -24,9 +24,7 @@ from .streaming import Quantizer, calibrate
 
 
 def encode_to_file(call: Call, texts: Iterable[Any], output_path: str | os.PathLike[str]) -> np.ndarray:
-    path = Path(output_path).resolve()
-    if path.is_dir():
-        raise IsADirectoryError(f"output_path must name a file such as 'vectors.npy', but {str(path)!r} is a folder.")
+    path = checked_path(output_path)
     require_writable(path.parent, "output_path")
     store, total = Store(path), length_of(texts)
     crew = Crew(launch_store() if call.on_ranks else None, path)
@@ -47,7 +45,8 @@ def encode_to_file(call: Call, texts: Iterable[Any], output_path: str | os.PathL
                     crew.wait_for("finished")
                 store.check_finished(record, windows)
             else:
-                _fill(call, engine, store, record, crew, windows, total)
+                same_input = record.input_digest is not None and record.input_digest == wanted.input_digest
+                _fill(call, engine, store, record, crew, windows, total, same_input)
         if crew.leads:
             crew.conclude()
         crew.wait_for("finished")
@@ -85,11 +84,19 @@ def _join(crew: Crew, store: Store, wanted: Record) -> Record:
 
 
 def _fill(
-    call: Call, engine: Engine, store: Store, record: Record, crew: Crew, windows: Iterable[Window], total: int | None
+    call: Call,
+    engine: Engine,
+    store: Store,
+    record: Record,
+    crew: Crew,
+    windows: Iterable[Window],
+    total: int | None,
+    same_input: bool,
 ) -> None:
+    """Encode the windows that are missing. With `same_input`, the texts are known to be those of the first run."""
     done = store.entries()
     if done and crew.leads:
-        logger.info(f"Resuming {str(store.path)!r} at row {done[-1].first + done[-1].rows}.")
+        logger.info(f"Resuming {str(store.path)!r} after {sum(entry.rows for entry in done.values())} rows.")
     digests: list[str] = []
     indices: dict[int, int] = {}
     quantize = Quantizer(call.precision, record.calibration())
@@ -98,14 +105,15 @@ def _fill(
         def mine() -> Iterator[Window]:
             for index, window in enumerate(windows):
                 digests.append(window.digest)
-                if index < len(done) and done[index].input_digest != window.digest:
+                entry = done.get(index)
+                if entry and not same_input and entry.is_of_other_texts(window):
                     raise store.refuse([f"input texts (within {window})"])
-                if index >= len(done) and crew.take(index, window.digest):
+                if not (entry and entry.describes(window)) and crew.take(index, window.digest):
                     indices[window.first] = index
                     yield window
                 else:
                     job.on_done(len(window.texts))
-            if len(digests) < len(done):
+            if len(digests) <= max(done, default=-1):
                 raise store.refuse(["input texts (fewer than were encoded already)"])
             crew.take(len(digests), "end")
 
