@@ -1,4 +1,5 @@
 import os
+import time
 from unittest import mock
 
 import numpy as np
@@ -78,6 +79,50 @@ def test_a_call_by_one_rank_does_not_hang_or_disturb_the_next(two, zoo, model, c
         return sum(rows)
 
     assert_close(two.run(encode_alone)[caller], model.encode(TEXTS))
+    assert sum(two.run(encode_together)) == len(set(TEXTS))
+
+
+def test_calls_by_one_rank_soon_stop_waiting_and_a_late_rank_still_shares(two, zoo, model, tmp_path):
+    def encode_alone():
+        model, seconds = models.load(zoo), []
+        for _ in range(4 * (rank() == 0)):
+            start = time.monotonic()
+            assert_close(model.encode(TEXTS[:4], pool=model.start_multi_process_pool()), model.encode(TEXTS[:4]))
+            seconds.append(time.monotonic() - start)
+        return seconds
+
+    def arrive_late():
+        rows, begun = counting(model := models.load(zoo)), tmp_path / "begun"
+        model.register_forward_pre_hook(lambda *_: begun.touch() or time.sleep(0.3))
+        while rank() == 1 and not begun.exists():
+            time.sleep(0.01)
+        return model.encode_multi_process(TEXTS), sum(rows)
+
+    seconds, _ = two.run(encode_alone)
+    assert seconds[0] < 10
+    assert seconds[-1] < 2
+    results, shares = zip(*two.run(arrive_late))
+    for result in results:
+        assert_close(result, model.encode(TEXTS))
+    assert sum(shares) == len(set(TEXTS))
+    assert min(shares) > 0
+
+
+def test_a_rank_that_fails_while_it_waits_does_not_disturb_the_next_call(two, zoo):
+    def fail_alone():
+        model = models.load(zoo)
+        model.register_forward_pre_hook(lambda *_: 1 / 0)
+        if rank() == 0:
+            no_wait = mock.patch.dict(os.environ, SENTENCE_TRANSFORMERS_ACCELERATED_WAIT="0")
+            with no_wait, pytest.raises(ZeroDivisionError):
+                model.encode_multi_process(TEXTS)
+
+    def encode_together():
+        rows = counting(model := models.load(zoo))
+        model.encode_multi_process(TEXTS)
+        return sum(rows)
+
+    two.run(fail_alone)
     assert sum(two.run(encode_together)) == len(set(TEXTS))
 
 

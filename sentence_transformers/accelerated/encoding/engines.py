@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from .. import launcher
 from ..collectives import ALONE, Team
 from ..padding import Padding
 from ..planning import balanced_shares
@@ -17,6 +18,7 @@ from .encoder import Encoded, Encoder, Options
 from .inputs import Window, chunks_of
 
 Results = Generator[tuple[Window, Encoded], None, None]
+Finished = dict[tuple[int, ...], Encoded]  # by the chunk's positions in its window
 
 
 @dataclass(frozen=True)
@@ -49,10 +51,21 @@ class InProcess:
             yield window, encode_together(self.encoder, window, job, ALONE)
 
 
-def encode_together(encoder: Encoder, window: Window, job: Job, team: Team) -> Encoded:
-    """Each rank encodes a share of the window, and all get the whole result. They must hold the same window."""
+def encode_together(
+    encoder: Encoder, window: Window, job: Job, team: Team, finished: Finished | None = None
+) -> Encoded:
+    """Each rank encodes a share of the window, and all get the whole result. They must hold the same window.
+
+    `finished`, given on all ranks or on none, holds the chunks that this rank has encoded already.
+    """
+    known: Finished = {}
+    for theirs in [] if finished is None else team.all_gather(finished):
+        known.update(theirs)
+    workers = launcher.world_size() if known else team.size
     # One rank plans, because machines may sort ties differently.
-    chunks = team.from_main(lambda: job.chunks(window, team.size, encoder.padding))
+    planned = team.from_main(lambda: job.chunks(window, workers, encoder.padding))
+    early = [chunk for chunk in planned if tuple(chunk) in known]
+    chunks = [chunk for chunk in planned if tuple(chunk) not in known]
     costs = [sum(input_length(window.texts[position]) for position in chunk) for chunk in chunks]
     shares = balanced_shares(costs, team.size)
     mine, shown = [], 0
@@ -61,9 +74,9 @@ def encode_together(encoder: Encoder, window: Window, job: Job, team: Team) -> E
         step = min(len(chunks[index]) * team.size, len(window.texts) - shown)
         shown += step
         job.on_done(step)
-    parts = [part for parts in team.all_gather(mine) for part in parts]
+    parts = [known[tuple(chunk)] for chunk in early] + [part for parts in team.all_gather(mine) for part in parts]
     job.on_done(len(window.texts) - shown)
-    return in_order([chunks[index] for share in shares for index in share], parts)
+    return in_order(early + [chunks[index] for share in shares for index in share], parts)
 
 
 def in_order(chunks: Sequence[list[int]], parts: Sequence[Encoded]) -> Encoded:

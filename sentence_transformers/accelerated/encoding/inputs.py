@@ -25,6 +25,7 @@ _CHUNK_CHARACTERS = 1 << 16
 class Window:
     first: int
     texts: list[Any]
+    last: bool = False  # known to end the input
 
     @cached_property
     def digest(self) -> str:
@@ -81,6 +82,7 @@ def windows_of(texts: Iterable[Any], rows: int = WINDOW_ROWS, first_rows: int | 
             yield window
             window, characters, limit = Window(row + 1, []), 0, min(2 * limit, rows)
     if window.texts:
+        window.last = True
         yield window
 
 

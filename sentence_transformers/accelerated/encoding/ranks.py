@@ -12,9 +12,9 @@ from ..digests import digest_items
 from ..identity import model_digest
 from ..log import logger
 from .encoder import Encoder
-from .engines import Job, Results, encode_together
+from .engines import Finished, Job, Results, encode_together
 from .inputs import Window
-from .meeting import launch_store, meet
+from .meeting import Meeting, idle_seconds, patience
 
 
 class OnRanks:
@@ -27,18 +27,33 @@ class OnRanks:
         call = [model_digest(self._model), repr(job.options), str(self._rounding)]
         team: Team | None = None
         for window in windows:
+            finished: Finished = {}
             if team is not ALONE:
-                team = _gather_team(digest_items([*call, window.digest]))
+                meeting = Meeting(digest_items([*call, window.digest]))
+                try:
+                    meeting.wait(idle_seconds(window.last) if team is None else patience())
+                    chunks = job.chunks(window, launcher.world_size(), self._encoder.padding)
+                    self._work_until_all_arrive(meeting, window, chunks, job, finished)
+                except BaseException:
+                    with (ALONE if meeting.leave() else _all_ranks()).guard():  # those who came must hear of it
+                        raise
+                if obstacle := meeting.leave():
+                    logger.warning(f"Rank {launcher.rank()} encodes its texts alone: {obstacle}.")
+                team = ALONE if obstacle else _all_ranks()
             with team.guard():
-                vectors = encode_together(self._encoder, window, job, team)
+                vectors = encode_together(self._encoder, window, job, team, finished)
             yield window, vectors
 
+    def _work_until_all_arrive(
+        self, meeting: Meeting, window: Window, chunks: list[list[int]], job: Job, finished: Finished
+    ) -> None:
+        """Begin alone. Ranks that arrive before the window is done share what is left of it."""
+        for chunk in chunks:
+            if meeting.is_over():
+                return
+            finished[tuple(chunk)] = self._encoder.encode([window.texts[position] for position in chunk], job.options)
 
-def _gather_team(key: str) -> Team:
-    store = launch_store()
-    obstacle = "the other ranks cannot be reached" if store is None else meet(store, launcher.world_size(), key)
-    if obstacle is not None:
-        logger.warning(f"Rank {launcher.rank()} encodes its texts alone: {obstacle}.")
-        return ALONE
+
+def _all_ranks() -> Team:
     launcher.join_process_group()
     return world()
