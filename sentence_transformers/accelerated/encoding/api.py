@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Iterable
-from contextlib import closing
-from functools import wraps
-from typing import Any
+from collections.abc import Callable, Iterable
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import partial, wraps
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -15,23 +16,28 @@ from accelerate import Accelerator
 from sentence_transformers import SentenceTransformer
 
 from .. import launcher
+from ..log import logger
 from ..upstream import stock_encode, stock_stop_pool
 from .call import Call
 from .collecting import collect, needs_ranges, quantized, quantized_together
 from .inputs import is_single, length_of, windows_of
-from .pool import Pool, Workers, devices_for
+from .methods import POOL_METHODS, overrides
+from .pool import Pool, StockPool, Workers, devices_for
 from .runtimes import Runtime
 from .service import current_service
 from .streaming import Chunks
+from .subclasses import DelegatesError, call_override, refuse_reentry
 from .to_file import encode_to_file
 
 _POSITIONAL = [p.name for p in inspect.signature(stock_encode).parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
 _ADDED = ("accelerator", "output_path", "ranges")
+_PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
+_stock_start_pool = SentenceTransformer.start_multi_process_pool  # taken before the patch is applied
 
 
 def start_multi_process_pool(
     self: SentenceTransformer, target_devices: list[str] | None = None, runtime: str | os.PathLike[str] = "torch"
-) -> Pool:
+) -> Pool | StockPool:
     """Start one worker for each of `target_devices`: by default every GPU, or else every core.
 
     Under a launcher the default starts none, and the ranks share the work. The model stays where it is. The pool
@@ -41,9 +47,13 @@ def start_multi_process_pool(
     path of a file from `export_onnx`.
     """
     chosen = Runtime(runtime)
+    if overrides(self, *POOL_METHODS):
+        if not chosen.is_torch:
+            raise ValueError("The model has its own pool methods, which need runtime='torch'.")
+        return StockPool(_stock_start_pool(self, target_devices))
     if target_devices is None and launcher.world_size() > 1:
-        return Pool(None, chosen)
-    return Pool(Workers(self, devices_for(target_devices, chosen), chosen), chosen)
+        return Pool(self, None, chosen)
+    return Pool(self, Workers(self, devices_for(target_devices, chosen), chosen), chosen)
 
 
 def stop_multi_process_pool(pool: dict[str, Any]) -> None:
@@ -59,7 +69,9 @@ def encode(self: SentenceTransformer, *args: Any, **kwargs: Any) -> Any:
     added = {name: value for name in _ADDED if (value := kwargs.pop(name, None)) is not None}
     given = {**dict(zip(_POSITIONAL[1:], args)), **kwargs}
     pool, device, service = given.get("pool"), given.get("device"), current_service.get()
-    ours = isinstance(pool, Pool) or (pool is None and isinstance(device, list) and len(device) > 0)
+    on_devices = pool is None and isinstance(device, list) and len(device) > 0
+    on_devices = on_devices and not overrides(self, "start_multi_process_pool", "stop_multi_process_pool")
+    ours = (isinstance(pool, Pool) or on_devices) and not overrides(self, *POOL_METHODS)
     serving = service is not None and service.model is self and pool is None and device is None
     serving = serving and given.get("output_value", "sentence_embedding") == "sentence_embedding"
     if not (ours or added or serving):
@@ -69,7 +81,13 @@ def encode(self: SentenceTransformer, *args: Any, **kwargs: Any) -> Any:
     inputs = given.pop("inputs" if "inputs" in given else "sentences")
     as_tensor, as_array = given.pop("convert_to_tensor", False), given.pop("convert_to_numpy", True)
     single = is_single(self, inputs)
-    result = _encode(self, [inputs] if single else inputs, **given, **added)
+    output_path = added.pop("output_path", None)
+    if output_path is not None and _has_own_encode(self):
+        logger.warning(
+            f"The file gets the vectors that SentenceTransformer.encode returns to {type(self).__name__}'s own encode. "
+            "If that changes them afterwards, write the file with encode_multi_process(output_path=...)."
+        )
+    result = _encode(Call.checked(self, **given, **added), [inputs] if single else inputs, output_path)
     if isinstance(result, np.ndarray) and (as_tensor or not as_array):
         tensor = torch.from_numpy(np.array(result) if isinstance(result, np.memmap) else result)
         if tensor.is_floating_point() and self.dtype == torch.bfloat16:  # NumPy has no such type
@@ -82,7 +100,7 @@ def encode(self: SentenceTransformer, *args: Any, **kwargs: Any) -> Any:
 def encode_multi_process(
     self: SentenceTransformer,
     sentences: Iterable[Any],
-    pool: Pool | None = None,
+    pool: dict[str, Any] | None = None,
     prompt_name: str | None = None,
     prompt: str | None = None,
     batch_size: int = 32,
@@ -113,39 +131,79 @@ def encode_multi_process(
         output_path: Write to this `.npy` file and return it memory-mapped. The same call resumes it.
         ranges: The calibration for int8 and uint8, such as `load_ranges(output_path)` gives.
     """
+    refuse_reentry(self)
+    vector_options: dict[str, Any] = {
+        "prompt_name": prompt_name,
+        "prompt": prompt,
+        "batch_size": batch_size,
+        "normalize_embeddings": normalize_embeddings,
+        "truncate_dim": truncate_dim,
+    }
+    options: dict[str, Any] = {"chunk_size": chunk_size, "show_progress_bar": show_progress_bar, "precision": precision}
+    call = Call.checked(self, pool=pool, accelerator=accelerator, ranges=ranges, **vector_options, **options)
     single = is_single(self, sentences)
-    result = _encode(
-        self,
-        [sentences] if single else sentences,
-        pool=pool,
-        prompt_name=prompt_name,
-        prompt=prompt,
-        batch_size=batch_size,
-        chunk_size=chunk_size,
-        show_progress_bar=show_progress_bar,
-        precision=precision,
-        normalize_embeddings=normalize_embeddings,
-        truncate_dim=truncate_dim,
-        accelerator=accelerator,
-        output_path=output_path,
-        ranges=ranges,
-    )
+    if _has_own_encode(self):
+        method = partial(self.encode, **vector_options)
+        if output_path is not None or ranges is not None:
+            call = replace(call, method=method)
+        else:
+            sentences = sentences if single or length_of(sentences) is not None else list(sentences)
+            with suppress(DelegatesError):
+                return _through_own_encode(call, partial(method, **options), sentences)
+    result = _encode(call, [sentences] if single else sentences, output_path)
     return result[0] if single else result
 
 
+def _has_own_encode(model: SentenceTransformer) -> bool:
+    return getattr(model.encode, "__func__", None) is not encode
+
+
+def _through_own_encode(call: Call, method: Callable[..., Any], texts: Any) -> Any:
+    """Do as stock's `encode_multi_process`: call the model's `encode` once, in this process, with a pool."""
+    method = partial(method, output_value="sentence_embedding", convert_to_numpy=True, convert_to_tensor=False)
+    if call.has_workers:
+        return call_override(call.model, method, texts, pool=call.pool)
+    with call.engine() as engine:
+        return call_override(call.model, method, texts, pool=Pool(call.model, None, call.runtime, engine))
+
+
 def encode_chunks(
-    self: SentenceTransformer, sentences: Iterable[Any], pool: Pool | None = None, **options: Any
+    self: SentenceTransformer,
+    sentences: Iterable[Any],
+    pool: dict[str, Any] | None = None,
+    *,
+    encode_as: Literal["query", "document"] | None = None,
+    **options: Any,
 ) -> Chunks:
     """Yield (first row, vectors) in input order, holding only a few chunks in memory.
 
-    It takes the keyword arguments of `encode_multi_process`, apart from `output_path`, and `task`.
+    It takes the keyword arguments of `encode_multi_process`, apart from `output_path`, and `task`. With `encode_as`
+    it applies the prompt and the route that `encode_query` or `encode_document` would.
     """
-    call = Call.checked(self, pool=pool, **options)
+    refuse_reentry(self)
+    implied = {} if encode_as is None else _implied_by(self, encode_as, options)
+    call = Call.checked(self, pool=pool, **{**options, **implied})
+    name = "encode" if encode_as is None else f"encode_{encode_as}"
+    if _has_own_encode(self) or overrides(self, name):
+        ours = {"accelerator", "ranges", "precision", "device", "chunk_size", "show_progress_bar"}
+        passed_on = {key: value for key, value in options.items() if key not in ours}
+        call = replace(call, method=partial(getattr(self, name), **passed_on))
     return Chunks(call, [sentences] if is_single(self, sentences) else sentences)
 
 
-def _encode(model: SentenceTransformer, texts: Iterable[Any], output_path: Any = None, **arguments: Any) -> Any:
-    call = Call.checked(model, **arguments)
+def _implied_by(model: SentenceTransformer, encode_as: str, options: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments that `encode_query` or `encode_document` adds for `encode`."""
+    if encode_as not in _PROMPT_NAMES:
+        raise ValueError(f"encode_as must be 'query', 'document' or None, got {encode_as!r}.")
+    if "task" in options:
+        raise ValueError("encode_as sets the task. Pass only one of encode_as= and task=.")
+    if options.get("prompt") is not None or options.get("prompt_name") is not None:
+        return {"task": encode_as}
+    names = (name for name in _PROMPT_NAMES[encode_as] if name in model.prompts)
+    return {"task": encode_as, "prompt_name": next(names, None)}
+
+
+def _encode(call: Call, texts: Iterable[Any], output_path: Any) -> Any:
     if output_path is not None:
         return encode_to_file(call, texts, output_path)
     total, matrix = length_of(texts), call.options.output_value == "sentence_embedding"

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -16,19 +17,24 @@ from sentence_transformers import SentenceTransformer
 from tqdm.auto import tqdm
 
 from .. import launcher
-from ..identity import model_digest
 from ..log import logger
-from ..upstream import is_dispatched, resolve_prompt
+from ..upstream import is_dispatched, resolve_prompt, stock_encode
 from .collecting import needs_ranges, quantized
 from .encoder import Options
-from .engines import Engine, InProcess, Job
+from .engines import Engine, Job
 from .inputs import WINDOW_ROWS
-from .pool import OnWorkers, Pool, Workers, devices_for
+from .methods import POOL_METHODS, overrides
+from .pool import OnWorkers, Pool, Workers, devices_for, in_process
 from .ranks import OnRanks
-from .runtimes import Runtime, encoder_for
+from .runtimes import Runtime
 from .service import current_service
+from .subclasses import Reproducible, ThroughMethod, call_override
 
 _PRECISIONS = ("float32", "int8", "uint8", "binary", "ubinary")
+
+
+def _has_workers(pool: dict[str, Any] | None) -> bool:
+    return pool.workers is not None if isinstance(pool, Pool) else pool is not None
 
 
 @dataclass(frozen=True)
@@ -37,11 +43,12 @@ class Call:
     options: Options
     precision: str
     ranges: np.ndarray | None
-    pool: Pool | None
+    pool: dict[str, Any] | None
     devices: list[Any] | None
     accelerator: Accelerator | None
     chunk_size: int | None
     show_progress_bar: bool | None
+    method: Callable[..., Any] | None = None  # the model's own `encode`, with its arguments, if windows go through it
 
     @classmethod
     def checked(
@@ -57,7 +64,7 @@ class Call:
         device: Any = None,
         normalize_embeddings: bool = False,
         truncate_dim: int | None = None,
-        pool: Pool | None = None,
+        pool: dict[str, Any] | None = None,
         chunk_size: int | None = None,
         accelerator: Accelerator | None = None,
         ranges: Any = None,
@@ -74,12 +81,14 @@ class Call:
             )
         if ranges is not None and not (needs_ranges(precision) and np.ndim(ranges) == 2 and len(ranges) == 2):
             raise ValueError("ranges goes with precision 'int8' or 'uint8', and has the shape (2, dimensions).")
-        if pool is not None and not isinstance(pool, Pool):
-            raise TypeError("pool must come from SentenceTransformer.start_multi_process_pool().")
+        if pool is not None and not (isinstance(pool, Mapping) and {"input", "output", "processes"} <= pool.keys()):
+            raise TypeError(
+                "pool must come from start_multi_process_pool(), or be a dict with 'input', 'output' and 'processes'."
+            )
         devices = device if isinstance(device, list) else None if device is None else [device]
         if accelerator is not None:
             launcher.check_accelerator(accelerator)
-            if devices or (pool is not None and pool.workers is not None):
+            if devices or _has_workers(pool):
                 raise ValueError("With accelerator=, its ranks are the workers; leave out the pool or device list.")
         prompt = resolve_prompt(model, prompt, prompt_name)
         options = Options(
@@ -90,11 +99,11 @@ class Call:
 
     @property
     def has_workers(self) -> bool:
-        return self.pool.workers is not None if self.pool is not None else self.devices is not None
+        return _has_workers(self.pool) if self.pool is not None else self.devices is not None
 
     @property
     def runtime(self) -> Runtime:
-        return Runtime() if self.pool is None else self.pool.runtime
+        return self.pool.runtime if isinstance(self.pool, Pool) else Runtime()
 
     @property
     def on_ranks(self) -> bool:
@@ -114,10 +123,45 @@ class Call:
     @contextmanager
     def engine(self, shared: bool = True) -> Iterator[Engine]:
         """Without `shared`, a rank works alone on the windows that it is given."""
+        with ExitStack() as stack:
+            pool = self.pool
+            needs_pool = self.accelerator is None and (current_service.get() is None or self.has_workers)
+            if pool is None and needs_pool and overrides(self.model, *POOL_METHODS):
+                pool = self.model.start_multi_process_pool(self.devices)
+                stack.callback(self.model.stop_multi_process_pool, pool)
+            if pool is not None and not isinstance(pool, Pool):
+                if self.options.output_value != "sentence_embedding":
+                    raise ValueError(
+                        "With a pool of stock's kind, output_path and ranges take sentence embeddings only."
+                    )
+                yield ThroughMethod(partial(self._encode_on, pool), None)
+                return
+            engine = stack.enter_context(self._own_engine(shared))
+            if self.method is None:
+                yield engine
+            else:
+                yield ThroughMethod(partial(self._encode_with, engine), engine)
+
+    def _encode_with(self, engine: Engine, texts: list[Any], job: Job) -> Any:
+        lent = Pool(self.model, None, self.runtime, Reproducible(engine) if job.reproducible else engine)
+        return self._encode_on(lent, texts, job)
+
+    def _encode_on(self, pool: dict[str, Any], texts: list[Any], job: Job) -> Any:
+        arguments = {"pool": pool, "chunk_size": job.chunk_size, "show_progress_bar": False}
+        if self.method is not None:
+            return call_override(self.model, self.method, texts, **arguments)
+        options = dict(vars(job.options))
+        extra = options.pop("extra")
+        return stock_encode(self.model, texts, **arguments, **options, **extra)
+
+    @contextmanager
+    def _own_engine(self, shared: bool) -> Iterator[Engine]:
         runtime = self.runtime
         service = current_service.get() if runtime.is_torch else None
         with ExitStack() as stack:
-            if self.pool is not None and self.pool.workers is not None:
+            if isinstance(self.pool, Pool) and self.pool.engine is not None:
+                yield self.pool.engine
+            elif isinstance(self.pool, Pool) and self.pool.workers is not None:
                 yield OnWorkers(self.pool.workers, self.model)
             elif shared and service is not None and service.model is self.model and not self.has_workers:
                 yield service
@@ -125,11 +169,8 @@ class Call:
                 if self.accelerator is not None and not is_dispatched(self.model):
                     with torch.inference_mode(False):
                         self.model.to(launcher.device_of(self.accelerator))
-                graph = None if runtime.is_torch else runtime.graph(self.model, model_digest(self.model))
-                encoder = encoder_for(self.model, graph)
-                yield (
-                    OnRanks(self.model, encoder, runtime.rounding()) if shared and self.on_ranks else InProcess(encoder)
-                )
+                alone = in_process(self.model, runtime)
+                yield OnRanks(self.model, alone.encoder, runtime.rounding()) if shared and self.on_ranks else alone
             else:
                 workers = Workers(self.model, devices_for(self.devices, runtime), runtime)
                 stack.callback(workers.stop)

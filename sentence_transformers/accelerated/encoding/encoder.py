@@ -19,6 +19,7 @@ from ..padding import Padding, padding_of
 from ..speed.inference import Unpadded
 from ..tokenizing import tokenize
 from ..upstream import stock_encode
+from .methods import BATCH_METHODS, overrides
 
 # A matrix of sentence embeddings; for other output values, a list with an item a text.
 Encoded = Any
@@ -39,7 +40,8 @@ class Options:
 class Encoder:
     def __init__(self, model: SentenceTransformer) -> None:
         self._model = model.eval()
-        self.padding = padding_of(model)
+        # A user's own handling of a batch gets the batches that stock makes.
+        self.padding = Padding.MATTERS if overrides(model, *BATCH_METHODS) else padding_of(model)
         if self.padding is Padding.INERT:
             unpadded = Unpadded(model, divide=False)
             self._tuned, self._costs, self._packs = unpadded.model, unpadded.costs, unpadded.packs
@@ -75,10 +77,8 @@ class Encoder:
         return joined(parts)[np.argsort([row for rows, _ in passes for row in rows])]
 
     def _as_stock(self, texts: list[Any], options: Options) -> Encoded:
-        model = twin(self._model)
-        vars(model).update(preprocess=partial(tokenize, self._model), default_prompt_name=None, truncate_dim=None)
         output = stock_encode(
-            model,
+            _for_one_batch(self._model),
             texts,
             prompt=options.prompt,
             batch_size=len(texts),
@@ -90,6 +90,20 @@ class Encoder:
             **options.extra,
         )
         return _as_array(output) if isinstance(output, Tensor) else [_on_cpu(item) for item in output]
+
+
+def _for_one_batch(model: SentenceTransformer) -> SentenceTransformer:
+    """A shallow copy whose stock `encode` tokenises as we do, adds no defaults and stays in this process."""
+    copy = twin(model)
+    vars(copy).update(default_prompt_name=None, truncate_dim=None, _distributed_inference=None)
+    vars(copy).update(preprocess=partial(tokenize, model))
+    return copy
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """By its message too, since ONNX Runtime has error classes of its own."""
+    by_message = any(sign in str(error).lower() for sign in ("out of memory", "allocate memory", "bad_alloc"))
+    return by_message or isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)
 
 
 def _as_array(vectors: Tensor) -> np.ndarray:
@@ -111,9 +125,8 @@ def _within_memory(run: Callable[[list[Any]], Encoded], items: list[Any]) -> Enc
     """Halve a batch until it fits."""
     try:
         return run(items)
-    except Exception as error:  # ONNX Runtime has error classes of its own
-        out_of_memory = any(sign in str(error).lower() for sign in ("out of memory", "allocate memory", "bad_alloc"))
-        if len(items) == 1 or not (out_of_memory or isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)):
+    except Exception as error:
+        if len(items) == 1 or not is_out_of_memory(error):
             raise
     # Outside the `except` block, whose traceback still holds the failed pass's tensors.
     half = len(items) // 2

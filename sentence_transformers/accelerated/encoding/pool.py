@@ -20,12 +20,14 @@ from sentence_transformers.util import get_device_name
 from ..identity import model_digest
 from ..launcher import usable_cores
 from ..log import logger
-from ..upstream import is_dispatched
-from .encoder import Encoded, Options, joined
-from .engines import Job, Results, in_order
+from ..upstream import is_dispatched, stock_stop_pool
+from .encoder import Encoded, Options, is_out_of_memory, joined
+from .engines import Engine, InProcess, Job, Results, in_order
 from .inputs import Window
 from .process import Worker, WorkerDiedError
-from .runtimes import Runtime
+from .queues import InputQueue, ThisProcess
+from .runtimes import Runtime, encoder_for
+from .transfer import Parcel
 
 _STOPPED = "The pool has been stopped. Start another with model.start_multi_process_pool()."
 _ATTEMPTS = 3  # for a single text
@@ -38,11 +40,12 @@ class Version:
     model: SentenceTransformer
     digest: str
     graph: bytes | None
+    parcel: Parcel
 
     @classmethod
     def of(cls, model: SentenceTransformer, runtime: Runtime) -> Version:
         digest = model_digest(model)
-        return cls(model, digest, runtime.graph(model, digest))
+        return cls(model, digest, runtime.graph(model, digest), Parcel(model))
 
 
 class Seat:
@@ -73,7 +76,7 @@ class Seat:
         if self._loaded != version.digest or not self.worker.is_alive():
             self._loaded = None
             try:
-                self.worker.start(version.model, version.graph)
+                self.worker.start(version.model, version.graph, version.parcel)
             except WorkerDiedError as death:
                 raise RuntimeError(f"A worker could not start: {death}.") from None
             if model_digest(version.model) != version.digest:
@@ -113,6 +116,32 @@ class Workers:
     def __init__(self, model: SentenceTransformer, devices: list[str], runtime: Runtime) -> None:
         if is_dispatched(model):
             raise ValueError("A model spread over devices by `device_map` cannot go to workers. Load it without.")
+        self._model = model
+        self._home: torch.device | None = None  # where the model was, while it makes room for a worker
+        shares_device = model.device.type != "cpu" and any(_is_same(model.device, device) for device in devices)
+        if shares_device:
+            _release_cached_memory(model.device)
+        try:
+            self._start(model, devices, runtime)
+            return
+        except Exception as error:
+            if not (shares_device and is_out_of_memory(error)):
+                raise
+        self._home = model.device
+        logger.warning(
+            f"{self._home} has no room for a second copy, so the model waits on the CPU until the pool stops."
+        )
+        _move(model, torch.device("cpu"))
+        _release_cached_memory(self._home)
+        self._start(model, devices, runtime)
+
+    def stop(self) -> None:
+        self._end_processes()
+        home, self._home = self._home, None
+        if home is not None and self._model.device.type == "cpu" and os.getpid() == self._owner:
+            _move(self._model, home)
+
+    def _start(self, model: SentenceTransformer, devices: list[str], runtime: Runtime) -> None:
         self._tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._stopped, self._submitting = threading.Event(), threading.Lock()
         self._owner = os.getpid()
@@ -121,7 +150,7 @@ class Workers:
         threads = [max(1, (cores + index) // len(devices)) for index in range(len(devices))]
         self.processes = [Worker(device, count) for device, count in zip(devices, threads)]
         self._seats = [Seat(worker, self._tasks, self._stopped, version) for worker in self.processes]
-        self.stop = weakref.finalize(
+        self._end_processes = weakref.finalize(
             self, _stop, self._seats, self._tasks, self._stopped, self._submitting, self._owner
         )
         try:
@@ -141,6 +170,21 @@ class Workers:
                 raise RuntimeError(_STOPPED)
             self._tasks.put((future, version, texts, rows, options))
         return future
+
+
+def _is_same(device: torch.device, name: str) -> bool:
+    other = torch.device(name)
+    return (device.type, device.index or 0) == (other.type, other.index or 0)
+
+
+def _release_cached_memory(device: torch.device) -> None:
+    """Blocks in this process's allocator are of no use to a worker."""
+    getattr(torch.get_device_module(device), "empty_cache", lambda: None)()
+
+
+@torch.inference_mode(False)
+def _move(model: SentenceTransformer, device: torch.device) -> None:
+    model.to(device)
 
 
 def _stop(seats: list[Seat], tasks: queue.SimpleQueue[Any], stopped: threading.Event, lock: Any, owner: int) -> None:
@@ -198,14 +242,37 @@ class OnWorkers:
                     future.cancel()
 
 
-class Pool(dict[str, Any]):
-    """What `start_multi_process_pool` returns. Without workers, it stands for the launcher's ranks."""
+def in_process(model: SentenceTransformer, runtime: Runtime) -> InProcess:
+    return InProcess(encoder_for(model, None if runtime.is_torch else runtime.graph(model, model_digest(model))))
 
-    def __init__(self, workers: Workers | None, runtime: Runtime) -> None:
-        super().__init__(processes=[] if workers is None else workers.processes)
-        self.workers, self.runtime = workers, runtime
+
+class StockPool(dict[str, Any]):
+    """Stock's pool, as a context manager."""
+
+    def __enter__(self) -> StockPool:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        stock_stop_pool(self)
+
+
+class Pool(dict[str, Any]):
+    """What `start_multi_process_pool` returns. Without workers, it stands for the launcher's ranks.
+
+    With `engine`, it lends the engine of a call under way to the model's own `encode`.
+    """
+
+    def __init__(
+        self, model: SentenceTransformer, workers: Workers | None, runtime: Runtime, engine: Engine | None = None
+    ) -> None:
+        self.workers, self.runtime, self.engine = workers, runtime, engine
+        processes = [ThisProcess()] if workers is None else workers.processes
+        new_engine = partial(in_process, model, runtime) if workers is None else partial(OnWorkers, workers, model)
+        self._input = InputQueue(model, new_engine if engine is None else lambda: engine, len(processes))
+        super().__init__(input=self._input, output=self._input.output, processes=processes)
 
     def stop(self) -> None:
+        self._input.close()
         if self.workers is not None:
             self.workers.stop()
 

@@ -20,7 +20,7 @@ from sentence_transformers import SentenceTransformer
 
 from ..errors import RemoteError, restore_error
 from ..padding import Padding
-from .transfer import dump_model
+from .transfer import Parcel
 from .worker import serve
 
 _FORK_PATIENCE = 60.0  # seconds; a fork can inherit a lock that another thread held, and then never gets ready
@@ -54,7 +54,7 @@ class Worker:
         self._popen: subprocess.Popen[bytes] | None = None
         self._reaping = threading.RLock()
 
-    def start(self, model: SentenceTransformer, graph: bytes | None) -> None:
+    def start(self, model: SentenceTransformer, graph: bytes | None, parcel: Parcel) -> None:
         """Returns when the worker is ready. An earlier process of this handle is ended."""
         forkable = sys.platform == "linux" and self.device == "cpu" and model.device.type == "cpu"
         if forkable and os.environ.get("SENTENCE_TRANSFORMERS_ACCELERATED_FORK") != "0":
@@ -62,10 +62,11 @@ class Worker:
                 self._launch(model, graph)
                 self.padding = self._receive(_FORK_PATIENCE)
                 return
-        data = dump_model(model)
+        data = parcel.data()
         self._launch(None, None)
         self._send(pickle.dumps((sys.path, (graph, self.device, self._threads, os.getpid()))))
         self._send(data)
+        del data
         self.padding = self._receive()
 
     def _launch(self, model: SentenceTransformer | None, graph: bytes | None) -> None:
@@ -90,7 +91,7 @@ class Worker:
         self._send(pickle.dumps(request))
         return self._receive()
 
-    def _send(self, data: bytes) -> None:
+    def _send(self, data: bytes | memoryview) -> None:
         assert self._channel is not None
         try:
             self._channel.send_bytes(data)
@@ -109,6 +110,8 @@ class Worker:
             succeeded, value = pickle.loads(self._channel.recv_bytes())
         except (EOFError, OSError):
             self._died()
+        if succeeded is None:
+            self.close()  # the next chunk starts a new process
         if not succeeded:
             text, error = restore_error(value)
             raise error from RemoteError(f"In the worker on {self.device}:\n{text}")

@@ -19,6 +19,7 @@ from ..padding import Padding, padding_of
 from ..speed.passes import PassCosts
 from ..upstream import padded_inputs
 from .encoder import Encoded, Encoder, Options
+from .methods import overrides
 
 _NAMES = ("torch", "onnx", "onnx-int8")
 
@@ -58,9 +59,12 @@ def encoder_for(model: SentenceTransformer, graph: bytes | None) -> Encoder:
 
 class OnnxEncoder(Encoder):
     def __init__(self, model: SentenceTransformer, graph: bytes) -> None:
+        if overrides(model, "_inference"):
+            raise ValueError("An ONNX runtime cannot run the model's own _inference. Use a pool with runtime='torch'.")
         self._model, self._session = model.eval(), Session(graph, torch.get_num_threads())
         with padded_inputs(model):
-            self.padding = Padding.INERT if padding_of(model) is Padding.INERT else Padding.MATTERS
+            inert = not overrides(model, "preprocess") and padding_of(model) is Padding.INERT
+        self.padding = Padding.INERT if inert else Padding.MATTERS
         self._costs, self._packs = PassCosts.on_cpu(model, training=False), False
 
     def _features(self, texts: list[Any], options: Options) -> dict[str, Any]:

@@ -1,24 +1,135 @@
-"""Sending a model to a new interpreter, without moving it and without shared memory."""
+"""Sending a model to a new interpreter, without moving it and without shared memory.
+
+A pickle leaves out what transformers keeps in its own modules. That is sent along, or set up again on arrival.
+"""
 
 from __future__ import annotations
 
+import importlib
 import io
 import pickle
+import sys
+import threading
+import weakref
+from contextvars import ContextVar
 from types import SimpleNamespace
+from typing import Any
 
 import cloudpickle
 import torch
 from sentence_transformers import SentenceTransformer
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, modeling_utils
+from transformers.integrations.hub_kernels import is_kernel
+from transformers.modeling_flash_attention_utils import lazy_import_flash_attention
+
+from ..overrides import twin
+
+_INTERFACES = (AttentionInterface, AttentionMaskInterface)
 
 
-def dump_model(model: SentenceTransformer) -> bytes:
+class Parcel:
+    """A model's pickle, shared by the workers that start together and freed when the last has received it."""
+
+    def __init__(self, model: SentenceTransformer) -> None:
+        self._model = model
+        self._lock = threading.Lock()
+        self._last: weakref.ref[memoryview] | None = None
+
+    def data(self) -> memoryview:
+        with self._lock:
+            data = None if self._last is None else self._last()
+            if data is None:
+                data = _dump(self._model)
+                self._last = weakref.ref(data)
+            return data
+
+
+class _Pickler(cloudpickle.Pickler):
     """cloudpickle also carries classes defined in a script or notebook, which the worker cannot import."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        # A hook that is pickled by value brings copies of its globals. These must stay the worker's own.
+        if isinstance(obj, ContextVar) or type(obj).__name__ == "CompileableContextVar":
+            for module_name, module in list(sys.modules.items()):
+                for name, value in list(getattr(module, "__dict__", {}).items()):
+                    if value is obj and module_name != "__main__":
+                        return _imported, (module_name, name)
+        if isinstance(obj, torch.nn.Module) and _has_hub_kernel(obj):
+            return _without_hub_kernel(obj).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        return super().reducer_override(obj)
+
+
+def _imported(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
+
+
+def _has_hub_kernel(module: torch.nn.Module) -> bool:
+    return "_kernel_repo" in vars(module)
+
+
+def _without_hub_kernel(module: torch.nn.Module) -> torch.nn.Module:
+    """A kernel's code cannot be imported by name, and may be for another device than the worker's."""
+    plain = twin(module)
+    for name in ("forward", "_kernel_repo"):
+        vars(plain).pop(name, None)
+    return plain
+
+
+def _uses_hub_kernels(network: PreTrainedModel) -> bool:
+    parts = (part for module in network.modules() for part in (module, *vars(module).get("_kernel_funcs", {}).values()))
+    return getattr(network, "use_kernels", False) and any(map(_has_hub_kernel, parts))
+
+
+def _networks(model: SentenceTransformer) -> list[PreTrainedModel]:
+    return [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+
+
+def _attention_names(model: SentenceTransformer) -> set[str]:
+    return {network.config._attn_implementation for network in _networks(model)} - {None}
+
+
+def _dump(model: SentenceTransformer) -> memoryview:
+    names = [name for name in _attention_names(model) if not is_kernel(name)]
+    attention = [{name: interface()[name] for name in names if name in interface()} for interface in _INTERFACES]
+    kernelized = [network for network in _networks(model) if _uses_hub_kernels(network)]
     buffer = io.BytesIO()
-    pickler = SimpleNamespace(__name__="cloudpickle", Pickler=cloudpickle.Pickler, dump=cloudpickle.dump)
-    torch.save(model, buffer, pickle_module=pickler, pickle_protocol=pickle.HIGHEST_PROTOCOL)
-    return buffer.getvalue()
+    pickler = SimpleNamespace(__name__="cloudpickle", Pickler=_Pickler, dump=cloudpickle.dump)
+    try:
+        torch.save((model, attention, kernelized), buffer, pickler, pickle.HIGHEST_PROTOCOL)
+    except (TypeError, pickle.PicklingError) as error:
+        raise TypeError(
+            f"The model cannot be sent to a worker: {error}. Remove that attribute or hook before starting the pool."
+        ) from error
+    return buffer.getbuffer()
 
 
-def load_model(data: bytes) -> SentenceTransformer:
-    """Only for what the parent process sent over its private channel."""
-    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
+def load_model(data: bytes, device: str) -> SentenceTransformer:
+    """Rebuild the model on `device`. Only for what the parent process sent over its private channel."""
+    model, attention, kernelized = torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
+    model.to(device)
+    for interface, functions in zip(_INTERFACES, attention):
+        for name, function in functions.items():
+            interface.register(name, function)
+    for name in filter(is_kernel, _attention_names(model)):
+        lazy_import_flash_attention(name, **_trusting(name))
+    for network in _networks(model):
+        _register_outputs(network)
+    for network in kernelized:
+        _load_hub_kernels(network)
+    return model
+
+
+def _trusting(kernel: str) -> dict[str, bool]:
+    """The parent has loaded this kernel, so its user has allowed it."""
+    return {} if kernel.startswith("kernels-community/") else {"allow_all_kernels": True}
+
+
+def _register_outputs(network: PreTrainedModel) -> None:
+    """Do as the network's constructor does. Otherwise `output_hidden_states` silently gives none."""
+    registry = getattr(modeling_utils, "_CAN_RECORD_REGISTRY", {})
+    dict.__setitem__(registry, str(type(network)), getattr(network, "_can_record_outputs", None))
+
+
+def _load_hub_kernels(network: PreTrainedModel) -> None:
+    vars(network).pop("_kernels_device", None)  # the parent's
+    network.set_use_kernels(True)
