@@ -62,6 +62,13 @@ def test_a_cross_encoder_still_predicts_on_stocks_pool(zoo):
     [
         "sentence_transformers:SentenceTransformer._resolve_prompt",
         "sentence_transformers:SentenceTransformer._input_length",
+        "sentence_transformers:SentenceTransformer._inference",
+        "sentence_transformers:SentenceTransformer._multi_process",
+        "sentence_transformers:SentenceTransformer._multi_process_worker",
+        "sentence_transformers:SentenceTransformer._distributed_inference",
+        "sentence_transformers.sentence_transformer.modules:Router._resolve_route",
+        "transformers.modeling_utils:_CAN_RECORD_REGISTRY",
+        "transformers.utils.output_capturing:CompileableContextVar",
         "sentence_transformers:SentenceTransformer._get_scheduler",
         "sentence_transformers.base.losses.merged_forward:embed_columns",
         "sentence_transformers.sentence_transformer.modules:Transformer._can_flatten_inputs",

@@ -107,6 +107,17 @@ def test_a_hub_kernel_stays_in_the_parent_and_out_of_the_pickle(zoo):
     assert np.abs(model.encode(TEXTS[:5]) - plain).max() > 0.01
 
 
+def test_a_model_that_holds_its_pool_keeps_its_workers_and_can_be_sent(model, monkeypatch):
+    monkeypatch.delenv("SENTENCE_TRANSFORMERS_ACCELERATED_FORK")
+    expected, model.pool = model.encode(TEXTS), None
+    with model.start_multi_process_pool(["cpu"]) as model.pool:
+        (worker,) = model.pool["processes"]
+        pid = worker.pid
+        assert_close(model.encode(TEXTS, pool=model.pool), expected)
+        assert worker.pid == pid
+        assert_close(transfer.load_model(bytes(transfer.Parcel(model).data()), "cpu").encode(TEXTS), expected)
+
+
 def test_a_model_that_cannot_be_pickled_is_named(model):
     model[1].lock = threading.Lock()
     with pytest.raises(TypeError, match=r"cannot be sent to a worker.*lock"):

@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 import time
 from unittest import mock
 
@@ -8,7 +10,7 @@ import pytest
 from accelerate import Accelerator
 
 from ..support import models
-from ..support.ranks import logged, rank
+from ..support.ranks import ROOT, environment, free_port, logged, rank
 from .test_pool import TEXTS, assert_close
 
 WAYS = {
@@ -124,6 +126,38 @@ def test_a_rank_that_fails_while_it_waits_does_not_disturb_the_next_call(two, zo
 
     two.run(fail_alone)
     assert sum(two.run(encode_together)) == len(set(TEXTS))
+
+
+def without_a_launchers_store(zoo):
+    """Rank 0 encodes alone while rank 1 has not even connected, and then both encode together."""
+    rows, done = counting(model := models.load(zoo)), zoo / f"alone-{os.environ['MASTER_PORT']}"
+    if rank() == 0:
+        start = time.monotonic()
+        model.encode_multi_process(TEXTS[:4])
+        assert time.monotonic() - start < 15
+    (done.with_suffix(f".{rank()}")).touch()
+    while not done.with_suffix(f".{1 - rank()}").exists():
+        time.sleep(0.01)
+    rows.clear()
+    os.environ["SENTENCE_TRANSFORMERS_ACCELERATED_WAIT"] = "60"
+    vectors = model.encode_multi_process(TEXTS)
+    assert 30 < sum(rows) < 120
+    assert_close(vectors, model.encode(TEXTS))
+
+
+@pytest.mark.slow
+def test_ranks_whose_launcher_only_sets_variables(zoo):
+    script = f"import pathlib, {__name__} as tests; tests.without_a_launchers_store(pathlib.Path({str(zoo)!r}))"
+    common = environment(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), WORLD_SIZE="2")
+    ranks = [
+        subprocess.Popen([sys.executable, "-c", script], cwd=ROOT, env={**common, "RANK": each, "LOCAL_RANK": each})
+        for each in "01"
+    ]
+    try:
+        assert [process.wait(200) for process in ranks] == [0, 0]
+    finally:
+        for process in ranks:
+            process.kill()
 
 
 def test_a_failure_on_one_rank_reaches_all(two, zoo):

@@ -194,7 +194,7 @@ CHANGES = {
     "model .max_seq_length": lambda model: setattr(model, "max_seq_length", 100),
     "document_length": lambda model: setattr(model[0], "document_length", 100),
     "processing_kwargs": lambda model: setattr(model[0], "processing_kwargs", {"text": {"max_length": 100}}),
-    "pooling": lambda model: setattr(model[1], "pooling_mode", "cls"),
+    "model .configuration": lambda model: setattr(model[1], "pooling_mode", "cls"),
     "prompt": lambda model: {"prompt": "bap"},
     "normalize_embeddings": lambda model: {"normalize_embeddings": True},
     "truncate_dim": lambda model: {"truncate_dim": 8},

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +22,7 @@ from ..upstream import is_dispatched, resolve_prompt, stock_encode
 from .collecting import needs_ranges, quantized
 from .encoder import Options
 from .engines import Engine, Job
+from .held_pools import is_pool
 from .inputs import WINDOW_ROWS
 from .methods import POOL_METHODS, overrides
 from .pool import OnWorkers, Pool, Workers, devices_for, in_process
@@ -81,7 +82,7 @@ class Call:
             )
         if ranges is not None and not (needs_ranges(precision) and np.ndim(ranges) == 2 and len(ranges) == 2):
             raise ValueError("ranges goes with precision 'int8' or 'uint8', and has the shape (2, dimensions).")
-        if pool is not None and not (isinstance(pool, Mapping) and {"input", "output", "processes"} <= pool.keys()):
+        if pool is not None and not is_pool(pool):
             raise TypeError(
                 "pool must come from start_multi_process_pool(), or be a dict with 'input', 'output' and 'processes'."
             )

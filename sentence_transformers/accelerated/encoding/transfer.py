@@ -23,6 +23,7 @@ from transformers.integrations.hub_kernels import is_kernel
 from transformers.modeling_flash_attention_utils import lazy_import_flash_attention
 
 from ..overrides import twin
+from .held_pools import is_pool
 
 _INTERFACES = (AttentionInterface, AttentionMaskInterface)
 
@@ -54,6 +55,8 @@ class _Pickler(cloudpickle.Pickler):
                 for name, value in list(getattr(module, "__dict__", {}).items()):
                     if value is obj and module_name != "__main__":
                         return _imported, (module_name, name)
+        if is_pool(obj):  # a model may hold its own
+            return type(None), ()
         if isinstance(obj, torch.nn.Module) and _has_hub_kernel(obj):
             return _without_hub_kernel(obj).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         return super().reducer_override(obj)
