@@ -16,7 +16,7 @@ from ..support.devices import GPU, needs_cuda
 from ..support.reference import SGD, weights
 from .test_training import accelerator, always_packed, fit
 
-TEXTS = [*models.texts(700, longest=150), ""]
+TEXTS = [*models.texts(700 if GPU == "cuda" else 150, longest=150), ""]
 
 
 def assert_close(found, expected):

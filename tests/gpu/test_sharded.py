@@ -25,7 +25,11 @@ def test_the_weights_are_those_of_one_cpu_process(pair, zoo, back_end):
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("back_end", MAIN)
 def test_mixed_precision(pair, zoo, back_end, precision):
-    results = pair.run(lambda: train(zoo, back_end, precision=precision, **CLIPPED_SGD))
+    def load_first():  # after the Accelerator, ZeRO-3 would have transformers round the weights while loading
+        model = models.load(zoo)
+        return train(zoo, back_end, load=lambda _: model, precision=precision, **CLIPPED_SGD)
+
+    results = pair.run(load_first)
     assert_same_training(results, expected(zoo, **CLIPPED_SGD), tolerance=0.15 if precision == "bf16" else 0.03)
 
 
