@@ -54,6 +54,11 @@ class _Group(dist.ProcessGroup):
         self._gloo.allgather([_hosted(parts) for parts in outputs], _hosted(inputs)).wait()
         return _finished(outputs)
 
+    def alltoall(self, outputs, inputs, opts=None):
+        sent = [torch.stack(inputs) for _ in outputs]
+        self.allgather([sent], [torch.stack(inputs)])
+        return _finished([output.copy_(parts[self.rank()]) for output, parts in zip(outputs, sent)])
+
     def all_gather_single(self, output, part, opts=None):
         return self.allgather([output.view(self.size(), -1).unbind()], [part.flatten().clone()])
 
