@@ -20,6 +20,7 @@ class Column(Features):
     text_ids: Tensor | None = None  # equal for equal texts, on every rank
     texts: list[Any] | None = None
     prompt: str | None = None
+    keeps_padding = False  # the model reads its padding, so a mini-batch must not trim it
 
 
 def padded_rows(features: Mapping[str, Any]) -> int | None:
