@@ -64,6 +64,7 @@ NO_CHANGES = {
     "dropout": lambda model: setattr(model[0].model.embeddings.dropout, "p", 0.5),
     "activation checkpointing": lambda model: model[0].model.gradient_checkpointing_enable(),
     "prompts, which each call resolves": lambda model: model.prompts.update(query="bap"),
+    "a counter on the model": lambda model: setattr(model, "calls", 1),
     "the unused pooler": lambda model: model[0].model.pooler.dense.reset_parameters(),
 }
 

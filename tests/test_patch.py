@@ -47,8 +47,9 @@ def test_the_losses_are_under_both_import_paths():
 
 @pytest.mark.parametrize("kind", ["CrossEncoder", "SparseEncoder", "MultiVectorEncoder"])
 def test_other_encoders_keep_stocks_methods(kind):
-    for _, name, _ in PATCHES:
-        assert "accelerated" not in getattr(getattr(getattr(upstream, kind), name, None), "__module__", "")
+    ours = [value for _, _, value in PATCHES]
+    patched = {name for _, name, _ in PATCHES if inspect.getattr_static(getattr(upstream, kind), name, None) in ours}
+    assert patched == ({"save", "fit"} if kind == "CrossEncoder" else {"save"})  # which differ only under a launcher
 
 
 def test_a_cross_encoder_still_predicts_on_stocks_pool(zoo):

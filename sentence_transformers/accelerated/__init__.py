@@ -2,7 +2,7 @@
 
 import sentence_transformers as _upstream
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _found = getattr(_upstream, "__version__", "no version")
 if _found.split(".")[0] != "6":

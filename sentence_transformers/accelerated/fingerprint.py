@@ -20,6 +20,7 @@ from .model_settings import describe, is_from_library, is_tokenizer, settings_of
 Fingerprint = dict[str, str]
 
 _TRAINING_ONLY = re.compile(r"dropout|drop(_prob|_rate)?$|gradient_checkpointing|initializer|update_embeddings")
+_BATCH_METHODS = ("__call__", "forward", "preprocess", "tokenize", "_inference")
 _LENGTH_SETTINGS = ("query_length", "document_length", "processing_kwargs")
 _DEPEND_ON_LIBRARIES = ("weight order", "tokenizer", "configuration")
 
@@ -38,8 +39,8 @@ def fingerprint(model: nn.Module) -> Fingerprint:
                 weights[id(tensor)] = digest_tensors([tensor])
             parts["weight order"].append(weights[id(tensor)])
         declared = getattr(module, "config_keys", ())
-        for name, value in sorted(settings_of(module).items()):
-            if not _TRAINING_ONLY.search(name):
+        for name, value in sorted(settings_of(module).items()) if _reads_its_settings(module) else ():
+            if value is not None and not _TRAINING_ONLY.search(name):
                 if id(value) not in described:
                     described[id(value)] = value, digest_items([repr(_for_inference(name, describe(value)))])
                 known = name in declared or (path and is_from_library(type(module)) and not isinstance(value, Tensor))
@@ -115,6 +116,14 @@ def _words_of(tokenizer: Any) -> Iterable[Any]:
 def _library_versions() -> str:
     libraries = (__package__, "sentence_transformers", "transformers", "tokenizers", "torch")
     return " ".join(import_module(name).__version__.partition("+")[0] for name in libraries)
+
+
+def _reads_its_settings(module: nn.Module) -> bool:
+    """Whether its own attributes can reach a batch. An `encode` that a subclass adds runs in the caller's process."""
+    if not isinstance(module, SentenceTransformer) or _hooks(module):
+        return True
+    kinds = type(module), SentenceTransformer
+    return any(len({getattr(kind, name, None) for kind in kinds}) > 1 for name in _BATCH_METHODS)
 
 
 def _saved_tensors(module: nn.Module) -> list[Tensor]:

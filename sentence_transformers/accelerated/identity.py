@@ -5,9 +5,6 @@ from __future__ import annotations
 from sentence_transformers import SentenceTransformer
 
 from .digests import digest_items, digest_tensors
-from .fingerprint import model_digest
-
-__all__ = ["lasting_digest", "model_digest", "parameters_digest", "vocabulary_digest"]
 
 
 def vocabulary_digest(model: SentenceTransformer) -> str | None:

@@ -36,7 +36,9 @@ _DEPTH = 4  # of objects within objects
 
 def is_from_library(thing: Any) -> bool:
     """Whether a class or function is part of torch, transformers, upstream or this package."""
-    return str(getattr(thing, "__module__", "")).partition(".")[0] in _LIBRARIES
+    claimed = str(getattr(thing, "__module__", ""))
+    defined_in = getattr(thing, "__globals__", {}).get("__name__", claimed)  # `functools.wraps` changes only the first
+    return all(name.partition(".")[0] in _LIBRARIES for name in (claimed, defined_in))
 
 
 def settings_of(module: nn.Module) -> dict[str, Any]:
@@ -50,9 +52,14 @@ def settings_of(module: nn.Module) -> dict[str, Any]:
         name: value
         for name, value in {**vars(module), **unsaved}.items()
         if name not in skipped and not (callable(value) and hasattr(type(module), name))
-        if not (_LOCAL if known else _DERIVED).search(name)
+        if not (_LOCAL if known else _DERIVED).search(name) and not is_pool(value)
         if not known or not name.startswith("_") or name.endswith(("adapter", "adapters", "expansion"))
     }
+
+
+def is_pool(value: Any) -> bool:
+    """Whether the value is a pool of workers, which a model may hold as in `self.pool = ...`."""
+    return isinstance(value, dict) and {"input", "output", "processes"} <= value.keys()
 
 
 def is_tokenizer(name: str, value: Any) -> bool:

@@ -5,17 +5,22 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import Any
 
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers.base.model import BaseModel
 from sentence_transformers.sentence_transformer import losses as upstream_losses
 
 from . import losses
 from .encoding import api
 from .overrides import override
+from .saving import save
+from .training import cross_encoder
 from .training.collate import smart_batching_collate
 from .training.fit import fit
 
-# Set on `SentenceTransformer` itself, never on its base class: the other encoders stay stock.
 PATCHES: list[tuple[Any, str, Any]] = [
+    # These two are stock's in a single process. All else is set on `SentenceTransformer`, and on no other encoder.
+    (BaseModel, "save", save),
+    (CrossEncoder, "fit", cross_encoder.fit),
     (SentenceTransformer, "fit", fit),
     (SentenceTransformer, "smart_batching_collate", smart_batching_collate),
     (SentenceTransformer, "encode", api.encode),

@@ -358,9 +358,10 @@ def test_a_rank_that_joins_just_before_the_file_gets_its_name(two, zoo, model, p
         assert_close(result, model.encode(TEXTS[:20]))
 
 
-def test_a_stored_record_of_format_1_is_resumed(tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_record_of_each_format_is_resumed(tmp_path, version):
     model = models.by_formula()
-    shutil.copytree(Path(__file__).parents[1] / "stored" / "embeddings-1", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(Path(__file__).parents[1] / "stored" / f"embeddings-{version}", tmp_path, dirs_exist_ok=True)
     rows = counting(model)
     vectors = model.encode(TEXTS[:20], output_path=tmp_path / "unfinished", accelerator=Accelerator())
     assert len(rows) > 1

@@ -16,7 +16,7 @@ from torch import nn
 from .. import launcher
 from ..collectives import Team, world
 from ..features import Features
-from ..identity import lasting_digest
+from ..fingerprint import stored_fingerprint
 from ..losses.global_mean import checked_count
 from ..overrides import evaluating
 from ..upstream import forget_model_card
@@ -73,7 +73,7 @@ def shrink(
         if width < config.hidden_size and not (len(model) > 1 and type(model[1]) is Pooling):
             raise ValueError("hidden_size needs a model whose Transformer is followed by a Pooling module.")
         sample = team.from_main(lambda: _checked_texts(texts))
-        told = (lasting_digest(model), kept_layers, units, heads, width, bool(refit))
+        told = (stored_fingerprint(model), kept_layers, units, heads, width, bool(refit))
         if any(theirs != told for theirs in team.all_gather(told)):
             raise ValueError("The ranks passed different models or sizes to shrink.")
 

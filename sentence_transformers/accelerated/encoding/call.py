@@ -18,11 +18,11 @@ from tqdm.auto import tqdm
 
 from .. import launcher
 from ..log import logger
+from ..model_settings import is_pool
 from ..upstream import is_dispatched, resolve_prompt, stock_encode
 from .collecting import needs_ranges, quantized
 from .encoder import Options
 from .engines import Engine, Job
-from .held_pools import is_pool
 from .inputs import WINDOW_ROWS
 from .methods import POOL_METHODS, overrides
 from .pool import OnWorkers, Pool, Workers, devices_for, in_process

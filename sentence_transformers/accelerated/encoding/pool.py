@@ -17,12 +17,12 @@ import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.util import get_device_name
 
+from ..fingerprint import model_digest
 from ..launcher import usable_cores
 from ..log import logger
 from ..upstream import is_dispatched, stock_stop_pool
 from .encoder import Encoded, Options, is_out_of_memory, joined
 from .engines import Engine, InProcess, Job, Results, in_order
-from .held_pools import digest_without_pools
 from .inputs import Window
 from .process import Worker, WorkerDiedError
 from .queues import InputQueue, ThisProcess
@@ -44,7 +44,7 @@ class Version:
 
     @classmethod
     def of(cls, model: SentenceTransformer, runtime: Runtime) -> Version:
-        digest = digest_without_pools(model)
+        digest = model_digest(model)
         return cls(model, digest, runtime.graph(model, digest), Parcel(model))
 
 
@@ -79,7 +79,7 @@ class Seat:
                 self.worker.start(version.model, version.graph, version.parcel)
             except WorkerDiedError as death:
                 raise RuntimeError(f"A worker could not start: {death}.") from None
-            if digest_without_pools(version.model) != version.digest:
+            if model_digest(version.model) != version.digest:
                 raise RuntimeError("The model changed while it was encoding, so its vectors would not match.")
             self._loaded = version.digest
 
@@ -243,9 +243,7 @@ class OnWorkers:
 
 
 def in_process(model: SentenceTransformer, runtime: Runtime) -> InProcess:
-    return InProcess(
-        encoder_for(model, None if runtime.is_torch else runtime.graph(model, digest_without_pools(model)))
-    )
+    return InProcess(encoder_for(model, None if runtime.is_torch else runtime.graph(model, model_digest(model))))
 
 
 class StockPool(dict[str, Any]):

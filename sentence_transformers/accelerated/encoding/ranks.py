@@ -9,10 +9,10 @@ from sentence_transformers import SentenceTransformer
 from .. import launcher
 from ..collectives import ALONE, Team, world
 from ..digests import digest_items
+from ..fingerprint import model_digest
 from ..log import logger
 from .encoder import Encoder
 from .engines import Finished, Job, Results, encode_together
-from .held_pools import digest_without_pools
 from .inputs import Window
 from .meeting import Meeting, idle_seconds, patience
 
@@ -24,7 +24,7 @@ class OnRanks:
         self._model, self._encoder, self._rounding = model, encoder, rounding
 
     def run(self, windows: Iterable[Window], job: Job) -> Results:
-        call = [digest_without_pools(self._model), repr(job.options), str(self._rounding)]
+        call = [model_digest(self._model), repr(job.options), str(self._rounding)]
         team: Team | None = None
         for window in windows:
             finished: Finished = {}

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from sentence_transformers import SentenceTransformer
 
 from ..digests import digest_items
 from ..files import write_json
@@ -40,9 +41,6 @@ class Record:
     finished: dict[str, Any] | None = None  # rows, and digests of the input and the vectors
     version: int = VERSION  # a file keeps the format in which it was begun
 
-    def __post_init__(self) -> None:
-        self._model: Any = None  # of a record that describes a call
-
     @classmethod
     def of(cls, call: Call, engine: Engine, texts: Iterable[Any]) -> Record:
         model, options = call.model, call.options
@@ -53,7 +51,7 @@ class Record:
             raise ValueError(f"ranges has {call.ranges.shape[1]} dimensions, and the vectors have {probe.shape[1]}.")
         stored = quantized(probe, call.precision, np.zeros((2, probe.shape[1])))
         in_memory = isinstance(texts, list | tuple | np.ndarray) or hasattr(texts, "iloc")
-        record = cls(
+        return cls(
             model=stored_fingerprint(model),
             options={
                 "prompt": options.prompt or "",
@@ -70,14 +68,12 @@ class Record:
             width=stored.shape[1],
             ranges=None if call.ranges is None else call.ranges.tolist(),
         )
-        record._model = model
-        return record
 
-    def differences(self, wanted: Record) -> list[str]:
+    def differences(self, wanted: Record, model: SentenceTransformer) -> list[str]:
         """What keeps this stored record's file from being the result of the call that `wanted` describes."""
         now = wanted.model
         if self.version == 1:
-            now = now | {"weights": parameters_digest(wanted._model), "vocabulary": vocabulary_digest(wanted._model)}
+            now = now | {"weights": parameters_digest(model), "vocabulary": vocabulary_digest(model)}
         found = [f"model ({name})" for name in differing_parts(self.model, now)]
         found += [
             f"{name} (was {self.options.get(name)!r:.80}, now {wanted.options.get(name)!r:.80})"

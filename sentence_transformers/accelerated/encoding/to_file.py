@@ -35,7 +35,7 @@ def encode_to_file(call: Call, texts: Iterable[Any], output_path: str | os.PathL
             engine = stack.enter_context(call.engine(shared=False))
             wanted = Record.of(call, engine, texts)
             record, texts = (
-                _open(call, engine, store, wanted, texts) if crew.leads else (_join(crew, store, wanted), texts)
+                _open(call, engine, store, wanted, texts) if crew.leads else (_join(call, crew, store, wanted), texts)
             )
             crew.announce("open")
             first_rows, most_rows = record.window_rows
@@ -61,14 +61,14 @@ def _open(
         wanted.ranges = None if ranges is None else ranges.tolist()
         store.create(wanted)
         return wanted, texts
-    if changed := record.differences(wanted):
+    if changed := record.differences(wanted, call.model):
         raise store.refuse(changed)
     if not record.finished:
         store.keep_intact_windows(record)
     return record, texts
 
 
-def _join(crew: Crew, store: Store, wanted: Record) -> Record:
+def _join(call: Call, crew: Crew, store: Store, wanted: Record) -> Record:
     crew.wait_for("open")
     try:
         same_folder = lock_path(store.path).read_text() == crew.token
@@ -78,7 +78,7 @@ def _join(crew: Crew, store: Store, wanted: Record) -> Record:
         crew.check()
         raise RuntimeError(f"The ranks do not see the same {str(store.path)!r}. It must be on a shared file system.")
     record = store.record()
-    if changed := record.differences(wanted):
+    if changed := record.differences(wanted, call.model):
         raise ValueError(f"The ranks made different calls for one output_path. Different: {'; '.join(changed)}.")
     return record
 

@@ -22,8 +22,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.hub_kernels import is_kernel
 from transformers.modeling_flash_attention_utils import lazy_import_flash_attention
 
+from ..model_settings import is_pool
 from ..overrides import twin
-from .held_pools import is_pool
 
 _INTERFACES = (AttentionInterface, AttentionMaskInterface)
 

@@ -17,7 +17,7 @@ from sentence_transformers.sentence_transformer.modules import Router, Transform
 from ..digests import digest_bytes, digest_items
 from ..extras import require
 from ..features import padded_rows
-from ..identity import model_digest
+from ..fingerprint import model_digest
 from ..log import logger
 from ..upstream import padded_inputs
 from .labels import is_int8_graph_of
