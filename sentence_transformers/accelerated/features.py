@@ -20,6 +20,8 @@ class Column(Features):
     text_ids: Tensor | None = None  # equal for equal texts, on every rank
     texts: list[Any] | None = None
     prompt: str | None = None
+    is_query = False  # the first column, which takes a Router's query route
+    cut_from: tuple[list[Any], list[int]] | None = None  # the global batch's texts, and this rank's places among them
     keeps_padding = False  # the model reads its padding, so a mini-batch must not trim it
 
 

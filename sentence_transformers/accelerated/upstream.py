@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from accelerate.state import AcceleratorState, GradientState
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.base.losses import gradcache
 from sentence_transformers.base.losses.merged_forward import embed_columns
@@ -82,21 +81,6 @@ def padded_inputs(model: SentenceTransformer) -> Iterator[None]:
             if isinstance(module, Transformer) and module.can_flatten_inputs:
                 stack.enter_context(override(module, "can_flatten_inputs", False))
         yield
-
-
-@contextmanager
-def accelerate_state_kept() -> Iterator[None]:
-    """Undo what making an Accelerator does to Accelerate's singletons, apart from the process group.
-
-    Otherwise it would reset the accumulation of the user's own Accelerator, and fix the precision of later ones.
-    """
-    states = [(state, dict(state)) for state in (AcceleratorState._shared_state, GradientState._shared_state)]
-    try:
-        yield
-    finally:
-        for state, before in states:
-            state.clear()
-            state.update(before)
 
 
 def is_compiled(model: torch.nn.Module) -> bool:

@@ -215,6 +215,18 @@ READS_PADDING = {
 }
 
 
+@pytest.mark.parametrize("own_tokens", [False, True])
+def test_a_teacher_that_reads_its_padding_teaches_alike_on_any_number_of_processes(two, zoo, own_tokens):
+    def train(size):
+        student, teacher = models.load(zoo), models.load(zoo, "convbert")
+        teacher.tokenizer.add_tokens(["bapbap"] * own_tokens)
+        loss = L.LayerwiseDistillationLoss(student, teacher, hidden_weight=0)
+        student.fit([(DataLoader(ROWS[:16], size), loss)], **SGD)
+        return weights(student)
+
+    assert_same_training(two.run(lambda: train(4)), (weights(models.load(zoo)), train(8)))
+
+
 @pytest.mark.parametrize("name", READS_PADDING)
 def test_a_model_that_reads_its_padding_trains_alike_on_any_number_of_processes(two, zoo, name):
     def train(size, make_loss=READS_PADDING[name][0]):

@@ -107,6 +107,7 @@ CALLBACKS = {
     "unfreeze": lambda model, loss: first_layer(model).requires_grad_(True),
     "freeze": lambda model, loss: model.transformers_model.embeddings.requires_grad_(False),
     "max_seq_length": lambda model, loss: setattr(model, "max_seq_length", 5),
+    "padding_side": lambda model, loss: setattr(model.tokenizer, "padding_side", "left"),
     "the loss's scale": lambda model, loss: setattr(loss, "scale", 3.0),
     "weights": lambda model, loss: model.transformers_model.embeddings.word_embeddings.weight.data.mul_(0.9),
 }

@@ -14,6 +14,7 @@ from sentence_transformers import SentenceTransformer
 from torch import Tensor
 
 from ..features import padded_rows, take, to_device
+from ..hooks import has_user_hooks
 from ..overrides import twin
 from ..padding import Padding, padding_of
 from ..speed.inference import Unpadded
@@ -49,7 +50,7 @@ class Encoder:
     @torch.inference_mode()
     def encode(self, texts: list[Any], options: Options) -> Encoded:
         regroup = self.padding is Padding.INERT and options.output_value == "sentence_embedding"
-        if regroup and all(isinstance(text, str) for text in texts):
+        if regroup and not has_user_hooks(self._model) and all(isinstance(text, str) for text in texts):
             places = {text: place for place, text in enumerate(dict.fromkeys(texts))}  # a repeated text is run once
             features = self._features(list(places), options)
             if padded_rows(features):

@@ -102,7 +102,7 @@ class LayerwiseDistillationLoss(GlobalMeanLoss):
         ours = [outputs_of(self.model, dict(column), bool(states)) for column in columns]
         theirs = [self.teacher.outputs(column, bool(states)) for column in columns]
         count = sum(len(output["sentence_embedding"]) for output in ours)
-        counts, teachers = zip(*team.all_gather((count, self.teacher.digest)))
+        counts, teachers = zip(*team.all_gather((count, self.teacher.fingerprint)))
         if len(set(teachers)) > 1:
             raise ValueError("The ranks gave LayerwiseDistillationLoss different teachers.")
         vectors, targets = self._joined(self.model, ours), self._joined(self.teacher.model, theirs)

@@ -16,6 +16,7 @@ from ..collectives import Team
 from ..digests import digest_items, item_id
 from ..features import Column, Features, to_device
 from ..overrides import evaluating
+from ..routing import features_of
 from ..upstream import ForwardDecorator, padded_inputs, untruncated_width
 from .bank import Bank
 from .global_mean import GlobalMeanLoss, at_least_fp32, checked_count, checked_number
@@ -106,7 +107,7 @@ class MinedTripletLoss(GlobalMeanLoss):
     def _column(self, rows: Sequence[int], by_text: bool) -> Column:
         texts = [self._corpus[row] for row in rows]
         with padded_inputs(self.model):
-            column = Column(self.model.preprocess(texts))
+            column = Column(features_of(self.model, texts, is_query=False))
         column.text_ids = torch.tensor([item_id(text) for text in texts]) if by_text else None
         to_device(column, self.bank.vectors.device)
         return column

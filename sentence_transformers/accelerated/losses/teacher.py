@@ -12,10 +12,12 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Transformer
 from torch import Tensor
 
-from ..features import Features, is_flat, repadded, to_device
+from ..features import Features, is_flat, padded_rows, repadded, take, to_device
+from ..fingerprint import stored_fingerprint
 from ..identity import lasting_digest, vocabulary_digest
 from ..overrides import override
 from ..padding import Padding, padding_of
+from ..routing import features_of
 from ..speed.inference import Unpadded
 
 _PROBE = ["Ünïcode, CamelCase and 1,024 spaces  tell tokenizers apart.", "Short."]
@@ -39,7 +41,12 @@ class Teacher:
 
     @cached_property
     def digest(self) -> str:
+        """The hash of its weights that a checkpoint holds."""
         return lasting_digest(self.model)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return repr(stored_fingerprint(self.model))
 
     @torch.no_grad()
     def outputs(self, column: Features, hidden_states: bool) -> Features:
@@ -51,10 +58,20 @@ class Teacher:
         if not self.shares_tokens:
             if getattr(column, "texts", None) is None:
                 raise ValueError("A teacher with another tokenizer needs batches from fit() or smart_batching_collate.")
-            column = to_device(dict(self.model.preprocess(column.texts, prompt=column.prompt)), device)  # type: ignore[attr-defined]
+            column = to_device(self._tokenized(column), device)
         elif "attention_mask" in column or is_flat(column):
             column = self._in_own_layout(column)
         return outputs_of(self._runner[1], dict(column), hidden_states)
+
+    def _tokenized(self, column: Any) -> Features:
+        """The column's texts in the teacher's own tokens, with the padding that one process would give them."""
+        texts, places = column.cut_from or (column.texts, None)
+        features = features_of(self.model, texts, column.is_query, column.prompt)
+        if places is None:
+            return features
+        if padded_rows(features):
+            return take(features, places)
+        return features_of(self.model, column.texts, column.is_query, column.prompt)
 
     def _in_own_layout(self, column: Features) -> Features:
         """The student's tokens, padded so that the teacher gives the vectors of its own `encode`."""

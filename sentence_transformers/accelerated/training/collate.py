@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..digests import item_id
 from ..features import Column
-from .routing import features_of
+from ..routing import features_of
 
 
 class Row(NamedTuple):
@@ -45,6 +45,7 @@ def columns_of(model: SentenceTransformer, rows: Sequence[Row], prompt: str | No
         column = Column(features_of(model, texts, position == 0, prompt if position == 0 else None))
         column.text_ids = torch.tensor([item_id(text) for text in texts])
         column.texts, column.prompt = texts, prompt if position == 0 else None
+        column.is_query = position == 0
         column.rows = torch.tensor(owners) if len(owners) < len(rows) else None
         columns.append(column)
     return columns

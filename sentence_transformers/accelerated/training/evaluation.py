@@ -31,7 +31,9 @@ class Evaluation:
         backend: Backend,
         precision: Precision,
         settings: Settings,
+        after_evaluating: Callable[[], None],
     ) -> None:
+        self._after_evaluating = after_evaluating
         self._evaluator, self._callback, self._model, self._output = evaluator, callback, model, output
         self._backend, self._team = backend, (team := backend.team)
         self._validation, self._precision = validation, precision
@@ -51,9 +53,9 @@ class Evaluation:
         if not (self._has_evaluator or self._validation) or step == self._last_step:
             return {}
         self._last_step = step
-        with self._backend.whole_model():
+        with self._backend.whole_model(), self._precision.evaluating(self._model):
             figures = self._validation.run()
-            with sharing_changes(self._backend), self._precision.evaluating(self._model):
+            with sharing_changes(self._backend):
                 if self._has_evaluator:
                     scores, sign = with_shared_encoding(self._model, self._team, lambda: self._scores(epoch, step))
                     figures |= scores
@@ -62,6 +64,7 @@ class Evaluation:
                     score, sign = figures["validation/loss"], -1
                 if score is not None:
                     self._report(score, sign, epoch, step)
+            self._after_evaluating()
         return figures
 
     def _report(self, score: float, sign: int, epoch: float, step: int) -> None:

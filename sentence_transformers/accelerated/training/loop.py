@@ -81,7 +81,7 @@ class Run:
             feed.compare_ranks()
         cleanup.callback(model.eval)
         cleanup.callback(weights.root.zero_grad)
-        tunings = {
+        self.tunings = tunings = {
             each: Tuning(each, weights.root, launcher.compile_options_of(accelerator))
             for each in models_in(weights.root)
         }
@@ -99,7 +99,7 @@ class Run:
         self.rollback = Rollback(self.backend, [task.title for task in tasks], settings)
         self.updater = Updater(self.backend, tasks, seed, on_unfreeze=self._follow_unfreezing)
         self.evaluation = Evaluation(
-            evaluator, validation, callback, model, self.output, self.backend, precision, settings
+            evaluator, validation, callback, model, self.output, self.backend, precision, settings, self._probe_again
         )
         self.meter = Meter([objective.name for objective in objectives], settings.logging_steps)
 
@@ -144,6 +144,10 @@ class Run:
             self.meter.add(objective, update, learning_rate, time.perf_counter() - began)
             self.rollback.observe(objective, update.loss, course.step, last=not course.running)
             self.progress.update(course, update.loss, learning_rate, update.rows)
+
+    def _probe_again(self) -> None:
+        for tuning in self.tunings.values():
+            tuning.refresh()
 
     def _follow_unfreezing(self) -> None:
         self.schedule.apply(self.course.step - 1, self.course.total_steps)

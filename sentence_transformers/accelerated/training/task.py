@@ -18,16 +18,26 @@ from ..features import Column, padded_rows, take, to_device, token_count
 from ..log import logger
 from ..losses.global_mean import GlobalMeanLoss
 from ..overrides import evaluating, override
-from ..padding import Padding
+from ..padding import Padding, padding_of
 from ..planning import balanced_shares, even_shares
+from ..routing import check_routes
 from ..upstream import input_length, padded_inputs
 from .backends.base import Backend
 from .collate import Row, columns_of, labels_of
 from .feed import Batch
 from .objectives import Objective
 from .precision import Precision
-from .routing import check_routes
-from .scope import Scope, caches_gradients, embeds_in_pieces, fewest_texts, models_in, own_modules, pads_anew, scope_of
+from .scope import (
+    Scope,
+    caches_gradients,
+    embeds_in_pieces,
+    fewest_texts,
+    models_in,
+    own_modules,
+    pads_anew,
+    scope_of,
+    teachers_in,
+)
 from .tuning import Tuning
 from .whole_batch import sharing_the_embedding
 
@@ -53,6 +63,8 @@ class Task:
         self._fewest_texts, self._in_pieces = fewest_texts(self.loss), embeds_in_pieces(self.loss)
         self._tunings = {backend.working(each): tunings[each] for each in (model, *models_in(objective.loss))}
         reads_padding = any(tuning.padding is Padding.MATTERS for tuning in self._tunings.values())
+        teachers = teachers_in([self.loss])
+        self._teacher_reads_padding = any(padding_of(each.model) is Padding.MATTERS for each in teachers)
         self._reads_padding = any(team.all_gather(reads_padding))  # a hook on one rank must not part their ways
         self._pads_anew = pads_anew(self.loss)
         modules = dict.fromkeys((*self._model.modules(), *self.loss.modules()))
@@ -161,7 +173,8 @@ class Task:
         if whole:
             with padded_inputs(self._model):
                 return columns_of(self._model, rows, prompt)
-        if 0 < len(mine) < len(rows) and self._tunings[self._model].padding is Padding.MATTERS:
+        reads_padding = self._teacher_reads_padding or self._tunings[self._model].padding is Padding.MATTERS
+        if 0 < len(mine) < len(rows) and (reads_padding or self._reads_padding):
             columns = columns_of(self._model, rows, prompt)  # padded as one process would pad them
             if all(padded_rows(column) for column in columns):
                 return [part for column in columns if (part := _part_of(column, mine))]
@@ -205,6 +218,7 @@ def _part_of(column: Column, mine: list[int]) -> Column | None:
     part = Column(take(column, kept))
     part.text_ids = column.text_ids[kept]
     part.texts, part.prompt = [column.texts[index] for index in kept], column.prompt
+    part.cut_from, part.is_query = (column.texts, kept), column.is_query
     if len(kept) < len(mine):
         part.rows = torch.tensor([index for index, row in enumerate(mine) if row in place])
     return part

@@ -13,6 +13,7 @@ from torch import nn
 
 from ..features import Features, is_flat, repadded
 from ..hooks import has_user_hooks
+from ..model_settings import describe
 from ..overrides import override
 from ..padding import Padding, padding_of
 from ..speed.checkpointing import safe_checkpointing
@@ -29,16 +30,25 @@ class Tuning:
     def __init__(
         self, model: SentenceTransformer, within: nn.Module, compile_options: dict[str, Any] | None = None
     ) -> None:
-        self._model, self._probed = model, padding_of(model)
+        self._model = model
         compiled = is_compiled(within)  # a loss may hold a compiled wrapper of the model
         self._compile_options = None if compiled else compile_options
         self._compiled: dict[SentenceTransformer, Any] = {}
         self._compiles = compiled or compile_options is not None
-        # The compiler does best with the model's own code, and with few shapes.
-        self._by_hand = self._probed is Padding.INERT and not self._compiles
-        self._packer = Packer.checked(model) if self._by_hand else None
+        self._probed_with: Any = None
+        self.refresh()
         beside_flash = any(getattr(each, "can_flatten_inputs", False) for each in within.modules())
         self._may_get_flat_batches = beside_flash or within is model  # alone, it cannot see whose batches it gets
+
+    def refresh(self) -> None:
+        """Probe the model, and again if a callback has changed what the verdict depends on."""
+        model = self._model
+        side = getattr(getattr(model[0], "tokenizer", None), "padding_side", None)
+        if (now := (side, list(map(type, model.modules())), describe(model.config))) != self._probed_with:
+            self._probed_with, self._probed = now, padding_of(model)
+            # The compiler does best with the model's own code, and with few shapes.
+            self._by_hand = self._probed is Padding.INERT and not self._compiles
+            self._packer = Packer.checked(model) if self._by_hand else None
 
     @property
     def padding(self) -> Padding:

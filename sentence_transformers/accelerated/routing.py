@@ -8,8 +8,8 @@ from typing import Any
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Router
 
-from ..features import Features
-from ..tokenizing import tokenize
+from .features import Features
+from .tokenizing import tokenize
 
 
 def features_of(
