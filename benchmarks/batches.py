@@ -20,7 +20,7 @@ PAIRS, WIDTH, MINI_BATCH = 65_536, 384, 16
 def loss_alone() -> None:
     import torch
     from sentence_transformers import SentenceTransformer
-    from sentence_transformers.accelerated.features import Column
+    from sentence_transformers.accelerated.modeling.features import Column
     from sentence_transformers.sentence_transformer import losses, modules
 
     model = SentenceTransformer(modules=[modules.Normalize()], device="cpu")

@@ -21,9 +21,9 @@ import scores
 import torch
 from common import MODEL, in_turns
 from sentence_transformers import SentenceTransformer
-from sentence_transformers.accelerated.compression import cutting, shrink
-from sentence_transformers.accelerated.launcher import usable_cores
-from sentence_transformers.accelerated.readers import read_texts
+from sentence_transformers.accelerated.compression import pruning, shrink
+from sentence_transformers.accelerated.data.readers import read_texts
+from sentence_transformers.accelerated.distributed.launcher import usable_cores
 
 LARGE = "sentence-transformers/all-MiniLM-L12-v2"
 FULL = (
@@ -93,7 +93,7 @@ def compare_choices(texts: list[str], rounds: int) -> None:
 
     def at_random(**sizes: int) -> dict[str, float]:
         with mock.patch.object(
-            cutting, "best", lambda scores, count: torch.randperm(len(scores))[:count].sort().values
+            pruning, "best", lambda scores, count: torch.randperm(len(scores))[:count].sort().values
         ):
             return likeness(**sizes)
 

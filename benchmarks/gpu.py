@@ -25,7 +25,7 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from common import MODEL, Result, in_turns
 from sentence_transformers import InputExample, SentenceTransformer, accelerated
-from sentence_transformers.accelerated.readers import read_texts
+from sentence_transformers.accelerated.data.readers import read_texts
 from sentence_transformers.sentence_transformer import losses
 from torch.utils.data import DataLoader
 

@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from sentence_transformers.accelerated.curves import read_curves
-from sentence_transformers.accelerated.launcher import join_process_group
+from sentence_transformers.accelerated.distributed.launcher import join_process_group
 
 from .support import models
 from .support.ranks import ROOT

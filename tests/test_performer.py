@@ -7,7 +7,7 @@ from sentence_transformers.accelerated.performer import favor_attention, random_
 from sentence_transformers.sentence_transformer.losses import GatheredInBatchNegativesLoss
 from torch.utils.data import DataLoader
 
-from .encoding.test_runtimes import encode
+from .onnx.test_runtimes import encode
 from .support import models
 from .support.reference import SGD, assert_same_training
 from .training import test_sharded as sharded

@@ -10,7 +10,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.accelerated.compression import fake_quantize
 from sentence_transformers.accelerated.curves import read_curves
 
-from .encoding.test_runtimes import encode
+from .onnx.test_runtimes import encode
 
 FOLDER = Path(__file__).parent / "stored" / "models-1"
 EXPECTED = json.loads((FOLDER / "vectors.json").read_text())

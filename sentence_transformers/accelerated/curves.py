@@ -10,8 +10,8 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from .extras import require
-from .training.journal import METRICS
+from .training.metrics import METRICS
+from .utils.checks import require
 
 Curve = dict[int, float]
 _COLUMNS = 3
@@ -29,9 +29,9 @@ def read_curves(output_path: str | os.PathLike[str]) -> dict[str, Curve]:
                     curves[name][int(record["step"])] = math.nan if record[name] is None else float(record[name])
             except (ValueError, KeyError, TypeError, AttributeError):
                 if line.endswith("\n"):  # otherwise the run is writing it now, or was killed
-                    raise ValueError(f"Line {number} of {str(path)!r} is not a record of figures.") from None
+                    raise ValueError(f"Line {number} of {str(path)!r} is not a record of metrics.") from None
     if not curves:
-        raise ValueError(f"{str(path)!r} holds no figures yet.")
+        raise ValueError(f"{str(path)!r} holds no metrics yet.")
     return dict(sorted(curves.items()))
 
 

@@ -10,12 +10,12 @@ from sentence_transformers.base.model import BaseModel
 from sentence_transformers.sentence_transformer import losses as upstream_losses
 
 from . import losses
+from .data.collate import smart_batching_collate
+from .distributed.saving import save
 from .encoding import api
-from .overrides import override
-from .saving import save
 from .training import cross_encoder
-from .training.collate import smart_batching_collate
 from .training.fit import fit
+from .utils.patching import override
 
 PATCHES: list[tuple[Any, str, Any]] = [
     # These two are stock's in a single process. All else is set on `SentenceTransformer`, and on no other encoder.
@@ -31,7 +31,6 @@ PATCHES: list[tuple[Any, str, Any]] = [
     *((upstream_losses, name, getattr(losses, name)) for name in losses.__all__),
     (upstream_losses, "__all__", [*upstream_losses.__all__, *losses.__all__]),
 ]
-
 _undo: ExitStack | None = None
 
 

@@ -13,9 +13,11 @@ from sentence_transformers.sentence_transformer.modules import Transformer
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from .digests import item_id
-from .losses.global_mean import at_least_fp32, checked_count
-from .variants import Variant
+from .modeling.autocast import at_least_fp32
+from .modeling.variants import Variant
+from .utils.checks import checked_count
+from .utils.compat import set_attention_implementation
+from .utils.hashing import item_id
 
 _NAME = "performer"
 
@@ -50,6 +52,8 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
 
 
 AttentionInterface.register(_NAME, _attend)
+
+
 AttentionMaskInterface.register(_NAME, lambda attention_mask=None, **_: attention_mask)  # never tokens by tokens
 
 
@@ -59,7 +63,7 @@ class PerformerTransformer(Variant):
     @staticmethod
     def alter(network: nn.Module, settings: dict[str, Any]) -> None:
         bert: Any = network
-        bert.config._attn_implementation = _NAME
+        set_attention_implementation(bert.config, _NAME)
         for layer in bert.encoder.layer:
             attention = layer.attention.self
             size = (settings["features"], attention.attention_head_size)

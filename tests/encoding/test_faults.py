@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from sentence_transformers.accelerated.tokenizing import shortened
+from sentence_transformers.accelerated.modeling.tokenizing import shortened
 
 from ..support import models
 from .test_pool import TEXTS, assert_close

@@ -13,7 +13,7 @@ import pytest
 import torch
 import transformers
 from sentence_transformers import SentenceTransformer
-from sentence_transformers.accelerated.encoding import transfer
+from sentence_transformers.accelerated.encoding.engines import transfer
 from sentence_transformers.sentence_transformer import modules
 
 from ..support import flash_stub, models, standin

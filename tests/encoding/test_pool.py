@@ -91,7 +91,7 @@ def test_the_cores_are_divided_among_the_workers(model, monkeypatch, cores, work
         torch.ones(600, 600).exp().sum()  # large enough to use the threads
         output["sentence_embedding"].fill_(torch.get_num_threads())
 
-    monkeypatch.setattr("sentence_transformers.accelerated.encoding.pool.usable_cores", lambda: cores)
+    monkeypatch.setattr("sentence_transformers.accelerated.encoding.engines.pool.usable_cores", lambda: cores)
     model[1].register_forward_hook(report_threads)
     torch.set_num_threads(2)
     try:

@@ -15,7 +15,7 @@ import torch
 from accelerate import Accelerator
 from sentence_transformers import quantize_embeddings
 from sentence_transformers.accelerated.encoding import load_ranges
-from sentence_transformers.accelerated.encoding.store import Store
+from sentence_transformers.accelerated.encoding.store.npy import Store
 
 from ..support import models
 from ..support.ranks import logged, rank
@@ -136,7 +136,7 @@ def test_a_changed_text_is_refused_although_its_windows_hash_is_damaged(model, p
 
 
 def test_a_resume_with_other_threads_keeps_the_finished_rows_and_matches_up_to_rounding(model, path, monkeypatch):
-    monkeypatch.setattr("sentence_transformers.accelerated.encoding.pool.usable_cores", lambda: 2)
+    monkeypatch.setattr("sentence_transformers.accelerated.encoding.engines.pool.usable_cores", lambda: 2)
     with model.start_multi_process_pool(["cpu"] * 2) as pool:
         interrupt(model, path, pool=pool)
     finished = Path(f"{path}.partial").read_bytes()[128:]

@@ -10,7 +10,7 @@ from sentence_transformers.sentence_transformer.losses import LayerwiseDistillat
 from torch.utils.data import DataLoader
 
 from ..compression.test_int8 import typical_error
-from ..encoding.test_runtimes import cosines, encode
+from ..onnx.test_runtimes import cosines, encode
 from ..support import models
 from ..support.devices import GPU, needs_cuda
 from ..support.reference import SGD, weights

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 from sentence_transformers.accelerated.encoding.encoder import Encoder, Options
-from sentence_transformers.accelerated.padding import Padding, padding_of
-from sentence_transformers.accelerated.speed.packing import Packer
+from sentence_transformers.accelerated.modeling.packing import Packer
+from sentence_transformers.accelerated.modeling.probe import Padding, padding_of
 from torch.utils.data import DataLoader
 
-from ..encoding.test_runtimes import cosines
 from ..losses.test_contrastive import IN_BATCH
+from ..onnx.test_runtimes import cosines
 from ..support import flash_stub, models
 from ..support.devices import GPU
 from ..support.ranks import rank

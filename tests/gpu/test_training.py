@@ -6,9 +6,9 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import GradScalerKwargs
 from sentence_transformers import SentenceTransformer
+from sentence_transformers.accelerated.modeling.microbatch import MicroBatchCosts
+from sentence_transformers.accelerated.modeling.packing import Packer
 from sentence_transformers.accelerated.performer import use_performer_attention
-from sentence_transformers.accelerated.speed.packing import Packer
-from sentence_transformers.accelerated.speed.passes import PassCosts
 from sentence_transformers.sentence_transformer import losses as L
 from sentence_transformers.sentence_transformer.evaluation import EmbeddingSimilarityEvaluator
 from torch.utils.data import DataLoader
@@ -56,7 +56,7 @@ def expected_in_batch(zoo, kind="bert"):
 def always_packed():
     """The calls of the packer, whose probe is one."""
     with (
-        mock.patch.object(PassCosts, "on", lambda *_, **__: PassCosts(1 << 40, 1 << 40, packing=0)),
+        mock.patch.object(MicroBatchCosts, "on", lambda *_, **__: MicroBatchCosts(1 << 40, 1 << 40, packing=0)),
         mock.patch.object(Packer, "run", autospec=True, side_effect=Packer.run) as run,
     ):
         yield run
@@ -180,7 +180,7 @@ def test_dropout_is_replayed_for_pieces(zoo, monkeypatch):
         return fit(model, [(DataLoader(ours.RAGGED, 10), ours.BOTH(model, mini_batch_size=3))], **SGD)
 
     replayed = train()
-    monkeypatch.setattr("sentence_transformers.accelerated.losses.pieces.checkpoint", lambda run, *a, **_: run(*a))
+    monkeypatch.setattr("sentence_transformers.accelerated.losses.grad_cache.checkpoint", lambda run, *a, **_: run(*a))
     assert_same_training([replayed], (weights(models.load(zoo, "dropout")), train()), tolerance=1e-4)
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from sentence_transformers.accelerated.losses import tiles
+from sentence_transformers.accelerated.losses import chunked_ce
 from sentence_transformers.sentence_transformer import losses as L
 from torch.utils.data import DataLoader
 
@@ -41,7 +41,7 @@ def test_dropout_is_replayed(zoo, monkeypatch):
 
     replayed = train()
     monkeypatch.setattr(  # the same pieces and masks, with every activation kept
-        "sentence_transformers.accelerated.losses.pieces.checkpoint", lambda run, *args, **_: run(*args)
+        "sentence_transformers.accelerated.losses.grad_cache.checkpoint", lambda run, *args, **_: run(*args)
     )
     assert_same_training([replayed], (weights(models.load(zoo, "dropout")), train()), tolerance=1e-4)
 
@@ -68,11 +68,11 @@ def test_pieces_on_sharded_back_ends(two, zoo, back_end):
 @pytest.mark.parametrize("seed", range(8))
 def test_tiles_equal_the_full_matrix(monkeypatch, seed):
     torch.manual_seed(seed)
-    monkeypatch.setattr(tiles, "TILE_LOGITS", 1)
-    monkeypatch.setattr(tiles, "FEWEST_ROWS", 1 + seed)
+    monkeypatch.setattr(chunked_ce, "CHUNK_LOGITS", 1)
+    monkeypatch.setattr(chunked_ce, "FEWEST_ROWS", 1 + seed)
     anchors, candidates = (torch.randn(rows, 6, dtype=torch.float64, requires_grad=True) for rows in (11, 17))
     targets, masked = torch.randint(17, (11,)), torch.rand(11, 17) < 0.3
-    tiled = tiles.summed_cross_entropy(anchors * 50, candidates, targets, lambda rows: masked[rows].clone())
+    tiled = chunked_ce.summed_cross_entropy(anchors * 50, candidates, targets, lambda rows: masked[rows].clone())
     logits = (anchors * 50 @ candidates.T).masked_fill(masked & ~F.one_hot(targets, 17).bool(), -torch.inf)
     full = F.cross_entropy(logits, targets, reduction="sum")
     torch.testing.assert_close(tiled, full)

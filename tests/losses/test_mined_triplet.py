@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from sentence_transformers import InputExample
-from sentence_transformers.accelerated.losses.bank import Bank
+from sentence_transformers.accelerated.losses.mined_triplet import Bank
 from sentence_transformers.sentence_transformer.losses import MinedTripletLoss
 from torch.utils.data import DataLoader
 

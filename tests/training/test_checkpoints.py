@@ -15,12 +15,13 @@ import numpy as np
 import pytest
 import torch
 from sentence_transformers import SentenceTransformer
-from sentence_transformers.accelerated.training.model_folder import replace_model
+from sentence_transformers.accelerated.training.checkpoint.best_model import replace_model
 from sentence_transformers.base.sampler import DefaultBatchSampler
 from sentence_transformers.sentence_transformer import losses as L
 from sentence_transformers.sentence_transformer.modules import Dense
 from torch.utils.data import DataLoader, SequentialSampler
 
+from ..data.test_loaders import UPSTREAM, Endless
 from ..support import models
 from ..support.models import WIDTH, examples
 from ..support.ranks import logged, rank
@@ -28,7 +29,6 @@ from ..support.reference import SGD, assert_same_training, weights
 from ..support.spy import Spy, all_rows, numbered, watch
 from .test_evaluation import Scripted
 from .test_fit import accelerator
-from .test_loaders import UPSTREAM, Endless
 
 ADAM = {"warmup_steps": 2, "optimizer_params": {"lr": 1e-3, "eps": 1e-4}, "show_progress_bar": False}
 
@@ -153,7 +153,7 @@ class Payload:
 
 
 def test_what_cannot_be_continued_is_refused(zoo, tmp_path):
-    from sentence_transformers.accelerated.digests import digest_file
+    from sentence_transformers.accelerated.utils.hashing import digest_file
 
     spied(zoo, tmp_path)()
     folder = tmp_path / "checkpoint-6"

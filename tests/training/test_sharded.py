@@ -255,10 +255,11 @@ SCRIPT = """
 import os, sys, torch, deepspeed
 from pathlib import Path
 from sentence_transformers.accelerated.training import loop
+Loop = loop.TrainingLoop
 from tests.training.test_sharded import SGD, mixed, models, weights
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 used = Path(sys.argv[2]).with_name(f"used-{os.environ['RANK']}")  # a file each: the ranks' prints can interleave
-loop.Run.train = lambda run, train=loop.Run.train: (used.write_text(type(run.backend).__name__), train(run))
+Loop.train = lambda run, train=Loop.train: (used.write_text(type(run.backend).__name__), train(run))
 model = models.load(Path(sys.argv[1]))
 torch.manual_seed(0)
 model.fit(mixed(model, 2), output_path=sys.argv[2], **SGD)

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import copy
 import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
-from ..export.graphs import graph_of
-from ..export.labels import labelled
-from ..export.session import SAMPLE
-from ..files import files_under, flush, require_writable
-from ..log import logger
-from ..upstream import padded_inputs
-from .checks import check_is_model
+from ..onnx.export import graph_of, labelled
+from ..onnx.session import SAMPLE
+from ..utils.checks import check_is_model
+from ..utils.compat import padded_inputs
+from ..utils.io import atomic_write, require_writable
+from ..utils.logging import logger
 
 
 def export_onnx(model: SentenceTransformer, path: str | os.PathLike[str], int8: bool = False) -> Path:
@@ -31,8 +29,8 @@ def export_onnx(model: SentenceTransformer, path: str | os.PathLike[str], int8: 
     require_writable(target.parent, "path")
     graph = graph_of(model, bool(int8), for_pool=False)
     _check_neighbours(target, model.tokenizer)
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".export-") as name:
-        draft, tokenizer = Path(name), copy.deepcopy(model.tokenizer)
+    with atomic_write(target.parent) as draft:
+        tokenizer = copy.deepcopy(model.tokenizer)
         (draft / target.name).write_bytes(labelled(graph, model, bool(int8)))
         # A call leaves its padding and truncation in tokenizer.json, for those who use it without transformers.
         plain = tokenizer(SAMPLE, padding=True, truncation=True, max_length=model.max_seq_length)["input_ids"]
@@ -40,10 +38,6 @@ def export_onnx(model: SentenceTransformer, path: str | os.PathLike[str], int8: 
             if plain != model.preprocess(SAMPLE)["input_ids"].tolist():
                 logger.warning("The model does more than tokenise, as with a chat template. The graph needs that too.")
         tokenizer.save_pretrained(draft)
-        for file in files_under(draft):
-            flush(draft / file)
-            (target.parent / file).parent.mkdir(exist_ok=True)
-            (draft / file).replace(target.parent / file)
     return target
 
 

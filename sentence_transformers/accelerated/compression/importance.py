@@ -13,10 +13,10 @@ import torch.nn.functional as F
 from sentence_transformers import SentenceTransformer
 from torch import Tensor, nn
 
-from ..collectives import Team
-from ..digests import item_id
-from ..features import Features, to_device
-from ..upstream import padded_inputs
+from ..distributed.process_group import ProcessGroup
+from ..modeling.features import Features, to_device
+from ..utils.compat import padded_inputs
+from ..utils.hashing import item_id
 
 _BATCH = 8
 
@@ -30,20 +30,22 @@ class Importance:
     hidden: Tensor
 
 
-def own_batches(model: SentenceTransformer, texts: Sequence[str], team: Team) -> Iterator[tuple[list[str], Features]]:
+def own_batches(
+    model: SentenceTransformer, texts: Sequence[str], group: ProcessGroup
+) -> Iterator[tuple[list[str], Features]]:
     """This rank's share of batches that are the same on any number of ranks."""
     ordered = sorted(texts, key=len)
-    for start in range(team.rank * _BATCH, len(ordered), team.size * _BATCH):
+    for start in range(group.rank * _BATCH, len(ordered), group.size * _BATCH):
         with padded_inputs(model):
             features = dict(model.preprocess(batch := ordered[start : start + _BATCH]))
         yield batch, to_device(features, model.device)
 
 
-def summed_over_ranks(parts: list[Tensor], team: Team) -> list[Tensor]:
-    return [torch.stack(each).sum(dim=0) for each in zip(*team.all_gather([part.cpu() for part in parts]))]
+def summed_over_ranks(parts: list[Tensor], group: ProcessGroup) -> list[Tensor]:
+    return [torch.stack(each).sum(dim=0) for each in zip(*group.all_gather_object([part.cpu() for part in parts]))]
 
 
-def measure(model: SentenceTransformer, texts: Sequence[str], team: Team) -> Importance:
+def measure(model: SentenceTransformer, texts: Sequence[str], group: ProcessGroup) -> Importance:
     """The squared gradient of each text's direction on a gate, which fades a unit to its mean.
 
     No labels are needed: the vector is projected on a random direction, drawn from the text itself.
@@ -53,7 +55,7 @@ def measure(model: SentenceTransformer, texts: Sequence[str], team: Team) -> Imp
     norms = [module for module in network.modules() if isinstance(module, nn.LayerNorm)]
     head_size = network.encoder.layer[0].attention.self.attention_head_size
     sizes = [head_size, 1] * len(network.encoder.layer)
-    means = _mean_inputs(model, readers, texts, team)
+    means = _mean_inputs(model, readers, texts, group)
     gates: dict[Any, Tensor] = {}
 
     def gate(key: Any, values: Tensor, centre: Any = 0, size: int = 1) -> Tensor:
@@ -71,7 +73,7 @@ def measure(model: SentenceTransformer, texts: Sequence[str], team: Team) -> Imp
             hooks.enter_context(reader.register_forward_pre_hook(partial(gate_input, mean, size)))
         for norm in norms:
             hooks.enter_context(norm.register_forward_hook(lambda _, __, output: gate("hidden", output)))
-        for batch, features in own_batches(model, texts, team):
+        for batch, features in own_batches(model, texts, group):
             gates.clear()
             vectors = F.normalize(model(features)["sentence_embedding"].float(), dim=1)
             seeded = (torch.Generator().manual_seed(item_id(text)) for text in batch)
@@ -79,13 +81,13 @@ def measure(model: SentenceTransformer, texts: Sequence[str], team: Team) -> Imp
             gradients = torch.autograd.grad(vectors, [gates[key] for key in (*readers, "hidden")], directions)
             for total, gradient in zip(sums, gradients):
                 total += gradient.cpu().double().square().sum(dim=(0, 1))
-    *scores, hidden = summed_over_ranks(sums, team)
+    *scores, hidden = summed_over_ranks(sums, group)
     return Importance(dict(zip(readers, scores)), dict(zip(readers, means)), hidden)
 
 
 @torch.no_grad()
 def _mean_inputs(
-    model: SentenceTransformer, readers: list[nn.Linear], texts: Sequence[str], team: Team
+    model: SentenceTransformer, readers: list[nn.Linear], texts: Sequence[str], group: ProcessGroup
 ) -> list[Tensor]:
     sums = {reader: torch.zeros(reader.in_features, dtype=torch.float64) for reader in readers}
     tokens = torch.zeros(())
@@ -96,9 +98,9 @@ def _mean_inputs(
     with ExitStack() as hooks:
         for reader in readers:
             hooks.enter_context(reader.register_forward_pre_hook(add))
-        for _, features in own_batches(model, texts, team):
+        for _, features in own_batches(model, texts, group):
             real = features["attention_mask"].bool()
             tokens += real.sum().cpu()
             model(features)
-    tokens, *totals = summed_over_ranks([tokens, *sums.values()], team)
+    tokens, *totals = summed_over_ranks([tokens, *sums.values()], group)
     return [total / tokens for total in totals]

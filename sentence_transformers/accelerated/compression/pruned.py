@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from ..variants import Variant
+from ..modeling.variants import Variant
 
 
 class PrunedTransformer(Variant):

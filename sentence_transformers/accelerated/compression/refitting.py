@@ -10,8 +10,8 @@ import torch
 from sentence_transformers import SentenceTransformer
 from torch import Tensor, nn
 
-from ..collectives import Team
-from ..digests import item_id
+from ..distributed.process_group import ProcessGroup
+from ..utils.hashing import item_id
 from .importance import own_batches, summed_over_ranks
 
 _RIDGES = (1e-2, 1e-1, 1, 10, 100)  # of the inputs' mean variance; where the texts tell nothing, the weights stay
@@ -24,7 +24,7 @@ def refit_layers(
     layers: Sequence[int],
     dimensions: Tensor,
     texts: Sequence[str],
-    team: Team,
+    group: ProcessGroup,
 ) -> None:
     """From the bottom up, each block's last linear layer is solved for the sum that `whole` normalises there.
 
@@ -39,7 +39,7 @@ def refit_layers(
     ours: list[Tensor] = []  # the states of each batch's real tokens
     theirs: list[Tensor] = []
     lengths, halves = [], []
-    for batch, features in own_batches(student, texts, team):
+    for batch, features in own_batches(student, texts, group):
         real = features["attention_mask"].bool()
         tokens = {key: features.get(key) for key in ("input_ids", "token_type_ids")}
         ours.append(small.embeddings(**tokens)[real])
@@ -56,7 +56,7 @@ def refit_layers(
                 inner, output = _blocks(kept[depth])[block]
                 inputs = list(map(inner, ours, lengths))
                 targets = [each[:, dimensions] - states for each, states in zip(sums, ours)]
-                _solve(output.dense, inputs, targets, halves, team)
+                _solve(output.dense, inputs, targets, halves, group)
                 ours = list(map(output, inputs, ours))
 
 
@@ -69,7 +69,9 @@ def _blocks(layer: Any) -> list[tuple[Callable[[Tensor, list[int]], Tensor], Any
     return [(attend, layer.attention.output), (lambda states, _: layer.intermediate(states), layer.output)]
 
 
-def _solve(reader: nn.Linear, inputs: list[Tensor], targets: list[Tensor], halves: list[Tensor], team: Team) -> None:
+def _solve(
+    reader: nn.Linear, inputs: list[Tensor], targets: list[Tensor], halves: list[Tensor], group: ProcessGroup
+) -> None:
     width = reader.in_features
     products = torch.zeros(2, width + 1, width + 1 + reader.out_features, dtype=torch.float64)
     for values, target, in_half in zip(inputs, targets, halves):
@@ -77,8 +79,8 @@ def _solve(reader: nn.Linear, inputs: list[Tensor], targets: list[Tensor], halve
         for half in range(2):
             own = rows[in_half == half]
             products[half] += (own[:, : width + 1].T @ own).cpu()
-    (products,) = summed_over_ranks([products], team)
-    change = team.from_main(lambda: _correction(products)).to(reader.weight)
+    (products,) = summed_over_ranks([products], group)
+    change = group.broadcast_object(lambda: _correction(products)).to(reader.weight)
     reader.weight.add_(change[:-1].T)
     reader.bias.add_(change[-1])
 

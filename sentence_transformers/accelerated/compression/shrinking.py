@@ -13,15 +13,14 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Pooling, Transformer
 from torch import nn
 
-from .. import launcher
-from ..collectives import Team, world
-from ..features import Features
-from ..fingerprint import stored_fingerprint
-from ..losses.global_mean import checked_count
-from ..overrides import evaluating
-from ..upstream import forget_model_card
-from . import cutting
-from .checks import check_is_model, class_path
+from ..distributed import launcher
+from ..distributed.process_group import ProcessGroup, world_group
+from ..modeling.features import Features
+from ..utils.checks import check_is_model, checked_count, class_path
+from ..utils.compat import forget_model_card
+from ..utils.fingerprint import stored_fingerprint
+from ..utils.patching import evaluating
+from . import pruning
 from .importance import measure, own_batches, summed_over_ranks
 from .pruned import PrunedTransformer
 from .refitting import refit_layers
@@ -55,7 +54,11 @@ def shrink(
         accelerator: Its ranks share the texts. By default it is made from the launcher's environment.
     """
     check_is_model("shrink", model)
-    with launcher.accelerator_or_default(accelerator) as accelerator, (team := world()).guard(), ExitStack() as modes:
+    with (
+        launcher.accelerator_or_default(accelerator) as accelerator,
+        (group := world_group()).guard(),
+        ExitStack() as modes,
+    ):
         modes.enter_context(torch.inference_mode(False))  # importance is a gradient
         for device in {"cpu", model.device.type, launcher.device_of(accelerator).type}:
             modes.enter_context(torch.autocast(device, enabled=False))  # it would go on using weights that changed
@@ -72,28 +75,28 @@ def shrink(
             raise ValueError("hidden_size must be 2 or more: normalising a single dimension leaves a constant.")
         if width < config.hidden_size and not (len(model) > 1 and type(model[1]) is Pooling):
             raise ValueError("hidden_size needs a model whose Transformer is followed by a Pooling module.")
-        sample = team.from_main(lambda: _checked_texts(texts))
+        sample = group.broadcast_object(lambda: _checked_texts(texts))
         told = (stored_fingerprint(model), kept_layers, units, heads, width, bool(refit))
-        if any(theirs != told for theirs in team.all_gather(told)):
+        if any(theirs != told for theirs in group.all_gather_object(told)):
             raise ValueError("The ranks passed different models or sizes to shrink.")
 
         student = copy.deepcopy(model).eval()
         forget_model_card(student)
-        student.to(launcher.device_of(accelerator) if team.size > 1 else model.device)
+        student.to(launcher.device_of(accelerator) if group.size > 1 else model.device)
         small, dimensions = student.transformers_model, torch.arange(width)
         if (units, heads, width) != (config.intermediate_size, all_heads, config.hidden_size):
-            importance = measure(student, sample, team)
-            cutting.keep_units(small, units, importance)
-            cutting.keep_heads(small, heads, importance)
-            dimensions = cutting.keep_dimensions(small, width, importance)
+            importance = measure(student, sample, group)
+            pruning.keep_units(small, units, importance)
+            pruning.keep_heads(small, heads, importance)
+            dimensions = pruning.keep_dimensions(small, width, importance)
             _describe_heads(student[0], heads, head_size)
-        cutting.keep_layers(small, kept_layers)
+        pruning.keep_layers(small, kept_layers)
         if refit:
-            refit_layers(student, network, kept_layers, dimensions, sample, team)
+            refit_layers(student, network, kept_layers, dimensions, sample, group)
         student.to(model.device)
         if width < config.hidden_size:
             student[1] = Pooling(**{**student[1].get_config_dict(), "embedding_dimension": width})
-            student.insert(2, _projection(student, model, sample, team))
+            student.insert(2, _projection(student, model, sample, group))
             student.module_kwargs = _shifted(student.module_kwargs)
         return student.eval()
 
@@ -160,7 +163,9 @@ def _shifted(by_module: dict[str, Any] | None) -> dict[str, Any] | None:
 
 
 @torch.no_grad()
-def _projection(student: SentenceTransformer, teacher: SentenceTransformer, texts: list[str], team: Team) -> Dense:
+def _projection(
+    student: SentenceTransformer, teacher: SentenceTransformer, texts: list[str], group: ProcessGroup
+) -> Dense:
     """The least-squares map from the student's pooled vectors to the teacher's."""
 
     def pooled(model: SentenceTransformer, features: Features) -> torch.Tensor:
@@ -169,11 +174,11 @@ def _projection(student: SentenceTransformer, teacher: SentenceTransformer, text
     narrow, wide = (model[1].get_embedding_dimension() for model in (student, teacher))
     products = torch.zeros(narrow + 1, narrow + 1 + wide, dtype=torch.float64)
     with evaluating(teacher):
-        for batch, features in own_batches(student, texts, team):
+        for batch, features in own_batches(student, texts, group):
             inputs = torch.cat([pooled(student, features), torch.ones(len(batch), 1)], dim=1)
             products += inputs.T @ torch.cat([inputs, pooled(teacher, features)], dim=1)
-    squares, targets = summed_over_ranks([products], team)[0].split([narrow + 1, wide], dim=1)
+    squares, targets = summed_over_ranks([products], group)[0].split([narrow + 1, wide], dim=1)
     solved = torch.linalg.solve(squares + _RIDGE * squares.diag()[:-1].mean() * torch.eye(narrow + 1), targets)
-    weight, bias = team.from_main(lambda: (solved[:-1].T.float().contiguous(), solved[-1].float()))
+    weight, bias = group.broadcast_object(lambda: (solved[:-1].T.float().contiguous(), solved[-1].float()))
     dense = Dense(narrow, wide, activation_function=nn.Identity(), init_weight=weight, init_bias=bias)
     return dense.to(teacher.device, teacher.dtype)

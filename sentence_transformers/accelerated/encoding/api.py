@@ -15,24 +15,22 @@ import torch
 from accelerate import Accelerator
 from sentence_transformers import SentenceTransformer
 
-from .. import launcher
-from ..log import logger
-from ..upstream import stock_encode, stock_stop_pool
+from ..distributed import launcher
+from ..utils.compat import POOL_METHODS, overrides, stock_encode, stock_start_pool, stock_stop_pool
+from ..utils.logging import logger
+from .batching import is_single, length_of, windows_of
 from .call import Call
-from .collecting import collect, needs_ranges, quantized, quantized_together
-from .inputs import is_single, length_of, windows_of
-from .methods import POOL_METHODS, overrides
-from .pool import Pool, StockPool, Workers, devices_for
+from .engines.pool import Pool, StockPool, Workers, devices_for
+from .engines.ranks import current_service
+from .engines.subclasses import DelegatesError, call_override, refuse_reentry
+from .quantization import collect, needs_ranges, quantized, quantized_together
 from .runtimes import Runtime
-from .service import current_service
+from .store.writer import encode_to_file
 from .streaming import Chunks
-from .subclasses import DelegatesError, call_override, refuse_reentry
-from .to_file import encode_to_file
 
 _POSITIONAL = [p.name for p in inspect.signature(stock_encode).parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
 _ADDED = ("accelerator", "output_path", "ranges")
 _PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
-_stock_start_pool = SentenceTransformer.start_multi_process_pool  # taken before the patch is applied
 
 
 def start_multi_process_pool(
@@ -50,7 +48,7 @@ def start_multi_process_pool(
     if overrides(self, *POOL_METHODS):
         if not chosen.is_torch:
             raise ValueError("The model has its own pool methods, which need runtime='torch'.")
-        return StockPool(_stock_start_pool(self, target_devices))
+        return StockPool(stock_start_pool(self, target_devices))
     if target_devices is None and launcher.world_size() > 1:
         return Pool(self, None, chosen)
     return Pool(self, Workers(self, devices_for(target_devices, chosen), chosen), chosen)

@@ -16,20 +16,18 @@ from accelerate import Accelerator
 from sentence_transformers import SentenceTransformer
 from tqdm.auto import tqdm
 
-from .. import launcher
-from ..log import logger
-from ..model_settings import is_pool
-from ..upstream import is_dispatched, resolve_prompt, stock_encode
-from .collecting import needs_ranges, quantized
+from ..distributed import launcher
+from ..utils.compat import POOL_METHODS, is_dispatched, overrides, resolve_prompt, stock_encode
+from ..utils.logging import logger
+from ..utils.model_settings import is_pool
+from .batching import WINDOW_ROWS
 from .encoder import Options
-from .engines import Engine, Job
-from .inputs import WINDOW_ROWS
-from .methods import POOL_METHODS, overrides
-from .pool import OnWorkers, Pool, Workers, devices_for, in_process
-from .ranks import OnRanks
+from .engines.local import Engine, Job
+from .engines.pool import OnWorkers, Pool, Workers, devices_for, in_process
+from .engines.ranks import OnRanks, current_service
+from .engines.subclasses import Reproducible, ThroughMethod, call_override
+from .quantization import needs_ranges, quantized
 from .runtimes import Runtime
-from .service import current_service
-from .subclasses import Reproducible, ThroughMethod, call_override
 
 _PRECISIONS = ("float32", "int8", "uint8", "binary", "ubinary")
 
@@ -171,7 +169,7 @@ class Call:
                     with torch.inference_mode(False):
                         self.model.to(launcher.device_of(self.accelerator))
                 alone = in_process(self.model, runtime)
-                yield OnRanks(self.model, alone.encoder, runtime.rounding()) if shared and self.on_ranks else alone
+                yield OnRanks(self.model, alone.encoder, runtime.quantization()) if shared and self.on_ranks else alone
             else:
                 workers = Workers(self.model, devices_for(self.devices, runtime), runtime)
                 stack.callback(workers.stop)

@@ -13,14 +13,12 @@ import torch.nn.functional as F
 from sentence_transformers import SentenceTransformer
 from torch import Tensor
 
-from ..features import padded_rows, take, to_device
-from ..hooks import has_user_hooks
-from ..overrides import twin
-from ..padding import Padding, padding_of
-from ..speed.inference import Unpadded
-from ..tokenizing import tokenize
-from ..upstream import stock_encode
-from .methods import BATCH_METHODS, overrides
+from ..modeling.features import padded_rows, take, to_device
+from ..modeling.microbatch import MicroBatchCosts
+from ..modeling.optimize import optimize
+from ..modeling.probe import Padding, has_user_hooks
+from ..modeling.tokenizing import tokenize
+from ..utils.compat import BATCH_METHODS, LOCAL_INFERENCE, overrides, shallow_copy, stock_encode
 
 # A matrix of sentence embeddings; for other output values, a list with an item a text.
 Encoded = Any
@@ -42,10 +40,11 @@ class Encoder:
     def __init__(self, model: SentenceTransformer) -> None:
         self._model = model.eval()
         # A user's own handling of a batch gets the batches that stock makes.
-        self.padding = Padding.MATTERS if overrides(model, *BATCH_METHODS) else padding_of(model)
-        if self.padding is Padding.INERT:
-            unpadded = Unpadded(model, divide=False)
-            self._tuned, self._costs, self._packs = unpadded.model, unpadded.costs, unpadded.packs
+        optimizations = None if overrides(model, *BATCH_METHODS) else optimize(model)
+        self.padding = Padding.MATTERS if optimizations is None else optimizations.padding
+        if optimizations is not None and self.padding is Padding.INERT:
+            self._optimized, self._packs = optimizations.for_inference(divide=False), optimizations.packs
+            self._costs = MicroBatchCosts.on(model.device, model, training=False)
 
     @torch.inference_mode()
     def encode(self, texts: list[Any], options: Options) -> Encoded:
@@ -63,7 +62,7 @@ class Encoder:
         return tokenize(self._model, texts, options.prompt, **options.extra)
 
     def _vectors(self, features: dict[str, Any], options: Options) -> Tensor:
-        return self._tuned(to_device(features, self._model.device), **options.extra)["sentence_embedding"]
+        return self._optimized(to_device(features, self._model.device), **options.extra)["sentence_embedding"]
 
     def _finished(self, features: dict[str, Any], options: Options) -> np.ndarray:
         vectors = self._vectors(features, options)[..., : options.truncate_dim]
@@ -73,9 +72,9 @@ class Encoder:
         def run(rows: list[int], span: slice) -> np.ndarray:
             return self._finished(take(features, rows, span), options)
 
-        passes = self._costs.split(features, options.batch_size, self._packs)
-        parts = [_within_memory(lambda rows: run(rows, span), rows) for rows, span in passes]  # noqa: B023
-        return joined(parts)[np.argsort([row for rows, _ in passes for row in rows])]
+        micro_batches = self._costs.split(features, options.batch_size, self._packs)
+        parts = [_within_memory(lambda rows: run(rows, span), rows) for rows, span in micro_batches]  # noqa: B023
+        return joined(parts)[np.argsort([row for rows, _ in micro_batches for row in rows])]
 
     def _as_stock(self, texts: list[Any], options: Options) -> Encoded:
         output = stock_encode(
@@ -95,8 +94,8 @@ class Encoder:
 
 def _for_one_batch(model: SentenceTransformer) -> SentenceTransformer:
     """A shallow copy whose stock `encode` tokenises as we do, adds no defaults and stays in this process."""
-    copy = twin(model)
-    vars(copy).update(default_prompt_name=None, truncate_dim=None, _distributed_inference=None)
+    copy = shallow_copy(model)
+    vars(copy).update(default_prompt_name=None, truncate_dim=None, **LOCAL_INFERENCE)
     vars(copy).update(preprocess=partial(tokenize, model))
     return copy
 

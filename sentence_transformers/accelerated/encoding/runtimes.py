@@ -11,15 +11,15 @@ import torch
 from sentence_transformers import SentenceTransformer
 from torch import Tensor
 
-from ..digests import digest_bytes
-from ..export.graphs import graph_in, graph_of
-from ..export.session import Session
-from ..features import padded_rows
-from ..padding import Padding, padding_of
-from ..speed.passes import PassCosts
-from ..upstream import padded_inputs
+from ..modeling.features import padded_rows
+from ..modeling.microbatch import MicroBatchCosts
+from ..modeling.optimize import optimize
+from ..modeling.probe import Padding
+from ..onnx.export import graph_in, graph_of
+from ..onnx.session import Session
+from ..utils.compat import INFERENCE_METHOD, overrides, padded_inputs
+from ..utils.hashing import digest_bytes
 from .encoder import Encoded, Encoder, Options
-from .methods import overrides
 
 _NAMES = ("torch", "onnx", "onnx-int8")
 
@@ -46,7 +46,7 @@ class Runtime:
                     self._last = digest, graph_of(model, int8=self._choice == "onnx-int8")
             return self._last[1]
 
-    def rounding(self) -> str | None:
+    def quantization(self) -> str | None:
         """What tells its vectors from torch's, for an embedding file's record. A graph in fp32 gives the same."""
         if isinstance(self._choice, Path) and self._last is not None:
             return f"file {digest_bytes(self._last[1])}"
@@ -59,13 +59,13 @@ def encoder_for(model: SentenceTransformer, graph: bytes | None) -> Encoder:
 
 class OnnxEncoder(Encoder):
     def __init__(self, model: SentenceTransformer, graph: bytes) -> None:
-        if overrides(model, "_inference"):
+        if overrides(model, INFERENCE_METHOD):
             raise ValueError("An ONNX runtime cannot run the model's own _inference. Use a pool with runtime='torch'.")
         self._model, self._session = model.eval(), Session(graph, torch.get_num_threads())
         with padded_inputs(model):
-            inert = not overrides(model, "preprocess") and padding_of(model) is Padding.INERT
+            inert = not overrides(model, "preprocess") and optimize(model).padding is Padding.INERT
         self.padding = Padding.INERT if inert else Padding.MATTERS
-        self._costs, self._packs = PassCosts.on_cpu(model, training=False), False
+        self._costs, self._packs = MicroBatchCosts.on_cpu(model, training=False), False
 
     def _features(self, texts: list[Any], options: Options) -> dict[str, Any]:
         if options.output_value != "sentence_embedding" or options.extra.keys() - {"task", "processing_kwargs"}:

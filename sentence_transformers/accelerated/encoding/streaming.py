@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ..log import logger
+from ..utils.logging import logger
+from .batching import Window, checked, length_of, windows_of
 from .call import Call
-from .collecting import checked_calibration, needs_ranges, quantized, ranges_of
-from .engines import Engine, Job
-from .inputs import Window, checked, length_of, windows_of
+from .engines.local import Engine, Job
+from .quantization import checked_calibration, needs_ranges, quantized, ranges_of
 
 CALIBRATION_ROWS = 8192
 _NOTABLE_CLIPPING = 0.01

@@ -1,23 +1,126 @@
-"""Teaching a model another's hidden states and vectors."""
+"""Knowledge distillation: teaching a model another's hidden states and vectors."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
-from functools import partial
+from contextlib import ExitStack
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from accelerate.utils import extract_model_from_parallel
 from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer.modules import Transformer
 from torch import Tensor, nn
 
-from ..collectives import Team
-from ..features import Features, real_tokens
-from ..overrides import override
-from ..planning import evenly_spaced
-from ..upstream import ForwardDecorator, untruncated_width
-from .global_mean import GlobalMeanLoss, at_least_fp32, checked_count, checked_number
-from .teacher import Teacher, depth_and_width, outputs_of
+from ..data.routing import features_of
+from ..distributed.process_group import ProcessGroup
+from ..modeling.autocast import at_least_fp32
+from ..modeling.features import Features, is_flat, padded_rows, real_tokens, repadded, take, to_device
+from ..modeling.optimize import optimize
+from ..utils.checks import checked_count, checked_number
+from ..utils.compat import ForwardDecorator, untruncated_width
+from ..utils.fingerprint import format1_vocabulary_digest, lasting_digest, stored_fingerprint
+from ..utils.patching import override
+from .base import GlobalMeanLoss
+
+_PROBE = ["Ünïcode, CamelCase and 1,024 spaces  tell tokenizers apart.", "Short."]
+
+
+def evenly_spaced(layers: int, among: int) -> list[int]:
+    """For each of `layers`, the depth among so many that it stands for. Both count from 1, and the last ones meet."""
+    return [math.ceil(layer * among / layers) for layer in range(1, layers + 1)]
+
+
+class Teacher:
+    """Not a torch module, so that nothing optimises, synchronises, shards or saves it."""
+
+    def __init__(self, model: SentenceTransformer, student: SentenceTransformer) -> None:
+        if not isinstance(model, SentenceTransformer) or not isinstance(student, SentenceTransformer):
+            raise TypeError("The student and the teacher must be SentenceTransformer models.")
+        if set(map(id, model.parameters())) & set(map(id, student.parameters())):
+            raise ValueError("The student shares weights with the teacher. Make it with shrink or copy.deepcopy.")
+        self.model = model.eval()
+        self.shares_tokens = _tokenise_alike(model, student)
+        self._student_side = _padding_side(student)
+        self._runner: tuple[torch.device, SentenceTransformer] | None = None
+
+    def __deepcopy__(self, memo: Any) -> Teacher:
+        return self
+
+    @cached_property
+    def digest(self) -> str:
+        """The hash of its weights that a checkpoint holds."""
+        return lasting_digest(self.model)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return repr(stored_fingerprint(self.model))
+
+    @torch.no_grad()
+    def outputs(self, column: Features, hidden_states: bool) -> Features:
+        device = next(value.device for value in column.values() if isinstance(value, Tensor))
+        self.model.eval()
+        if self._runner is None or self._runner[0] != device:
+            self._runner = device, optimize(self.model.to(device)).for_inference(divide=True)
+        if not self.shares_tokens:
+            if getattr(column, "texts", None) is None:
+                raise ValueError("A teacher with another tokenizer needs batches from fit() or smart_batching_collate.")
+            column = to_device(self._tokenized(column), device)
+        elif "attention_mask" in column or is_flat(column):
+            column = self._in_own_layout(column)
+        return outputs_of(self._runner[1], dict(column), hidden_states)
+
+    def _tokenized(self, column: Any) -> Features:
+        """The column's texts in the teacher's own tokens, with the padding that one process would give them."""
+        texts, places = column.cut_from or (column.texts, None)
+        features = features_of(self.model, texts, column.is_query, column.prompt)
+        if places is None:
+            return features
+        if padded_rows(features):
+            return take(features, places)
+        return features_of(self.model, column.texts, column.is_query, column.prompt)
+
+    def _in_own_layout(self, column: Features) -> Features:
+        """The student's tokens, padded so that the teacher gives the vectors of its own `encode`."""
+        # Positions in a flat batch count from each text's start, as they do with padding on the right.
+        side = "right" if getattr(self.model[0], "can_flatten_inputs", False) else _padding_side(self.model)
+        if is_flat(column) or side != self._student_side:
+            return repadded(column, self.model.tokenizer.pad_token_id, side)
+        return column
+
+
+def _padding_side(model: SentenceTransformer) -> str:
+    return getattr(getattr(model, "tokenizer", None), "padding_side", "right")
+
+
+def _tokenise_alike(teacher: SentenceTransformer, student: SentenceTransformer) -> bool:
+    """Apart from where they cut a long text."""
+    vocabulary = format1_vocabulary_digest(teacher)
+    if vocabulary is None or vocabulary != format1_vocabulary_digest(student):
+        return False
+    models = teacher, student
+    with ExitStack() as stack:
+        if all(isinstance(each[0], Transformer) for each in models):
+            shortest = min(each.max_seq_length for each in models)
+            for each in models:
+                stack.enter_context(override(each, "max_seq_length", shortest))
+        return all(torch.equal(*(each.preprocess([text])["input_ids"] for each in models)) for text in _PROBE)
+
+
+def outputs_of(model: SentenceTransformer, features: Features, hidden_states: bool) -> Features:
+    if not hidden_states:
+        return model(features)
+    with override(extract_model_from_parallel(model)[0].model.config, "output_hidden_states", True):
+        return model(features)
+
+
+def depth_and_width(model: SentenceTransformer) -> tuple[int, int]:
+    if not isinstance(model[0], Transformer):
+        raise ValueError(f"A {type(model[0]).__name__} has no hidden states to match. Set hidden_weight=0.")
+    return model[0].config.num_hidden_layers, model[0].config.hidden_size
 
 
 class LayerwiseDistillationLoss(GlobalMeanLoss):
@@ -97,12 +200,12 @@ class LayerwiseDistillationLoss(GlobalMeanLoss):
     def forward(self, sentence_features: Iterable[Features], labels: Tensor | None = None) -> Tensor:
         if isinstance(self.model.forward, ForwardDecorator):
             raise ValueError("LayerwiseDistillationLoss cannot go under MatryoshkaLoss. Pass that as task_loss.")
-        team, columns, states = self.team, self.filled_columns(sentence_features), self._matched_states()
+        group, columns, states = self.group, self.filled_columns(sentence_features), self._matched_states()
         names = list(self.weights) if states == len(self.layer_map) else ["hidden"]
         ours = [outputs_of(self.model, dict(column), bool(states)) for column in columns]
         theirs = [self.teacher.outputs(column, bool(states)) for column in columns]
         count = sum(len(output["sentence_embedding"]) for output in ours)
-        counts, teachers = zip(*team.all_gather((count, self.teacher.fingerprint)))
+        counts, teachers = zip(*group.all_gather_object((count, self.teacher.fingerprint)))
         if len(set(teachers)) > 1:
             raise ValueError("The ranks gave LayerwiseDistillationLoss different teachers.")
         vectors, targets = self._joined(self.model, ours), self._joined(self.teacher.model, theirs)
@@ -115,8 +218,8 @@ class LayerwiseDistillationLoss(GlobalMeanLoss):
                 power = 1 if self.embedding_distance == "l1" else 2
                 sums["embedding"] = _distance(self.output_projection, vectors, targets, power).sum() if count else zero
             if "scores" in names:
-                sums["scores"] = self._scores(vectors, targets, sum(counts[: team.rank]), team)
-        parts = {name: each * (team.size / max(1, sum(counts))) for name, each in sums.items()}
+                sums["scores"] = self._scores(vectors, targets, sum(counts[: group.rank]), group)
+        parts = {name: each * (group.size / max(1, sum(counts))) for name, each in sums.items()}
         if "task" in names:
             parts["task"] = self._task(columns, ours, labels)
         return self.total({name: part * self.weights[name] for name, part in parts.items()})
@@ -138,9 +241,9 @@ class LayerwiseDistillationLoss(GlobalMeanLoss):
             total = total + odd / sum(odds) * _distance(projection, found, target, 2)
         return (total * shares).sum()
 
-    def _scores(self, vectors: Tensor, targets: Tensor, first: int, team: Team) -> Tensor:
+    def _scores(self, vectors: Tensor, targets: Tensor, first: int, group: ProcessGroup) -> Tensor:
         def log_odds(own: Tensor) -> Tensor:
-            everyone = team.gather_rows(own := F.normalize(own, dim=1))
+            everyone = group.gather_rows(own := F.normalize(own, dim=1))
             itself = (
                 torch.arange(len(everyone), device=own.device)
                 == first + torch.arange(len(own), device=own.device)[:, None]

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import random
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from sentence_transformers import SentenceTransformer
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..collectives import Team
-from ..digests import digest_items, item_id
-from ..features import Column, Features, to_device
-from ..overrides import evaluating
-from ..routing import features_of
-from ..upstream import ForwardDecorator, padded_inputs, untruncated_width
-from .bank import Bank
-from .global_mean import GlobalMeanLoss, at_least_fp32, checked_count, checked_number
+from ..data.routing import features_of
+from ..distributed.process_group import ProcessGroup
+from ..modeling.autocast import at_least_fp32
+from ..modeling.features import Column, Features, to_device
+from ..utils.checks import checked_count, checked_number
+from ..utils.compat import ForwardDecorator, padded_inputs, untruncated_width
+from ..utils.hashing import digest_items, item_id
+from ..utils.patching import evaluating
+from .base import GlobalMeanLoss
 from .text_ids import text_ids
 
 _SAMPLES_A_PASS = 32
@@ -69,12 +70,12 @@ class MinedTripletLoss(GlobalMeanLoss):
     def forward(self, sentence_features: Iterable[Features], labels: Tensor | None = None) -> Tensor:
         if isinstance(self.model.forward, ForwardDecorator):
             raise ValueError("MinedTripletLoss keeps vectors of one size, and cannot go under MatryoshkaLoss.")
-        team, columns = self.team, self.filled_columns(sentence_features)
+        group, columns = self.group, self.filled_columns(sentence_features)
         vectors = [self._embed(column) for column in columns[:2]]
         # Without ids from `fit`'s collator, texts are told apart by their tokens.
         by_text = all(getattr(column, "text_ids", None) is not None for column in columns)
         own = _ids_by_row(columns, vectors)
-        told = team.all_gather((own, by_text, random.getrandbits(63), self.data_digest))
+        told = group.all_gather_object((own, by_text, random.getrandbits(63), self.data_digest))
         rows, by_text, seed = [row for each in told for row in each[0]], all(each[1] for each in told), told[0][2]
         if len({each[3] for each in told}) > 1:
             raise ValueError("The ranks gave MinedTripletLoss different corpora. Sort a corpus that came from a set.")
@@ -82,7 +83,7 @@ class MinedTripletLoss(GlobalMeanLoss):
             raise ValueError("MinedTripletLoss(positives=...) needs batches from fit() or smart_batching_collate.")
         # Validation must not change what training mines from, nor depend on it.
         bank = self.bank if self.training else self.bank.empty_copy()
-        self._refill(bank, random.Random(seed).sample(range(len(self._corpus)), self.samples), by_text, team)
+        self._refill(bank, random.Random(seed).sample(range(len(self._corpus)), self.samples), by_text, group)
         names = ("query", "positive")[: 1 + self.positive_term]
         if not own:  # the zeros have a gradient, for loops that call backward on every rank
             return self.total({name: bank.vectors.new_zeros((), requires_grad=True) for name in names})
@@ -98,7 +99,7 @@ class MinedTripletLoss(GlobalMeanLoss):
         negatives = self._embed(self._column(chosen, by_text))
         near = (queries - positives).norm(dim=1)
         far = {name: (anchors - negatives).norm(dim=1) for name, anchors in zip(names, vectors)}
-        weight = team.size / len(rows)
+        weight = group.size / len(rows)
         return self.total({name: F.softplus((near - d) / self.temperature).sum() * weight for name, d in far.items()})
 
     def _embed(self, column: Features) -> Tensor:
@@ -116,19 +117,19 @@ class MinedTripletLoss(GlobalMeanLoss):
         return text_ids(column, self.bank.vectors.new_empty(count, 0))
 
     @torch.no_grad()
-    def _refill(self, bank: Bank, rows: list[int], by_text: bool, team: Team) -> None:
+    def _refill(self, bank: Bank, rows: list[int], by_text: bool, group: ProcessGroup) -> None:
         """The shares are of one size, the last ones overlapping the first: sharded weights need equal passes."""
         if not rows:
             return
-        size = -(-len(rows) // team.size)
-        mine = [rows[place % len(rows)] for place in range(team.rank * size, (team.rank + 1) * size)]
+        size = -(-len(rows) // group.size)
+        mine = [rows[place % len(rows)] for place in range(group.rank * size, (group.rank + 1) * size)]
         vectors, ids = [], []
         with evaluating(self.model):
             for start in range(0, size, _SAMPLES_A_PASS):
                 column = self._column(mine[start : start + _SAMPLES_A_PASS], by_text)
                 vectors.append(self._embed(column))
                 ids.append(self._ids(column, len(vectors[-1])))
-        bank.add(rows, *(team.gather_rows(torch.cat(each))[: len(rows)] for each in (ids, vectors)))
+        bank.add(rows, *(group.gather_rows(torch.cat(each))[: len(rows)] for each in (ids, vectors)))
 
     def _random_negative(self, related: set[int], seed: int, by_text: bool) -> int:
         draws, size = random.Random(seed), len(self._corpus)
@@ -163,3 +164,44 @@ def _ids_by_row(columns: list[Features], vectors: list[Tensor]) -> list[list[int
         for row, text in zip(range(len(rows)) if owners is None else owners.tolist(), text_ids(column, vectors[0])):
             rows[row].append(int(text))
     return rows
+
+
+class Bank(nn.Module):
+    """The passages of the last `steps` batches, newest first. As buffers, they are part of a checkpoint."""
+
+    rows: Tensor  # in the corpus; -1 for an empty place
+    ids: Tensor
+    vectors: Tensor
+
+    def __init__(self, steps: int, samples: int, width: int, handicap: float) -> None:
+        super().__init__()
+        self.handicap = handicap
+        self.register_buffer("rows", torch.full((steps, samples), -1))
+        self.register_buffer("ids", torch.zeros(steps, samples, dtype=torch.int64))
+        self.register_buffer("vectors", torch.zeros(steps, samples, width))
+
+    def empty_copy(self) -> Bank:
+        return Bank(1, *self.vectors.shape[1:], self.handicap).to(self.vectors.device)  # type: ignore[call-arg]
+
+    def add(self, rows: Sequence[int], ids: Tensor, vectors: Tensor) -> None:
+        finite = vectors.isfinite().all(dim=1)  # one overflow must not spoil the searches to come
+        places = torch.tensor(rows, device=finite.device).where(finite, -1)
+        for stored, newest in ((self.rows, places), (self.ids, ids), (self.vectors, vectors.where(finite[:, None], 0))):
+            stored.copy_(stored.roll(1, dims=0))
+            stored[0] = newest
+
+    def closest(self, queries: Tensor, excluded: Sequence[Collection[int]]) -> list[int]:
+        """Each query's nearest corpus row whose id is not `excluded` for it, or -1 if there is none."""
+        if not self.rows.numel():
+            return [-1] * len(queries)
+        ages = torch.arange(len(self.rows), device=queries.device)[:, None]
+        penalties = (ages * self.handicap).where(self.rows >= 0, torch.inf).flatten()
+        with torch.autocast(queries.device.type, enabled=False):
+            distances = torch.cdist(queries, self.vectors.flatten(0, 1).to(queries.dtype)) + penalties
+        places: dict[int, list[int]] = {}
+        for place, text in enumerate(self.ids.flatten().tolist()):
+            places.setdefault(text, []).append(place)
+        pairs = [(row, at) for row, texts in enumerate(excluded) for text in texts for at in places.get(text, ())]
+        distances[tuple(torch.tensor(pairs, dtype=torch.int64).view(-1, 2).T)] = torch.inf
+        least, found = distances.min(dim=1)
+        return self.rows.flatten()[found].where(least.isfinite(), -1).tolist()

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..digests import digest_tensors, item_id
-from ..features import Features
+from ..modeling.features import Features
+from ..utils.hashing import digest_tensors, item_id
 
 
 def text_ids(column: Features, vectors: Tensor) -> Tensor:

@@ -2,33 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from ..utils.checks import amount
+
 _SCHEDULERS = ("constantlr", "warmupconstant", "warmuplinear", "warmupcosine", "warmupcosinewithhardrestarts")
 _SAMPLINGS = ("round_robin", "proportional")
-
-
-def amount(name: str, value: Any) -> float:
-    """A number that is not negative. None means 0, which turns the option off."""
-    if value is None:
-        return 0
-    if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
-        raise ValueError(f"{name} must be a finite number that is not negative, got {value!r}.")
-    return float(value)
-
-
-def count(name: str, value: Any) -> int:
-    return math.ceil(amount(name, value))
-
-
-def interval(name: str, value: Any) -> int:
-    """As `count`, except that stock also reads a negative number as "off"."""
-    return 0 if isinstance(value, Real) and value < 0 else count(name, value)
 
 
 def rates_of(learning_rates: Any) -> dict[str, float]:
@@ -40,7 +22,7 @@ def rates_of(learning_rates: Any) -> dict[str, float]:
 
 
 @dataclass(frozen=True)
-class Settings:
+class FitArguments:
     epochs: float
     steps_per_epoch: int  # 0: as many as the loaders give
     scheduler: str

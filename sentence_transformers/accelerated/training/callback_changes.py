@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from ..digests import digest_tensors
-from ..fingerprint import hooks_digest
-from ..log import logger
+from ..utils.fingerprint import hooks_digest
+from ..utils.hashing import digest_tensors
+from ..utils.logging import logger
 from .backends.base import Backend
 from .model_sync import Key, copy_settings_from_main, setting_digests
 from .weights import Weights
@@ -30,23 +30,23 @@ class _Snapshot(NamedTuple):
 @contextmanager
 def sharing_changes(backend: Backend) -> Iterator[None]:
     """After the block, every rank and the back end's own copy of the model have what the main process changed in it."""
-    weights, team = backend.weights, backend.team
-    if team.size == 1 and backend.working(weights.root) is weights.root:
+    weights, group = backend.weights, backend.group
+    if group.size == 1 and backend.working(weights.root) is weights.root:
         yield
         return
-    before = team.from_main(lambda: _Snapshot.of(weights))
+    before = group.broadcast_object(lambda: _Snapshot.of(weights))
     yield
-    after = team.from_main(lambda: _Snapshot.of(weights))
+    after = group.broadcast_object(lambda: _Snapshot.of(weights))
     if after == before:
         return
-    if after.hooks != before.hooks and team.is_main:
+    if after.hooks != before.hooks and group.is_main:
         logger.warning(
             "The evaluator or the callback changed the model's hooks, which only the main process gets. If they alter "
             "its output, register them on every rank before fit."
         )
     changed = [key for key, digest in after.settings.items() if before.settings.get(key) != digest]
     weights.require_gradients(after.requiring_gradients)
-    copy_settings_from_main(weights.root, changed, team)
+    copy_settings_from_main(weights.root, changed, group)
     if after.tensors != before.tensors:
-        weights.copy_from_main(team)
+        weights.copy_from_main(group)
     backend.follow_the_model(changed, weights_changed=after.tensors != before.tensors)

@@ -8,9 +8,9 @@ from typing import Any
 from sentence_transformers import CrossEncoder
 from sentence_transformers.sentence_transformer.datasets import NoDuplicatesDataLoader
 
-from .. import launcher
-from ..collectives import world
-from ..upstream import stock_cross_encoder_fit
+from ..distributed import launcher
+from ..distributed.process_group import world_group
+from ..utils.compat import stock_cross_encoder_fit
 
 
 class _Batches(list[Any]):
@@ -30,8 +30,8 @@ def fit(self: CrossEncoder, train_dataloader: Any, *args: Any, **kwargs: Any) ->
     if not isinstance(train_dataloader, NoDuplicatesDataLoader):  # stock knows that one by its class
         # The Trainer deals out rows by their places, so every rank needs them in the same order.
         train_dataloader.collate_fn = list
-        with (team := world()).guard():
-            train_dataloader = _Batches(train_dataloader, team.from_main(lambda: list(train_dataloader)))
+        with (group := world_group()).guard():
+            train_dataloader = _Batches(train_dataloader, group.broadcast_object(lambda: list(train_dataloader)))
     # DDP finds no tensors in the BatchEncoding that the model returns, and takes every weight for unused.
     with self.register_forward_hook(lambda module, inputs, output: dict(output)):
         return stock_cross_encoder_fit(self, train_dataloader, *args, **kwargs)

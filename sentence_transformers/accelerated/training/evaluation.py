@@ -1,23 +1,108 @@
-"""Scoring the model and keeping the best. The evaluator runs on the main process, and all ranks encode for it."""
+"""Scoring the model by an evaluator or by validation losses, and keeping the best."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch
 from sentence_transformers import SentenceTransformer
+from torch import Tensor
 
-from ..encoding.service import with_shared_encoding
-from ..log import logger
-from .arguments import Settings
+from ..data.collate import with_drawn_negatives
+from ..data.loader import DistributedLoader, open_loader
+from ..data.sources import Batching
+from ..encoding.engines.ranks import with_shared_encoding
+from ..losses.traits import models_in
+from ..modeling.optimize import optimize
+from ..utils.logging import logger
+from ..utils.rng import Stream, seed_batch
+from .arguments import FitArguments
 from .backends.base import Backend
 from .callback_changes import sharing_changes
-from .output import Output
+from .checkpoint.best_model import Output
+from .metrics import named
+from .objectives import Objective
 from .precision import Precision
-from .validation import Validation
+from .step import Losses, Optimizations, TrainStep, added, mean_over_ranks
+from .weights import Weights
 
 _SCORE = "evaluator/score"
+
+
+class Validation:
+    """Every run sees the same batches and random draws, so that two metrics differ by the weights alone.
+
+    It uses the user's own model, which holds the whole weights during an evaluation on every back end.
+    """
+
+    def __init__(
+        self,
+        objectives: list[Objective],
+        model: SentenceTransformer,
+        optimizations: Optimizations,
+        plain: Backend,
+        precision: Precision,
+        batching: Batching,
+    ) -> None:
+        self._batching, self._compared = batching, False
+        self._objectives, self._group, self._device = objectives, plain.group, plain.weights.device
+        for objective in objectives:
+            _check_loss(objective, plain.weights)
+            objective.loss.to(self._device)
+            with open_loader(objective.loader, objective.title, batching, Stream.seeded(), self._group) as loader:
+                length = loader.length
+            if not length:
+                problem = "has no length, so it might never end" if length is None else "is empty"
+                raise ValueError(f"The loader of {objective.title} {problem}. Pass a DataLoader over a list of rows.")
+        others = {each for objective in objectives for each in models_in(objective.loss)} - optimizations.keys()
+        self.optimizations = {**optimizations, **{each: optimize(each) for each in others}}
+        self._steps = [TrainStep(objective, model, self.optimizations, plain, precision) for objective in objectives]
+
+    def __bool__(self) -> bool:
+        return bool(self._objectives)
+
+    def run(self) -> dict[str, float]:
+        pairs = zip(self._objectives, self._steps)
+        losses = {objective.name: self._losses(objective, step) for objective, step in pairs}
+        self._compared = True
+        return named("validation", losses)
+
+    def _losses(self, objective: Objective, step: TrainStep) -> Losses:
+        sizes: list[int] = []
+
+        def summed(loader: DistributedLoader) -> Iterator[dict[str, Tensor]]:
+            if not self._compared:
+                loader.compare_ranks()
+            loader.start_pass()
+            while batches := with_drawn_negatives(loader.take(1), objective.negatives, seed=None):
+                for batch in step.batcher.with_even_widths(batches):
+                    seed_batch(self._device, self._group.rank, "validation", len(sizes))
+                    sizes.append(sum(map(len, batch)))
+                    yield step.evaluate(batch, weight=sizes[-1])
+
+        stream = Stream.seeded("validation", self._group.rank)
+        with (
+            open_loader(objective.loader, objective.title, self._batching, stream, self._group) as loader,
+            torch.no_grad(),
+        ):
+            sums = mean_over_ranks(self._group.all_gather_object(added(summed(loader))))
+        if not sizes:
+            raise ValueError(f"The loader of {objective.title} gave no rows. It must be readable more than once.")
+        return {key: value / sum(sizes) for key, value in sums.items()}
+
+
+def _check_loss(objective: Objective, weights: Weights) -> None:
+    held = set(map(id, objective.loss.parameters()))
+    if held and held.isdisjoint(map(id, weights.model.parameters())):
+        raise ValueError(f"The loss of {objective.title} does not hold this model.")
+    in_models = {id(p) for model in models_in(objective.loss) for p in model.parameters()}
+    if held - in_models - set(map(id, weights.root.parameters())):
+        raise ValueError(
+            f"The loss of {objective.title} has weights of its own that are never trained. Pass the same loss object "
+            "as in train_objectives."
+        )
 
 
 class Evaluation:
@@ -26,20 +111,18 @@ class Evaluation:
         evaluator: Any,
         validation: Validation,
         callback: Callable[[float, Any, int], None] | None,
-        model: SentenceTransformer,
         output: Output,
         backend: Backend,
         precision: Precision,
-        settings: Settings,
-        after_evaluating: Callable[[], None],
+        args: FitArguments,
     ) -> None:
-        self._after_evaluating = after_evaluating
-        self._evaluator, self._callback, self._model, self._output = evaluator, callback, model, output
-        self._backend, self._team = backend, (team := backend.team)
+        self._evaluator, self._callback, self._output = evaluator, callback, output
+        self._backend, self._group, self._model = backend, backend.group, backend.weights.model
         self._validation, self._precision = validation, precision
         self._warned = False
-        self._has_evaluator, self._save_best = team.from_main(lambda: (evaluator is not None, settings.save_best_model))
-        self._resumable = settings.uses_checkpoints
+        self._has_evaluator = self._group.broadcast_object(lambda: evaluator is not None)
+        self._save_best = args.save_best_model
+        self._resumable = args.uses_checkpoints
         self.best_score: float | None = None
         self.best_step: int | None = None
         self._last_step = 0
@@ -49,23 +132,24 @@ class Evaluation:
         return self._save_best and self.best_step is not None
 
     def run(self, epoch: float, step: int) -> dict[str, float]:
-        """The figures to log; none if this step has been evaluated already."""
+        """The metrics to log; none if this step has been evaluated already."""
         if not (self._has_evaluator or self._validation) or step == self._last_step:
             return {}
         self._last_step = step
         with self._backend.whole_model(), self._precision.evaluating(self._model):
-            figures = self._validation.run()
+            metrics = self._validation.run()
             with sharing_changes(self._backend):
                 if self._has_evaluator:
-                    scores, sign = with_shared_encoding(self._model, self._team, lambda: self._scores(epoch, step))
-                    figures |= scores
+                    scores, sign = with_shared_encoding(self._model, self._group, lambda: self._scores(epoch, step))
+                    metrics |= scores
                     score = scores.get(_SCORE)
                 else:
-                    score, sign = figures["validation/loss"], -1
+                    score, sign = metrics["validation/loss"], -1
                 if score is not None:
                     self._report(score, sign, epoch, step)
-            self._after_evaluating()
-        return figures
+            for optimizations in self._validation.optimizations.values():
+                optimizations.refresh()  # the callback may have changed the model
+        return metrics
 
     def _report(self, score: float, sign: int, epoch: float, step: int) -> None:
         if not math.isnan(score) and (self.best_score is None or sign * score > sign * self.best_score):
@@ -76,9 +160,9 @@ class Evaluation:
                 self._output.save(self._model.save)
                 if self._resumable:
                     self._output.note_score(score, step)
-        if self._team.is_main and self._callback is not None:
+        if self._group.is_main and self._callback is not None:
             self._callback(score, epoch, step)
-        self._team.sync()
+        self._group.sync()
 
     def _scores(self, epoch: float, step: int) -> tuple[dict[str, float], int]:
         """The evaluator's score, or without one all its metrics; and the sign under which higher is better."""
@@ -107,7 +191,7 @@ class Evaluation:
         if state["best_score"] is None:
             return
         if self._save_best and not self._output.take_over(state["output"]):
-            if self._team.is_main:
+            if self._group.is_main:
                 logger.warning(f"The best model so far, of step {state['best_step']}, is gone. The next one is saved.")
             return
         # The interrupted run may have saved a better model after its last checkpoint.

@@ -14,12 +14,12 @@ from sentence_transformers import SentenceTransformer
 from torch import nn
 from torch.optim import Optimizer
 
-from ..collectives import Team, world
-from ..launcher import accelerator_or_default
-from ..losses.global_mean import checked_count
-from .arguments import Settings, amount, count, interval, rates_of
-from .loop import Run
+from ..distributed.launcher import accelerator_or_default
+from ..distributed.process_group import ProcessGroup, world_group
+from ..utils.checks import amount, checked_count, count, interval
+from .arguments import FitArguments, rates_of
 from .objectives import Objective, objectives_of, with_options
+from .setup import Setup
 
 Objectives = Iterable[tuple[Any, nn.Module]] | Mapping[str, tuple[Any, nn.Module]]
 
@@ -92,7 +92,7 @@ def fit(
         max_steps: Train for so many steps, in place of `epochs`.
         min_lr: The learning rate stays at or above this once the warm-up is over.
         learning_rates: Peak rates by parameter name. The first pattern that occurs in a name counts; 0 freezes.
-        logging_steps: Send mean figures to the Accelerator's trackers and to `output_path` every so many steps.
+        logging_steps: Send mean metrics to the Accelerator's trackers and to `output_path` every so many steps.
         objective_sampling: "round_robin" takes turns; "proportional" draws by the steps that each has left.
         objective_weights: By name. Each step draws an objective with these odds, in place of `objective_sampling`.
         prompts: By name or group. Each goes before its objective's queries, and is saved in `model.prompts`.
@@ -104,9 +104,9 @@ def fit(
         rollback_window: How many of each objective's steps that mean covers.
         max_rollbacks: One spike more than this ends the run with an error.
     """
-    with accelerator_or_default(accelerator) as accelerator, (team := world()).guard(), ExitStack() as cleanup:
+    with accelerator_or_default(accelerator) as accelerator, (group := world_group()).guard(), ExitStack() as cleanup:
         resume = resume_from_checkpoint
-        settings = Settings(
+        args = FitArguments(
             epochs=amount("epochs", epochs),
             steps_per_epoch=interval("steps_per_epoch", steps_per_epoch),
             scheduler=scheduler,
@@ -138,25 +138,26 @@ def fit(
         training = objectives_of(train_objectives, self, "train_objectives")
         held_out = objectives_of(validation_objectives, self, "validation_objectives") if validation_objectives else []
         training, held_out = with_options(training, held_out, prompts, negatives_per_row, objective_weights)
-        _check_agreement("train_objectives", training, team)
-        _check_agreement("validation_objectives", held_out, team)
-        Run(self, training, held_out, evaluator, callback, _agreed(settings, team), accelerator, team, cleanup).train()
+        _check_agreement("train_objectives", training, group)
+        _check_agreement("validation_objectives", held_out, group)
+        setup = Setup(self, training, held_out, evaluator, callback, _agreed(args, group), accelerator, group, cleanup)
+        setup.build_loop().train()
 
 
 def _absolute(path: str | os.PathLike[str] | None) -> Path | None:
     return Path(os.path.abspath(path)) if path else None
 
 
-def _check_agreement(argument: str, objectives: list[Objective], team: Team) -> None:
+def _check_agreement(argument: str, objectives: list[Objective], group: ProcessGroup) -> None:
     told = [(each.name, type(each.loss).__name__, each.prompt, each.negatives) for each in objectives]
-    if any(theirs != told for theirs in team.all_gather(told)):
+    if any(theirs != told for theirs in group.all_gather_object(told)):
         raise ValueError(
             f"The ranks passed different {argument}; fit needs the same names, losses and options, in the same order."
         )
 
 
-def _agreed(settings: Settings, team: Team) -> Settings:
+def _agreed(args: FitArguments, group: ProcessGroup) -> FitArguments:
     """Numbers that scripts derive from their data can differ between ranks; like the data, they are the main's."""
     own = ("optimizer_class", "output_path", "show_progress_bar")
-    shared = team.from_main(lambda: {name: value for name, value in vars(settings).items() if name not in own})
-    return Settings(**{**vars(settings), **shared})
+    shared = group.broadcast_object(lambda: {name: value for name, value in vars(args).items() if name not in own})
+    return FitArguments(**{**vars(args), **shared})

@@ -10,10 +10,10 @@ from typing import Any
 import cloudpickle
 from torch import Tensor, nn
 
-from ..collectives import Team
-from ..digests import digest_items
-from ..model_settings import describe, settings_of
-from .scope import models_in
+from ..distributed.process_group import ProcessGroup
+from ..losses.traits import models_in
+from ..utils.hashing import digest_items
+from ..utils.model_settings import describe, settings_of
 
 Key = tuple[str, str]  # a module's path, and the name of its attribute
 _PER_RANK = re.compile(r"(^|_)(device|gpu|rank|main|world)($|_)")
@@ -33,18 +33,20 @@ def setting_digests(root: nn.Module, models_only: bool = False) -> dict[Key, str
     return digests
 
 
-def differing_settings(root: nn.Module, team: Team) -> list[Key]:
+def differing_settings(root: nn.Module, group: ProcessGroup) -> list[Key]:
     """The settings in which some rank's models differ from the main process's. A loss may differ on purpose."""
     mine = setting_digests(root, models_only=True)
-    differing = [key for key, digest in team.from_main(lambda: mine).items() if mine.get(key) != digest]
-    return list(dict.fromkeys(key for each in team.all_gather(differing) for key in each))
+    differing = [key for key, digest in group.broadcast_object(lambda: mine).items() if mine.get(key) != digest]
+    return list(dict.fromkeys(key for each in group.all_gather_object(differing) for key in each))
 
 
-def copy_settings_from_main(root: nn.Module, keys: Collection[Key], team: Team) -> None:
-    if not keys or team.size == 1:
+def copy_settings_from_main(root: nn.Module, keys: Collection[Key], group: ProcessGroup) -> None:
+    if not keys or group.size == 1:
         return
-    data = team.from_main(lambda: cloudpickle.dumps([getattr(root.get_submodule(path), name) for path, name in keys]))
-    for (path, name), value in () if team.is_main else zip(keys, pickle.loads(data)):
+    data = group.broadcast_object(
+        lambda: cloudpickle.dumps([getattr(root.get_submodule(path), name) for path, name in keys])
+    )
+    for (path, name), value in () if group.is_main else zip(keys, pickle.loads(data)):
         assign_setting(root.get_submodule(path), name, value)
 
 

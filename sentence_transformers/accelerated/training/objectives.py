@@ -7,13 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sentence_transformers import SentenceTransformer
-from sentence_transformers.sentence_transformer import losses
 from torch import nn
 
-from ..losses.global_mean import checked_count, checked_number
-from .scope import own_modules
-
-_SCORED = (losses.MarginMSELoss, losses.DistillKLDivLoss)
+from ..losses.traits import LossTraits, traits_of
+from ..utils.checks import checked_count, checked_number
 
 
 @dataclass(frozen=True)
@@ -22,6 +19,7 @@ class Objective:
     title: str  # in messages
     loader: Any
     loss: nn.Module
+    traits: LossTraits
     is_named: bool
     prompt: str | None = None
     negatives: int | None = None  # how many to draw from a row's pool
@@ -45,7 +43,7 @@ def objectives_of(given: Any, model: SentenceTransformer, argument: str) -> list
         if not isinstance(loader, Iterable) or not isinstance(loss, nn.Module):
             found = f"({type(loader).__name__}, {type(loss).__name__})"
             raise TypeError(f"The {title} must be (loader, loss), with a torch.nn.Module as loss; got {found}.")
-        objectives.append(Objective(name, title, loader, loss, isinstance(given, Mapping)))
+        objectives.append(Objective(name, title, loader, loss, traits_of(loss), isinstance(given, Mapping)))
     if not objectives:
         raise ValueError(f"{argument} is empty; it needs at least one (loader, loss) pair.")
     return objectives
@@ -83,7 +81,7 @@ def with_options(
         raise ValueError(f"objective_weights needs a weight for every objective, and lacks {missing}.")
 
     for objective in everything:
-        if objective.name in negatives and any(isinstance(part, _SCORED) for part in own_modules(objective.loss)):
+        if objective.name in negatives and objective.traits.scores_negatives:
             raise ValueError(
                 f"The labels of {objective.title} score its own negatives, so these cannot be drawn. Give "
                 "negatives_per_row as a dict that names the other objectives."

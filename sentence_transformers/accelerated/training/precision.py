@@ -11,10 +11,9 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from ..features import Features
-from ..log import logger
-from ..overrides import override
-from ..speed.autocast import AutocastForward, run_cast
+from ..modeling.autocast import AutocastForward
+from ..utils.logging import logger
+from ..utils.patching import override
 
 _HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -25,7 +24,7 @@ class Precision:
     def __init__(self, accelerator: Accelerator, use_amp: bool) -> None:
         self._accelerator = accelerator
         self.scaler = accelerator.scaler
-        self._autocast: Callable[[], Any] | None = accelerator.autocast if accelerator.native_amp else None
+        self.autocast: Callable[[], Any] | None = accelerator.autocast if accelerator.native_amp else None
         self.name = accelerator.mixed_precision if accelerator.native_amp else "no"
         device = accelerator.device.type
         if accelerator.mixed_precision == "fp8":
@@ -33,22 +32,16 @@ class Precision:
         if accelerator.distributed_type.value == "DEEPSPEED":
             if use_amp and accelerator.mixed_precision == "no":
                 raise ValueError("Under DeepSpeed, set mixed_precision on the Accelerator in place of use_amp.")
-        elif self._autocast is None and use_amp and device != "cpu":
+        elif self.autocast is None and use_amp and device != "cpu":
             self.scaler, self.name = torch.amp.GradScaler(device), "fp16"
-            self._autocast = lambda: torch.autocast(device, torch.float16)
-        elif (
-            self._autocast is None and (use_amp or accelerator.mixed_precision != "no") and accelerator.is_main_process
-        ):
+            self.autocast = lambda: torch.autocast(device, torch.float16)
+        elif self.autocast is None and (use_amp or accelerator.mixed_precision != "no") and accelerator.is_main_process:
             asked = "fp16" if accelerator.mixed_precision == "no" else accelerator.mixed_precision
             logger.warning(f"Mixed precision ({asked}) was asked for, but this {device} run trains without it.")
 
     def use_cast_weights(self, name: str) -> None:
         """For a back end that keeps the weights in half precision: only the outputs are left to convert."""
-        self.name, self._autocast = name, nullcontext
-
-    def wrap(self, forward: Callable[..., Features]) -> Callable[..., Features]:
-        """The cast belongs to the model's `forward`, so that cached losses replay it alike during backward."""
-        return forward if self._autocast is None else partial(run_cast, self._autocast, forward)
+        self.name, self.autocast = name, nullcontext
 
     @contextmanager
     def evaluating(self, model: nn.Module) -> Iterator[None]:

@@ -10,11 +10,11 @@ import torch.distributed as dist
 from sentence_transformers import SentenceTransformer
 from torch import Tensor, nn
 
-from ..collectives import Team
-from ..digests import digest_items, digest_tensors
-from ..fingerprint import unused_modules
+from ..distributed.process_group import ProcessGroup
+from ..utils.fingerprint import unused_modules
+from ..utils.hashing import digest_items, digest_tensors
 from .model_sync import copy_settings_from_main, differing_settings
-from .scope import own_modules
+from .objectives import Objective
 
 
 def root_of(model: SentenceTransformer, losses: Sequence[nn.Module]) -> nn.ModuleDict:
@@ -22,15 +22,14 @@ def root_of(model: SentenceTransformer, losses: Sequence[nn.Module]) -> nn.Modul
 
 
 class Weights:
-    def __init__(self, model: SentenceTransformer, losses: Sequence[nn.Module], device: torch.device) -> None:
+    def __init__(self, model: SentenceTransformer, objectives: Sequence[Objective], device: torch.device) -> None:
+        self.model, self.device = model, device
+        self.losses = losses = [each.loss for each in objectives]
         self.root = root_of(model, losses)
-        self.losses, self.device = losses, device
         if any(tensor.device != device for tensor in (*self.root.parameters(), *self.root.buffers())):
             self.root.to(device)
-        # GIST's guide never gets a gradient, so it need not be synchronised or saved.
-        guides: list[Any] = [
-            part.guide for loss in losses for part in own_modules(loss) if "GIST" in type(part).__name__
-        ]
+        # A guide never gets a gradient, so it need not be synchronised or saved.
+        guides = [guide for each in objectives for guide in each.traits.guides]
         guiding = {id(p) for guide in guides for p in guide.parameters()} - {id(p) for p in model.parameters()}
         self.candidates = {name: p for name, p in self.root.named_parameters() if id(p) not in guiding}
         # It grows when a layer is unfrozen. A layer that is frozen later stays in it, and gets no gradient.
@@ -54,23 +53,23 @@ class Weights:
     def frozen(self) -> list[nn.Parameter]:
         return [parameter for name, parameter in self.root.named_parameters() if name not in self.trainable]
 
-    def copy_from_main(self, team: Team) -> None:
+    def copy_from_main(self, group: ProcessGroup) -> None:
         """Give every rank the main process's weights and model settings.
 
         Scripts rarely seed, so each rank has drawn its own new layers, and has ordered a set of words in its own way.
         """
-        if team.size == 1:
+        if group.size == 1:
             return
         layout: list[Any] = [
             (name, tuple(p.shape), p.dtype, p.requires_grad) for name, p in self.root.named_parameters()
         ]
-        layout += [(name, type(module).__name__) for name, module in self.root["model"].named_modules()]
-        if len(set(team.all_gather(digest_items(map(repr, layout))))) > 1:
+        layout += [(name, type(module).__name__) for name, module in self.model.named_modules()]
+        if len(set(group.all_gather_object(digest_items(map(repr, layout))))) > 1:
             raise ValueError("The ranks built different models or losses; fit needs the same layers on all of them.")
-        copy_settings_from_main(self.root, differing_settings(self.root, team), team)
+        copy_settings_from_main(self.root, differing_settings(self.root, group), group)
         # Quantised weights are not floating point, and come from a file.
         floats = [p for p in self.root.parameters() if p.is_floating_point()]
-        broadcast([*floats, *self.buffers().values()], team)
+        broadcast([*floats, *self.buffers().values()], group)
 
     def frozen_digest(self) -> str:
         """Hash the frozen weights that a vector depends on."""
@@ -106,8 +105,8 @@ class Weights:
                 )
 
 
-def broadcast(tensors: Iterable[Tensor], team: Team) -> None:
-    team.sync()
+def broadcast(tensors: Iterable[Tensor], group: ProcessGroup) -> None:
+    group.sync()
     with torch.no_grad():
         for tensor in tensors:
             sent = tensor.detach().contiguous()

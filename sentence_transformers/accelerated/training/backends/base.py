@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ...collectives import Team
+from ...distributed.process_group import ProcessGroup
 from ..weights import Weights
 
 T = TypeVar("T")
-Moments = dict[str, Any]  # the optimizer's state for one parameter
+OptimizerState = dict[str, Any]  # the optimizer's state for one parameter
 
 
 class Outcome(enum.Enum):
@@ -32,12 +32,12 @@ class Backend:
     """
 
     lockstep = False  # every rank must make the same passes through the model
-    reads_gradients_late = False  # only after the backward pass, so that they may be sparse within it
+    takes_sparse_gradients = False  # it reads gradients only after the backward pass, when they are dense again
     optimizer: Optimizer
     gradient_norm: float | None = None  # of the last step, before clipping
 
-    def __init__(self, weights: Weights, team: Team) -> None:
-        self.weights, self.team = weights, team
+    def __init__(self, weights: Weights, group: ProcessGroup) -> None:
+        self.weights, self.group = weights, group
 
     def working(self, module: T) -> T:
         """What is trained in place of one of the user's modules."""
@@ -78,10 +78,10 @@ class Backend:
     def set_weight(self, name: str, value: Tensor) -> None:
         raise NotImplementedError
 
-    def moments(self, name: str) -> Moments:
+    def optimizer_state(self, name: str) -> OptimizerState:
         raise NotImplementedError
 
-    def set_moments(self, name: str, moments: Moments) -> None:
+    def set_optimizer_state(self, name: str, moments: OptimizerState) -> None:
         raise NotImplementedError
 
     def loss_scale_state(self) -> dict[str, Any]:
@@ -94,7 +94,7 @@ class Backend:
     def buffers(self) -> dict[str, Tensor]:
         return self.weights.buffers()
 
-    def reset_moments(self) -> None:
+    def reset_optimizer_state(self) -> None:
         self.optimizer.state.clear()
 
     def copy_of_weights(self) -> dict[str, Tensor]:
@@ -110,7 +110,7 @@ class Backend:
 
     def state_dict(self) -> dict[str, Any]:
         moments = {
-            name: {key: self._kept(value) for key, value in self.moments(name).items()}
+            name: {key: self._kept(value) for key, value in self.optimizer_state(name).items()}
             for name in self.weights.trainable
         }
         return {"weights": self.copy_of_weights(), "moments": moments}
@@ -119,12 +119,12 @@ class Backend:
         self.load_weights(state.get("weights", {}))
         for name in self.weights.trainable:
             if moments := self._shared(state.get("moments", {}), name):
-                self.set_moments(name, moments)
+                self.set_optimizer_state(name, moments)
 
     def _kept(self, value: Any) -> Any:
-        if not self.team.is_main:
+        if not self.group.is_main:
             return None
         return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
 
     def _shared(self, held_by_main: dict[str, Any], name: str) -> Any:
-        return self.team.from_main(lambda: held_by_main[name])
+        return self.group.broadcast_object(lambda: held_by_main[name])

@@ -8,14 +8,12 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 from sentence_transformers import SentenceTransformer
-from sentence_transformers.sentence_transformer import losses as upstream
-from torch import nn
 
-from ...launcher import is_set
-from ...log import logger
-from ..arguments import Settings
-from ..scope import own_modules, teachers_in
-from .replicated import Replicated
+from ...distributed.launcher import is_set
+from ...utils.logging import logger
+from ..arguments import FitArguments
+from ..objectives import Objective
+from .ddp import DDPBackend
 
 # These treat each value on its own, and so give the same result on flat or partial tensors.
 _ELEMENTWISE = (
@@ -25,7 +23,7 @@ _ELEMENTWISE = (
 
 
 def backend_for(
-    accelerator: Accelerator, model: SentenceTransformer, losses: Sequence[nn.Module], settings: Settings
+    accelerator: Accelerator, model: SentenceTransformer, objectives: Sequence[Objective], args: FitArguments
 ) -> Any:
     """The back end's class. The models are plain and whole afterwards, however they were loaded."""
     kind = accelerator.distributed_type.value
@@ -37,34 +35,35 @@ def backend_for(
     if layout is not None and layout.total_size > 1 and layout.dp_shard_size != layout.total_size:
         raise ValueError("fit shards over all ranks or none. Remove the Accelerator's parallelism_config.")
     if kind == "NO" or kind.startswith("MULTI_"):
-        return Replicated
+        return DDPBackend
     if kind == "DEEPSPEED":
-        from .zero import Zero, undo_partitioned_loading
+        from .deepspeed import DeepSpeedBackend, undo_partitioned_loading
 
-        undo_partitioned_loading([model, *losses, *(teacher.model for teacher in teachers_in(losses))])
-        _check_sharded("DeepSpeed", losses, settings, accelerator.state.deepspeed_plugin.zero_stage == 3)
-        return Zero
+        teachers = [teacher.model for each in objectives for teacher in each.traits.teachers]
+        undo_partitioned_loading([model, *(each.loss for each in objectives), *teachers])
+        _check_sharded("DeepSpeed", objectives, args, accelerator.state.deepspeed_plugin.zero_stage == 3)
+        return DeepSpeedBackend
     if kind == "FSDP":
         if accelerator.state.fsdp_plugin.fsdp_version != 2:
             raise ValueError("fit supports FSDP2 only. Set fsdp_version to 2.")
-        from .fsdp import Fsdp
+        from .fsdp import FSDPBackend
 
-        _check_sharded("FSDP", losses, settings, shards_weights=True)
-        return Fsdp
+        _check_sharded("FSDP", objectives, args, shards_weights=True)
+        return FSDPBackend
     raise ValueError(f"fit does not support Accelerate's {kind} back end. Use DDP, DeepSpeed or FSDP2.")
 
 
-def _check_sharded(name: str, losses: Sequence[nn.Module], settings: Settings, shards_weights: bool) -> None:
-    if settings.optimizer_class not in _ELEMENTWISE:
+def _check_sharded(name: str, objectives: Sequence[Objective], args: FitArguments, shards_weights: bool) -> None:
+    if args.optimizer_class not in _ELEMENTWISE:
         names = ", ".join(kind.__name__ for kind in _ELEMENTWISE)
         raise ValueError(f"{name} updates parts of tensors, so optimizer_class must be one of torch's {names}.")
-    for loss in (part for each in losses for part in own_modules(each)):
-        if getattr(loss, "uses_gradient_cache", False):
+    for traits in (each.traits for each in objectives):
+        for loss in traits.own_backward:
             raise ValueError(
                 f"{type(loss).__name__} runs backward passes of its own, which {name} does not expect. Use its "
                 "uncached form with activation checkpointing, or launch without sharding."
             )
-        if shards_weights and isinstance(loss, upstream.DenoisingAutoEncoderLoss):
+        if shards_weights and traits.ties_weights:
             raise ValueError(
                 f"DenoisingAutoEncoderLoss ties weights across layers that {name} shards apart. Use ZeRO 1 or 2."
             )

@@ -11,34 +11,34 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from ...collectives import Team
-from ...upstream import layer_class_names
-from ..arguments import Settings
+from ...distributed.process_group import ProcessGroup
+from ...utils.compat import layer_class_names
+from ..arguments import FitArguments
 from ..precision import Precision
 from ..weights import Weights
-from .sharded import Sharded
+from .sharded import ShardedBackend
 from .torch_optimizer import TorchOptimizerBackend
 
 
-class Fsdp(Sharded, TorchOptimizerBackend):
+class FSDPBackend(ShardedBackend, TorchOptimizerBackend):
     def __init__(
-        self, weights: Weights, team: Team, accelerator: Accelerator, precision: Precision, settings: Settings
+        self, weights: Weights, group: ProcessGroup, accelerator: Accelerator, precision: Precision, args: FitArguments
     ) -> None:
-        super().__init__(weights, team)
+        super().__init__(weights, group)
         plugin, root = accelerator.state.fsdp_plugin, self.make_working_copy()
         if plugin.activation_checkpointing:  # transformers' own, which unlike Accelerate's replays dropout
-            model: Any = self.working(weights.root["model"])
+            model: Any = self.working(weights.model)
             model.gradient_checkpointing_enable({"use_reentrant": False})
-        team.sync()
+        group.sync()
         options: dict[str, Any] = {
-            "mesh": init_device_mesh(weights.device.type, (team.size,)),
+            "mesh": init_device_mesh(weights.device.type, (group.size,)),
             "mp_policy": plugin.mixed_precision_policy or MixedPrecisionPolicy(),
             "offload_policy": plugin.cpu_offload or OffloadPolicy(),
         }
         for unit in _units(root, set(plugin.transformer_cls_names_to_wrap or layer_class_names(root))):
             fully_shard(unit, reshard_after_forward=plugin.reshard_after_forward, **options)
         fully_shard(root, **options)
-        self.start_optimizer(self.working_parameters(), precision, settings)
+        self.start_optimizer(self.working_parameters(), precision, args)
         self.empty_the_users_model()
 
     def forward(self, compute_loss: Callable[[], Tensor]) -> Tensor:

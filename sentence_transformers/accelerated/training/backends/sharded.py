@@ -32,7 +32,7 @@ class Root(nn.Module):
         return compute_loss()
 
 
-class Sharded(Backend):
+class ShardedBackend(Backend):
     lockstep = True
 
     def make_working_copy(self) -> Root:
@@ -96,7 +96,7 @@ class Sharded(Backend):
 
     @contextmanager
     def whole_model(self) -> Iterator[None]:
-        self.team.sync()
+        self.group.sync()
         self._fill_the_users_model()
         yield  # after an error the model stays filled
         self.empty_the_users_model()

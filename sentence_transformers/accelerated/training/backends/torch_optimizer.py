@@ -9,24 +9,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..arguments import Settings
-from ..optimizer import make_optimizer, parameter_groups
+from ..arguments import FitArguments
+from ..optim import make_optimizer, parameter_groups
 from ..precision import Precision
-from .base import Backend, Moments, Outcome
+from .base import Backend, OptimizerState, Outcome
 
 _LEAST_FP16_EPS = 1e-4  # about the largest gradient whose square is 0 in fp16
 
 
 class TorchOptimizerBackend(Backend):
-    def start_optimizer(self, parameters: Mapping[str, nn.Parameter], precision: Precision, settings: Settings) -> None:
-        self.parameters, self._precision, self._max_grad_norm = parameters, precision, settings.max_grad_norm
-        self._settings = settings
-        self.optimizer = make_optimizer(parameters, settings, announce=self.team.is_main)
+    def start_optimizer(self, parameters: Mapping[str, nn.Parameter], precision: Precision, args: FitArguments) -> None:
+        self.parameters, self._precision, self._max_grad_norm = parameters, precision, args.max_grad_norm
+        self._args = args
+        self.optimizer = make_optimizer(parameters, args, announce=self.group.is_main)
         self.optimizer.zero_grad(set_to_none=True)
         self._fragile = _prone_to_underflow(self.optimizer)
 
     def extend_optimizer(self, parameters: Mapping[str, nn.Parameter]) -> None:
-        for group in parameter_groups(parameters, self._settings):
+        for group in parameter_groups(parameters, self._args):
             self.optimizer.add_param_group(group)
         self._fragile = _prone_to_underflow(self.optimizer)
 
@@ -81,11 +81,11 @@ class TorchOptimizerBackend(Backend):
     def set_weight(self, name: str, value: Tensor) -> None:
         self.parameters[name].copy_(self.own_part(value, self.parameters[name]))
 
-    def moments(self, name: str) -> Moments:
+    def optimizer_state(self, name: str) -> OptimizerState:
         state = self.optimizer.state.get(self.parameters[name], {})
         return {key: self.whole(value) if isinstance(value, Tensor) else value for key, value in state.items()}
 
-    def set_moments(self, name: str, moments: Moments) -> None:
+    def set_optimizer_state(self, name: str, moments: OptimizerState) -> None:
         parameter = self.parameters[name]
 
         def placed(key: str, value: Any) -> Any:

@@ -1,0 +1,1 @@
+"""Training data: from files and the user's loaders to global batches."""

@@ -1,0 +1,95 @@
+"""Checking training rows, drawing their negatives, and turning them into features and labels."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from sentence_transformers import SentenceTransformer
+from torch import Tensor
+
+from ..modeling.features import Column
+from ..utils.hashing import item_id
+from .routing import features_of
+
+
+class Row(NamedTuple):
+    texts: tuple[Any, ...]
+    label: Any
+
+
+Batch = list[list[Row]]  # a global batch, as the runs of rows that the loader made of it
+
+
+def as_row(example: Any, where: str) -> Row:
+    """The content of an `InputExample`; `where` says in an error which one it was."""
+    if not (hasattr(example, "texts") and hasattr(example, "label")):
+        raise TypeError(f"{where} is a {type(example).__name__}, not an InputExample(texts=[...], label=...).")
+    texts = example.texts
+    if isinstance(texts, str | bytes) or not isinstance(texts, Iterable) or not (texts := tuple(texts)):
+        raise ValueError(f"{where} has texts={example.texts!r:.80}; it needs a list of one or more texts.")
+    for position, text in enumerate(texts):
+        if text is None or isinstance(text, int | float | bytes):
+            shown = "NaN" if isinstance(text, float) and math.isnan(text) else f"{text!r:.80}"
+            raise ValueError(f"{where} has {shown} in place of a text, at texts[{position}].")
+    label = example.label
+    return Row(texts, label.detach().cpu() if isinstance(label, Tensor) else label)
+
+
+def columns_of(model: SentenceTransformer, rows: Sequence[Row], prompt: str | None = None) -> list[Column]:
+    """Tokenise column by column. A column holds the rows that are long enough to reach it; the first gets `prompt`."""
+    columns = []
+    for position in range(max((len(row.texts) for row in rows), default=0)):
+        owners = [index for index, row in enumerate(rows) if position < len(row.texts)]
+        texts = [rows[index].texts[position] for index in owners]
+        column = Column(features_of(model, texts, position == 0, prompt if position == 0 else None))
+        column.text_ids = torch.tensor([item_id(text) for text in texts])
+        column.texts, column.prompt = texts, prompt if position == 0 else None
+        column.is_query = position == 0
+        column.rows = torch.tensor(owners) if len(owners) < len(rows) else None
+        columns.append(column)
+    return columns
+
+
+def labels_of(rows: Sequence[Row]) -> Tensor | None:
+    labels = [row.label for row in rows]
+    if all(label is None for label in labels):
+        return None
+    try:
+        if isinstance(labels[0], Tensor):
+            return torch.stack(labels)
+        return torch.from_numpy(np.stack(labels)) if isinstance(labels[0], np.ndarray) else torch.tensor(labels)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(f"A batch's labels must be numbers, or arrays of one shape; got {labels!r:.200}.") from error
+
+
+def smart_batching_collate(self: SentenceTransformer, batch: Sequence[Any]) -> tuple[list[Column], Tensor | None]:
+    """Turn `InputExample`s into features and labels. Rows may hold different numbers of texts."""
+    rows = [as_row(example, f"Row {index} of the batch") for index, example in enumerate(batch)]
+    return columns_of(self, rows), labels_of(rows)
+
+
+def with_drawn_negatives(batches: list[Batch], count: int | None, seed: int | None) -> list[Batch]:
+    """Each row with `count` distinct negatives, or all it has. Without a seed, they are its first."""
+    if count is None:
+        return batches
+    draws = None if seed is None else random.Random(seed)
+    return [[[_drawn(row, count, draws) for row in run] for run in batch] for batch in batches]
+
+
+def _drawn(row: Row, count: int, draws: random.Random | None) -> Row:
+    if len(row.texts) <= 2:
+        return row
+    if np.ndim(row.label):
+        raise ValueError(
+            "negatives_per_row would part a row's texts from its list of labels. Name the other objectives."
+        )
+    by_id = {item_id(text): text for text in row.texts[2:]}
+    by_id.pop(item_id(row.texts[1]), None)
+    pool = list(by_id.values())
+    chosen = pool[:count] if draws is None else draws.sample(pool, min(count, len(pool)))
+    return Row((*row.texts[:2], *chosen), row.label)

@@ -1,0 +1,211 @@
+"""The distributed loader: one objective's global batches, the same on every rank."""
+
+from __future__ import annotations
+
+import math
+import signal
+import sys
+from collections.abc import Iterable, Iterator, Sized
+from contextlib import closing, contextmanager
+from itertools import chain
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from ..distributed.process_group import ProcessGroup
+from ..utils.hashing import item_id
+from ..utils.logging import logger
+from ..utils.rng import Stream
+from .collate import Batch, Row
+from .reader import Reader, row_id
+from .sources import Batching, Source, opened
+
+
+class DistributedLoader:
+    """The main process reads for all ranks, so their own data and shuffling do not matter.
+
+    From a loader that is sharded already, each rank reads its part and shows it to the others.
+    """
+
+    def __init__(self, source: Source, name: str, stream: Stream, group: ProcessGroup, resumable: bool) -> None:
+        self.source, self.name, self._group = source, name, group
+        self._taken = 0  # units of this pass, for each reading process
+        self._surplus: int | None = None  # units of this pass beyond the loader's length, once they are counted
+        self._overruns = False  # the loader goes on far beyond its length
+        self._first_batch: list[int | None] = []  # each other rank's, until it is compared with the main process's
+        seen = group.all_gather_object((source.sharded, source.length, source.per_batch, source.global_batch))
+        self._sharded, _, self.per_batch, self.global_batch = seen[0]
+        self._lengths = [length for _, length, _, _ in (seen if self._sharded else seen[:1])]
+        self._same_shape = len(set(seen)) == 1
+        self._reads = self._sharded or group.is_main
+        self._reader = Reader(source, name, stream, resumable and self._reads)
+
+    def compare_ranks(self) -> None:
+        """Warn if the other ranks hold rows that the main process does not. This comes before the first pass.
+
+        A list is compared whole. From any other loader, each rank draws a first batch as the main process will.
+        """
+        group, rows = self._group, self.source.own_rows
+        if self._sharded or group.size == 1:
+            return
+        contents = group.all_gather_object(None if rows is None else sum(map(row_id, rows)))
+        if not self._same_shape or len(set(contents)) > 1:
+            self._warn_of_unused_data()
+        elif rows is None:
+            start = group.broadcast_object(lambda: self._reader.start)
+            self._first_batch = group.all_gather_object(None if group.is_main else self._try_reading(start))[1:]
+
+    def _try_reading(self, start: dict[str, Any]) -> int | None:
+        try:
+            self._reader.begin_at(start)
+            self._reader.start_pass()
+            return _batch_id(self._reader.take(self.per_batch))
+        except Exception:  # this rank's loader is not needed for training
+            return None
+        finally:
+            self._reader.close()
+
+    def _warn_of_unused_data(self) -> None:
+        if self._group.is_main:
+            logger.warning(
+                f"The ranks built different or differently ordered data for {self.name}; the main process's is used. "
+                "If each rank holds its own part on purpose, set `loader.sharded = True` before fit."
+            )
+
+    @property
+    def length(self) -> int | None:
+        """The units in a pass that will be used."""
+        known = [length for length in self._lengths if length is not None]
+        if len(known) < len(self._lengths):
+            return None
+        return max(known) // self.per_batch * self.per_batch if self.source.drop_last else max(known)
+
+    @property
+    def size(self) -> str:
+        """What must stay the same for a position in the data to keep its meaning."""
+        if self.source.own_rows is not None:
+            return f"{len(self.source.own_rows)} rows"
+        return f"{self.source.length} {'rows' if self.source.by_rows else 'batches'}"
+
+    @property
+    def untouched(self) -> bool:
+        """Whether this pass has given nothing yet."""
+        return self._taken == 0
+
+    @property
+    def units_left(self) -> int:
+        return max(0, (self.length or 0) + (self._surplus or 0) - self._taken)
+
+    def batches_in(self, units: int) -> int:
+        return units // self.per_batch if self.source.drop_last else math.ceil(units / self.per_batch)
+
+    def start_pass(self) -> None:
+        self._taken, self._surplus = 0, None
+        if self._reads:
+            self._reader.start_pass()
+
+    def count_surplus(self) -> int:
+        """Read to the end of the pass, and return how many global batches it has beyond the loader's length.
+
+        Many batch samplers and streams only estimate their length. Others never end, and are taken at their word.
+        """
+        if self._surplus is not None or self._overruns or (self.source.by_rows and not self.source.is_stream):
+            return 0
+        planned = self.units_left
+        left = self._group.all_gather_object(self._read_to_the_end(planned) if self._reads else 0)
+        self._overruns = None in left
+        if self._overruns and self._group.is_main:
+            logger.warning(
+                f"The loader of {self.name} goes on far beyond its length, and an epoch ends at that length. To use "
+                "more of it, correct its __len__ or pass steps_per_epoch."
+            )
+        self._surplus = 0 if self._overruns else max(0, max(filter(None, left), default=0) - planned)
+        return self.batches_in(self.units_left) - self.batches_in(planned)
+
+    def _read_to_the_end(self, planned: int) -> int | None:
+        """The units left in the pass, or None if no end is in sight."""
+        left = self._reader.read_ahead(planned + 2 * self.per_batch + (self.length or 0) // 10)
+        if not self.source.is_stream and isinstance(self.source.loader.dataset, Sized):
+            left = self._reader.read_ahead(sys.maxsize, most_rows=len(self.source.loader.dataset))
+        return left if self._reader.ended else None
+
+    def take(self, count: int) -> list[Batch]:
+        """Up to `count` global batches of this pass."""
+        if self._sharded:
+            shards = self._group.all_gather_object(self._read(count))
+            batches = [
+                list(chain.from_iterable(shard[index] for shard in shards if index < len(shard)))
+                for index in range(max(map(len, shards)))
+            ]
+        else:
+            batches = self._group.broadcast_object(lambda: self._read(count))
+        if any(theirs != _batch_id(chain.from_iterable(batches[:1])) for theirs in self._first_batch):
+            self._warn_of_unused_data()
+        self._first_batch = []
+        self._taken += len(batches) * self.per_batch
+        return batches
+
+    def _read(self, count: int) -> list[Batch]:
+        units = self._reader.take(count * self.per_batch)
+        batches = [units[start : start + self.per_batch] for start in range(0, len(units), self.per_batch)]
+        if self.source.drop_last:
+            batches = [batch for batch in batches if len(batch) == self.per_batch]
+        return [[list(chain.from_iterable(batch))] for batch in batches] if self.source.by_rows else batches
+
+    def close(self) -> None:
+        self._reader.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        readers = self._group.all_gather_object(self._reader.state_dict() if self._reads else None)[
+            : len(self._lengths)
+        ]
+        return {"readers": readers, "taken": self._taken, "surplus": self._surplus, "overruns": self._overruns}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if len(state["readers"]) != len(self._lengths):
+            raise ValueError(
+                f"The loader of {self.name} was read in {len(state['readers'])} shard(s), and would now be read in "
+                f"{len(self._lengths)}. A loader that shards itself resumes only on the same number of processes."
+            )
+        self._taken, self._surplus, self._overruns = state["taken"], state.get("surplus"), state.get("overruns", False)
+        if self._reads and not self._reader.load_state_dict(state["readers"][self._group.rank]):
+            logger.warning(
+                f"The loader of {self.name} gives other rows than before the checkpoint. If the data has changed, "
+                "use a new checkpoint_path. If it is built at random, seed that: rows may now be repeated or missed."
+            )
+
+
+@contextmanager
+def open_loader(
+    users_loader: Any,
+    name: str,
+    batching: Batching,
+    stream: Stream,
+    group: ProcessGroup,
+    *,
+    resumable: bool = False,
+    survives_signals: bool = False,
+) -> Iterator[DistributedLoader]:
+    """Read the user's loader for all ranks, with `stream` as its random state. It is as it was after the block."""
+    with opened(users_loader, batching) as source:
+        if survives_signals and isinstance(source.loader, DataLoader):
+            source.loader.worker_init_fn = Unstoppable(source.loader.worker_init_fn)
+        with closing(DistributedLoader(source, name, stream, group, resumable)) as loader:
+            yield loader
+
+
+def _batch_id(runs: Iterable[list[Row]]) -> int:
+    return item_id([[text for text in row.texts if isinstance(text, str)] for run in runs for row in run])
+
+
+class Unstoppable:
+    """A DataLoader's `worker_init_fn`. Launchers signal a whole process group, and a dead worker would end the run."""
+
+    def __init__(self, users: Any) -> None:
+        self._users = users
+
+    def __call__(self, worker: int) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, signal.SIG_IGN)
+        if self._users is not None:
+            self._users(worker)

@@ -1,0 +1,1 @@
+"""Working across ranks: the process group, the launcher's environment, and ways to divide work."""

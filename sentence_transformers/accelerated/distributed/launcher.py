@@ -1,0 +1,166 @@
+"""What the launcher's environment says, and the Accelerator that fits it."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, PartialState
+from sentence_transformers.util import get_device_name
+
+from ..utils.checks import require
+from ..utils.compat import accelerate_state_kept
+
+_REJOIN_PATIENCE = timedelta(minutes=10)  # as NCCL's for a collective: the main process may still be saving
+_rejoins = itertools.count()
+
+
+def _number(*names: str, default: int) -> int:
+    return next((int(os.environ[name]) for name in names if os.environ.get(name)), default)
+
+
+def world_size() -> int:
+    """How many processes the launcher started."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_world_size()
+    # Some clusters set WORLD_SIZE for a whole job; only a process with a rank was launched as one of them.
+    if "RANK" in os.environ or "LOCAL_RANK" in os.environ:
+        return _number("WORLD_SIZE", default=1)
+    return _number("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", default=1)
+
+
+def rank() -> int:
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank()
+    return _number("RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK", "LOCAL_RANK", default=0)
+
+
+def is_local_main() -> bool:
+    return _number("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", default=rank()) == 0
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, within its affinity mask and its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return max(1, min(cores, int(quota) // int(period)))
+    except (OSError, ValueError):  # no cgroup, or no quota
+        return cores
+
+
+def is_set(flag: str) -> bool:
+    return os.environ.get(flag, "").lower() in ("1", "true", "yes", "y", "on")
+
+
+def _on_cpu() -> bool:
+    return is_set("ACCELERATE_USE_CPU") or get_device_name() == "cpu"
+
+
+def join_process_group() -> None:
+    """Start the launcher's process group unless it runs, also after `end_training`. Every rank must call this."""
+    if not dist.is_initialized():
+        check_sees_all_processes(state := _partial_state())
+        _rejoin_if_ended(state)
+
+
+def _launched_with_deepspeed() -> bool:
+    return is_set("ACCELERATE_USE_DEEPSPEED") and not is_set("ACCELERATE_USE_CPU")
+
+
+def _partial_state() -> PartialState:
+    """Accelerate's record of the launch. The first call in a process starts the process group."""
+    if not _launched_with_deepspeed():
+        return PartialState(cpu=_on_cpu())
+    require("deepspeed", "deepspeed")
+    return PartialState(backend="gloo") if _on_cpu() else PartialState()  # cpu=True would drop DeepSpeed
+
+
+def _rejoin_if_ended(state: PartialState) -> None:
+    """`Accelerator.end_training` destroys the process group, and Accelerate never starts it again."""
+    if state.num_processes == 1 or dist.is_initialized():
+        return
+    own, size = state.process_index, state.num_processes
+    # The launcher's store still holds the addresses of earlier groups.
+    prefix = f"rejoin/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_rejoins)}"
+    try:
+        store = dist.PrefixStore(prefix, next(dist.rendezvous("env://", own, size, timeout=_REJOIN_PATIENCE))[0])
+        store.set(f"arrived/{own}", "")
+        store.wait([f"arrived/{number}" for number in range(size)], _REJOIN_PATIENCE)
+    except (RuntimeError, ValueError) as error:
+        raise RuntimeError(
+            f"The process group has ended, and not all {size} ranks came to start it again. Make this call on every "
+            "rank, or call accelerator.end_training() only at the end of the script."
+        ) from error
+    dist.init_process_group(state.backend, store=store, rank=own, world_size=size)
+
+
+def check_sees_all_processes(accelerator: Accelerator | PartialState) -> None:
+    if accelerator.num_processes == 1 and world_size() > 1:
+        raise RuntimeError(
+            f"The launcher started {world_size()} processes, but the Accelerator sees only one, so each would do "
+            "all the work and write to the same files. On CPUs, create it as Accelerator(cpu=True) or set "
+            "ACCELERATE_USE_CPU=true."
+        )
+
+
+@contextmanager
+def accelerator_or_default(accelerator: Accelerator | None) -> Iterator[Accelerator]:
+    """The user's Accelerator, or one made from the launcher's environment. Every rank must call this."""
+    if accelerator is not None:
+        check_accelerator(accelerator)
+        _rejoin_if_ended(accelerator.state)
+        yield accelerator
+        return
+    check_sees_all_processes(state := _partial_state())
+    _rejoin_if_ended(state)
+    with accelerate_state_kept():
+        yield _default_accelerator()
+
+
+def _default_accelerator() -> Accelerator:
+    if _launched_with_deepspeed():
+        return Accelerator()
+    accelerator = Accelerator(cpu=_on_cpu())
+    if is_set("ACCELERATE_USE_FSDP") and accelerator.distributed_type is DistributedType.MULTI_CPU:
+        # Accelerate drops its FSDP plugin on CPUs, where FSDP2 itself works.
+        accelerator.state.distributed_type = DistributedType.FSDP
+        accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin()
+    return accelerator
+
+
+def accumulation_of(accelerator: Accelerator) -> int:
+    """As in Accelerate, a number in the DeepSpeed config wins."""
+    if accelerator.distributed_type is DistributedType.DEEPSPEED:
+        given = accelerator.state.deepspeed_plugin.deepspeed_config.get("gradient_accumulation_steps")
+        if isinstance(given, int) and given > 1:  # Accelerate writes 1 into a config that is silent
+            return given
+    return accelerator.gradient_accumulation_steps
+
+
+def check_accelerator(accelerator: Accelerator) -> None:
+    if not isinstance(accelerator, Accelerator):
+        raise TypeError(f"accelerator must be an accelerate.Accelerator or None, got {type(accelerator).__name__}.")
+    check_sees_all_processes(accelerator)
+
+
+def device_of(accelerator: Accelerator) -> torch.device:
+    """CPU ranks report `cpu:0`, which `torch.load` and safetensors reject."""
+    return torch.device("cpu") if accelerator.device.type == "cpu" else accelerator.device
+
+
+def compile_options_of(accelerator: Accelerator) -> dict[str, Any] | None:
+    """The arguments for `torch.compile`, if the Accelerator has a dynamo backend. Batches differ in shape."""
+    plugin = accelerator.state.dynamo_plugin
+    if plugin.backend.value == "NO":
+        return None
+    options = {name: getattr(plugin, name) for name in ("mode", "fullgraph", "options", "disable")}
+    chosen = {name: value for name, value in options.items() if value not in (None, "default")}
+    return {"backend": plugin.backend.value.lower(), "dynamic": plugin.dynamic or None, **chosen}

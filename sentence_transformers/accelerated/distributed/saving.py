@@ -1,0 +1,66 @@
+"""`save` for scripts that call it on every rank."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from sentence_transformers.base.model import BaseModel
+
+from ..utils.compat import default_store, is_sharded, stock_save
+from ..utils.hashing import digest_items
+from ..utils.io import atomic_write, file_lock, files_under
+from ..utils.patching import override
+from . import launcher
+
+_saves: Counter[Path] = Counter()  # by this process
+
+
+@wraps(stock_save)
+def save(self: BaseModel, path: Any, *args: Any, **kwargs: Any) -> None:
+    # Once the ranks have joined, transformers writes weights on the main process alone, and upstream all the rest on
+    # every rank. No rank waits for another here, because any of them may be the only one that saves.
+    if path is None or launcher.world_size() == 1 or is_sharded(self):
+        return stock_save(self, path, *args, **kwargs)
+    folder = Path(path).resolve()
+    folder.mkdir(parents=True, exist_ok=True)
+    _saves[folder] += 1
+    with file_lock(folder / ".save.lock", required=False):
+        if not _main_has_saved(folder):
+            names = _write(self, folder, lambda draft: stock_save(self, draft, *args, **kwargs))
+            if dist.is_initialized() and launcher.rank() == 0:
+                default_store().set(_key(folder), "\n".join([str(_saves[folder]), _signature(folder, names), *names]))
+
+
+def _write(model: BaseModel, folder: Path, write: Callable[[str], None]) -> list[str]:
+    """Each file appears whole, since a rank that has saved may be loading the folder already."""
+    with atomic_write(folder) as draft, ExitStack() as stack:
+        for module in model.modules():
+            if hasattr(module, "should_save_on_this_rank"):
+                stack.enter_context(override(module, "should_save_on_this_rank", bool))
+        write(str(draft))
+        return [name.as_posix() for name in files_under(draft)]
+
+
+def _main_has_saved(folder: Path) -> bool:
+    """Whether the folder holds what the main process wrote in this save or a later one. Its model counts."""
+    if launcher.rank() == 0 or not dist.is_initialized() or not default_store().check([_key(folder)]):
+        return False
+    count, signature, *names = default_store().get(_key(folder)).decode().split("\n")
+    return int(count) >= _saves[folder] and signature == _signature(folder, names)
+
+
+def _key(folder: Path) -> str:
+    return f"sentence_transformers_accelerated/saved/{digest_items([str(folder)])}"
+
+
+def _signature(folder: Path, names: list[str]) -> str:
+    """Tell the main process's files from others of the same name, as on a machine with a disk of its own."""
+    found = [os.stat(folder / name) for name in names if (folder / name).exists()]
+    return digest_items(f"{each.st_size} {each.st_mtime_ns}" for each in found)

@@ -1,0 +1,26 @@
+"""Dividing a batch's rows among the ranks."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Sequence
+
+import numpy as np
+
+
+def even_shares(rows: int, ranks: int) -> list[list[int]]:
+    """Consecutive shares whose sizes differ by one at most."""
+    return [share.tolist() for share in np.array_split(np.arange(rows), ranks)]
+
+
+def balanced_shares(costs: Sequence[int], ranks: int) -> list[list[int]]:
+    """Shares of the sizes that `even_shares` gives, with total costs as alike as a greedy deal makes them."""
+    room = [len(share) for share in even_shares(len(costs), ranks)]
+    shares: list[list[int]] = [[] for _ in range(ranks)]
+    loads = [(0, rank) for rank in range(ranks) if room[rank]]
+    for row in sorted(range(len(costs)), key=lambda row: -costs[row]):
+        load, rank = heapq.heappop(loads)
+        shares[rank].append(row)
+        if len(shares[rank]) < room[rank]:
+            heapq.heappush(loads, (load + costs[row], rank))
+    return [sorted(share) for share in shares]

@@ -1,0 +1,104 @@
+"""Reading texts lazily: in windows, each sorted by length and cut into chunks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Set, Sized
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from sentence_transformers import SentenceTransformer
+from torch import Tensor
+
+from ..utils.compat import input_length
+from ..utils.hashing import digest_items
+
+WINDOW_ROWS = 8192
+_WINDOW_CHARACTERS = 1 << 25
+_CHUNK_ROWS = 512
+_CHUNK_CHARACTERS = 1 << 16
+
+
+@dataclass
+class Window:
+    first: int
+    texts: list[Any]
+    last: bool = False  # known to end the input
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_items(self.texts)
+
+    def __str__(self) -> str:
+        return f"rows {self.first} to {self.first + len(self.texts) - 1}"
+
+
+def is_single(model: SentenceTransformer, inputs: Any) -> bool:
+    """As stock decides it, except that iterators and columns of every kind are collections of texts."""
+    if isinstance(inputs, Set):
+        raise TypeError("A set has no order, so no row could be matched with its text. Pass a list.")
+    if not isinstance(inputs, str) and (hasattr(inputs, "columns") or hasattr(inputs, "column_names")):
+        raise TypeError(f"Pass one column of the {type(inputs).__name__}, such as data['text'].")
+    if isinstance(inputs, str | bytes | Mapping | Tensor | np.ndarray | list):
+        return model.is_singular_input(inputs)
+    return not isinstance(inputs, Iterable)
+
+
+def length_of(texts: Iterable[Any]) -> int | None:
+    try:
+        return len(texts) if isinstance(texts, Sized) else None
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def checked(item: Any, row: int) -> Any:
+    if hasattr(item, "as_py"):  # an Arrow scalar
+        item = item.as_py()
+    if isinstance(item, str):
+        try:
+            item.isascii() or item.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"The text in row {row} is not valid Unicode: {error.reason}.") from None
+        return str(item) if isinstance(item, np.str_) else item
+    if (
+        item is None
+        or isinstance(item, int | float | bytes | np.number)
+        or type(item).__name__ in ("NAType", "NaTType")
+    ):
+        shown = "NaN" if isinstance(item, float) and math.isnan(item) else f"{item!r:.60}"
+        raise ValueError(f"The input has {shown} in row {row}, in place of a text.")
+    return item.tolist() if isinstance(item, np.ndarray) and item.dtype.kind in "UO" else item
+
+
+def windows_of(texts: Iterable[Any], rows: int = WINDOW_ROWS, first_rows: int | None = None) -> Iterator[Window]:
+    """Windows of `rows` texts, or fewer if they are very long. With `first_rows`, they start small and double."""
+    window, characters, limit = Window(0, []), 0, min(first_rows or rows, rows)
+    for row, item in enumerate(texts):
+        window.texts.append(text := checked(item, row))
+        characters += len(text) if isinstance(text, str) else 0
+        if len(window.texts) >= limit or characters >= _WINDOW_CHARACTERS:
+            yield window
+            window, characters, limit = Window(row + 1, []), 0, min(2 * limit, rows)
+    if window.texts:
+        window.last = True
+        yield window
+
+
+def chunks_of(window: Window, batch_size: int, most_rows: int, whole_batches: bool) -> list[list[int]]:
+    """Positions in the window, longest texts first, in chunks of similar work.
+
+    With `whole_batches` every chunk begins where one of stock's batches would.
+    """
+    lengths = [input_length(text) for text in window.texts]
+    order = np.argsort([-length for length in lengths]).tolist()  # stock's own order, ties included
+    chunks, start = [], 0
+    while start < len(order):
+        fitting = min(_CHUNK_ROWS, _CHUNK_CHARACTERS // max(1, lengths[order[start]]))
+        rows = min(most_rows, math.ceil(max(1, fitting) / batch_size) * batch_size)
+        if whole_batches:
+            rows = math.ceil(rows / batch_size) * batch_size
+        chunks.append(order[start : start + rows])
+        start += rows
+    return chunks

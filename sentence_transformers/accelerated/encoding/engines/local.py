@@ -1,0 +1,96 @@
+"""Turning windows of texts into windows of vectors: what all engines share, and the one that needs no pool."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from ...distributed import launcher
+from ...distributed.process_group import SINGLE_PROCESS, ProcessGroup
+from ...distributed.sharding import balanced_shares
+from ...modeling.probe import Padding
+from ...utils.compat import input_length
+from ..batching import Window, chunks_of
+from ..encoder import Encoded, Encoder, Options
+
+Results = Generator[tuple[Window, Encoded], None, None]
+Finished = dict[tuple[int, ...], Encoded]  # by the chunk's positions in its window
+
+
+@dataclass(frozen=True)
+class Job:
+    """One call's options, and how its windows are cut."""
+
+    options: Options
+    chunk_size: int | None = None
+    on_done: Callable[[int], Any] = lambda texts: None
+    # Rounding depends on a text's neighbours in its batch. With this set, they do not depend on the workers.
+    reproducible: bool = False
+
+    def chunks(self, window: Window, workers: int, padding: Padding) -> list[list[int]]:
+        most = self.chunk_size or math.ceil(len(window.texts) / (16 if self.reproducible else 4 * workers))
+        by_batch = padding is Padding.MATTERS or self.options.output_value is None  # None returns padded rows
+        return chunks_of(window, self.options.batch_size, most, by_batch)
+
+
+class Engine(Protocol):
+    def run(self, windows: Iterable[Window], job: Job) -> Results:
+        """Each window with its vectors, in order."""
+
+
+class InProcess:
+    def __init__(self, encoder: Encoder) -> None:
+        self.encoder = encoder
+
+    def run(self, windows: Iterable[Window], job: Job) -> Results:
+        for window in windows:
+            yield window, encode_together(self.encoder, window, job, SINGLE_PROCESS)
+
+
+def encode_together(
+    encoder: Encoder, window: Window, job: Job, group: ProcessGroup, finished: Finished | None = None
+) -> Encoded:
+    """Each rank encodes a share of the window, and all get the whole result. They must hold the same window.
+
+    `finished`, given on all ranks or on none, holds the chunks that this rank has encoded already.
+    """
+    known: Finished = {}
+    for theirs in [] if finished is None else group.all_gather_object(finished):
+        known.update(theirs)
+    workers = launcher.world_size() if known else group.size
+    # One rank plans, because machines may sort ties differently.
+    planned = group.broadcast_object(lambda: job.chunks(window, workers, encoder.padding))
+    early = [chunk for chunk in planned if tuple(chunk) in known]
+    chunks = [chunk for chunk in planned if tuple(chunk) not in known]
+    costs = [sum(input_length(window.texts[position]) for position in chunk) for chunk in chunks]
+    shares = balanced_shares(costs, group.size)
+    mine, shown = [], 0
+    for index in shares[group.rank]:
+        mine.append(encoder.encode([window.texts[position] for position in chunks[index]], job.options))
+        step = min(len(chunks[index]) * group.size, len(window.texts) - shown)
+        shown += step
+        job.on_done(step)
+    parts = [known[tuple(chunk)] for chunk in early] + [
+        part for parts in group.all_gather_object(mine) for part in parts
+    ]
+    job.on_done(len(window.texts) - shown)
+    return in_order(early + [chunks[index] for share in shares for index in share], parts)
+
+
+def in_order(chunks: Sequence[list[int]], parts: Sequence[Encoded]) -> Encoded:
+    rows = sum(map(len, chunks))
+    if not isinstance(parts[0], np.ndarray):
+        items = {
+            position: item for chunk, part in zip(chunks, parts) for position, item in zip(chunk, part, strict=True)
+        }
+        return [items[position] for position in range(rows)]
+    vectors = np.empty((rows, *parts[0].shape[1:]), parts[0].dtype)
+    for chunk, part in zip(chunks, parts):
+        if len(part) != len(chunk):
+            raise RuntimeError(f"The model returned {len(part)} vectors for {len(chunk)} texts.")
+        vectors[chunk] = part
+    return vectors

@@ -1,0 +1,302 @@
+"""A pool of worker processes."""
+
+from __future__ import annotations
+
+import os
+import queue
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.util import get_device_name
+
+from ...distributed.launcher import usable_cores
+from ...utils.compat import is_dispatched, stock_stop_pool
+from ...utils.fingerprint import model_digest
+from ...utils.logging import logger
+from ..batching import Window
+from ..encoder import Encoded, Options, is_out_of_memory, joined
+from ..runtimes import Runtime, encoder_for
+from .local import Engine, InProcess, Job, Results, in_order
+from .queues import InputQueue, ThisProcess
+from .transfer import Parcel
+from .worker import Worker, WorkerDiedError
+
+_STOPPED = "The pool has been stopped. Start another with model.start_multi_process_pool()."
+_ATTEMPTS = 3  # for a single text
+
+
+@dataclass(frozen=True)
+class Version:
+    """A model as it was when a call began."""
+
+    model: SentenceTransformer
+    digest: str
+    graph: bytes | None
+    parcel: Parcel
+
+    @classmethod
+    def of(cls, model: SentenceTransformer, runtime: Runtime) -> Version:
+        digest = model_digest(model)
+        return cls(model, digest, runtime.graph(model, digest), Parcel(model))
+
+
+class WorkerSupervisor:
+    """One worker's place in the pool, with the thread that talks to it and replaces it when it dies.
+
+    Signals reach only the main thread, so no interrupt can cut a message in two; and each chunk has its own
+    future, so no answer can reach another call.
+    """
+
+    def __init__(self, worker: Worker, tasks: queue.SimpleQueue[Any], stopped: threading.Event, first: Version) -> None:
+        self.worker, self._tasks, self._stopped = worker, tasks, stopped
+        self._loaded: str | None = None
+        self.ready: Future[None] = Future()
+        self.thread = threading.Thread(target=self._serve, args=(first,), daemon=True, name="encoding-pool")
+        self.thread.start()
+
+    def _serve(self, first: Version) -> None:
+        _settle(self.ready, partial(self._load, first))
+        while (task := self._tasks.get()) is not None:
+            future, *arguments = task
+            _settle(future, partial(self._encode, *arguments))
+            del task, future, arguments
+        self.worker.close()
+
+    def _load(self, version: Version) -> None:
+        if self._stopped.is_set():
+            raise RuntimeError(_STOPPED)
+        if self._loaded != version.digest or not self.worker.is_alive():
+            self._loaded = None
+            try:
+                self.worker.start(version.model, version.graph, version.parcel)
+            except WorkerDiedError as death:
+                raise RuntimeError(f"A worker could not start: {death}.") from None
+            if model_digest(version.model) != version.digest:
+                raise RuntimeError("The model changed while it was encoding, so its vectors would not match.")
+            self._loaded = version.digest
+
+    def _encode(
+        self, version: Version, texts: list[Any], rows: list[int], options: Options, deaths: int = 0
+    ) -> Encoded:
+        """A chunk whose worker dies is redone whole, and after that in halves, to find the text at fault."""
+        if deaths >= 2 and len(texts) > 1:
+            halves = (slice(None, len(texts) // 2), slice(len(texts) // 2, None))
+            return joined([self._encode(version, texts[half], rows[half], options, deaths=1) for half in halves])
+        self._load(version)
+        try:
+            return self.worker.call(texts, options)
+        except WorkerDiedError as death:
+            if self._stopped.is_set():
+                raise RuntimeError(_STOPPED) from None
+            if deaths + 1 >= _ATTEMPTS:
+                raise RuntimeError(
+                    f"The text in row {rows[0]} keeps killing workers ({texts[0]!r:.80}): {death}."
+                ) from None
+            logger.warning(f"Replacing a worker and redoing its {len(texts)} texts: {death}.")
+        return self._encode(version, texts, rows, options, deaths + 1)
+
+
+def _settle(future: Future[Any], work: Callable[[], Any]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+
+class Workers:
+    def __init__(self, model: SentenceTransformer, devices: list[str], runtime: Runtime) -> None:
+        if is_dispatched(model):
+            raise ValueError("A model spread over devices by `device_map` cannot go to workers. Load it without.")
+        self._model = model
+        self._home: torch.device | None = None  # where the model was, while it makes room for a worker
+        shares_device = model.device.type != "cpu" and any(_is_same(model.device, device) for device in devices)
+        if shares_device:
+            _release_cached_memory(model.device)
+        try:
+            self._start(model, devices, runtime)
+            return
+        except Exception as error:
+            if not (shares_device and is_out_of_memory(error)):
+                raise
+        self._home = model.device
+        logger.warning(
+            f"{self._home} has no room for a second copy, so the model waits on the CPU until the pool stops."
+        )
+        _move(model, torch.device("cpu"))
+        _release_cached_memory(self._home)
+        self._start(model, devices, runtime)
+
+    def stop(self) -> None:
+        self._end_processes()
+        home, self._home = self._home, None
+        if home is not None and self._model.device.type == "cpu" and os.getpid() == self._owner:
+            _move(self._model, home)
+
+    def _start(self, model: SentenceTransformer, devices: list[str], runtime: Runtime) -> None:
+        self._tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._stopped, self._submitting = threading.Event(), threading.Lock()
+        self._owner = os.getpid()
+        self.runtime, version = runtime, Version.of(model, runtime)
+        cores = max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        threads = [max(1, (cores + index) // len(devices)) for index in range(len(devices))]
+        self.processes = [Worker(device, count) for device, count in zip(devices, threads)]
+        self._supervisors = [WorkerSupervisor(worker, self._tasks, self._stopped, version) for worker in self.processes]
+        self._end_processes = weakref.finalize(
+            self, _stop, self._supervisors, self._tasks, self._stopped, self._submitting, self._owner
+        )
+        try:
+            for supervisor in self._supervisors:
+                supervisor.ready.result()
+        except BaseException:
+            self.stop()
+            raise
+
+    def submit(self, version: Version, window: Window, chunk: list[int], options: Options) -> Future[Encoded]:
+        if os.getpid() != self._owner:
+            raise RuntimeError("A pool works only in the process that started it.")
+        future: Future[Encoded] = Future()
+        texts, rows = [window.texts[position] for position in chunk], [window.first + position for position in chunk]
+        with self._submitting:
+            if self._stopped.is_set():
+                raise RuntimeError(_STOPPED)
+            self._tasks.put((future, version, texts, rows, options))
+        return future
+
+
+def _is_same(device: torch.device, name: str) -> bool:
+    other = torch.device(name)
+    return (device.type, device.index or 0) == (other.type, other.index or 0)
+
+
+def _release_cached_memory(device: torch.device) -> None:
+    """Blocks in this process's allocator are of no use to a worker."""
+    getattr(torch.get_device_module(device), "empty_cache", lambda: None)()
+
+
+@torch.inference_mode(False)
+def _move(model: SentenceTransformer, device: torch.device) -> None:
+    model.to(device)
+
+
+def _stop(
+    supervisors: list[WorkerSupervisor], tasks: queue.SimpleQueue[Any], stopped: threading.Event, lock: Any, owner: int
+) -> None:
+    if os.getpid() != owner:
+        return
+    with lock:
+        stopped.set()
+        for _ in supervisors:
+            tasks.put(None)
+    for supervisor in supervisors:
+        while supervisor.thread.is_alive() and supervisor.thread is not threading.current_thread():
+            supervisor.worker.kill()
+            supervisor.thread.join(0.05)
+
+
+class OnWorkers:
+    """The engine that sends chunks to workers. Two windows are under way at most, so none of them runs dry."""
+
+    def __init__(self, workers: Workers, model: SentenceTransformer) -> None:
+        self._workers, self._version = workers, Version.of(model, workers.runtime)
+
+    def run(self, windows: Iterable[Window], job: Job) -> Results:
+        pending: deque[tuple[Window, list[list[int]], list[Future[Encoded]]]] = deque()
+        processes = self._workers.processes
+
+        def finish_oldest() -> tuple[Window, Encoded]:
+            window, chunks, futures = pending[0]
+            for chunk, future in zip(chunks, futures):
+                future.result()
+                job.on_done(len(chunk))
+            pending.popleft()
+            return window, in_order(chunks, [future.result() for future in futures])
+
+        try:
+            unread = iter(windows)
+            while True:
+                try:
+                    if (window := next(unread, None)) is None:
+                        break
+                except Exception:  # what was read before the input failed is still delivered
+                    if pending:
+                        yield finish_oldest()
+                    raise
+                chunks = job.chunks(window, len(processes), processes[0].padding)
+                futures: list[Future[Encoded]] = []
+                pending.append((window, chunks, futures))
+                futures.extend(self._workers.submit(self._version, window, chunk, job.options) for chunk in chunks)
+                if len(pending) > 1:
+                    yield finish_oldest()
+            while pending:
+                yield finish_oldest()
+        finally:
+            for _, _, futures in pending:
+                for future in futures:
+                    future.cancel()
+
+
+def in_process(model: SentenceTransformer, runtime: Runtime) -> InProcess:
+    return InProcess(encoder_for(model, None if runtime.is_torch else runtime.graph(model, model_digest(model))))
+
+
+class StockPool(dict[str, Any]):
+    """Stock's pool, as a context manager."""
+
+    def __enter__(self) -> StockPool:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        stock_stop_pool(self)
+
+
+class Pool(dict[str, Any]):
+    """What `start_multi_process_pool` returns. Without workers, it stands for the launcher's ranks.
+
+    With `engine`, it lends the engine of a call under way to the model's own `encode`.
+    """
+
+    def __init__(
+        self, model: SentenceTransformer, workers: Workers | None, runtime: Runtime, engine: Engine | None = None
+    ) -> None:
+        self.workers, self.runtime, self.engine = workers, runtime, engine
+        processes = [ThisProcess()] if workers is None else workers.processes
+        new_engine = partial(in_process, model, runtime) if workers is None else partial(OnWorkers, workers, model)
+        self._input = InputQueue(model, new_engine if engine is None else lambda: engine, len(processes))
+        super().__init__(input=self._input, output=self._input.output, processes=processes)
+
+    def stop(self) -> None:
+        self._input.close()
+        if self.workers is not None:
+            self.workers.stop()
+
+    def __enter__(self) -> Pool:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.stop()
+
+
+def devices_for(target_devices: Iterable[Any] | None, runtime: Runtime) -> list[str]:
+    """By default every GPU, or one single-threaded worker a core."""
+    if target_devices is None:
+        kind = get_device_name().split(":")[0]
+        if kind in ("cuda", "npu", "xpu") and runtime.is_torch:
+            return [f"{kind}:{index}" for index in range(torch.get_device_module(kind).device_count())]
+        return ["cpu"] * usable_cores()
+    if isinstance(target_devices, str) or not (devices := [torch.device(device) for device in target_devices]):
+        raise ValueError(f"target_devices must be a list such as ['cuda:0', 'cuda:1'], got {target_devices!r}.")
+    for device in devices:
+        if device.type != "cpu" and not runtime.is_torch:
+            raise ValueError(f"The ONNX runtimes work on CPUs only. Use runtime='torch' on {device}.")
+        if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+            raise ValueError(f"There is no device {device}: torch sees {torch.cuda.device_count()} CUDA devices.")
+    return ["cpu" if device.type == "cpu" else str(device) for device in devices]

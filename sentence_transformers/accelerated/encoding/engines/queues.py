@@ -1,0 +1,109 @@
+"""A pool's "input" and "output" queues, for code that speaks stock's message format."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from sentence_transformers import SentenceTransformer
+
+from ...utils.compat import INFERENCE_METHOD
+from ..batching import Window
+from ..encoder import Options
+from .local import Engine, Job
+
+
+class OutputQueue(queue.Queue[Any]):
+    """A queue between threads, with the further methods of a `multiprocessing.Queue`, which have nothing to do."""
+
+    def close(self) -> None:
+        pass
+
+    join_thread = cancel_join_thread = close
+
+
+class InputQueue(OutputQueue):
+    """Answers each `[id, inputs, keyword arguments]` with `[id, embeddings or the exception]` on `output`."""
+
+    def __init__(self, model: SentenceTransformer, engine: Callable[[], Engine], threads: int) -> None:
+        super().__init__()
+        self.output = OutputQueue()
+        self._model = model
+        self._new_engine = engine
+        self._engine: Engine | None = None  # kept while there is work, since making one hashes the weights
+        self._unanswered = 0
+        self._spare_threads = threads
+        self._lock = threading.Lock()
+        self._owner = os.getpid()
+        self._closed = False
+
+    def put(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
+        if self._closed or os.getpid() != self._owner:
+            raise ValueError("A pool's queues work until it is stopped, and only in the process that started it.")
+        if not (isinstance(item, list | tuple) and len(item) == 3):
+            raise ValueError(f"A pool's input takes [chunk id, inputs, keyword arguments], got {item!r:.80}.")
+        with self._lock:
+            self._engine = self._engine or self._new_engine()
+            self._unanswered += 1
+            super().put((self._engine, item[0], list(item[1]), item[2]))
+            if self._spare_threads:
+                self._spare_threads -= 1
+                threading.Thread(target=self._drain, daemon=True, name="encoding-queue").start()
+
+    def close(self) -> None:
+        self._closed = True
+
+    def _drain(self) -> None:
+        while True:
+            with self._lock:
+                if self.empty():
+                    self._spare_threads += 1
+                    return
+                engine, name, inputs, arguments = self.get()
+            try:
+                answer = self._encode(engine, inputs, arguments)
+            except Exception as error:
+                answer = error
+            with self._lock:
+                self._unanswered -= 1
+                self._engine = self._engine if self._unanswered else None
+            self.output.put([name, answer])
+
+    def _encode(self, engine: Engine, inputs: list[Any], arguments: dict[str, Any]) -> Any:
+        given = (
+            inspect.signature(getattr(SentenceTransformer, INFERENCE_METHOD))
+            .bind(self._model, inputs, **arguments)
+            .arguments
+        )
+        names = ("prompt", "batch_size", "output_value", "normalize_embeddings", "truncate_dim")
+        options = Options(**{name: given[name] for name in names}, extra=given.get("kwargs", {}))
+        if not inputs:
+            return torch.tensor([]) if options.output_value == "sentence_embedding" else []
+        ((_, result),) = engine.run([Window(0, inputs)], Job(options, chunk_size=len(inputs)))
+        if not isinstance(result, np.ndarray):
+            return result
+        vectors = torch.from_numpy(result)
+        return vectors.bfloat16() if self._model.dtype == torch.bfloat16 else vectors  # NumPy has no such type
+
+
+class ThisProcess:
+    """Stands in `pool["processes"]` for a rank, which works on its own queue and is not the pool's to end."""
+
+    exitcode = None
+
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+
+    def is_alive(self) -> bool:
+        return True
+
+    def join(self, timeout: float | None = None) -> None:
+        pass
+
+    terminate = kill = close = join

@@ -1,0 +1,117 @@
+"""Sending a model to a new interpreter, without moving it and without shared memory.
+
+A pickle leaves out what transformers keeps in its own modules. That is sent along, or set up again on arrival.
+"""
+
+from __future__ import annotations
+
+import importlib
+import io
+import pickle
+import sys
+import threading
+import weakref
+from types import SimpleNamespace
+from typing import Any
+
+import cloudpickle
+import torch
+from sentence_transformers import SentenceTransformer
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.integrations.hub_kernels import is_kernel
+from transformers.modeling_flash_attention_utils import lazy_import_flash_attention
+
+from ...utils.compat import (
+    attention_implementation,
+    has_hub_kernel,
+    is_context_variable,
+    load_hub_kernels,
+    register_outputs,
+    uses_hub_kernels,
+    without_hub_kernel,
+)
+from ...utils.model_settings import is_pool
+
+_INTERFACES = (AttentionInterface, AttentionMaskInterface)
+
+
+class Parcel:
+    """A model's pickle, shared by the workers that start together and freed when the last has received it."""
+
+    def __init__(self, model: SentenceTransformer) -> None:
+        self._model = model
+        self._lock = threading.Lock()
+        self._last: weakref.ref[memoryview] | None = None
+
+    def data(self) -> memoryview:
+        with self._lock:
+            data = None if self._last is None else self._last()
+            if data is None:
+                data = _dump(self._model)
+                self._last = weakref.ref(data)
+            return data
+
+
+class _Pickler(cloudpickle.Pickler):
+    """cloudpickle also carries classes defined in a script or notebook, which the worker cannot import."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        # A hook that is pickled by value brings copies of its globals. These must stay the worker's own.
+        if is_context_variable(obj):
+            for module_name, module in list(sys.modules.items()):
+                for name, value in list(getattr(module, "__dict__", {}).items()):
+                    if value is obj and module_name != "__main__":
+                        return _imported, (module_name, name)
+        if is_pool(obj):  # a model may hold its own
+            return type(None), ()
+        if isinstance(obj, torch.nn.Module) and has_hub_kernel(obj):
+            return without_hub_kernel(obj).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        return super().reducer_override(obj)
+
+
+def _imported(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
+
+
+def _networks(model: SentenceTransformer) -> list[PreTrainedModel]:
+    return [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+
+
+def _attention_names(model: SentenceTransformer) -> set[str]:
+    return {attention_implementation(network.config) for network in _networks(model)} - {None}
+
+
+def _dump(model: SentenceTransformer) -> memoryview:
+    names = [name for name in _attention_names(model) if not is_kernel(name)]
+    attention = [{name: interface()[name] for name in names if name in interface()} for interface in _INTERFACES]
+    kernelized = [network for network in _networks(model) if uses_hub_kernels(network)]
+    buffer = io.BytesIO()
+    pickler = SimpleNamespace(__name__="cloudpickle", Pickler=_Pickler, dump=cloudpickle.dump)
+    try:
+        torch.save((model, attention, kernelized), buffer, pickler, pickle.HIGHEST_PROTOCOL)
+    except (TypeError, pickle.PicklingError) as error:
+        raise TypeError(
+            f"The model cannot be sent to a worker: {error}. Remove that attribute or hook before starting the pool."
+        ) from error
+    return buffer.getbuffer()
+
+
+def load_model(data: bytes, device: str) -> SentenceTransformer:
+    """Rebuild the model on `device`. Only for what the parent process sent over its private channel."""
+    model, attention, kernelized = torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
+    model.to(device)
+    for interface, functions in zip(_INTERFACES, attention):
+        for name, function in functions.items():
+            interface.register(name, function)
+    for name in filter(is_kernel, _attention_names(model)):
+        lazy_import_flash_attention(name, **_trusting(name))
+    for network in _networks(model):
+        register_outputs(network)
+    for network in kernelized:
+        load_hub_kernels(network)
+    return model
+
+
+def _trusting(kernel: str) -> dict[str, bool]:
+    """The parent has loaded this kernel, so its user has allowed it."""
+    return {} if kernel.startswith("kernels-community/") else {"allow_all_kernels": True}

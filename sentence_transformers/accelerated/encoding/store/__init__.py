@@ -1,0 +1,1 @@
+"""Output formats on disk. Today there is one, the resumable `.npy` file."""

@@ -1,0 +1,167 @@
+"""An embedding file on disk, while it is written and afterwards.
+
+`x.npy.partial` takes the rows at their final offsets and gets its NumPy header, and then the name `x.npy`, only
+when it is whole. `x.npy.progress` has a fixed-size entry for each durable window.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+import struct
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ...utils.hashing import digest_bytes, digest_items
+from ...utils.io import flush
+from ..batching import Window
+from .record import Record, record_path
+
+HEADER_BYTES = 128
+_ENTRY = struct.Struct("<QQ16s16s")
+_DAMAGED_BITS = 24  # of 128; the hashes of different texts are this close less than once in 10**12
+
+
+class Entry(NamedTuple):
+    first: int
+    rows: int
+    input_digest: str
+    vector_digest: str
+
+    def describes(self, window: Window) -> bool:
+        return (self.first, self.rows, self.input_digest) == (window.first, len(window.texts), window.digest)
+
+    def is_of_other_texts(self, window: Window) -> bool:
+        """Tell changed texts, whose hash differs in about half of its bits, from a damaged hash."""
+        return (int(self.input_digest, 16) ^ int(window.digest, 16)).bit_count() > _DAMAGED_BITS
+
+
+class Store:
+    def __init__(self, path: Path) -> None:
+        self.path, self._record = path, record_path(path)
+        self._partial, self._progress = (path.with_name(f"{path.name}.{end}") for end in ("partial", "progress"))
+
+    def refuse(self, what: Iterable[str]) -> ValueError:
+        return ValueError(
+            f"{str(self.path)!r} belongs to another call. Changed: {'; '.join(what)}. Repeat that call, choose "
+            f"another output_path, or delete {self.path.name}* to start anew."
+        )
+
+    def existing(self) -> Record | None:
+        """The record of the work that is here, if any. Files that are not ours are refused."""
+        record = Record.read(self._record) if self._record.exists() else None
+        if record is not None and record.finished and not self.path.exists() and self._partial.exists():
+            self._publish()  # the last run ended between its last two steps
+        ours = [] if record is None else [self.path] if record.finished else [self._partial]
+        for path in (self.path, self._partial, *([self._progress] if record is None else [])):
+            if os.path.lexists(path) and path not in ours:
+                raise FileExistsError(
+                    f"{str(path)!r} exists and is not this job's. Move it, or choose another output_path."
+                )
+        if record is None or not ours[0].exists():
+            return None
+        return record if record.finished or (self._progress.exists() and self._progress.stat().st_size) else None
+
+    def record(self) -> Record:
+        return Record.read(self._record)
+
+    def create(self, record: Record) -> None:
+        self._progress.unlink(missing_ok=True)
+        record.write(self._record)
+        self._partial.write_bytes(b"Unfinished embeddings. Repeat the call that made this file.\n".ljust(HEADER_BYTES))
+        self._progress.touch()
+        flush(self.path.parent)
+
+    def entries(self) -> dict[int, Entry]:
+        """The finished windows, by their index."""
+        try:
+            data = self._progress.read_bytes()
+        except FileNotFoundError:  # another rank has just finished the file
+            return {}
+        unpacked = enumerate(_ENTRY.iter_unpack(data[: len(data) - len(data) % _ENTRY.size]))
+        return {
+            index: Entry(first, rows, texts.hex(), vectors.hex())
+            for index, (first, rows, texts, vectors) in unpacked
+            if rows
+        }
+
+    def keep_intact_windows(self, record: Record) -> None:
+        """Forget each window whose entry does not describe rows as they were written."""
+        stored_rows = (self._partial.stat().st_size - HEADER_BYTES) // record.row_bytes
+        for index, entry in self.entries().items():
+            possible = entry.rows <= max(record.window_rows) and entry.first + entry.rows <= stored_rows
+            if not possible or self._digest(self._partial, record, entry.first, entry.rows) != entry.vector_digest:
+                _write_at(self._progress, index * _ENTRY.size, bytes(_ENTRY.size))
+
+    def write(self, record: Record, index: int, window: Window, vectors: np.ndarray) -> None:
+        if vectors.shape != (len(window.texts), record.width) or vectors.dtype != record.dtype:
+            raise RuntimeError(f"The vectors of {window} are {vectors.dtype}{vectors.shape}, unlike the file's.")
+        data = vectors.tobytes()
+        _write_at(self._partial, HEADER_BYTES + window.first * record.row_bytes, data)
+        digests = (bytes.fromhex(window.digest), bytes.fromhex(digest_bytes(data)))
+        _write_at(self._progress, index * _ENTRY.size, _ENTRY.pack(window.first, len(vectors), *digests))
+
+    def finish(self, record: Record, input_digests: list[str]) -> None:
+        entries = list(self.entries().values())
+        if [entry.input_digest for entry in entries] != input_digests:
+            raise self.refuse(["input texts"])
+        rows = sum(entry.rows for entry in entries)
+        os.truncate(self._partial, HEADER_BYTES + rows * record.row_bytes)
+        _write_at(self._partial, 0, _header(record, rows))
+        vectors = digest_items(entry.vector_digest for entry in entries)
+        record.finished = {"rows": rows, "input": digest_items(input_digests), "vectors": vectors}
+        record.write(self._record)
+        self._publish()
+
+    def _publish(self) -> None:
+        if os.path.lexists(self.path):
+            raise FileExistsError(f"{str(self.path)!r} appeared during the job. Move it, and repeat the call.")
+        self._progress.unlink(missing_ok=True)
+        self._partial.rename(self.path)
+        flush(self.path.parent)
+
+    def check_finished(self, record: Record, windows: Iterable[Window]) -> None:
+        """A finished file is returned only for its own input, and only as it was written."""
+        assert record.finished is not None
+        digests = [(each.digest, self._digest(self.path, record, each.first, len(each.texts))) for each in windows]
+        if digest_items(texts for texts, _ in digests) != record.finished["input"]:
+            raise self.refuse(["input texts"])
+        with self.path.open("rb") as file:
+            same_header = file.read(HEADER_BYTES) == _header(record, record.finished["rows"])
+        if not same_header or digest_items(vectors for _, vectors in digests) != record.finished["vectors"]:
+            raise FileExistsError(
+                f"{str(self.path)!r} has changed since it was written. Move or delete it to encode anew."
+            )
+
+    @staticmethod
+    def _digest(path: Path, record: Record, first: int, rows: int) -> str:
+        with path.open("rb") as file:
+            file.seek(HEADER_BYTES + first * record.row_bytes)
+            return digest_bytes(file.read(rows * record.row_bytes))
+
+    def load(self) -> np.ndarray:
+        return np.load(self.path, mmap_mode="r")
+
+
+def _header(record: Record, rows: int) -> bytes:
+    """Format 1.0 of `.npy`, padded to a fixed size so that rows can be placed before their number is known."""
+    text = repr({"descr": record.dtype, "fortran_order": False, "shape": (rows, record.width)})
+    body = text.ljust(HEADER_BYTES - 11).encode("ascii") + b"\n"
+    return b"\x93NUMPY\x01\x00" + struct.pack("<H", len(body)) + body
+
+
+def _write_at(path: Path, offset: int, data: bytes) -> None:
+    """Durable on return. O_DSYNC also keeps NFS from widening the write into another machine's rows."""
+    try:
+        with io.FileIO(os.open(path, os.O_WRONLY | os.O_DSYNC), "w") as file:
+            file.seek(offset)
+            rest = memoryview(data)
+            while rest:
+                rest = rest[file.write(rest) :]
+    except OSError as error:
+        raise OSError(
+            error.errno, f"{error.strerror}; the same call resumes from the finished rows", str(path)
+        ) from None

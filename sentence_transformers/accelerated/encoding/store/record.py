@@ -1,0 +1,136 @@
+"""The record beside an embedding file: which model, options and input the file belongs to."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from sentence_transformers import SentenceTransformer
+
+from ...utils.fingerprint import differing_parts, format1_vocabulary_digest, parameters_digest, stored_fingerprint
+from ...utils.hashing import digest_items
+from ...utils.io import write_json
+from ..batching import WINDOW_ROWS, checked
+from ..call import Call
+from ..engines.local import Engine
+from ..quantization import quantized
+from ..streaming import encode_now
+
+FORMAT = "sentence-transformers-accelerated embeddings"
+VERSION = 2  # format 1 hashed unused weights too, and neither the tokenizer nor the configuration
+# Its vector stands for what a stored fingerprint cannot cover: hooks, and the code of the modules.
+_PROBE = "Which MODEL made these 1,024 vectors? Ünïcode, CamelCase and punctuation (too) tell it apart."
+
+
+@dataclass
+class Record:
+    model: dict[str, Any]
+    options: dict[str, Any]
+    probe: list[float]
+    input_digest: str | None  # known beforehand only for input that is held in memory
+    window_rows: list[int]  # of the first window, and of the largest
+    dtype: str
+    width: int
+    ranges: list[list[float]] | None = None
+    finished: dict[str, Any] | None = None  # rows, and digests of the input and the vectors
+    version: int = VERSION  # a file keeps the format in which it was begun
+
+    @classmethod
+    def of(cls, call: Call, engine: Engine, texts: Iterable[Any]) -> Record:
+        model, options = call.model, call.options
+        if options.output_value != "sentence_embedding" or not model.supports("text"):
+            raise ValueError("output_path takes sentence embeddings only, from a model that can encode text.")
+        probe = encode_now(call, engine, [_PROBE])
+        if call.ranges is not None and call.ranges.shape[1] != probe.shape[1]:
+            raise ValueError(f"ranges has {call.ranges.shape[1]} dimensions, and the vectors have {probe.shape[1]}.")
+        stored = quantized(probe, call.precision, np.zeros((2, probe.shape[1])))
+        in_memory = isinstance(texts, list | tuple | np.ndarray) or hasattr(texts, "iloc")
+        return cls(
+            model=stored_fingerprint(model),
+            options={
+                "prompt": options.prompt or "",
+                "normalize_embeddings": bool(options.normalize_embeddings),
+                "truncate_dim": options.truncate_dim and int(options.truncate_dim),
+                "precision": call.precision,
+                "runtime": call.runtime.quantization(),
+                **_as_json({"task": None, **options.extra}),
+            },
+            probe=probe[0].tolist(),
+            input_digest=digest_items(checked(text, row) for row, text in enumerate(texts)) if in_memory else None,
+            window_rows=[call.first_window_rows, WINDOW_ROWS],
+            dtype=stored.dtype.str,
+            width=stored.shape[1],
+            ranges=None if call.ranges is None else call.ranges.tolist(),
+        )
+
+    def differences(self, wanted: Record, model: SentenceTransformer) -> list[str]:
+        """What keeps this stored record's file from being the result of the call that `wanted` describes."""
+        now = wanted.model
+        if self.version == 1:
+            now = now | {"weights": parameters_digest(model), "vocabulary": format1_vocabulary_digest(model)}
+        found = [f"model ({name})" for name in differing_parts(self.model, now)]
+        found += [
+            f"{name} (was {self.options.get(name)!r:.80}, now {wanted.options.get(name)!r:.80})"
+            for name in sorted(self.options.keys() | wanted.options.keys())
+            if self.options.get(name) != wanted.options.get(name)
+        ]
+        if not found and not _alike(np.array(self.probe), np.array(wanted.probe)):
+            found.append("model (same weights, but other vectors: its pooling, modules or tokenizer)")
+        if wanted.ranges is not None and wanted.ranges != self.ranges:
+            found.append("ranges")
+        if None not in (self.input_digest, wanted.input_digest) and self.input_digest != wanted.input_digest:
+            found.append("input texts")
+        return found
+
+    @property
+    def row_bytes(self) -> int:
+        return np.dtype(self.dtype).itemsize * self.width
+
+    def calibration(self) -> np.ndarray | None:
+        return None if self.ranges is None else np.array(self.ranges, np.float32)
+
+    def write(self, path: Path) -> None:
+        write_json(path, {"format": FORMAT, **asdict(self)})
+
+    @classmethod
+    def read(cls, path: Path) -> Record:
+        try:
+            content = json.loads(path.read_text(encoding="utf-8"))
+            if content.pop("format") != FORMAT:
+                raise KeyError("format")
+            if (version := content["version"]) <= VERSION:
+                return cls(**content)
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise FileExistsError(
+                f"{str(path)!r} is damaged or no embedding record. Move it, or choose another output_path."
+            ) from None
+        raise ValueError(
+            f"{str(path)!r} has format {version}, and this release reads up to {VERSION}. "
+            "Upgrade sentence-transformers-accelerated."
+        )
+
+
+def _as_json(value: Any) -> Any:
+    return json.loads(json.dumps(value, default=repr))
+
+
+def _alike(first: np.ndarray, second: np.ndarray) -> bool:
+    """Loose enough for half precision on another device."""
+    return first.shape == second.shape and bool(np.linalg.norm(first - second) <= 0.02 * np.linalg.norm(first))
+
+
+def record_path(path: Path) -> Path:
+    return path.with_name(f"{path.name}.json")
+
+
+def load_ranges(output_path: str | os.PathLike[str]) -> np.ndarray:
+    """The calibration of an int8 or uint8 embedding file. Pass it as `ranges=` to quantise queries alike."""
+    record = Record.read(record_path(Path(output_path)))
+    if (ranges := record.calibration()) is None:
+        raise ValueError(f"{os.fspath(output_path)!r} has precision {record.options['precision']}, and so no ranges.")
+    return ranges

@@ -1,0 +1,150 @@
+"""Loss traits: the one table of what training must know about each loss. Describe a new loss here."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import losses
+from torch import nn
+
+from .base import GlobalMeanLoss
+from .distillation import LayerwiseDistillationLoss, Teacher
+from .mined_triplet import MinedTripletLoss
+
+
+class Scope(enum.Enum):
+    """How much of the global batch a loss must see for N processes to give the result of one."""
+
+    ROWS = enum.auto()  # a mean over rows: each rank takes a share, weighted by its rows
+    TOKENS = enum.auto()  # a mean over target tokens: the same, weighted by its tokens
+    SELF = enum.auto()  # the loss gathers and weights any shares itself
+    EVEN = enum.auto()  # it gathers shares of equal size; an uneven batch is treated as WHOLE
+    WHOLE = enum.auto()  # rows interact: the ranks share the embedding, and each computes the whole loss
+    UNKNOWN = enum.auto()  # a user's loss: treated as ROWS, with the loader's batches kept whole
+
+
+_WRAPPERS = (losses.MatryoshkaLoss, losses.AdaptiveLayerLoss)
+_WITH_OWN_PASSES = (MinedTripletLoss, LayerwiseDistillationLoss)
+_ROW_MEANS = (
+    *(losses.CosineSimilarityLoss, losses.SoftmaxLoss, losses.ContrastiveLoss, losses.TripletLoss),
+    *(losses.MarginMSELoss, losses.DistillKLDivLoss, losses.EmbedDistillLoss, losses.MSELoss),
+)
+_EXACT_GATHERERS = (losses.MultipleNegativesRankingLoss, losses.CachedMultipleNegativesRankingLoss)
+_TENSION = (losses.ContrastiveTensionLoss, losses.ContrastiveTensionLossInBatchNegatives)
+_DECLARED = {"process": Scope.UNKNOWN, "global": Scope.WHOLE}
+
+
+@dataclass(frozen=True)
+class LossTraits:
+    """What a loss and the losses within it need."""
+
+    scope: Scope
+    fewest_texts: int | None  # in a row, if rows may differ in length
+    students: list[SentenceTransformer]  # further models that it trains
+    guides: list[SentenceTransformer]  # models among its modules that never get a gradient
+    teachers: list[Teacher]  # models that are not among its modules
+    miners: list[MinedTripletLoss]  # which run the model on texts from a corpus of their own
+    own_backward: list[nn.Module]  # upstream's cached losses, which replay the forward pass and call `backward`
+    grad_cache: bool  # ours replay the forward pass within the one backward pass
+    scores_negatives: bool  # its labels belong to a row's own negatives
+    ties_weights: bool  # of its decoder to the model's
+    steps_before_all_terms: int
+
+    @property
+    def replays_forward(self) -> bool:
+        return self.grad_cache or bool(self.own_backward)
+
+    @property
+    def pads_own_batches(self) -> bool:
+        """Whether it runs the model on batches of its own making, whose padding depends on the rows that it has."""
+        return bool(self.miners or self.own_backward)
+
+
+def traits_of(loss: nn.Module) -> LossTraits:
+    """Look up the traits of a loss, which may wrap or hold others."""
+    parts: list[Any] = list(own_modules(loss))
+
+    def of_kind(*kinds: type) -> list[Any]:
+        return [part for part in parts if isinstance(part, kinds)]
+
+    return LossTraits(
+        scope=_scope_of(loss),
+        fewest_texts=max((part.fewest_texts for part in of_kind(GlobalMeanLoss)), default=None),
+        students=[part.model1 for part in of_kind(*_TENSION)],
+        guides=[part.guide for part in parts if "GIST" in type(part).__name__],
+        teachers=[part.teacher for part in of_kind(LayerwiseDistillationLoss)],
+        miners=of_kind(MinedTripletLoss),
+        own_backward=[part for part in parts if getattr(part, "uses_gradient_cache", False)],
+        grad_cache=_uses_grad_cache(loss),
+        scores_negatives=bool(of_kind(losses.MarginMSELoss, losses.DistillKLDivLoss)),
+        ties_weights=bool(of_kind(losses.DenoisingAutoEncoderLoss)),
+        steps_before_all_terms=max(getattr(part, "steps_before_all_terms", 0) for part in parts),
+    )
+
+
+def own_modules(loss: nn.Module) -> Iterator[nn.Module]:
+    """Yield the loss and the modules that it holds, without looking inside embedding models."""
+    yield loss
+    if not isinstance(loss, SentenceTransformer):
+        for child in loss.children():
+            yield from own_modules(child)
+
+
+def models_in(loss: nn.Module) -> list[SentenceTransformer]:
+    return list(dict.fromkeys(module for module in own_modules(loss) if isinstance(module, SentenceTransformer)))
+
+
+def _uses_grad_cache(loss: nn.Module) -> bool:
+    return any(isinstance(part, GlobalMeanLoss) and vars(part).get("mini_batch_size") for part in own_modules(loss))
+
+
+def _scope_of(loss: nn.Module) -> Scope:
+    if (declared := getattr(loss, "batch_scope", None)) is not None:
+        if declared not in _DECLARED:
+            raise ValueError(f"{type(loss).__name__}.batch_scope must be 'process' or 'global', got {declared!r}.")
+        return _DECLARED[declared]
+    if isinstance(loss, _WRAPPERS):
+        inner = _scope_of(loss.loss)
+        # AdaptiveLayerLoss adds a mean over rows, which needs other weights than these inner losses.
+        if isinstance(loss, losses.AdaptiveLayerLoss):
+            if _uses_grad_cache(loss) or any(isinstance(part, _WITH_OWN_PASSES) for part in own_modules(loss)):
+                raise ValueError("AdaptiveLayerLoss cannot wrap mining, distillation, or a loss with mini_batch_size.")
+            return {Scope.SELF: Scope.EVEN, Scope.TOKENS: Scope.WHOLE}.get(inner, inner)
+        return inner
+    if isinstance(loss, LayerwiseDistillationLoss) and loss.task_loss and _scope_of(loss.task_loss) is not Scope.SELF:
+        return Scope.WHOLE
+    if isinstance(loss, GlobalMeanLoss):
+        return Scope.SELF if loss.gather_across_devices else Scope.WHOLE
+    if isinstance(loss, (*_ROW_MEANS, losses.DenoisingAutoEncoderLoss)) and _is_rewritten(loss):
+        return Scope.UNKNOWN
+    if isinstance(loss, _ROW_MEANS):
+        return Scope.ROWS if _averages(loss) else Scope.WHOLE
+    if isinstance(loss, losses.DenoisingAutoEncoderLoss):
+        return Scope.WHOLE if loss.need_retokenization else Scope.TOKENS
+    gathers = getattr(loss, "gather_across_devices", False)
+    if any(base.__module__.startswith(losses.__name__) for base in type(loss).__mro__):
+        return Scope.EVEN if gathers and isinstance(loss, _EXACT_GATHERERS) else Scope.WHOLE
+    # A user's loss is as demanding as the losses it is made of.
+    inner_scopes = {_scope_of(child) for child in loss.children() if not isinstance(child, SentenceTransformer)}
+    if Scope.WHOLE in inner_scopes:
+        return Scope.WHOLE
+    return Scope.EVEN if gathers or inner_scopes & {Scope.SELF, Scope.EVEN} else Scope.UNKNOWN
+
+
+def _is_rewritten(loss: nn.Module) -> bool:
+    """A subclass that computes something of its own need not be a mean over rows."""
+    methods = (getattr(type(loss), name, None) for name in ("forward", "compute_loss_from_embeddings"))
+    return any(method is not None and not method.__module__.startswith(losses.__name__) for method in methods)
+
+
+def _averages(loss: nn.Module) -> bool:
+    """False where an option turns the mean over rows into a sum or a mean weighted by class."""
+    criterion = getattr(loss, "loss_fct", None)
+    if criterion is not None:
+        plain = getattr(criterion, "weight", None) is None and getattr(criterion, "ignore_index", -100) == -100
+        return plain and getattr(criterion, "reduction", None) in ("mean", "batchmean")
+    return bool(getattr(loss, "size_average", True))

@@ -1,0 +1,1 @@
+"""Running a model faster without changing its results. Add support for an architecture in `probe` and `packing`."""

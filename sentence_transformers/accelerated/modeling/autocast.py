@@ -1,0 +1,48 @@
+"""A model's `forward` under autocast, in a form that survives copying and pickling."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from types import MethodType
+from typing import Any
+
+import torch
+from accelerate.utils import convert_to_fp32
+from torch import Tensor, nn
+
+from .features import Features
+
+
+def run_cast(autocast: Callable[[], Any], forward: Callable[..., Features], features: Features, **kwargs: Any) -> Any:
+    """Run `forward` under autocast and convert its outputs to fp32, so that scores and losses are computed in fp32."""
+    with autocast():
+        output = forward(features, **kwargs)
+    output.update(convert_to_fp32(dict(output)))
+    return output
+
+
+@dataclass(frozen=True, eq=False)
+class AutocastForward:
+    """Stands in for `model.forward`. A pool's workers get it with the model; a deep copy of the model does not."""
+
+    model: nn.Module
+    autocast: Callable[[], Any]
+    replaced: Callable[..., Features] | None  # the instance's own `forward`, if it had one
+
+    def _plain(self) -> Callable[..., Features]:
+        return self.replaced or MethodType(type(self.model).forward, self.model)
+
+    def __call__(self, features: Features, **kwargs: Any) -> Features:
+        return run_cast(self.autocast, self._plain(), features, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., Features]:
+        return copy.deepcopy(self._plain(), memo)
+
+    def bound_to(self, shallow_copy: nn.Module) -> AutocastForward:
+        return replace(self, model=shallow_copy)
+
+
+def at_least_fp32(values: Tensor) -> Tensor:
+    return values.to(torch.promote_types(values.dtype, torch.float32))

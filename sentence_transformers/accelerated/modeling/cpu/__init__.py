@@ -1,0 +1,1 @@
+"""Faster kernels and memory allocation for CPUs."""

@@ -1,0 +1,79 @@
+"""What int8 means here, and layers that compute it in torch, with a gradient.
+
+Each token is scaled on its own, so a text's vector does not depend on the others in its batch. Weights have one scale
+for each output, and seven bits: without VNNI, x86 adds two products in 16 bits, which eight would overflow.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+INPUT_STEPS, WEIGHT_STEPS = 127, 63
+TINY = 1e-20  # the least scale, for rows of zeros
+_disabled = ContextVar("unrounded", default=False)
+
+
+@contextmanager
+def fake_quant_disabled() -> Iterator[None]:
+    """For the exporter, which does its own rounding, and for probes that compare two ways through a model."""
+    token = _disabled.set(True)
+    try:
+        yield
+    finally:
+        _disabled.reset(token)
+
+
+def row_scales(values: Tensor, steps: int) -> Tensor:
+    """In fp32 at least, and so is what they divide: half precision is too coarse to round in."""
+    largest = values.detach().abs().amax(dim=-1, keepdim=True)
+    return (largest.to(torch.promote_types(largest.dtype, torch.float32)) * (1 / steps)).clamp(min=TINY)
+
+
+def whole_numbers(values: Tensor, scales: Tensor, steps: int) -> Tensor:
+    return (values / scales).round().clamp(-steps, steps)
+
+
+def fake_quantized(values: Tensor, scales: Tensor, lowest: int, highest: int) -> Tensor:
+    """Gradients pass through the rounding, and reach the scales as in learned step size quantization."""
+    exact = (values / scales).clamp(lowest - 0.499, highest + 0.499)
+    return ((exact + (exact.round() - exact).detach()) * scales).to(values.dtype)
+
+
+class Int8Linear(nn.Linear):
+    """Its two further parameters are logarithms of factors on the scales that the largest values would give."""
+
+    weight_scale: nn.Parameter
+    input_scale: nn.Parameter
+
+    def forward(self, input: Tensor) -> Tensor:
+        if _disabled.get():
+            return super().forward(input)
+        weight_scales, factor = scales_of(self)
+        input = fake_quantized(input, row_scales(input, INPUT_STEPS) * factor, -INPUT_STEPS - 1, INPUT_STEPS)
+        return F.linear(input, fake_quantized(self.weight, weight_scales, -WEIGHT_STEPS, WEIGHT_STEPS), self.bias)
+
+
+class Int8Embedding(nn.Embedding):
+    def forward(self, input: Tensor) -> Tensor:
+        rows = super().forward(input)
+        if _disabled.get():
+            return rows
+        return fake_quantized(rows, row_scales(rows, INPUT_STEPS), -INPUT_STEPS, INPUT_STEPS)
+
+
+def scales_of(layer: nn.Linear) -> tuple[Tensor, Tensor]:
+    """The scales of the weight's rows, and the factor on those of the input."""
+    scales = row_scales(layer.weight, WEIGHT_STEPS)
+    if isinstance(layer, Int8Linear):
+        return scales * layer.weight_scale.exp()[:, None], layer.input_scale.exp()
+    return scales, torch.ones(())
+
+
+def simulates_int8(model: nn.Module) -> bool:
+    return any(isinstance(module, Int8Linear) for module in model.modules())

@@ -1,0 +1,88 @@
+"""Tokenised batches: what travels with a column of texts, and how to take rows out of one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Features = dict[str, Any]
+_FLAT_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "position_ids")
+
+
+class Column(Features):
+    """The features of one column of a batch. What the model must not see is kept in attributes."""
+
+    rows: Tensor | None = None  # which rows of the batch have a text in this column; None for all
+    text_ids: Tensor | None = None  # equal for equal texts, on every rank
+    texts: list[Any] | None = None
+    prompt: str | None = None
+    is_query = False  # the first column, which takes a Router's query route
+    cut_from: tuple[list[Any], list[int]] | None = None  # the global batch's texts, and this rank's places among them
+    keeps_padding = False  # the model reads its padding, so a mini-batch must not trim it
+
+
+def padded_rows(features: Mapping[str, Any]) -> int | None:
+    """The number of rows, if every tensor is laid out as [rows, tokens] like the attention mask."""
+    mask = features.get("attention_mask")
+    if not isinstance(mask, Tensor) or mask.ndim != 2 or "input_ids" not in features:
+        return None
+    for value in features.values():
+        if not (value.shape == mask.shape if isinstance(value, Tensor) else isinstance(value, str | int | None)):
+            return None
+    return len(mask)
+
+
+def token_count(features: Mapping[str, Any]) -> int:
+    mask, tokens = features.get("attention_mask"), features.get("input_ids")
+    return int(mask.sum()) if isinstance(mask, Tensor) else tokens.numel() if isinstance(tokens, Tensor) else 0
+
+
+def take(features: Mapping[str, Any], rows: Sequence[int], tokens: slice = slice(None)) -> Features:
+    """Some rows and token positions of features that `padded_rows` accepts."""
+    index = torch.as_tensor(rows, dtype=torch.int64, device=features["attention_mask"].device)
+    return {key: value[index, tokens] if isinstance(value, Tensor) else value for key, value in features.items()}
+
+
+def real_span(mask: Tensor) -> slice:
+    """The token positions at which some row of the mask has a real token."""
+    used = mask.any(dim=0).nonzero()
+    return slice(int(used[0]), int(used[-1]) + 1) if len(used) else slice(0, 1)
+
+
+def is_flat(features: Mapping[str, Any]) -> bool:
+    """Whether the texts follow each other in one row, which only FlashAttention reads as separate texts."""
+    return "cu_seq_lens_q" in features
+
+
+def real_tokens(features: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
+    """Which positions of a padded or flat batch hold real tokens, and how many tokens each text has."""
+    if is_flat(features):
+        return torch.ones_like(features["input_ids"], dtype=torch.bool), features["cu_seq_lens_q"].diff().long()
+    real = features["attention_mask"].bool()
+    return real, real.sum(dim=1)
+
+
+def repadded(features: Mapping[str, Any], pad_id: int | None, side: str) -> Features:
+    """The tokens of a padded or flat batch, with one row a text and the padding on the given side."""
+    real, lengths = real_tokens(features)
+    mask = torch.arange(int(lengths.max()), device=real.device) < lengths[:, None]
+    if side == "left":
+        mask = mask.flip(1)
+    padded = {key: value for key, value in features.items() if key not in _FLAT_KEYS}
+    for key, value in padded.items():
+        if isinstance(value, Tensor) and value.shape == real.shape:
+            filler = (pad_id or 0) if key == "input_ids" else 0
+            padded[key] = value.new_full(mask.shape, filler).masked_scatter(mask, value[real])
+    return padded | {"attention_mask": mask.long()}
+
+
+def to_device(features: Features, device: torch.device) -> Features:
+    """Through pinned memory, so that a copy to a GPU does not wait for the work that is queued there."""
+    for key, value in features.items():
+        if isinstance(value, Tensor):
+            pinned = device.type == "cuda" and value.is_cpu and not value.is_sparse
+            features[key] = value.pin_memory().to(device, non_blocking=True) if pinned else value.to(device)
+    return features

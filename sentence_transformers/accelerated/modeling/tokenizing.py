@@ -1,0 +1,149 @@
+"""Tokenising a batch: stock's tokens, in bounded memory, and never zero tokens wide."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.base.modality import infer_batch_modality
+from sentence_transformers.sentence_transformer.modules import Router
+from torch import Tensor
+
+from ..utils.compat import input_length, padded_inputs, text_route
+from .variants import is_plain_transformer
+
+_LONG = 8192  # characters
+_SPARE_TOKENS = 64
+_COUNTED_AT_ONCE = 1 << 16  # characters
+_OVERLAP = 1024  # characters
+
+
+def tokenize(
+    model: SentenceTransformer, texts: Sequence[Any], prompt: str | None = None, **extra: Any
+) -> dict[str, Any]:
+    """Return `model.preprocess(texts)`, cutting very long texts first and padding a batch that has no tokens."""
+    texts = shortened(model, list(texts), prompt, extra)
+    options = extra if prompt is None else {"prompt": prompt, **extra}
+    features = dict(model.preprocess(texts, **options))
+    tokens = features.get("input_ids")
+    if not (isinstance(tokens, Tensor) and tokens.ndim == 2 and tokens.shape[1] == 0):
+        return features
+    with padded_inputs(model):  # FlashAttention's flat batch has no place for padding
+        features = dict(model.preprocess(texts, **options))
+    return _with_one_padding_token(features, getattr(_input_module(model, texts, extra), "tokenizer", None))
+
+
+def _with_one_padding_token(features: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
+    """Pad empty rows as a longer text in their batch would: no network takes a sequence of length 0."""
+    fill = {"input_ids": "pad_token_id", "token_type_ids": "pad_token_type_id"}
+    for key, value in features.items():
+        if isinstance(value, Tensor) and value.shape[1:] == (0,):
+            padding = getattr(tokenizer, fill.get(key, ""), None) or 0
+            features[key] = torch.full((len(value), 1), padding, device=value.device)
+    return features
+
+
+def _input_module(model: SentenceTransformer, texts: list[Any], extra: Mapping[str, Any]) -> Any:
+    """Return the module that tokenises these texts, or None if they are not all text."""
+    first, task = model[0], extra.get("task")
+    try:
+        if isinstance(first, Router) and task is None and isinstance(texts[0], dict) and "text" not in texts[0]:
+            (task,) = {key for text in texts for key in text}  # {"query": text} names its route
+            texts = [text[task] for text in texts]
+            if task not in first.sub_modules or task in model.modalities:
+                return None
+        if infer_batch_modality(texts, supported_modalities=model.modalities) != "text":  # a string may be an image
+            return None
+        return first.sub_modules[text_route(first, task)][0] if isinstance(first, Router) else first
+    except (ValueError, TypeError):  # `preprocess` reports it
+        return None
+
+
+def shortened(model: SentenceTransformer, texts: list[Any], prompt: str | None, extra: Mapping[str, Any]) -> list[Any]:
+    """Cut off what truncation would drop from very long texts, before the tokenizer spends memory on it."""
+    if not any(input_length(text) > 2 * _LONG for text in texts):
+        return texts
+    module = _input_module(model, texts, extra)
+    if not is_plain_transformer(module) or module.tokenizer is None:
+        return texts
+    # A user's own preprocessing may read any part of a text, and these settings can change truncation.
+    custom = type(model).preprocess is not SentenceTransformer.preprocess
+    custom = custom or (module is not model[0] and type(model[0]) is not Router)
+    custom = custom or any("preprocess" in vars(each) for each in (model, model[0], module))
+    if custom or module.processing_kwargs or getattr(module, "query_expansion", None) or extra.keys() - {"task"}:
+        return texts
+    limit = max(getattr(module, name, None) or 0 for name in ("max_seq_length", "query_length", "document_length"))
+    cutter = _Cutter(module.tokenizer, limit, prompt or "")
+    return [cutter.cut(text) for text in texts] if limit else texts
+
+
+class _Cutter:
+    """Shortens texts on the premise that a cut changes only the tokens near it."""
+
+    def __init__(self, tokenizer: Any, limit: int, prompt: str) -> None:
+        self._tokenizer = tokenizer
+        self._wanted = limit + _SPARE_TOKENS
+        self._prompt = prompt
+
+    def cut(self, item: Any) -> Any:
+        if isinstance(item, str):
+            return self._cut_text(item, _LONG)
+        if isinstance(item, dict):
+            return {key: self.cut(value) for key, value in item.items()}
+        return self._cut_pair(item) if isinstance(item, list | tuple) and len(item) == 2 else item
+
+    def _kept(self, sequence: Any, size: int) -> Any:
+        return sequence[-size:] if self._tokenizer.truncation_side == "left" else sequence[:size]
+
+    def _tokens(self, text: str) -> list[int]:
+        return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def _cut_text(self, text: str, size: int) -> str:
+        """Double a piece of the text until it keeps the same tokens as the piece before."""
+        earlier: list[int] = []
+        while max(size, self._wanted) < len(text):
+            piece = self._kept(text, size)
+            tokens = self._kept(self._tokens(piece), self._wanted)
+            if len(tokens) == self._wanted and tokens == earlier:
+                return piece
+            earlier = tokens
+            size *= 2
+        return text
+
+    def _cut_pair(self, pair: Sequence[str]) -> Sequence[str]:
+        """Cut both texts so that the longer stays the longer: truncation gives that one the odd token."""
+        # Small pieces, since the tokenizer's memory grows with the product of the two lengths.
+        pieces = [self._cut_text(text, _LONG // 8) for text in pair]
+        prompts = (self._prompt, "")
+        if pieces != list(pair) and prompts[0] + pair[0] != pair[1]:
+            longer = self._longer(prompts[0] + pair[0], pair[1])
+            if longer is None:
+                return pair
+            to_exceed = len(self._tokens(prompts[1 - longer] + pieces[1 - longer]))
+            while pieces[longer] != pair[longer] and len(self._tokens(prompts[longer] + pieces[longer])) <= to_exceed:
+                pieces[longer] = self._kept(pair[longer], 2 * len(pieces[longer]))
+        elif self._prompt:  # equal only with the prompt, so their pieces would not be
+            return pair
+        return tuple(pieces) if isinstance(pair, tuple) else pieces
+
+    def _longer(self, *texts: str) -> int | None:
+        """Return which of two texts has more tokens, or None if that is too close to call."""
+        counts, read = [0, 0], [0, 0]
+        while True:
+            margin = 2 * sum(position // _COUNTED_AT_ONCE for position in read)  # a count may be off at each seam
+            behind = int(counts[1] < counts[0])
+            if read[behind] < len(texts[behind]):
+                side = behind
+            elif counts[1 - behind] > counts[behind] + margin:
+                return 1 - behind
+            elif read[1 - behind] < len(texts[1 - behind]):
+                side = 1 - behind
+            else:
+                return None
+            # What the cuts change is in both terms, and cancels.
+            start, stop = max(0, read[side] - _OVERLAP), read[side] + _COUNTED_AT_ONCE
+            counts[side] += len(self._tokens(texts[side][start:stop]))
+            counts[side] -= len(self._tokens(texts[side][start : read[side]]))
+            read[side] = stop

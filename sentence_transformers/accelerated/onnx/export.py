@@ -1,0 +1,147 @@
+"""Exporting a model's graph, or taking it from the cache. Each graph is checked against torch."""
+
+from __future__ import annotations
+
+import copy
+import json
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer.modules import Router, Transformer
+
+from ..modeling.fake_quant import fake_quant_disabled, simulates_int8
+from ..modeling.features import padded_rows
+from ..utils.checks import require
+from ..utils.compat import padded_inputs
+from ..utils.fingerprint import lasting_digest, model_digest
+from ..utils.hashing import digest_bytes, digest_items
+from ..utils.io import atomic_write
+from ..utils.logging import logger
+from .session import SAMPLE, check
+from .tracing import traced
+
+_REVISION = "1"  # of the graphs that this code writes
+_MOST_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the nodes
+_CACHED_GRAPHS = 8
+_exporting = threading.Lock()  # torch's exporter has global state
+_METADATA_KEY = "sentence-transformers-accelerated"
+VERSION = 1
+
+
+def graph_of(model: SentenceTransformer, int8: bool, *, for_pool: bool = True) -> bytes:
+    """The model's checked graph. Errors name the options of a pool, or else those of `export_onnx`."""
+    with _exportable(model, for_pool=for_pool) as plain:
+        if simulates_int8(model) and not int8:
+            option = "runtime='onnx-int8'" if for_pool else "int8=True"
+            raise ValueError(f"it went through fake_quantize, and so computes what the int8 graph does. Pass {option}")
+        if int8 and hasattr(model[0].config, "int8_scales") and not simulates_int8(model):
+            logger.warning("This model was trained for int8. Call fake_quantize on it to use the scales it learned.")
+        versions = map(version, ("torch", "transformers", "sentence-transformers"))
+        key = digest_items([model_digest(model), str(model[0].config), str(int8), _REVISION, *versions])
+        if graph := _cached(key):
+            with suppress(ValueError):  # as when a module's code has changed
+                check(graph, plain, int8)
+                return graph
+        with _exporting, fake_quant_disabled():
+            graph = traced(plain, dict(plain.preprocess(SAMPLE)))
+            check(graph, plain, int8=False)
+        if int8:
+            from .int8 import in_int8
+
+            check(graph := in_int8(graph, plain), plain, int8=True)
+    _keep(key, graph)
+    return graph
+
+
+def graph_in(path: Path, model: SentenceTransformer) -> bytes:
+    """A file that `export_onnx` wrote for this model."""
+    graph = path.read_bytes()
+    with _exportable(model, f"{str(path)!r} cannot stand for this model") as plain:
+        check(graph, plain, is_int8_graph_of(graph, model))
+    return graph
+
+
+@contextmanager
+def _exportable(
+    model: SentenceTransformer, failure: str = "This model cannot be exported to ONNX", for_pool: bool = True
+) -> Iterator[SentenceTransformer]:
+    """The model in fp32 on the CPU. Whatever goes wrong in the block becomes one kind of error."""
+    require("onnx", "onnx", "onnxruntime")
+    try:
+        with padded_inputs(model):
+            if not isinstance(model[0], Transformer):
+                raise ValueError(f"its first module must be a Transformer, not {type(model[0]).__name__}")
+            if not padded_rows(model.preprocess(SAMPLE)):
+                raise ValueError("its Transformer does not turn texts into padded rows of tokens")
+            if any(isinstance(module, Router) for module in model.modules()) or "task" in model.get_model_kwargs():
+                raise ValueError("it treats queries and documents differently, and a graph could hold only one way")
+            if 4 * sum(parameter.numel() for parameter in model.parameters()) > _MOST_BYTES:
+                raise ValueError("in fp32 it is larger than the 2 GB that one ONNX file can hold")
+            as_it_is = all(p.is_cpu and p.dtype == torch.float32 for p in model.parameters())
+            yield model if as_it_is else copy.deepcopy(model).to("cpu").float()
+    except Exception as error:
+        advice = " It still runs with runtime='torch'." if for_pool else ""
+        raise ValueError(f"{failure}: {str(error)[:500].rstrip('.')}.{advice}") from error
+
+
+def _folder() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(
+        os.environ.get("SENTENCE_TRANSFORMERS_ACCELERATED_CACHE") or Path(home, "sentence-transformers-accelerated")
+    )
+
+
+def _file_name(key: str, graph: bytes) -> str:
+    """With a checksum, since no probe reaches every row of a word table."""
+    return f"graph-{key}-{digest_bytes(graph)}.onnx"
+
+
+def _cached(key: str) -> bytes | None:
+    with suppress(OSError):
+        for path in _folder().glob(f"graph-{key}-*.onnx"):
+            if path.name == _file_name(key, graph := path.read_bytes()):
+                with suppress(OSError):
+                    path.touch()
+                return graph
+    return None
+
+
+def _keep(key: str, graph: bytes) -> None:
+    path = _folder() / _file_name(key, graph)
+    try:
+        with atomic_write(path.parent) as draft:
+            (draft / path.name).write_bytes(graph)
+    except OSError as error:
+        logger.warning(f"The ONNX graph is not cached: cannot write to {str(path.parent)!r} ({error.strerror}).")
+    with suppress(OSError):
+        for old in sorted(path.parent.glob("graph-*.onnx"), key=lambda each: -each.stat().st_mtime)[_CACHED_GRAPHS:]:
+            old.unlink()
+
+
+def labelled(graph: bytes, model: SentenceTransformer, int8: bool) -> bytes:
+    import onnx
+
+    label = {"version": VERSION, "int8": int8, "weights": lasting_digest(model), "prompts": model.prompts}
+    proto = onnx.load_from_string(graph)
+    onnx.helper.set_model_props(proto, {_METADATA_KEY: json.dumps({**label, "max_seq_length": model.max_seq_length})})
+    return proto.SerializeToString()
+
+
+def is_int8_graph_of(graph: bytes, model: SentenceTransformer) -> bool:
+    """Raises if the graph has other weights, which a comparison of int8 vectors could miss."""
+    import onnx
+
+    found = [each.value for each in onnx.load_from_string(graph).metadata_props if each.key == _METADATA_KEY]
+    if not found:
+        raise ValueError("export_onnx did not write it")
+    if (label := json.loads(found[0]))["version"] > VERSION:
+        raise ValueError(f"it has format {label['version']}, and this release reads up to {VERSION}")
+    if label["weights"] != lasting_digest(model):
+        raise ValueError("it was exported from other weights")
+    return label["int8"]

@@ -1,0 +1,51 @@
+"""Running a graph on ONNX Runtime, and checking it against torch."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from sentence_transformers import SentenceTransformer
+
+from ..modeling.features import Features
+from ..utils.patching import evaluating
+from .tracing import PROMPT_LENGTH
+
+SAMPLE = ["A short text.", "This longer text makes the tokenizer pad the short one by a good many of its positions."]
+_LONGEST_PROBE = 1024  # words
+_FLOAT_TOLERANCE = 1e-4  # of a vector's length
+_LEAST_INT8_COSINE = 0.9
+
+
+class Session:
+    def __init__(self, graph: bytes, threads: int) -> None:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = threads, 4  # errors are raised, not also printed
+        options.enable_mem_pattern = False  # it would plan anew for every shape
+        self._session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+        self._names = [each.name for each in self._session.get_inputs()]
+
+    def __call__(self, features: Features) -> np.ndarray:
+        given = {**features, PROMPT_LENGTH: np.array([features.get(PROMPT_LENGTH) or 0], np.int64)}
+        return self._session.run(None, {name: np.ascontiguousarray(given[name]) for name in self._names})[0]
+
+
+def check(graph: bytes, model: SentenceTransformer, int8: bool) -> None:
+    """A trace keeps the branches that its sample took, so the batches here have other shapes."""
+    session, long = Session(graph, torch.get_num_threads()), " ".join(SAMPLE * (_LONGEST_PROBE // 20))
+    batches = [([SAMPLE[1]], None), (["Why?", *SAMPLE, "1, 2 and 3"], "query: "), ([long, SAMPLE[0]], None)]
+    for texts, prompt in batches:
+        features = dict(model.preprocess(texts, prompt=prompt))
+        found = session(features)
+        with torch.no_grad(), evaluating(model):
+            expected = model(features)["sentence_embedding"].numpy()
+        if found.shape != expected.shape:
+            raise ValueError(f"the graph gives the shape {found.shape} where torch gives {expected.shape}")
+        lengths = np.linalg.norm(expected, axis=1)
+        if int8:
+            cosine = ((found * expected).sum(axis=1) / (np.linalg.norm(found, axis=1) * lengths)).min()
+            if not cosine >= _LEAST_INT8_COSINE:
+                raise ValueError(f"in int8 a vector has a cosine of only {cosine:.2f} to torch's")
+        elif not (error := (np.linalg.norm(found - expected, axis=1) / lengths).max()) <= _FLOAT_TOLERANCE:
+            raise ValueError(f"a vector of the graph is off by {error:.2g} of its length from torch's")

@@ -1,0 +1,105 @@
+"""DDP: every rank holds all weights and optimizer state, and gradients are averaged once an update."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ...distributed.process_group import ProcessGroup
+from ..arguments import FitArguments
+from ..precision import Precision
+from ..weights import Weights, broadcast
+from .base import Outcome
+from .torch_optimizer import TorchOptimizerBackend
+
+
+class DDPBackend(TorchOptimizerBackend):
+    def __init__(
+        self, weights: Weights, group: ProcessGroup, accelerator: Accelerator, precision: Precision, args: FitArguments
+    ) -> None:
+        super().__init__(weights, group)
+        self._accelerator = accelerator
+        self.takes_sparse_gradients = weights.device.type == "cpu"
+        self.start_optimizer(weights.trainable, precision, args)
+        self._start_sync()
+
+    def _start_sync(self) -> None:
+        self.group.sync()
+        self._sync = GradientSync(list(self.parameters.values()), self._accelerator) if self.group.size > 1 else None
+        self._shares_buffers = self._sync is not None and self._sync.shares_buffers and bool(self.weights.buffers())
+
+    def add_parameters(self, names: Sequence[str]) -> None:
+        self.extend_optimizer(self.weights.add_trainable(names))
+        self._start_sync()
+
+    def has_gradients(self) -> bytes:
+        return bytes(parameter.grad is not None for parameter in self.parameters.values())
+
+    def step(self, objective: int, used: Sequence[bool], finite_loss: bool) -> Outcome:
+        if self._sync is not None:
+            self._sync.average(used)
+            if self._shares_buffers:
+                broadcast(self.weights.buffers().values(), self.group)
+        return super().step(objective, used, finite_loss)
+
+    def whole(self, value: Tensor) -> Tensor:
+        return value
+
+    def own_part(self, value: Tensor, like: Any) -> Tensor:
+        return value.to(like.device)
+
+
+class GradientSync:
+    """DDP, kept away from the forward and backward passes.
+
+    Around a model or a loss, DDP needs one backward pass for each forward pass, and silently goes wrong with
+    losses that call `backward` themselves. Here it wraps stand-ins that share the weights' memory, and is handed
+    the finished gradients. The user's `DistributedDataParallelKwargs` and communication hook apply as usual.
+    """
+
+    def __init__(self, parameters: Sequence[nn.Parameter], accelerator: Accelerator) -> None:
+        self._parameters = parameters
+        self._stand_ins = _StandIns(parameters)
+        handler = accelerator.ddp_handler
+        options = {"gradient_as_bucket_view": True} if handler is None else handler.to_kwargs()
+        self.shares_buffers = options.get("broadcast_buffers", True)
+        self._ddp = DistributedDataParallel(self._stand_ins, **options)
+        if handler is not None:
+            handler.register_comm_hook(self._ddp)
+
+    def average(self, used: Sequence[bool]) -> None:
+        """A weight that no rank `used` keeps no gradient, so the optimizer leaves it alone as on one process."""
+        for parameter, stand_in in zip(self._parameters, self._stand_ins.weights):
+            stand_in.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+            parameter.grad = None
+        with torch.enable_grad():
+            self._ddp().backward()
+        for parameter, stand_in, keep in zip(self._parameters, self._stand_ins.weights, used):
+            parameter.grad, stand_in.grad = stand_in.grad if keep else None, None
+
+
+class _StandIns(nn.Module):
+    def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
+        super().__init__()
+        self.weights = nn.ParameterList(nn.Parameter(parameter.detach()) for parameter in parameters)
+
+    def forward(self) -> Tensor:
+        return _Touch.apply(*self.weights)
+
+
+class _Touch(torch.autograd.Function):
+    """Reaches every weight in the backward pass, which sets off DDP's hooks, and adds nothing to its gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, *weights: Tensor) -> Tensor:
+        ctx.count = len(weights)
+        return weights[0].new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
+        return (None,) * ctx.count

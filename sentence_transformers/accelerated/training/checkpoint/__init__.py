@@ -1,0 +1,1 @@
+"""What training saves: checkpoints, the best model and its model card."""

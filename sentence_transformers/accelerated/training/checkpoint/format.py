@@ -1,0 +1,156 @@
+"""The checkpoint format. A folder `checkpoint-<step>` holds the model, a state file and a manifest."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...utils.hashing import digest_file
+from ...utils.io import atomic_write, files_under, flush_tree, write_json
+from ...utils.logging import logger
+
+FORMAT = "sentence-transformers-accelerated checkpoint"
+VERSION = 2  # a release that reads only format 1 would pass over the layers that were unfrozen during the run
+MANIFEST = "checkpoint.json"
+STATE = "training_state.pt"
+_STATE_KEYS = (
+    *("identity", "origin", "trained_origin", "fingerprint", "scales_samplers"),
+    *("parameters", "parts", "backend", "rollback_copies"),
+)
+# The key under "parts" of each of the training loop's `ResumableParts`.
+PART_KEYS = {
+    "scheduler": "course",
+    "updater": "updater",
+    "rollback": "rollback",
+    "evaluation": "evaluation",
+    "metrics": "meter",
+    "metrics_logger": "journal",
+}
+
+
+class DamagedCheckpointError(ValueError):
+    pass
+
+
+def folders_in(parent: Path) -> list[tuple[float, int, Path]]:
+    """The checkpoints in `parent` as (sequence number, step, folder), oldest first.
+
+    The step alone does not tell the newest: a run may have started anew in the folder, or from an earlier step.
+    """
+    matches = ((re.fullmatch(r"checkpoint-(\d+)", path.name), path) for path in parent.glob("checkpoint-*"))
+    return sorted((_sequence(path), int(match[1]), path) for match, path in matches if match and path.is_dir())
+
+
+def _sequence(folder: Path) -> float:
+    """Stock's checkpoints count as the oldest, and those of unknown age as the newest."""
+    try:
+        return int(json.loads((folder / MANIFEST).read_text(encoding="utf-8"))["sequence"])
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return -math.inf if (folder / "trainer_state.json").exists() else math.inf
+
+
+def keep_newest(parent: Path, limit: int) -> None:
+    """Only checkpoints that are known to be ours are counted or removed."""
+    for folder in [folder for sequence, _, folder in folders_in(parent) if math.isfinite(sequence)][:-limit]:
+        remove(folder)
+
+
+def write(parent: Path, step: int, save_model: Callable[[str], None], state: dict[str, Any]) -> None:
+    """The folder gets its name only once everything in it is on disk."""
+    for leftover in parent.glob(".checkpoint-*"):
+        shutil.rmtree(leftover, ignore_errors=True)
+    final = parent / f"checkpoint-{step}"
+    try:
+        with atomic_write(parent, final.name) as drafts:
+            save_model(str(draft := drafts / final.name))
+            with (draft / STATE).open("wb") as file:  # through Python, so that a full disk is reported as one
+                torch.save(state, file)
+            digests = {name.as_posix(): digest_file(draft / name) for name in files_under(draft)}
+            sequence = 1 + max((number for number, _, _ in folders_in(parent) if math.isfinite(number)), default=0)
+            about = {"format": FORMAT, "version": VERSION, "step": step, "sequence": sequence}
+            write_json(draft / MANIFEST, {**about, "files": digests})
+            if final.exists():
+                flush_tree(draft)
+                remove(final)
+    except Exception as error:  # safetensors and torch report a full disk in types of their own
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise OSError(f"Could not write {str(final)!r}: {cause}. The earlier checkpoints are intact.") from error
+
+
+def remove(folder: Path) -> None:
+    shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.removed")))
+
+
+def verify(folder: Path) -> None:
+    if not folder.is_dir():
+        raise FileNotFoundError(f"There is no checkpoint at {str(folder)!r}.")
+    if not (folder / MANIFEST).exists() and (folder / "trainer_state.json").exists():
+        raise ValueError(
+            f"{str(folder)!r} was written by stock's Trainer, whose data position fit cannot continue. Finish that "
+            "run with SENTENCE_TRANSFORMERS_ACCELERATED=0, or load the folder with SentenceTransformer(path) and "
+            "train on from its weights with a new checkpoint_path."
+        )
+    try:
+        manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
+        version, digests = int(manifest["version"]), dict(manifest["files"])
+        # The model card is there to be edited.
+        checked = (digests.keys() | {STATE}) - {"README.md"} if version <= VERSION else set()
+        changed = sorted(name for name in checked if digest_file(folder / name) != digests[name])
+    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+        raise DamagedCheckpointError(f"The checkpoint {str(folder)!r} is damaged: {error}.") from error
+    if version > VERSION:
+        raise ValueError(
+            f"{str(folder)!r} has checkpoint format {version}, and this release reads up to {VERSION}. "
+            "Upgrade sentence-transformers-accelerated."
+        )
+    if changed:
+        raise DamagedCheckpointError(f"The checkpoint {str(folder)!r} is damaged: {', '.join(changed)} changed.")
+
+
+def newest_intact(parent: Path) -> Path | None:
+    found = folders_in(parent)
+    for _, _, folder in reversed(found):
+        try:
+            verify(folder)
+        except DamagedCheckpointError as error:
+            logger.warning(f"{error} It is passed over.")
+        else:
+            return folder
+    if found:
+        raise DamagedCheckpointError(f"Every checkpoint in {str(parent)!r} is damaged. Move them away to start anew.")
+    logger.warning(f"No checkpoint in {str(parent)!r} to resume from; training starts at the beginning.")
+    return None
+
+
+def read_state(folder: Path) -> dict[str, Any]:
+    """Load a checkpoint's training state in the current format. A missing key is an error."""
+    state = torch.load(folder / STATE, map_location="cpu", weights_only=True)
+    if json.loads((folder / MANIFEST).read_text(encoding="utf-8"))["version"] == 1:
+        state = _from_format_1(state)
+    missing = [key for key in _STATE_KEYS if key not in state]
+    missing += [f"parts/{key}" for key in PART_KEYS.values() if key not in state.get("parts", {})]
+    if missing:
+        raise DamagedCheckpointError(f"The checkpoint {str(folder)!r} is damaged: its state lacks {missing}.")
+    return state
+
+
+def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
+    """Add what format 1 did not have, and what only its later checkpoints had."""
+    early_identity: dict[str, Any] = {
+        "order or names of objectives": [],
+        "prompts": [],
+        "teacher": [],
+        "mining corpus": [],
+    }
+    work = {"rows": 0.0, "tokens": 0.0, "seconds": 0.0}
+    early_parts = {"meter": {"window": [{}, {}, [], work, {}]}, "journal": {"path": None, "lines": 0}}
+    added = {"trained_origin": None, "fingerprint": None, "parameters": None, "scales_samplers": False}
+    completed = {"identity": early_identity | state.get("identity", {}), "parts": early_parts | state.get("parts", {})}
+    return added | state | completed

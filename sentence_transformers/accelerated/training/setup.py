@@ -1,0 +1,171 @@
+"""Building the parts of the training loop, in the order that they need."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from accelerate import Accelerator
+from sentence_transformers import SentenceTransformer
+
+from ..data.loader import open_loader
+from ..data.scheduler import MultiTaskScheduler
+from ..data.sources import Batching
+from ..distributed import launcher
+from ..distributed.process_group import ProcessGroup
+from ..losses.traits import Scope, models_in
+from ..modeling.cpu.allocator import memory_kept
+from ..modeling.optimize import optimize
+from ..utils import rng
+from ..utils.logging import logger
+from .arguments import FitArguments
+from .backends.base import Backend
+from .backends.choice import backend_for
+from .checkpoint.best_model import Output
+from .checkpoint.manager import Checkpoints, ResumableParts
+from .checkpoint.model_card import add_facts, describe_run
+from .evaluation import Evaluation, Validation
+from .loop import TrainingLoop
+from .metrics import MetricsLogger, Progress, RunningMetrics
+from .objectives import Objective
+from .optim import LRScheduler, frozen_by_pattern
+from .precision import Precision
+from .recovery import Rollback, StopRequest
+from .step import Optimizations, TrainStep, Updater
+from .weights import Weights, root_of
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What `fit` was given, checked. Whatever is opened for the run is closed with `cleanup`."""
+
+    model: SentenceTransformer
+    objectives: list[Objective]
+    held_out: list[Objective]
+    evaluator: Any
+    callback: Callable[[float, Any, int], None] | None
+    args: FitArguments
+    accelerator: Accelerator
+    group: ProcessGroup
+    cleanup: ExitStack
+
+    def build_loop(self) -> TrainingLoop:
+        model, args, group, accelerator = self.model, self.args, self.group, self.accelerator
+        # First what can refuse the run, while nothing has been changed.
+        make_backend = backend_for(accelerator, model, self.objectives, args)
+        weights = self._weights()
+        output = Output(args.output_path, weights, group)
+        checkpoints = Checkpoints(args, model, group, self.cleanup)
+        batching = Batching(group.size, accelerator.split_batches, checkpoints.scales_samplers)
+        scheduler = self._scheduler(batching)
+        checkpoints.check_fits(weights, self.objectives, scheduler)
+
+        # Then what needs the whole weights, which the back end may shard.
+        optimizations = self._prepare_models(weights)
+        for loader in () if checkpoints.resumes else scheduler.loaders:
+            loader.compare_ranks()
+        precision = Precision(accelerator, args.use_amp)
+        LRScheduler.check(model, args)
+        validation = Validation(self.held_out, model, optimizations, Backend(weights, group), precision, batching)
+        metrics_logger = self._describe_objectives(output, scheduler)
+
+        backend: Backend = make_backend(weights, group, accelerator, precision, args)
+        steps = [TrainStep(each, model, optimizations, backend, precision) for each in self.objectives]
+        parts = ResumableParts(
+            scheduler=scheduler,
+            updater=Updater(backend, steps, scheduler.seed),
+            rollback=Rollback(backend, [step.title for step in steps], args),
+            evaluation=Evaluation(self.evaluator, validation, self.callback, output, backend, precision, args),
+            metrics=RunningMetrics([each.name for each in self.objectives], args.logging_steps),
+            metrics_logger=metrics_logger,
+        )
+        checkpoints.restore(backend, parts)
+        parts.rollback.start(scheduler.step)
+        return TrainingLoop(
+            model=model,
+            args=args,
+            backend=backend,
+            lr_scheduler=LRScheduler(model, backend.optimizer, args),
+            progress=self._announce(scheduler, precision, metrics_logger),
+            checkpoints=checkpoints,
+            output=output,
+            stop_request=self._stop_request(),
+            **parts._asdict(),
+        )
+
+    def _weights(self) -> Weights:
+        root = root_of(self.model, [each.loss for each in self.objectives])
+        self.cleanup.enter_context(frozen_by_pattern(root, self.args.learning_rates))
+        return Weights(self.model, self.objectives, launcher.device_of(self.accelerator))
+
+    def _scheduler(self, batching: Batching) -> MultiTaskScheduler:
+        args, group = self.args, self.group
+        self.cleanup.enter_context(rng.moving_on())
+        seed = group.broadcast_object(rng.draw_seed)
+        loaders = []
+        for index, objective in enumerate(self.objectives):
+            # The first loader goes on from the script's own random state, and so shuffles as it would in a plain loop.
+            stream = rng.Stream.seeded(seed, "loader", index, group.rank) if index else rng.Stream(rng.capture())
+            options = {"resumable": args.uses_checkpoints, "survives_signals": args.checkpoint_path is not None}
+            opening = open_loader(objective.loader, objective.title, batching, stream, group, **options)
+            loaders.append(self.cleanup.enter_context(opening))
+        return MultiTaskScheduler(
+            loaders,
+            epochs=args.epochs,
+            steps_per_epoch=args.steps_per_epoch,
+            max_steps=args.max_steps,
+            proportional=args.objective_sampling == "proportional",
+            weights=group.broadcast_object(lambda: [each.weight for each in self.objectives if each.weight]),
+            accumulation=launcher.accumulation_of(self.accelerator),
+            seed=seed,
+        )
+
+    def _prepare_models(self, weights: Weights) -> Optimizations:
+        weights.copy_from_main(self.group)
+        self.cleanup.callback(self.model.eval)
+        self.cleanup.callback(weights.root.zero_grad)
+        compile_options = launcher.compile_options_of(self.accelerator)
+        optimizations = {each: optimize(each, weights.root, compile_options) for each in models_in(weights.root)}
+        if weights.device.type == "cpu":
+            self.cleanup.enter_context(memory_kept(huge_pages=True))
+        return optimizations
+
+    def _describe_objectives(self, output: Output, scheduler: MultiTaskScheduler) -> MetricsLogger:
+        """Tell the model card and the metrics logger of the losses, which may read their weights for that."""
+        metrics_logger = MetricsLogger(self.accelerator, output.path, self.group)
+        self.model.prompts.update({each.name: each.prompt for each in self.objectives if each.prompt})
+        describe_run(self.model, [each.loss for each in self.objectives], scheduler.loaders, self.args)
+        metrics_logger.note_objectives(self.objectives, self.held_out)
+        return metrics_logger
+
+    def _announce(self, scheduler: MultiTaskScheduler, precision: Precision, metrics_logger: MetricsLogger) -> Progress:
+        """Warn of what the losses need, record the run's size, and start the progress bar."""
+        if self.group.is_main:
+            self._warn_of_losses(scheduler.total_steps)
+        size, accumulation = self.group.size, launcher.accumulation_of(self.accelerator)
+        facts = {"processes": size, "gradient_accumulation_steps": accumulation, "mixed_precision": precision.name}
+        add_facts(self.model, **facts, total_steps=scheduler.total_steps)
+        metrics_logger.describe(self.args, scheduler, facts)
+        progress = Progress(scheduler, self.args, size, accumulation, launcher.is_local_main())
+        self.cleanup.callback(progress.close)
+        return progress
+
+    def _warn_of_losses(self, total_steps: int) -> None:
+        for each in (*self.held_out, *self.objectives):
+            if each.traits.scope is Scope.UNKNOWN and self.group.size > 1 and not hasattr(each.loss, "batch_scope"):
+                logger.warning(
+                    f"{type(each.loss).__name__} is taken to be a mean over independent rows, and sees one rank's "
+                    "rows. Set its `batch_scope` to 'global' if rows interact or are summed, or to 'process' to "
+                    "confirm."
+                )
+        for wait in {each.traits.steps_before_all_terms for each in self.objectives}:
+            if wait >= total_steps > 0:
+                logger.warning(f"The run ends before step {wait + 1}, at which progressive_steps adds the last layer.")
+
+    def _stop_request(self) -> StopRequest:
+        request = StopRequest(self.group)
+        if self.args.checkpoint_path is not None:
+            self.cleanup.enter_context(request.listening())
+        return request

@@ -1,0 +1,1 @@
+"""What every other package builds on: checks, atomic files, hashes, random state and patching."""

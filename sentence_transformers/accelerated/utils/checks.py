@@ -1,0 +1,63 @@
+"""Checks of arguments, and of optional dependencies."""
+
+from __future__ import annotations
+
+import math
+from importlib.util import find_spec
+from numbers import Integral, Real
+from typing import Any
+
+from torch import nn
+
+
+def install_hint(extra: str) -> str:
+    return f'In the project\'s folder, run: pip install ".[{extra}]"'
+
+
+def require(extra: str, *modules: str) -> None:
+    for module in modules:
+        if find_spec(module) is None:
+            raise ImportError(f"{module} is not installed. {install_hint(extra)}")
+
+
+def checked_number(name: str, value: Any, may_be_zero: bool = False) -> float:
+    real = isinstance(value, Real) and not isinstance(value, bool)
+    if not real or not 0 <= value < math.inf or (value == 0 and not may_be_zero):
+        bound = "that is not negative" if may_be_zero else "above 0"
+        raise ValueError(f"{name} must be a finite number {bound}, got {value!r}.")
+    return float(value)
+
+
+def checked_count(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}.")
+    return int(value)
+
+
+def amount(name: str, value: Any) -> float:
+    """Check one of stock's numeric options, which takes a bool too, and for which None means 0 or "off"."""
+    return 0 if value is None else checked_number(name, int(value) if isinstance(value, bool) else value, True)
+
+
+def count(name: str, value: Any) -> int:
+    """Check an `amount`, and round it up."""
+    return math.ceil(amount(name, value))
+
+
+def interval(name: str, value: Any) -> int:
+    """Check a `count` of steps, for which stock also reads a negative number as "off"."""
+    return 0 if isinstance(value, Real) and value < 0 else count(name, value)
+
+
+def check_is_model(function: str, model: object) -> None:
+    """Refuse what is no sequence of sentence-transformers modules, such as a name or a bare transformers network."""
+    if not isinstance(model, nn.Sequential):
+        raise TypeError(
+            f"{function} takes a SentenceTransformer, not a {type(model).__name__}. "
+            "Load the model with SentenceTransformer(name_or_path)."
+        )
+
+
+def class_path(value: object) -> str:
+    """Return the full name of a value's class. Adapter libraries call their layers `Linear` too."""
+    return f"{type(value).__module__}.{type(value).__name__}"

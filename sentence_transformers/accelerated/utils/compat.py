@@ -1,0 +1,276 @@
+"""Every private name of another library that this package uses. `tests/test_patch.py` guards each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from accelerate.state import AcceleratorState, GradientState, PartialState
+from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers.base.losses import gradcache
+from sentence_transformers.base.losses.merged_forward import embed_columns
+from sentence_transformers.base.model import BaseModel
+from sentence_transformers.sentence_transformer.losses.matryoshka import ForwardDecorator
+from sentence_transformers.sentence_transformer.modules import Router, Transformer
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
+from transformers import PreTrainedModel, modeling_utils
+
+from .patching import override
+
+__all__ = ["ForwardDecorator", "embed_columns"]
+# Taken when this package is first imported, which is before it patches anything.
+stock_encode = SentenceTransformer.encode
+stock_save = BaseModel.save
+stock_cross_encoder_fit = CrossEncoder.fit
+stock_start_pool = SentenceTransformer.start_multi_process_pool
+stock_stop_pool = SentenceTransformer.stop_multi_process_pool
+# What stock's pool calls in the parent and in a worker, and what a worker's `_inference` does with each batch.
+POOL_METHODS = ("_multi_process", "_multi_process_worker")
+INFERENCE_METHOD = "_inference"
+BATCH_METHODS = (INFERENCE_METHOD, "preprocess")
+LOCAL_INFERENCE = {"_distributed_inference": None}  # with these attributes, stock's `encode` stays in its process
+CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"  # where a layer of transformers keeps it
+GROWTH_TRACKER = "_growth_tracker"  # in the state of torch's GradScaler
+# The attributes that torch, transformers and Accelerate give every module.
+MODULE_BOOKKEEPING = {*vars(nn.Module()), "_is_hf_initialized", "_hf_hook", "_compiled_call_impl"}
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def resolve_prompt(model: SentenceTransformer, prompt: str | None, prompt_name: str | None) -> str | None:
+    return model._resolve_prompt(prompt, prompt_name)
+
+
+def input_length(item: Any) -> int:
+    """The key by which stock `encode` sorts its inputs."""
+    return SentenceTransformer._input_length(item)
+
+
+def row_count(features: dict[str, Any]) -> int:
+    return gradcache._get_batch_size(features)
+
+
+def row_range(features: dict[str, Any], start: int, stop: int) -> dict[str, Any]:
+    """Consecutive rows of features of any kind, without the padding that they share unless the model reads it."""
+    if getattr(features, "keeps_padding", False):
+        return {key: value[start:stop] if isinstance(value, torch.Tensor) else value for key, value in features.items()}
+    return gradcache._create_minibatch(features, start, stop)
+
+
+def untruncated_width(model: SentenceTransformer) -> int:
+    """The size of the vectors that `forward` gives, whatever `truncate_dim` is."""
+    with model.truncate_embeddings(None):
+        return model.get_embedding_dimension() or len(stock_encode(model, "probe", show_progress_bar=False))
+
+
+def make_scheduler(model: SentenceTransformer, optimizer: Optimizer, name: str, warmup: float, total: int) -> LambdaLR:
+    return model._get_scheduler(optimizer, scheduler=name, warmup_steps=warmup, t_total=total)
+
+
+def is_dispatched(model: SentenceTransformer) -> bool:
+    """Whether Accelerate's hooks spread the model over several devices."""
+    return any(
+        getattr(vars(module).get("_hf_hook"), "execution_device", None) is not None for module in model.modules()
+    )
+
+
+def is_sharded(model: torch.nn.Module) -> bool:
+    """Whether a sharding library holds the weights, so that this rank has only a part of them."""
+    return any(
+        hasattr(weight, "ds_id") or hasattr(weight, "device_mesh") or hasattr(weight, "_fsdp_flattened")
+        for weight in model.parameters()
+    )
+
+
+@contextmanager
+def padded_inputs(model: SentenceTransformer) -> Iterator[None]:
+    """Have `preprocess` give one row a text, also where FlashAttention would get one flat sequence."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            if isinstance(module, Transformer) and module.can_flatten_inputs:
+                stack.enter_context(override(module, "can_flatten_inputs", False))
+        yield
+
+
+def attention_implementation(config: Any) -> str | None:
+    return getattr(config, "_attn_implementation", None)
+
+
+def set_attention_implementation(config: Any, name: str) -> None:
+    config._attn_implementation = name
+
+
+def uncompiled(function: Any) -> Any:
+    """Return the function that `torch.compile` made this one from, or None."""
+    return getattr(function, "_torchdynamo_orig_callable", None)
+
+
+def is_compiled(model: torch.nn.Module) -> bool:
+    """Whether `torch.compile` or `Module.compile` was applied to the model or a part of it."""
+    return any(
+        module._compiled_call_impl is not None
+        or "_orig_mod" in module._modules
+        or uncompiled(vars(module).get("forward")) is not None
+        for module in model.modules()
+    )
+
+
+def has_gradient_hooks(weight: torch.Tensor) -> bool:
+    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
+
+
+def onednn_linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    dense = weight if weight.T.is_contiguous() else weight.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(rows, dense, bias, "none", [], "")
+
+
+def forget_model_card(model: SentenceTransformer) -> None:
+    """Otherwise saving would copy the card of the model that this one was made from."""
+    model._model_card_text = None
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def forget_workers(loader: Any) -> None:
+    """Detach a copy of a DataLoader from the original's persistent workers."""
+    loader._iterator = None
+
+
+def is_split_by_node(dataset: Any) -> bool:
+    """Whether `datasets.distributed.split_dataset_by_node` made this streaming data set."""
+    return getattr(getattr(dataset, "_distributed", None), "world_size", 1) > 1
+
+
+def stop_workers(batches: Any) -> None:
+    """End the worker processes behind a DataLoader's iterator now, and not when it is collected."""
+    getattr(batches, "_shutdown_workers", lambda: None)()
+    for worker in getattr(batches, "_workers", ()):  # one that is stuck may ignore the SIGTERM it has had
+        worker.kill()
+
+
+def layer_class_names(root: Any) -> set[str]:
+    """The kinds of module that transformers calls a layer, and that are sharded as one."""
+    return {name for module in root.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+
+
+def _function(owner: Any, name: str) -> Any:
+    method = getattr(owner, name, None)
+    return getattr(method, "__func__", method)
+
+
+def overrides(model: SentenceTransformer, *names: str) -> bool:
+    """Whether a subclass or an instance attribute replaces one of these methods."""
+    return any(_function(model, name) is not _function(SentenceTransformer, name) for name in names)
+
+
+def text_route(router: Router, task: str | None) -> str:
+    return router._resolve_route(task=task, modality="text")
+
+
+def forward_hooks(module: nn.Module, pre: bool = True) -> list[Any]:
+    return [*(module._forward_pre_hooks.values() if pre else ()), *module._forward_hooks.values()]
+
+
+def backward_hooks(module: nn.Module) -> list[Any]:
+    return [*module._backward_pre_hooks.values(), *module._backward_hooks.values()]
+
+
+def global_hooks() -> list[Any]:
+    """Return the forward and backward hooks that apply to every module."""
+    kinds = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+    return [hook for kind in kinds for hook in getattr(nn.modules.module, f"_global_{kind}").values()]
+
+
+def unsaved_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:
+    return {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
+
+
+def checkpoint_replays_rng(device_module: Any) -> bool:
+    """Whether torch's activation checkpoint restores the generator of this kind of device."""
+    return bool(getattr(device_module, "_initialized", False))
+
+
+def is_context_variable(value: Any) -> bool:
+    return isinstance(value, ContextVar) or type(value).__name__ == "CompileableContextVar"
+
+
+@contextmanager
+def accelerate_state_kept() -> Iterator[None]:
+    """Undo what making an Accelerator does to Accelerate's singletons.
+
+    Otherwise it would reset the accumulation of the user's own Accelerator and fix the precision of later ones.
+    Under FSDP, later ones would also get no plugin.
+    """
+    singletons = (PartialState, AcceleratorState, GradientState)
+    states = [(each._shared_state, dict(each._shared_state)) for each in singletons]
+    try:
+        yield
+    finally:
+        for state, before in states:
+            state.clear()
+            state.update(before)
+
+
+def has_hub_kernel(module: torch.nn.Module) -> bool:
+    return "_kernel_repo" in vars(module)
+
+
+def without_hub_kernel(module: torch.nn.Module) -> torch.nn.Module:
+    """A kernel's code cannot be imported by name, and may be for another device than the worker's."""
+    plain = shallow_copy(module)
+    for name in ("forward", "_kernel_repo"):
+        vars(plain).pop(name, None)
+    return plain
+
+
+def uses_hub_kernels(network: PreTrainedModel) -> bool:
+    parts = (part for module in network.modules() for part in (module, *vars(module).get("_kernel_funcs", {}).values()))
+    return getattr(network, "use_kernels", False) and any(map(has_hub_kernel, parts))
+
+
+def register_outputs(network: PreTrainedModel) -> None:
+    """Do as the network's constructor does. Otherwise `output_hidden_states` silently gives none."""
+    registry = getattr(modeling_utils, "_CAN_RECORD_REGISTRY", {})
+    dict.__setitem__(registry, str(type(network)), getattr(network, "_can_record_outputs", None))
+
+
+def load_hub_kernels(network: PreTrainedModel) -> None:
+    vars(network).pop("_kernels_device", None)  # the parent's
+    network.set_use_kernels(True)
+
+
+def forget_deepspeeds_ended_group() -> None:
+    """DeepSpeed keeps a copy of the world's group, which does not outlive `Accelerator.end_training`."""
+    from deepspeed.utils import groups
+
+    try:
+        dist.get_backend(groups._WORLD_GROUP)
+    except ValueError:
+        groups._WORLD_GROUP = None
+
+
+def shallow_copy(module: M) -> M:
+    """The same weights, hooks and children, in a module whose own attributes can change without touching `module`."""
+    other = object.__new__(type(module))
+    vars(other).update(vars(module), _modules=dict(module._modules))
+    return other
+
+
+def zero3_flat_tensor(zero: Any, parameter: nn.Parameter) -> torch.Tensor:
+    """Return the flat fp32 tensor in which ZeRO 3 updates this rank's part of a parameter."""
+    subgroup, _, _ = zero.grad_position[zero.get_param_id(parameter)]
+    return zero.fp32_partitioned_groups_flat[subgroup]
+
+
+def link_zero_state(parameter: Any, flat: torch.Tensor, state: dict[str, Any]) -> None:
+    """Let the `safe_*` functions of ZeRO 1 and 2 find a parameter's part of the flat tensor's optimizer state."""
+    if parameter._hp_mapping is not None:
+        parameter._hp_mapping.set_optim_state_fragment(flat, state)

@@ -1,0 +1,178 @@
+"""A fingerprint of everything that decides a model's vectors, by which ranks, workers and files compare models."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from functools import cache, partial
+from importlib import import_module
+from types import CellType
+from typing import Any
+
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer.modules import Transformer
+from torch import Tensor, nn
+
+from .compat import INFERENCE_METHOD, forward_hooks, unsaved_buffers
+from .hashing import digest_items, digest_tensors
+from .model_settings import describe, is_from_library, is_tokenizer, settings_of
+
+# By part: weights, their order, tokenizer, configuration, attributes (of the user's own classes) and hooks.
+Fingerprint = dict[str, str]
+_TRAINING_ONLY = re.compile(r"dropout|drop(_prob|_rate)?$|gradient_checkpointing|initializer|update_embeddings")
+_BATCH_METHODS = ("__call__", "forward", "preprocess", "tokenize", INFERENCE_METHOD)
+_LENGTH_SETTINGS = ("query_length", "document_length", "processing_kwargs")
+_DEPEND_ON_LIBRARIES = ("weight order", "tokenizer", "configuration")
+
+
+def fingerprint(model: nn.Module) -> Fingerprint:
+    """Hash the model's content. The device, the mode, training settings and unused weights do not count."""
+    unused = unused_modules(model)
+    parts: dict[str, list[Any]] = {"weight order": [], "tokenizer": [], "configuration": [], "attributes": []}
+    weights: dict[int, str] = {}  # by id, so that a tied weight counts once
+    described: dict[int, tuple[Any, str]] = {}  # all layers hold the same configuration object
+    for path, module in model.named_modules():
+        if module in unused or isinstance(module, nn.Dropout):
+            continue
+        for tensor in _saved_tensors(module):
+            if id(tensor) not in weights:
+                weights[id(tensor)] = digest_tensors([tensor])
+            parts["weight order"].append(weights[id(tensor)])
+        declared = getattr(module, "config_keys", ())
+        for name, value in sorted(settings_of(module).items()) if _reads_its_settings(module) else ():
+            if value is not None and not _TRAINING_ONLY.search(name):
+                if id(value) not in described:
+                    described[id(value)] = value, digest_items([repr(_for_inference(name, describe(value)))])
+                known = name in declared or (path and is_from_library(type(module)) and not isinstance(value, Tensor))
+                part = "tokenizer" if is_tokenizer(name, value) else "configuration" if known else "attributes"
+                parts[part].append(f"{name}={described[id(value)][1]}")
+        parts["attributes"].append(type(module).__name__)
+    digests = {name: digest_items(found) for name, found in parts.items()}
+    return {"weights": digest_items(sorted(weights.values())), **digests, "hooks": hooks_digest(model)}
+
+
+def model_digest(model: nn.Module) -> str:
+    """The fingerprint as one string."""
+    return digest_items(fingerprint(model).values())
+
+
+def hooks_digest(model: nn.Module) -> str:
+    return digest_items(f"{path} {_code_of(hook)}" for path, each in model.named_modules() for hook in _hooks(each))
+
+
+def unused_modules(model: nn.Module) -> set[nn.Module]:
+    """The poolers that no vector depends on. A masked-LM checkpoint has none, so each load draws a new one."""
+    unused: set[nn.Module] = set()
+    for module in model.modules():
+        if isinstance(module, Transformer) and type(module).forward is Transformer.forward:
+            outputs = {(each["method"], str(each["method_output_name"])) for each in module.modality_config.values()}
+            pooler = getattr(module.model, "pooler", None)
+            if outputs == {("forward", "last_hidden_state")} and isinstance(pooler, nn.Module):
+                unused.update(pooler.modules())
+    return unused
+
+
+def stored_fingerprint(model: SentenceTransformer) -> dict[str, Any]:
+    """The fingerprint for a file, as JSON values.
+
+    It leaves out attributes and hooks, which may only observe the model, and spells out the settings that can still be
+    compared after an upgrade of the libraries.
+    """
+    parts, tokenizer = fingerprint(model), getattr(model[0], "tokenizer", None)
+    return {
+        **{name: parts[name] for name in ("weights", *_DEPEND_ON_LIBRARIES)},
+        "libraries": _library_versions(),
+        "vocabulary": vocabulary_digest(model),
+        "max_seq_length": None if model.max_seq_length == float("inf") else describe(model.max_seq_length),
+        **{name: getattr(tokenizer, name, None) for name in ("truncation_side", "padding_side")},
+        **{name: describe(getattr(model[0], name, None) or None) for name in _LENGTH_SETTINGS},
+    }
+
+
+def differing_parts(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """The names under which two results of `stored_fingerprint` differ, as far as they can be compared."""
+    skipped = ("libraries", *(_DEPEND_ON_LIBRARIES if stored.get("libraries") != now["libraries"] else ()))
+    found = [name for name in now if name in stored and name not in skipped and stored[name] != now[name]]
+    return [name for name in found if name not in _DEPEND_ON_LIBRARIES] or found
+
+
+def vocabulary_digest(model: nn.Module) -> str | None:
+    """Hash the words of all the model's tokenizers, in the order of their ids."""
+    tokenizers = {id(each): each for m in model.modules() if (each := _own_tokenizer(m)) is not None}
+    words = [word for tokenizer in tokenizers.values() for word in _words_of(tokenizer)]
+    return digest_items(words) if words else None
+
+
+def _own_tokenizer(module: nn.Module) -> Any:
+    return module.tokenizer if isinstance(module, Transformer) else vars(module).get("tokenizer")
+
+
+def _words_of(tokenizer: Any) -> Iterable[Any]:
+    vocabulary: Any = getattr(tokenizer, "get_vocab", dict)()
+    return sorted(vocabulary, key=vocabulary.__getitem__) if isinstance(vocabulary, Mapping) else vocabulary
+
+
+@cache
+def _library_versions() -> str:
+    libraries = (__package__, "sentence_transformers", "transformers", "tokenizers", "torch")
+    return " ".join(import_module(name).__version__.partition("+")[0] for name in libraries)
+
+
+def _reads_its_settings(module: nn.Module) -> bool:
+    """Whether its own attributes can reach a batch. An `encode` that a subclass adds runs in the caller's process."""
+    if not isinstance(module, SentenceTransformer) or _hooks(module):
+        return True
+    kinds = type(module), SentenceTransformer
+    return any(len({getattr(kind, name, None) for kind in kinds}) > 1 for name in _BATCH_METHODS)
+
+
+def _saved_tensors(module: nn.Module) -> list[Tensor]:
+    buffers = module.named_buffers(recurse=False)
+    saved = [buffer for name, buffer in buffers if name not in unsaved_buffers(module)]
+    return [*module.parameters(recurse=False), *saved]
+
+
+def _for_inference(name: str, described: Any) -> Any:
+    if name != "config" or not isinstance(described, dict):
+        return described
+    return {key: value for key, value in described.items() if not _TRAINING_ONLY.search(key)}
+
+
+def _hooks(module: nn.Module) -> list[Any]:
+    """The user's forward hooks, and the methods that they replaced on this one object."""
+    replaced = [value for name, value in vars(module).items() if callable(value) and hasattr(type(module), name)]
+    found = [*forward_hooks(module), *replaced]
+    return [hook for hook in found if not is_from_library(getattr(hook, "func", hook))]
+
+
+def _code_of(hook: Any) -> str:
+    if isinstance(hook, partial):
+        return _code_of(hook.func) + _constants([*hook.args, *hook.keywords.values()])
+    if (code := getattr(hook, "__code__", None)) is None:
+        return type(hook).__name__ + _constants(getattr(hook, "__dict__", {}).values())
+    captured = [cell.cell_contents for cell in hook.__closure__ or () if cell != CellType()]
+    return f"{code.co_code.hex()} {code.co_names}" + _constants(
+        [*code.co_consts, *(hook.__defaults__ or ()), *captured]
+    )
+
+
+def _constants(values: Iterable[Any]) -> str:
+    """Lists and other objects that a hook holds are taken for its notes, which change as it runs."""
+    return repr([value for value in values if isinstance(value, str | int | float)])
+
+
+def format1_vocabulary_digest(model: SentenceTransformer) -> str | None:
+    """Hash the first tokenizer's words, if it maps them to ids."""
+    vocabulary = getattr(getattr(model[0], "tokenizer", None), "get_vocab", lambda: dict[str, int]())()
+    return digest_items(sorted(vocabulary, key=vocabulary.__getitem__)) if isinstance(vocabulary, dict) else None
+
+
+def parameters_digest(model: SentenceTransformer) -> str:
+    """Hash all parameters, in any order."""
+    return digest_items(sorted(digest_tensors([parameter]) for parameter in model.parameters()))
+
+
+def lasting_digest(model: SentenceTransformer) -> str:
+    """Hash the parameters without those that differ from one load to the next: int8 scales and poolers."""
+    kept = (p for name, p in model.named_parameters() if not name.endswith("_scale") and ".pooler." not in name)
+    return digest_items(sorted(digest_tensors([parameter]) for parameter in kept))

@@ -1,0 +1,137 @@
+"""Atomic file writes, which leave either the old state or the new after a crash, and a file lock."""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from .logging import logger
+
+WEIGHT_SUFFIXES = (".safetensors", ".bin")
+_held: set[int] = set()  # descriptors
+
+
+def flush(path: Path) -> None:
+    """Make a file's content, or a folder's list of names, durable, where the file system offers that."""
+    if os.name == "nt":
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # as SMB and FUSE mounts answer
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def files_under(folder: Path) -> list[Path]:
+    """Relative to `folder`, sorted."""
+    return sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+
+
+def flush_tree(folder: Path) -> None:
+    for path in (*folder.rglob("*"), folder):
+        if path.is_file() or path.is_dir():
+            flush(path)
+
+
+@contextmanager
+def atomic_write(folder: Path, name: str | None = None) -> Iterator[Path]:
+    """Yield a hidden draft folder. If the block succeeds, its content moves into `folder`, and is durable.
+
+    Each file, and each subfolder that is new, appears whole or not at all. Weights come last. A writer that has the
+    folder to itself gives the draft a `name`, so that the next write clears away what a kill has left.
+    """
+    draft = folder / f".{name or os.urandom(8).hex()}.tmp"
+    try:
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+        yield draft
+        flush_tree(draft)
+        new = {path.name for path in draft.iterdir() if path.is_dir() and not (folder / path.name).exists()}
+        entries = [*map(Path, new), *(file for file in files_under(draft) if file.parts[0] not in new)]
+        for entry in sorted(entries, key=lambda entry: entry.suffix in WEIGHT_SUFFIXES):
+            (folder / entry).parent.mkdir(parents=True, exist_ok=True)
+            (draft / entry).replace(folder / entry)
+        for parent in {(folder / entry).parent for entry in entries}:
+            flush(parent)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def write_json(path: Path, content: Any) -> None:
+    with atomic_write(path.parent, path.name) as draft:
+        (draft / path.name).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+
+
+def require_writable(folder: Path, argument: str) -> None:
+    """Create the folder and prove that it takes files."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+            file.write(b"probe")
+    except OSError as error:
+        raise type(error)(f"{argument}: cannot write to the folder {str(folder)!r} ({error.strerror}).") from error
+
+
+def _release_in_child() -> None:
+    """A forked worker shares its parent's locks, and would keep them for as long as it outlives a kill."""
+    while _held:
+        os.close(_held.pop())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_release_in_child)
+
+
+@contextmanager
+def file_lock(path: Path, busy: Exception | None = None, required: bool = True) -> Iterator[None]:
+    """Hold the lock on `path`, and remove the file afterwards. If it is taken, raise `busy`, or without that wait.
+
+    A lock that is not `required` is done without where the file system has none.
+    """
+    try:
+        descriptor = _acquire(path, busy)
+    except (OSError, ImportError) as error:
+        if required:
+            raise
+        logger.warning(f"Cannot lock {str(path)!r} ({error}), so nothing keeps a second job out of its folder.")
+        descriptor = None
+    try:
+        yield
+    finally:
+        if descriptor is None or descriptor in _held:
+            with suppress(OSError):
+                path.unlink()
+        if descriptor in _held:
+            _held.remove(descriptor)
+            os.close(descriptor)
+
+
+def _acquire(path: Path, busy: Exception | None) -> int:
+    import fcntl
+
+    while True:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        _held.add(descriptor)
+        locked = False
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX if busy is None else fcntl.LOCK_EX | fcntl.LOCK_NB)
+            with suppress(FileNotFoundError):  # the last holder may have removed the file after we opened it
+                locked = os.path.samestat(os.fstat(descriptor), os.stat(path))
+        except BlockingIOError as error:
+            raise (busy or error) from None
+        finally:
+            if not locked:
+                _held.remove(descriptor)
+                os.close(descriptor)
+        if locked:
+            return descriptor

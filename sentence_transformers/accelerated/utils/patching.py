@@ -1,0 +1,44 @@
+"""Temporary changes to other libraries' objects, which are undone exactly."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+_ABSENT = object()
+
+
+@contextmanager
+def override(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Set an attribute for the length of a block.
+
+    An inherited attribute is restored by deleting ours. Assigning the old value instead would leave a copy on
+    `owner` that hides later changes to its class.
+    """
+    stored = getattr(owner, "__dict__", {})
+    before = stored.get(name, _ABSENT)
+    if before is _ABSENT and hasattr(getattr(type(owner), name, None), "__set__"):  # a property or a slot
+        before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if before is _ABSENT:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, before)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode for the length of a block; each submodule gets its own mode back."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training

@@ -1,0 +1,85 @@
+"""Random streams that do not depend on the number of processes, and that a checkpoint can restore.
+
+Loaders draw from streams of their own, so dropout, which draws more on fewer ranks, cannot change the data.
+Everything else is seeded anew for each batch.
+"""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from .hashing import item_id
+
+RandomState = dict[str, Any]
+
+
+def capture() -> RandomState:
+    """The state of Python's, NumPy's and torch's CPU generators, in types that load without unpickling."""
+    numpy_state: Any = np.random.get_state()
+    kind, keys, *rest = numpy_state
+    return {"python": random.getstate(), "numpy": (kind, keys.tolist(), *rest), "torch": torch.get_rng_state()}
+
+
+def restore(state: RandomState) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+
+
+class Stream:
+    """A private state for the global generators."""
+
+    def __init__(self, state: RandomState) -> None:
+        self.state = state
+
+    @classmethod
+    def seeded(cls, *key: Any) -> Stream:
+        stream = cls(capture())
+        with stream.active():
+            seed_batch(torch.device("cpu"), 0, *key)
+        return stream
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        outside = capture()
+        restore(self.state)
+        try:
+            yield
+        finally:
+            self.state = capture()
+            restore(outside)
+
+
+def draw_seed() -> int:
+    """A seed that follows from `torch.manual_seed`, drawn without moving torch's generator."""
+    with Stream(capture()).active():
+        return int(torch.randint(1 << 62, (), device="cpu"))
+
+
+def seed_batch(device: torch.device, rank: int, *key: Any) -> None:
+    """Python and NumPy agree on all ranks, as losses that sample layers or dimensions need; dropout does not."""
+    shared, own = item_id(repr(key)), item_id(repr((key, rank)))
+    random.seed(shared)
+    np.random.seed(shared % 2**32)
+    torch.default_generator.manual_seed(own)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(own)
+
+
+@contextmanager
+def moving_on() -> Iterator[None]:
+    """After the block, each global generator goes on from a state that follows from its own earlier one."""
+    before = capture()
+    try:
+        yield
+    finally:
+        restore(before)
+        random.seed(random.getrandbits(64))
+        np.random.seed(np.random.randint(2**31 - 1))
+        torch.manual_seed(draw_seed())

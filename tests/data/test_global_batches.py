@@ -1,0 +1,239 @@
+"""No row is lost, and the number of processes does not show, whatever forms the batches."""
+
+import itertools
+import random
+
+import datasets
+import pytest
+import torch
+from accelerate import DataLoaderConfiguration
+from sentence_transformers import InputExample
+from sentence_transformers.base.sampler import GroupByLabelBatchSampler, NoDuplicatesBatchSampler
+from sentence_transformers.sentence_transformer import datasets as D
+from sentence_transformers.sentence_transformer import losses as L
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, SubsetRandomSampler
+
+from ..support import models, reference
+from ..support.ranks import logged, rank
+from ..support.reference import SGD, assert_same_training, batches, loss_value, weights
+from ..support.spy import Spy, all_rows, numbered, watch
+from ..training.test_fit import accelerator
+
+ROWS = numbered(48)
+SHARED = [
+    InputExample(texts=[row.texts[0], "bap" if row.label < 12 else row.texts[1]], label=row.label) for row in ROWS
+]
+
+
+def steps_of(seen_by_rank):
+    return [sorted(itertools.chain(*step)) for step in itertools.zip_longest(*seen_by_rank, fillvalue=[])]
+
+
+def no_duplicates(size):
+    table = datasets.Dataset.from_dict(dict(zip("ab", zip(*(row.texts for row in SHARED)))))
+    return DataLoader(SHARED, batch_sampler=NoDuplicatesBatchSampler(table, size, False, generator=torch.Generator()))
+
+
+@pytest.mark.parametrize("group", ["one", "two"])
+def test_a_sampler_with_more_batches_than_its_length_gives_a_step_for_each(request, zoo, group):
+    ranks, plain, plan = request.getfixturevalue(group), no_duplicates(8).batch_sampler, []
+    for epoch in range(2):
+        plain.set_epoch(epoch)
+        plan += [[SHARED[index] for index in batch] for batch in plain]
+    assert len(plan) >= 24 > 2 * len(plain)
+
+    def train():
+        model = models.load(zoo)
+        model.fit([(no_duplicates(8 // ranks.size), L.MultipleNegativesRankingLoss(model))], epochs=2, **SGD)
+        return weights(model)
+
+    model = models.load(zoo)
+    assert_same_training(ranks.run(train), reference.train(model, L.MultipleNegativesRankingLoss(model), plan))
+
+
+@pytest.mark.parametrize("step", [5, 8, 12, 20])
+def test_such_a_run_resumes_exactly_also_on_another_number_of_processes(two, zoo, tmp_path, step):
+    def train(size, **options):
+        model, schedule = models.load(zoo), {"scheduler": "warmuplinear", "warmup_steps": 1, "epochs": 2}
+        model.fit(
+            [(no_duplicates(size), L.CosineSimilarityLoss(model))], **{**SGD, **schedule, "max_grad_norm": 1}, **options
+        )
+        return weights(model)
+
+    whole = train(8, checkpoint_path=tmp_path, checkpoint_save_steps=step)
+    resume = {"resume_from_checkpoint": tmp_path / f"checkpoint-{step}"}
+    assert torch.equal(train(8, **resume), whole)
+    assert_same_training(two.run(lambda: train(4, **resume)), (weights(models.load(zoo)), whole))
+
+
+class OneOfEachClass:
+    def __init__(self, batch_size):
+        self.batch_size, self.draws = batch_size, random.Random(0)
+
+    def __len__(self):
+        return 48 // self.batch_size
+
+    def __iter__(self):
+        for number in range(len(self)):
+            yield [12 * (number % 4) + kind for kind in self.draws.sample(range(12), self.batch_size)]
+
+
+def by_label(size):
+    table = datasets.Dataset.from_dict({"label": [row.label % 4 for row in ROWS]})
+    return GroupByLabelBatchSampler(table, size, False, ["label"], torch.Generator())
+
+
+@pytest.mark.parametrize("make", [OneOfEachClass, by_label])
+def test_a_samplers_promise_holds_for_the_global_batch(two, zoo, make):
+    seen = two.run(watch(zoo, lambda: DataLoader(ROWS, batch_sampler=make(4))))
+    assert steps_of(seen) == [sorted(batch) for batch in make(8)]
+
+
+class PlannedAlready(OneOfEachClass):
+    def __iter__(self):
+        return iter(batches(list(range(48)), 4))
+
+
+def test_a_sampler_that_does_not_follow_its_batch_size_has_its_batches_joined(two, zoo):
+    seen = two.run(watch(zoo, lambda: DataLoader(ROWS, batch_sampler=PlannedAlready(4))))
+    assert steps_of(seen) == batches(list(range(48)), 8)
+
+
+class RoundsDown:
+    """It defines no collate_fn, and its length leaves out the last batch."""
+
+    def __len__(self):
+        return 48 // 7
+
+    def __iter__(self):
+        return map(self.collate_fn, batches(ROWS, 7))
+
+
+def test_a_loader_class_gets_a_collate_fn_and_its_last_batch_counts(ranks, zoo):
+    assert all_rows(ranks.run(watch(zoo, RoundsDown, epochs=2))) == sorted(2 * list(range(48)))
+
+
+class NeverEnds(RoundsDown):
+    def __iter__(self):
+        return itertools.cycle(batches(ROWS, 4))
+
+
+def test_a_loader_that_never_ends_is_taken_at_its_length(zoo):
+    with logged() as messages:
+        assert watch(zoo, NeverEnds, epochs=2)() == 2 * batches(list(range(24)), 4)
+    assert ["far beyond its length" in message for message in messages] == [True]
+
+
+def test_a_loader_may_mix_batches_of_pairs_with_batches_of_triplets(two, zoo):
+    pairs, triplets = models.examples(3), models.examples(5, 3, seed=1)
+
+    def train():
+        model = models.load(zoo)
+        model.fit([([pairs, triplets], L.MultipleNegativesRankingLoss(model))], **SGD)
+        return weights(model)
+
+    loss = L.MultipleNegativesRankingLoss(model := models.load(zoo))
+    step = [lambda: 3 / 8 * loss_value(model, loss, pairs) + 5 / 8 * loss_value(model, loss, triplets)]
+    assert_same_training(two.run(train), reference.descend([model], step))
+
+
+class Held(Dataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index]
+
+
+class Streamed(IterableDataset):
+    def __init__(self, own):
+        self.own = own
+
+    def __iter__(self):
+        return (ROWS[index] for index in self.own())
+
+
+DIVIDED = {
+    "Subset": lambda own: DataLoader(Subset(ROWS, own()), 4, shuffle=True),
+    "SubsetRandomSampler": lambda own: DataLoader(ROWS, 4, sampler=SubsetRandomSampler(own())),
+    "a data set class": lambda own: DataLoader(Held([ROWS[index] for index in own()]), 4, shuffle=True),
+    "a list that differs late": lambda own: DataLoader(4 * ROWS + [ROWS[index] for index in own()], 4),
+    "a stream": lambda own: DataLoader(Streamed(own), 4),
+    "a batch sampler": lambda own: DataLoader(ROWS, batch_sampler=batches(list(own()), 4)),
+    "NoDuplicatesDataLoader": lambda own: D.NoDuplicatesDataLoader([ROWS[index] for index in own()], 4),
+    "a generator": lambda own: iter(batches([ROWS[index] for index in own()], 4)),
+}
+
+
+@pytest.mark.parametrize("divided", [True, False])
+@pytest.mark.parametrize("name", DIVIDED)
+def test_data_that_the_ranks_divided_themselves_is_warned_of(two, zoo, name, divided):
+    def train():
+        torch.seed()
+        with logged() as messages:
+            watch(zoo, lambda: DIVIDED[name](lambda: range(rank() * divided, 48, 2)), steps_per_epoch=2)()
+        return sum("loader.sharded = True" in message for message in messages)
+
+    assert two.run(train) == [divided, 0]
+
+
+SPLIT = {
+    "a list": lambda made: DataLoader(ROWS, 6),
+    "prepared": lambda made: made.prepare(DataLoader(ROWS, 6)),
+    "a prepared stream": lambda made: made.prepare(DataLoader(Streamed(lambda: range(48)), 6)),
+    "a batch sampler": lambda made: DataLoader(ROWS, batch_sampler=batches(list(range(48)), 6)),
+}
+
+
+@pytest.mark.parametrize("name", SPLIT)
+def test_with_split_batches_the_loaders_batch_is_the_global_one(two, zoo, name):
+    def train():
+        model = models.load(zoo)
+        with accelerator(dataloader_config=DataLoaderConfiguration(split_batches=True)) as made:
+            model.fit([(SPLIT[name](made), spy := Spy(model))], accelerator=made, steps_per_epoch=8, **SGD)
+        return spy.seen
+
+    seen = two.run(train)
+    assert steps_of(seen) == batches(list(range(48)), 6)
+    assert {len(batch) for each in seen for batch in each} == {3}
+
+
+RAGGED = models.examples(16, lambda row: 4 if row % 8 == 0 else 3 + (row % 8 == 1))
+READS_PADDING = {
+    "ours, cached": (lambda model: L.InBatchPlusHardNegativesLoss(model, mini_batch_size=3), ROWS[:16]),
+    "ours, ragged": (L.InBatchPlusHardNegativesLoss, RAGGED),
+    "ours, ragged and cached": (lambda model: L.InBatchPlusHardNegativesLoss(model, mini_batch_size=3), RAGGED),
+    "upstream's cached": (lambda model: L.CachedMultipleNegativesRankingLoss(model, mini_batch_size=3), ROWS[:16]),
+    "upstream's cached and gathered": (
+        lambda model: L.CachedMultipleNegativesRankingLoss(model, mini_batch_size=3, gather_across_devices=True),
+        ROWS[:16],
+    ),
+    "mining": (lambda model: L.MinedTripletLoss(model, models.texts(12), samples=12, bank_steps=1), ROWS[:16]),
+}
+
+
+@pytest.mark.parametrize("own_tokens", [False, True])
+def test_a_teacher_that_reads_its_padding_teaches_alike_on_any_number_of_processes(two, zoo, own_tokens):
+    def train(size):
+        student, teacher = models.load(zoo), models.load(zoo, "convbert")
+        teacher.tokenizer.add_tokens(["bapbap"] * own_tokens)
+        loss = L.LayerwiseDistillationLoss(student, teacher, hidden_weight=0)
+        student.fit([(DataLoader(ROWS[:16], size), loss)], **SGD)
+        return weights(student)
+
+    assert_same_training(two.run(lambda: train(4)), (weights(models.load(zoo)), train(8)))
+
+
+@pytest.mark.parametrize("name", READS_PADDING)
+def test_a_model_that_reads_its_padding_trains_alike_on_any_number_of_processes(two, zoo, name):
+    def train(size, make_loss=READS_PADDING[name][0]):
+        torch.manual_seed(0)
+        model = models.load(zoo, "convbert")
+        model.fit([(DataLoader(READS_PADDING[name][1], size), make_loss(model))], **SGD)
+        return weights(model)
+
+    expected = train(8, L.InBatchPlusHardNegativesLoss) if name == "ours, cached" else train(8)
+    assert_same_training(two.run(lambda: train(4)), (weights(models.load(zoo, "convbert")), expected))

@@ -1,0 +1,112 @@
+import pytest
+import torch
+import transformers
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.accelerated.encoding.encoder import Encoder, Options
+from sentence_transformers.accelerated.modeling import packing
+from sentence_transformers.accelerated.modeling.attention import PackedMask
+from sentence_transformers.accelerated.modeling.microbatch import MicroBatchCosts
+from sentence_transformers.accelerated.modeling.packing import Packer
+from sentence_transformers.accelerated.modeling.probe import warn_once
+from sentence_transformers.sentence_transformer import losses as L
+from sentence_transformers.sentence_transformer import modules
+from torch.utils.data import DataLoader
+
+from ..support import models, reference
+from ..support.models import WIDTH
+from ..support.ranks import logged
+from ..training.test_fit import accelerator
+
+TEXTS = [*models.texts(20, longest=100), "bap [PAD] dap", "bap", "dap"]
+
+
+def of_architecture(zoo, folder, name, **more):
+    shape = {"hidden_size": WIDTH, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
+    shape |= {"num_key_value_heads": 2, "head_dim": 8, "vocab_size": len(models.VOCABULARY), "pad_token_id": 0}
+    config = transformers.AutoConfig.for_model(name, **shape, initializer_range=0.2, **more)
+    transformers.AutoModel.from_config(config).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(zoo / "bert").save_pretrained(folder)
+    return SentenceTransformer(modules=[modules.Transformer(str(folder), max_seq_length=128), modules.Pooling(WIDTH)])
+
+
+@pytest.mark.parametrize("name", sorted(packing._PACKABLE))
+def test_every_packed_architecture_gives_stocks_vectors(zoo, tmp_path, name):
+    model = of_architecture(zoo, tmp_path, name, sliding_window=None)
+    assert Packer.checked(model) is not None
+    assert Encoder(model).encode(TEXTS, Options()) == pytest.approx(model.encode(TEXTS), abs=1e-5)
+
+
+@pytest.mark.parametrize(("name", "options"), [("mistral", {"sliding_window": 40}), ("roformer", {})])
+def test_other_architectures_are_not_packed_and_stay_right(zoo, tmp_path, name, options):
+    model = of_architecture(zoo, tmp_path, name, **options)
+    assert Packer.checked(model) is None
+    assert Encoder(model).encode(TEXTS, Options()) == pytest.approx(model.encode(TEXTS), abs=1e-5)
+
+
+def test_eager_attention_is_not_packed(model):
+    model.transformers_model.set_attn_implementation("eager")
+    assert Packer.checked(model) is None
+    with pytest.raises(TypeError, match="packed batch"):
+        torch.add(torch.zeros(2, 2), PackedMask.of([1, 1], False, torch.device("cpu")))
+
+
+def test_a_failed_probe_is_logged_once(model, monkeypatch):
+    monkeypatch.setattr(packing, "_on_cpu", lambda inputs, *_, **__: packing.attention(*inputs))  # across texts
+    warn_once.cache_clear()
+    with logged() as messages:
+        assert [Packer.checked(model), Packer.checked(model)] == [None, None]
+    assert ["Packing is off for this bert model" in message for message in messages] == [True]
+
+
+def test_a_repeated_text_is_encoded_once(model):
+    encoder, rows = Encoder(model), []
+    model.register_forward_pre_hook(lambda _, call: rows.append(len(call[0]["input_ids"])))
+    found = encoder.encode(TEXTS * 3, Options())
+    assert sum(rows) == len(TEXTS)
+    assert found == pytest.approx(model.encode(TEXTS * 3), abs=1e-5)
+
+
+@pytest.mark.parametrize("way", ["plain", "adaptive layers", "attention as on a GPU"])
+@pytest.mark.parametrize("kind", ["bert", "roberta", "llama", "mpnet"])
+def test_training_skips_the_padding_and_keeps_the_gradient(zoo, monkeypatch, kind, way):
+    # For a model as tiny as this one, more passes would not pay.
+    monkeypatch.setattr(MicroBatchCosts, "on_cpu", lambda *_, **__: MicroBatchCosts(overhead=8, max_tokens=300))
+    monkeypatch.setattr(packing, "_SHORT", 12)
+    if way == "attention as on a GPU":
+        monkeypatch.setattr(packing, "_on_cpu", packing._padded_again)
+    rows = models.examples(32, 3)
+
+    def build():
+        model = models.load(zoo, kind)
+        loss = L.MultipleNegativesRankingLoss(model)
+        return model, L.AdaptiveLayerLoss(model, loss, -1) if way == "adaptive layers" else loss
+
+    model, loss = build()
+    masks = []
+    table, look_up = model.transformers_model.get_input_embeddings(), torch.nn.Embedding.forward
+
+    def spy(module, tokens):  # a hook would turn the speed-ups off
+        if module is table and module.training:
+            masks.append(tokens.flatten() != 0)
+        return look_up(module, tokens)
+
+    monkeypatch.setattr(torch.nn.Embedding, "forward", spy)
+    model.fit([(DataLoader(rows, batch_size=32), loss)], **reference.SGD)
+    reference.assert_same_training([reference.weights(model)], reference.train(*build(), [rows]))
+    assert torch.cat(masks).float().mean() > (0.85 if kind == "mpnet" else 0.9999)
+
+
+@pytest.mark.parametrize("by", ["accelerator", "user"])
+def test_a_compiled_model_trains_alike_and_comes_back_plain(zoo, by):
+    model, rows = models.load(zoo), models.examples(8)
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    if by == "user":
+        model.compile(backend="eager")
+    with accelerator(dynamo_backend="eager" if by == "accelerator" else "no") as made:
+        model.fit([(DataLoader(rows, 4), L.CosineSimilarityLoss(model))], accelerator=made, **reference.SGD)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
+    assert "forward" not in vars(model.transformers_model)
+    plain = models.load(zoo)
+    expected = reference.train(plain, L.CosineSimilarityLoss(plain), reference.batches(rows, 4))
+    reference.assert_same_training([reference.weights(model)], expected)

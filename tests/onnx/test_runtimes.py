@@ -1,0 +1,109 @@
+import numpy as np
+import pytest
+import torch
+from sentence_transformers.accelerated.onnx import export
+from sentence_transformers.sentence_transformer import modules
+
+from ..support import models
+from ..support.ranks import logged
+
+TEXTS = [*models.texts(90, longest=150), ""]
+
+
+def encode(model, runtime, texts=TEXTS, workers=1, **options):
+    with model.start_multi_process_pool(["cpu"] * workers, runtime) as pool:
+        return model.encode(texts, pool=pool, **options)
+
+
+def cosines(first, second):
+    return (first * second).sum(axis=1) / np.linalg.norm(first, axis=1) / np.linalg.norm(second, axis=1)
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """The exports that were made."""
+    made, real = [], export.traced
+    monkeypatch.setenv("SENTENCE_TRANSFORMERS_ACCELERATED_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(export, "traced", lambda *given: made.append(1) or real(*given))
+    return made
+
+
+@pytest.mark.parametrize("kind", ["bert", "roberta", "mpnet", "llama", "gpt2"])
+def test_onnx_gives_stocks_vectors(zoo, kind):
+    model = models.load(zoo, kind)
+    model.append(modules.Dense(models.WIDTH, 16))
+    options = {"prompt": "bap: ", "truncate_dim": 8, "normalize_embeddings": True}
+    np.testing.assert_allclose(encode(model, "onnx", workers=2, **options), model.encode(TEXTS, **options), atol=1e-4)
+
+
+def test_pooling_may_leave_the_prompt_out(model):
+    model[1].include_prompt = False
+    np.testing.assert_allclose(encode(model, "onnx", prompt="bap: "), model.encode(TEXTS, prompt="bap: "), atol=1e-4)
+
+
+def test_int8_is_close_and_does_not_depend_on_the_batch(model):
+    found = encode(model, "onnx-int8")
+    assert 0.99 < cosines(found, model.encode(TEXTS)).mean() < 1 - 1e-6
+    alone = encode(model, "onnx-int8", workers=2, batch_size=1)
+    assert np.median(np.abs(alone - found).max(axis=1)) < 1e-5  # rounding can tip a value over to the next integer
+
+
+def test_the_cache_goes_by_content_and_survives_damage(zoo, model, cache, tmp_path):
+    expected = encode(model, "onnx")
+    encode(models.load(zoo), "onnx")
+    assert len(cache) == 1
+    (path,) = (tmp_path / "cache").iterdir()
+    path.write_bytes(path.read_bytes()[:-9])
+    assert np.array_equal(encode(model, "onnx"), expected) and len(cache) == 2
+
+
+def test_a_running_pool_follows_the_weights_and_needs_no_cache(model, cache, tmp_path):
+    (tmp_path / "cache").write_text("a file is in the way")
+    with logged() as messages, model.start_multi_process_pool(["cpu"], "onnx") as pool:
+        model.transformers_model.get_input_embeddings().weight.data.mul_(2)
+        np.testing.assert_allclose(model.encode(TEXTS, pool=pool), model.encode(TEXTS), atol=1e-4)
+        pool["processes"][0].kill()
+        np.testing.assert_allclose(model.encode(TEXTS, pool=pool), model.encode(TEXTS), atol=1e-4)
+    assert len(cache) == 2 and "not cached" in messages[0]
+
+
+def test_ranks_share_the_work_on_a_runtime(two, zoo, model):
+    def on_rank():
+        model = models.load(zoo)
+        return model.encode_multi_process(TEXTS, model.start_multi_process_pool(runtime="onnx-int8"))
+
+    first, second = two.run(on_rank)
+    assert np.array_equal(first, second)
+    assert np.median(np.abs(first - encode(model, "onnx-int8")).max(axis=1)) < 1e-5
+
+
+def test_int8_rows_are_never_added_to_a_file_of_exact_ones(model, tmp_path):
+    encode(model, "torch", output_path=tmp_path / "x.npy")
+    encode(model, "onnx", output_path=tmp_path / "x.npy")
+    with pytest.raises((ValueError, FileExistsError), match="runtime"):
+        encode(model, "onnx-int8", output_path=tmp_path / "x.npy")
+
+
+class Branching(torch.nn.Module):
+    def forward(self, features):
+        return {
+            **features,
+            "sentence_embedding": features["sentence_embedding"] * (1 + (len(features["input_ids"]) > 2)),
+        }
+
+
+def test_a_model_with_a_route_for_queries_is_refused(model):
+    model.append(modules.Router.for_query_document(*([modules.Dense(models.WIDTH, 8)] for _ in range(2))))
+    with pytest.raises(ValueError, match="queries and documents"):
+        encode(model, "onnx")
+
+
+def test_what_cannot_be_exported_is_refused(model):
+    with pytest.raises(ValueError, match=r"cannot be exported.*StaticEmbedding"):
+        encode(models.by_formula(), "onnx")
+    with pytest.raises(ValueError, match="runtime must be"):
+        encode(model, "int8")
+    with pytest.raises(ValueError, match="sentence embeddings only"):
+        encode(model, "onnx", output_value="token_embeddings")
+    with pytest.raises(ValueError, match=r"cannot be exported.*off by"):
+        encode(model.append(Branching()), "onnx")
