@@ -1,6 +1,6 @@
 """The speed of `fit` and of the pool on CPUs, as ratios to the peers in the same run.
 
-python benchmarks/speed.py data/ --chart docs/speed.png
+python benchmarks/speed.py data/ --chart speed.png
 
 The contenders take turns. The first round tries each one's settings, and the later rounds repeat its best.
 """

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from unittest import mock
 
 import datasets
 import pytest
@@ -114,14 +115,57 @@ def test_a_loader_class_gets_a_collate_fn_and_its_last_batch_counts(ranks, zoo):
 
 
 class NeverEnds(RoundsDown):
+    def __init__(self):
+        self.stream = itertools.cycle(batches(ROWS, 4))
+
     def __iter__(self):
-        return itertools.cycle(batches(ROWS, 4))
+        return self.stream
 
 
-def test_a_loader_that_never_ends_is_taken_at_its_length(zoo):
+def test_a_loader_that_never_ends_is_taken_at_its_length_and_loses_no_batch(zoo, tmp_path):
     with logged() as messages:
-        assert watch(zoo, NeverEnds, epochs=2)() == 2 * batches(list(range(24)), 4)
+        seen = watch(zoo, NeverEnds, epochs=2, checkpoint_path=tmp_path, checkpoint_save_steps=1)()
+    assert seen == batches(list(range(48)), 4)
     assert ["far beyond its length" in message for message in messages] == [True]
+    for step in (6, 7):
+        assert watch(zoo, NeverEnds, epochs=2, resume_from_checkpoint=tmp_path / f"checkpoint-{step}")() == seen[step:]
+
+
+class EndlessSampler(OneOfEachClass):
+    def __iter__(self):
+        return ([number] for number in itertools.count())
+
+
+def test_an_endless_batch_sampler_does_not_load_the_whole_data_set(zoo):
+    rows = mock.MagicMock(spec=["__len__", "__getitem__"])
+    rows.__len__.return_value, rows.__getitem__.return_value = 100_000, ROWS[0]
+    assert len(watch(zoo, lambda: DataLoader(rows, batch_sampler=EndlessSampler(12)))()) == 4
+    assert rows.__getitem__.call_count < 10
+
+
+class Curriculum(OneOfEachClass):
+    start = 0
+
+    def __iter__(self):
+        yield from batches(list(range(self.start, self.start + 16)), self.batch_size)
+        self.start += 16
+
+    def __len__(self):
+        return 16 // self.batch_size
+
+
+def test_a_samplers_own_state_and_a_callbacks_changes_to_it_count(two, zoo):
+    def train():
+        loader = DataLoader(ROWS, batch_sampler=(sampler := Curriculum(4)))
+        options = {
+            "evaluator": lambda *_, **__: 0,
+            "callback": lambda *_: setattr(sampler, "start", sampler.start // 2),
+        }
+        return watch(zoo, lambda: loader, epochs=2, **options)() + watch(zoo, lambda: loader)(), sampler.batch_size
+
+    seen, sizes = zip(*two.run(train))
+    assert [step[0] for step in steps_of(seen)] == [0, 8, 8, 16, 12, 20]
+    assert sizes == (4, 4)
 
 
 def test_a_loader_may_mix_batches_of_pairs_with_batches_of_triplets(two, zoo):
@@ -164,6 +208,9 @@ DIVIDED = {
     "a stream": lambda own: DataLoader(Streamed(own), 4),
     "a batch sampler": lambda own: DataLoader(ROWS, batch_sampler=batches(list(own()), 4)),
     "NoDuplicatesDataLoader": lambda own: D.NoDuplicatesDataLoader([ROWS[index] for index in own()], 4),
+    "SentenceLabelDataset": lambda own: DataLoader(
+        D.SentenceLabelDataset([InputExample(texts=ROWS[index].texts, label=index % 6) for index in own()]), 4
+    ),
     "a generator": lambda own: iter(batches([ROWS[index] for index in own()], 4)),
 }
 

@@ -1,6 +1,7 @@
 """The main process's model counts: as it was built, and as an evaluator or a callback changes it."""
 
 import random
+import threading
 
 import numpy as np
 import pytest
@@ -103,12 +104,19 @@ def first_layer(model):
     return model.transformers_model.encoder.layer[0]
 
 
+class Doubling(torch.nn.Module):
+    def forward(self, features):
+        return {**features, "sentence_embedding": features["sentence_embedding"].square() * 2}
+
+
 CALLBACKS = {
     "unfreeze": lambda model, loss: first_layer(model).requires_grad_(True),
     "freeze": lambda model, loss: model.transformers_model.embeddings.requires_grad_(False),
     "max_seq_length": lambda model, loss: setattr(model, "max_seq_length", 5),
     "padding_side": lambda model, loss: setattr(model.tokenizer, "padding_side", "left"),
     "the loss's scale": lambda model, loss: setattr(loss, "scale", 3.0),
+    "a function of the loss": lambda model, loss: setattr(loss, "similarity_fct", lambda a, b: a @ b.T / 50),
+    "a module of the model": lambda model, loss: model.append(Doubling()),
     "weights": lambda model, loss: model.transformers_model.embeddings.word_embeddings.weight.data.mul_(0.9),
 }
 
@@ -143,6 +151,33 @@ def test_what_a_callback_changes_counts_on_every_rank(request, zoo, group, name)
     ranks = request.getfixturevalue(group)
     results = ranks.run(lambda: train_with_callback(zoo, name, 8 // ranks.size))
     assert_same_training(results, expected_with_callback(zoo, name))
+
+
+class Tracker:
+    def __init__(self, model):
+        self.model, self.lock, self.scores, self.started = model, threading.Lock(), [], rank()
+
+
+class Tracked(L.CosineSimilarityLoss):
+    def forward(self, features, labels):
+        vectors = [self.tracker.model(column)["sentence_embedding"] for column in features]
+        return self.rank_weight * self.loss_fct(torch.cosine_similarity(*vectors), labels)
+
+
+def test_a_callback_may_change_a_losss_helpers_whatever_else_they_hold(two, zoo):
+    def train(size):
+        loss = Tracked(model := models.load(zoo))
+        loss.tracker, loss.rank_weight, model[1].tracker = Tracker(model), 1.0, Tracker(None)
+
+        def callback(score, *_):
+            loss.tracker.scores.append(score)
+            loss.rank_weight, loss.loss_fct = 0.5, torch.nn.L1Loss()
+
+        model.fit([(DataLoader(ROWS, size), loss)], lambda *_, **__: 0.0, epochs=2, callback=callback, **SGD)
+        assert loss.tracker.model is model
+        return weights(model)
+
+    assert_same_training(two.run(lambda: train(4)), (weights(models.load(zoo)), train(8)))
 
 
 @pytest.mark.slow

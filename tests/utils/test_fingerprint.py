@@ -1,6 +1,8 @@
 import copy
 import json
+import logging
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -27,6 +29,10 @@ class Scaled(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self._factor, self.words = 1.0, {"bap", "dap"}
+        self.dims_to_drop, self.function, self.table = 1, partial(torch.mul, other=1), np.zeros((3, 3))
+        self.graph, self.logger, self.library = torch.eye(3).to_sparse(), logging.getLogger("mine"), torch
+        self.tree = {"children": []}
+        self.tree["children"].append({"parent": self.tree})
 
     def forward(self, features):
         return {**features, "sentence_embedding": features["sentence_embedding"] * self._factor}
@@ -52,6 +58,11 @@ CHANGES = {
     "pooling": lambda model: setattr(model[1], "include_prompt", False),
     "an attribute of the user's module": lambda model: setattr(model[2], "_factor", 2.0),
     "a set in the user's module": lambda model: model[2].words.add("gas"),
+    "an attribute named like dropout": lambda model: setattr(model[2], "dims_to_drop", 8),
+    "a function's argument": lambda model: setattr(model[2], "function", partial(torch.mul, other=2)),
+    "an array": lambda model: model[2].table.fill(1),
+    "a sparse tensor": lambda model: setattr(model[2], "graph", 2 * model[2].graph),
+    "an unsaved buffer": lambda model: model[0].model.embeddings.position_ids.zero_(),
     "a hook": lambda model: model[0].register_forward_hook(lambda *_: None),
     "a replaced method": lambda model: setattr(model, "preprocess", lambda texts: texts),
     "another module": lambda model: model.append(modules.Normalize()),
@@ -65,6 +76,7 @@ NO_CHANGES = {
     "activation checkpointing": lambda model: model[0].model.gradient_checkpointing_enable(),
     "prompts, which each call resolves": lambda model: model.prompts.update(query="bap"),
     "a counter on the model": lambda model: setattr(model, "calls", 1),
+    "a wrapper of encode": lambda model: setattr(model, "encode", lambda texts: texts),
     "the unused pooler": lambda model: model[0].model.pooler.dense.reset_parameters(),
 }
 
@@ -74,6 +86,12 @@ def test_the_fingerprint_follows_what_decides_a_vector_and_nothing_else(model, n
     before = fingerprint(model.append(Scaled()))
     (CHANGES | NO_CHANGES)[name](model)
     assert (fingerprint(model) != before) == (name in CHANGES)
+
+
+def test_rotary_frequencies_count(zoo):
+    before = fingerprint(model := models.load(zoo, "llama"))
+    model[0].model.rotary_emb.inv_freq.div_(4)
+    assert fingerprint(model) != before
 
 
 def test_a_pooler_that_gives_the_vector_counts(zoo):

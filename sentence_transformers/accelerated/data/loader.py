@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import signal
 import sys
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from itertools import chain
 from typing import Any
@@ -17,7 +17,7 @@ from ..utils.hashing import item_id
 from ..utils.logging import logger
 from ..utils.rng import Stream
 from .collate import Batch, Row
-from .reader import Reader, row_id
+from .reader import Reader, listed_rows, row_id
 from .sources import Batching, Source, opened
 
 
@@ -45,7 +45,7 @@ class DistributedLoader:
 
         A list is compared whole. From any other loader, each rank draws a first batch as the main process will.
         """
-        group, rows = self._group, self.source.own_rows
+        group, rows = self._group, listed_rows(self.source)
         if self._sharded or group.size == 1:
             return
         contents = group.all_gather_object(None if rows is None else sum(map(row_id, rows)))
@@ -125,8 +125,10 @@ class DistributedLoader:
     def _read_to_the_end(self, planned: int) -> int | None:
         """The units left in the pass, or None if no end is in sight."""
         left = self._reader.read_ahead(planned + 2 * self.per_batch + (self.length or 0) // 10)
-        if not self.source.is_stream and isinstance(self.source.loader.dataset, Sized):
-            left = self._reader.read_ahead(sys.maxsize, most_rows=len(self.source.loader.dataset))
+        if not self._reader.ended and self.source.is_known_to_end():
+            left = self._reader.read_ahead(sys.maxsize)
+        if not self._reader.ended:
+            self._reader.carry_over()
         return left if self._reader.ended else None
 
     def take(self, count: int) -> list[Batch]:

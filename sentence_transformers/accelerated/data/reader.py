@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -45,6 +44,16 @@ class RowOrder:
         return same
 
 
+def listed_rows(source: Source) -> list[Any] | None:
+    """Return all the source's rows in any order, if they can be had without reading from its loader."""
+    dataset = getattr(source.loader, "dataset", None)
+    if isinstance(dataset, SentenceLabelDataset):
+        return dataset.grouped_inputs
+    if isinstance(dataset, ParallelSentencesDataset):
+        return [text for pairs in dataset.datasets for text, _ in pairs]
+    return source.own_rows
+
+
 def row_id(row: Any) -> int:
     if isinstance(row, str | np.integer):
         return item_id(str(row))
@@ -67,6 +76,7 @@ class Reader:
         self._rows_read = 0
         self.ended = False
         self._next_pass = 0
+        self._carries_into: int | None = None  # the pass that begins with what was read ahead before it
         self._order = RowOrder(source) if resumable else None
         self._mark_start()
 
@@ -90,17 +100,18 @@ class Reader:
                 if callable(getattr(part, "set_epoch", None)):
                     part.set_epoch(self._next_pass)
             self._batches = iter(self._source.loader)
-        self._units.clear()
+        if self._carries_into != self._next_pass:
+            self._units.clear()
         self._rows_read = 0
         self.ended = False
         self._next_pass += 1
         self._taken.append(0)
         self._read.append(0)
 
-    def read_ahead(self, count: int, most_rows: float = math.inf) -> int:
-        """Hold `count` units ready, unless the pass ends or has given `most_rows`. Returns how many are held."""
+    def read_ahead(self, count: int) -> int:
+        """Hold `count` units ready, unless the pass ends sooner. Returns how many are held."""
         with self._stream.active():
-            while len(self._units) < count and self._rows_read <= most_rows:
+            while len(self._units) < count:
                 if (batch := next(self._batches, None)) is None:
                     self.ended = True
                     break
@@ -109,6 +120,10 @@ class Reader:
         if self._read:
             self._read[-1] = self._taken[-1] + len(self._units) + self.ended
         return len(self._units)
+
+    def carry_over(self) -> None:
+        """Keep what this pass leaves of the units read ahead for the next, since a stream will not give them again."""
+        self._carries_into = self._next_pass
 
     def take(self, count: int) -> list[list[Row]]:
         """The next `count` units of this pass, or all that is left of it."""
@@ -138,7 +153,7 @@ class Reader:
     def state_dict(self) -> dict[str, Any]:
         assert self._order is not None
         position = {"taken": list(self._taken), "read": list(self._read), "last": self._last_digest}
-        return {"order": self._order.ids, "start": self.start, **position}
+        return {"order": self._order.ids, "start": self.start, "carries_into": self._carries_into, **position}
 
     def begin_at(self, start: dict[str, Any]) -> None:
         """Take on the `start` of another reader of the same loader."""
@@ -152,6 +167,7 @@ class Reader:
         assert self._order is not None
         same_rows = self._order.restore(state["order"])
         self.begin_at(state["start"])
+        self._carries_into = state.get("carries_into")
         stride = 4096 if self._source.by_rows else 16
         for taken, read in zip(state["taken"], state.get("read", state["taken"])):
             self.start_pass()

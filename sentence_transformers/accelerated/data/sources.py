@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
 from accelerate.data_loader import BatchSamplerShard, DataLoaderAdapter, DataLoaderDispatcher, IterableDatasetShard
@@ -69,6 +71,17 @@ class Source:
     @property
     def is_stream(self) -> bool:
         return not isinstance(self.loader, DataLoader) or isinstance(self.loader.dataset, IterableDataset)
+
+    def is_known_to_end(self) -> bool:
+        """Whether a batch sampler ends before it has given twice the data set's rows. No row is loaded to find out."""
+        if self.is_stream or not isinstance(dataset := self.loader.dataset, Sized):
+            return False
+        sampler = self.loader.batch_sampler
+
+        def ends(batches: Iterator[Any]) -> bool:
+            return all(rows <= 2 * len(dataset) for rows in accumulate(map(len, batches)))
+
+        return _is_upstreams(getattr(sampler, "users", sampler)) or bool(_trial(sampler, dataset, ends))
 
     def parts(self) -> list[Any]:
         return _parts(self.loader)
@@ -179,7 +192,7 @@ def _torch_source(original: Any, batching: Batching) -> Source:
     batches = loader.batch_sampler
     if type(batches) is not BatchSampler or type(loader).__iter__ is not DataLoader.__iter__:
         factor = batching.factor_read(sharded) if batching.scales_samplers else 1
-        if factor > 1 and (scaled := scaled_sampler(batches, factor, loader.dataset)) is not None:
+        if factor > 1 and (scaled := GlobalBatchSampler(batches, factor)).is_obeyed(loader.dataset):
             vars(loader).update(batch_sampler=scaled, batch_size=loader.batch_size and scaled.batch_size)
             batching = replace(batching, split_batches=True)
         return _batch_source(loader, batching, sharded)
@@ -227,27 +240,59 @@ def _rebuilt(loader: Any, dataset: Any, **batching: Any) -> DataLoader[Any]:
     return DataLoader(dataset, **batching, **options)
 
 
-def scaled_sampler(sampler: Any, factor: int, dataset: Any) -> Any | None:
-    """A copy of the sampler whose batches are `factor` times as large, or None if it cannot be asked for those."""
-    size = getattr(sampler, "__dict__", {}).get("batch_size")
-    if not isinstance(size, int):
-        return None
-    scaled = copy.copy(sampler)
-    scaled.batch_size = size * factor
-    if isinstance(sampler, MultiDatasetDefaultBatchSampler):
-        scaled.batch_samplers = [scaled_sampler(each, factor, dataset) for each in sampler.batch_samplers]
-        if any(each is None for each in scaled.batch_samplers):
-            return None
-    is_upstreams = type(sampler).__module__ == DefaultBatchSampler.__module__
-    return scaled if is_upstreams or _obeys(scaled, sampler, dataset) else None
+class GlobalBatchSampler:
+    """Asks the user's batch sampler for batches `factor` times as large, so that its promise holds across the ranks.
+
+    The sampler has the larger `batch_size` only while its own code runs. All its other state stays the user's.
+    """
+
+    def __init__(self, users: Any, factor: int) -> None:
+        self.users, self._factor = users, factor
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("users"), name)
+
+    @property
+    def batch_size(self) -> int:
+        return self.users.batch_size * self._factor
+
+    def _scaled(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        nested = self.users.batch_samplers if isinstance(self.users, MultiDatasetDefaultBatchSampler) else []
+        samplers = {id(each): each for each in (self.users, *nested)}.values()
+        for sampler in samplers:
+            sampler.batch_size *= self._factor
+        try:
+            return function(*arguments)
+        finally:
+            for sampler in samplers:
+                sampler.batch_size //= self._factor
+
+    def __len__(self) -> int:
+        return self._scaled(len, self.users)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(partial(self._scaled, next, self._scaled(iter, self.users), None), None)
+
+    def is_obeyed(self, dataset: Any) -> bool:
+        """Try out a copy. A sampler may have planned its batches already, or only report `batch_size`."""
+        if not isinstance(getattr(self.users, "__dict__", {}).get("batch_size"), int):
+            return False
+        if _is_upstreams(self.users):
+            return True
+        first = _trial(self, dataset, lambda batches: len(next(batches)))
+        before, now = _length(self.users), _length(self) if first else None
+        return (first or 0) > self.users.batch_size and (before in (None, 1) or (now or 0) < (before or 0))
 
 
-def _obeys(scaled: Any, original: Any, dataset: Any) -> bool:
-    """Try out a deep copy. A sampler may have planned its batches already, or only report `batch_size`."""
+def _is_upstreams(sampler: Any) -> bool:
+    nested = sampler.batch_samplers if isinstance(sampler, MultiDatasetDefaultBatchSampler) else []
+    return all(type(each).__module__ == DefaultBatchSampler.__module__ for each in (sampler, *nested))
+
+
+def _trial(sampler: Any, dataset: Any, measure: Callable[[Iterator[Any]], int]) -> int | None:
+    """Measure the batches of a deep copy, so that neither the sampler's state nor the random state moves."""
     try:
         with Stream(capture()).active():
-            first = next(iter(copy.deepcopy(scaled, {id(dataset): dataset})))
-            fewer = not hasattr(scaled, "__len__") or len(scaled) < len(original) or len(original) == 1
-        return fewer and len(first) > original.batch_size
-    except Exception:  # it is then read as it is, where a real fault shows
-        return False
+            return measure(iter(copy.deepcopy(sampler, {id(dataset): dataset})))
+    except Exception:  # the sampler is then read as it is, where a real fault shows
+        return None

@@ -19,7 +19,15 @@ from ..utils.io import atomic_write, file_lock, files_under
 from ..utils.patching import override
 from . import launcher
 
-_saves: Counter[Path] = Counter()  # by this process
+_saves: Counter[Path] = Counter()  # by this process, since the ranks last trained together
+_round = 0
+
+
+def forget_saves() -> None:
+    """Start counting anew. All ranks call this together when their model is about to change."""
+    global _round
+    _round += 1
+    _saves.clear()
 
 
 @wraps(stock_save)
@@ -34,6 +42,9 @@ def save(self: BaseModel, path: Any, *args: Any, **kwargs: Any) -> None:
     with file_lock(folder / ".save.lock", required=False):
         if not _main_has_saved(folder):
             names = _write(self, folder, lambda draft: stock_save(self, draft, *args, **kwargs))
+            for shard in folder.glob("model-*-of-*.safetensors"):  # of an earlier model, as stock removes them
+                if shard.name not in names:
+                    shard.unlink()
             if dist.is_initialized() and launcher.rank() == 0:
                 default_store().set(_key(folder), "\n".join([str(_saves[folder]), _signature(folder, names), *names]))
 
@@ -57,7 +68,7 @@ def _main_has_saved(folder: Path) -> bool:
 
 
 def _key(folder: Path) -> str:
-    return f"sentence_transformers_accelerated/saved/{digest_items([str(folder)])}"
+    return f"sentence_transformers_accelerated/saved/{_round}/{digest_items([str(folder)])}"
 
 
 def _signature(folder: Path, names: list[str]) -> str:

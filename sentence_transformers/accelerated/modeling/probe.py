@@ -35,7 +35,7 @@ _PROBE = ["A short text.", "This longer text makes the tokenizer pad the short o
 _HARMLESS_ORIGINS = (
     *("transformers.utils.output_capturing", "transformers.modeling_utils", "peft.utils.other", "peft.peft_model"),
     *("accelerate.", "deepspeed.", "torch.amp.", "torch.distributed.", "torch.nn.utils."),
-    *("sentence_transformers.accelerated.speed.", "sentence_transformers.accelerated.training."),
+    *("sentence_transformers.accelerated.modeling.", "sentence_transformers.accelerated.training."),
 )
 
 

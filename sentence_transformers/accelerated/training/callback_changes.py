@@ -39,14 +39,21 @@ def sharing_changes(backend: Backend) -> Iterator[None]:
     after = group.broadcast_object(lambda: _Snapshot.of(weights))
     if after == before:
         return
-    if after.hooks != before.hooks and group.is_main:
-        logger.warning(
-            "The evaluator or the callback changed the model's hooks, which only the main process gets. If they alter "
-            "its output, register them on every rank before fit."
-        )
+    if after.hooks != before.hooks:
+        _warn_of("changed the model's hooks", backend)
     changed = [key for key, digest in after.settings.items() if before.settings.get(key) != digest]
+    if removed := [key for key in before.settings.keys() - after.settings.keys() if key[:-1] not in changed]:
+        _warn_of(f"removed {'.'.join(min(removed))}", backend)
     weights.require_gradients(after.requiring_gradients)
     copy_settings_from_main(weights.root, changed, group)
     if after.tensors != before.tensors:
         weights.copy_from_main(group)
     backend.follow_the_model(changed, weights_changed=after.tensors != before.tensors)
+
+
+def _warn_of(change: str, backend: Backend) -> None:
+    if backend.group.is_main:
+        logger.warning(
+            f"The evaluator or the callback {change}, which cannot be passed on to other ranks or to a sharded copy. "
+            "If that alters the output, do it on every rank before fit."
+        )

@@ -15,6 +15,7 @@ from ..data.scheduler import MultiTaskScheduler
 from ..data.sources import Batching
 from ..distributed import launcher
 from ..distributed.process_group import ProcessGroup
+from ..distributed.saving import forget_saves
 from ..losses.traits import Scope, models_in
 from ..modeling.cpu.allocator import memory_kept
 from ..modeling.optimize import optimize
@@ -124,6 +125,7 @@ class Setup:
 
     def _prepare_models(self, weights: Weights) -> Optimizations:
         weights.copy_from_main(self.group)
+        forget_saves()
         self.cleanup.callback(self.model.eval)
         self.cleanup.callback(weights.root.zero_grad)
         compile_options = launcher.compile_options_of(self.accelerator)

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
-from functools import cache, partial
+from functools import cache
 from importlib import import_module
-from types import CellType
+from types import FunctionType
 from typing import Any
 
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Transformer
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from .compat import INFERENCE_METHOD, forward_hooks, unsaved_buffers
 from .hashing import digest_items, digest_tensors
-from .model_settings import describe, is_from_library, is_tokenizer, settings_of
+from .model_settings import describe, describe_code, is_from_library, is_tokenizer, settings_of
 
 # By part: weights, their order, tokenizer, configuration, attributes (of the user's own classes) and hooks.
 Fingerprint = dict[str, str]
@@ -31,19 +32,21 @@ def fingerprint(model: nn.Module) -> Fingerprint:
     parts: dict[str, list[Any]] = {"weight order": [], "tokenizer": [], "configuration": [], "attributes": []}
     weights: dict[int, str] = {}  # by id, so that a tied weight counts once
     described: dict[int, tuple[Any, str]] = {}  # all layers hold the same configuration object
-    for path, module in model.named_modules():
+    for module in model.modules():
         if module in unused or isinstance(module, nn.Dropout):
             continue
         for tensor in _saved_tensors(module):
             if id(tensor) not in weights:
                 weights[id(tensor)] = digest_tensors([tensor])
             parts["weight order"].append(weights[id(tensor)])
-        declared = getattr(module, "config_keys", ())
+        is_librarys = is_from_library(type(module))
+        declared = ("config",) if isinstance(module, PreTrainedModel) else getattr(module, "config_keys", ())
+        all_known = is_librarys and not isinstance(module, SentenceTransformer | PreTrainedModel)
         for name, value in sorted(settings_of(module).items()) if _reads_its_settings(module) else ():
-            if value is not None and not _TRAINING_ONLY.search(name):
+            if value is not None and not (is_librarys and _TRAINING_ONLY.search(name)):
                 if id(value) not in described:
                     described[id(value)] = value, digest_items([repr(_for_inference(name, describe(value)))])
-                known = name in declared or (path and is_from_library(type(module)) and not isinstance(value, Tensor))
+                known = name in declared or (all_known and not isinstance(value, Tensor | FunctionType))
                 part = "tokenizer" if is_tokenizer(name, value) else "configuration" if known else "attributes"
                 parts[part].append(f"{name}={described[id(value)][1]}")
         parts["attributes"].append(type(module).__name__)
@@ -57,7 +60,9 @@ def model_digest(model: nn.Module) -> str:
 
 
 def hooks_digest(model: nn.Module) -> str:
-    return digest_items(f"{path} {_code_of(hook)}" for path, each in model.named_modules() for hook in _hooks(each))
+    return digest_items(
+        f"{path} {describe_code(hook)}" for path, each in model.named_modules() for hook in _hooks(each)
+    )
 
 
 def unused_modules(model: nn.Module) -> set[nn.Module]:
@@ -140,25 +145,10 @@ def _for_inference(name: str, described: Any) -> Any:
 
 def _hooks(module: nn.Module) -> list[Any]:
     """The user's forward hooks, and the methods that they replaced on this one object."""
-    replaced = [value for name, value in vars(module).items() if callable(value) and hasattr(type(module), name)]
+    own = {name: value for name, value in vars(module).items() if callable(value) and hasattr(type(module), name)}
+    replaced = [own[name] for name in own if name in _BATCH_METHODS or not isinstance(module, SentenceTransformer)]
     found = [*forward_hooks(module), *replaced]
     return [hook for hook in found if not is_from_library(getattr(hook, "func", hook))]
-
-
-def _code_of(hook: Any) -> str:
-    if isinstance(hook, partial):
-        return _code_of(hook.func) + _constants([*hook.args, *hook.keywords.values()])
-    if (code := getattr(hook, "__code__", None)) is None:
-        return type(hook).__name__ + _constants(getattr(hook, "__dict__", {}).values())
-    captured = [cell.cell_contents for cell in hook.__closure__ or () if cell != CellType()]
-    return f"{code.co_code.hex()} {code.co_names}" + _constants(
-        [*code.co_consts, *(hook.__defaults__ or ()), *captured]
-    )
-
-
-def _constants(values: Iterable[Any]) -> str:
-    """Lists and other objects that a hook holds are taken for its notes, which change as it runs."""
-    return repr([value for value in values if isinstance(value, str | int | float)])
 
 
 def format1_vocabulary_digest(model: SentenceTransformer) -> str | None:

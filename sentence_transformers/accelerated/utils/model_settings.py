@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import enum
 import re
+import sys
+from argparse import Namespace
 from collections.abc import Mapping, Set
+from functools import partial
+from types import CellType, FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -20,18 +24,18 @@ from .hashing import digest_bytes, digest_tensors
 
 _LIBRARIES = ("torch", "transformers", "sentence_transformers", "peft", "accelerate", "kernels")
 _PRIMITIVES = {str, int, float, bool, type(None)}
-_DERIVED = re.compile(r"cache|inv_freq")  # from other settings, as the model runs
-# In the libraries' classes, also what belongs to one process or to the way in which the model was loaded.
-_LOCAL = re.compile(
-    rf"{_DERIVED.pattern}|(^|_)(device|path|dir|files?|version|verbose|warnings|dtype)($|_)|flatten_inputs"
-    r"|^(architectures|init_kwargs|init_inputs|base_model|input_formatter|data_collator|model_forward_params)$"
-)
+# In the libraries' own objects, these words mark what belongs to one process or to the way the model was loaded.
+_LOCAL = re.compile(r"cache|(^|_)(device|path|dir|files?|version|verbose|warnings|dtype)($|_)|^architectures$|^init_")
+_DERIVED = {  # from other settings, or from the loading
+    *("input_formatter", "data_collator", "model_forward_params", "can_flatten_inputs", "base_model"),
+    *("name_or_path", "use_kernels", "kernel_config", "hf_device_map"),
+}
 # Stock's attributes of the model itself. Those that bear on a vector are resolved into each call's options.
 _PER_CALL = {
     *("prompts", "default_prompt_name", "truncate_dim", "best_score", "model_card_data", "trust_remote_code"),
-    *("use_kernels", "kernel_config", "is_hpu_graph_enabled", "module_kwargs"),
+    *("is_hpu_graph_enabled", "module_kwargs"),
 }
-_DEPTH = 4  # of objects within objects
+_DEPTH = 8  # of containers and objects within each other
 
 
 def is_from_library(thing: Any) -> bool:
@@ -42,18 +46,23 @@ def is_from_library(thing: Any) -> bool:
 
 
 def settings_of(module: nn.Module) -> dict[str, Any]:
-    """The module's own attributes and unsaved buffers, without caches and what belongs to this process."""
-    if isinstance(module, PreTrainedModel):
-        return {"config": module.config}
-    known = is_from_library(type(module)) or isinstance(module, SentenceTransformer | Transformer)
-    skipped = MODULE_BOOKKEEPING | _PER_CALL if isinstance(module, SentenceTransformer) else MODULE_BOOKKEEPING
-    return {
-        name: value
-        for name, value in {**vars(module), **unsaved_buffers(module)}.items()
-        if name not in skipped and not (callable(value) and hasattr(type(module), name))
-        if not (_LOCAL if known else _DERIVED).search(name) and not is_pool(value)
-        if not known or not name.startswith("_") or name.endswith(("adapter", "adapters", "expansion"))
-    }
+    """Return the module's own attributes and unsaved buffers, without caches and what belongs to this process."""
+    is_librarys = is_from_library(type(module))
+    hides_private = is_librarys or isinstance(module, SentenceTransformer | Transformer | PreTrainedModel)
+    skipped = MODULE_BOOKKEEPING | (_DERIVED if hides_private else set())
+    if isinstance(module, SentenceTransformer):
+        skipped |= _PER_CALL
+    if getattr(module, "rope_type", None) in ("dynamic", "longrope"):  # they follow the length of the last batch
+        skipped.add("inv_freq")
+
+    def counts(name: str, value: Any) -> bool:
+        if name in skipped or "cache" in name or (is_librarys and _LOCAL.search(name)) or is_pool(value):
+            return False
+        if hides_private and name.startswith("_"):
+            return name.endswith(("adapter", "adapters", "expansion"))
+        return not (callable(value) and hasattr(type(module), name))  # a replaced method counts as a hook
+
+    return {name: value for name, value in {**vars(module), **unsaved_buffers(module)}.items() if counts(name, value)}
 
 
 def is_pool(value: Any) -> bool:
@@ -65,38 +74,74 @@ def is_tokenizer(name: str, value: Any) -> bool:
     return value is not None and name in ("tokenizer", "processor")
 
 
-def describe(value: Any, depth: int = _DEPTH) -> Any:
+def fields_of(value: Any) -> dict[str, Any] | None:
+    """Return an object's public attributes, or None for what holds no settings, such as a logger, file or module."""
+    is_pythons = type(value).__module__.partition(".")[0] in sys.stdlib_module_names
+    if (is_pythons and not isinstance(value, SimpleNamespace | Namespace)) or isinstance(value, nn.Module | type):
+        return None
+    fields = {name: field for name, field in getattr(value, "__dict__", {}).items() if not name.startswith("_")}
+    return _without_local(fields) if is_from_library(type(value)) else fields
+
+
+def describe(value: Any, within: tuple[int, ...] = ()) -> Any:
     """Reduce a setting to plain data whose `repr` is the same in every process, whatever order its sets have."""
     if type(value) in _PRIMITIVES:
         return value
+    if id(value) in within or len(within) > _DEPTH:
+        return type(value).__name__
+    inner = partial(describe, within=(*within, id(value)))
     if isinstance(value, list | tuple):
-        return list(value) if set(map(type, value)) <= _PRIMITIVES else [describe(item, depth) for item in value]
+        return list(value) if set(map(type, value)) <= _PRIMITIVES else list(map(inner, value))
     if isinstance(value, Set):
-        return sorted(repr(describe(item, depth)) for item in value)
+        return sorted(repr(inner(item)) for item in value)
     if isinstance(value, Mapping):
-        return dict(sorted(zip(map(str, value), describe(list(value.values()), depth)), key=lambda item: item[0]))
+        return dict(sorted(zip(map(str, value), inner(list(value.values()))), key=lambda item: item[0]))
     if isinstance(value, Tensor):
-        return digest_tensors([value])
+        return digest_tensors([value]) if value.layout is torch.strided else inner(_sparse_parts(value))
+    if isinstance(value, np.ndarray) and value.ndim and value.dtype.kind in "biuf":
+        return f"{value.dtype}{value.shape}{digest_bytes(np.ascontiguousarray(value).data)}"
     if isinstance(value, np.ndarray | np.generic):
-        return describe(value.tolist(), depth)
+        return inner(value.tolist())
     if isinstance(value, enum.Enum | torch.dtype | re.Pattern | bytes):
         return str(value)
+    if isinstance(value, partial | FunctionType):
+        return describe_code(value)
     if isinstance(value, PreTrainedConfig):
-        return describe(_public(value.to_dict()), depth)
+        return inner(_without_local(value.to_dict()))
     if isinstance(value, Tokenizer):
         return [_pipeline(value), value.truncation, value.padding]
     if isinstance(value, PreTrainedTokenizerBase):
         backend = getattr(value, "backend_tokenizer", None)  # each call sets its truncation and padding anew
-        tokens = [describe(value.get_vocab()) if backend is None else _pipeline(backend), value.special_tokens_map]
-        return describe([tokens, _public(vars(value))], depth - 1)
-    name = getattr(value, "__qualname__", type(value).__name__)
-    if not depth or isinstance(value, nn.Module | type):
-        return name
-    return [name, describe(_public(getattr(value, "__dict__", {})), depth - 1)]
+        words = value.get_vocab() if backend is None else _pipeline(backend)
+        return inner([words, value.special_tokens_map, _without_local(vars(value))])
+    return [getattr(value, "__qualname__", type(value).__name__), inner(fields_of(value))]
 
 
-def _public(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in attributes.items() if not name.startswith("_") and not _LOCAL.search(name)}
+def describe_code(function: Any) -> list[Any]:
+    """Describe a function or other callable by its code, and by the constants and tensors that it holds.
+
+    Lists and other objects that it holds are taken for its notes, which change as it runs.
+    """
+    code: Any
+    if isinstance(function, partial):
+        code, held = describe_code(function.func), [*function.args, *function.keywords.values()]
+    elif (compiled := getattr(function, "__code__", None)) is None:
+        code = getattr(function, "__name__", type(function).__name__)
+        held = list(getattr(function, "__dict__", {}).values())
+    else:
+        code = [compiled.co_code.hex(), compiled.co_names]
+        captured = [cell.cell_contents for cell in function.__closure__ or () if cell != CellType()]
+        held = [*compiled.co_consts, *(function.__defaults__ or ()), *captured]
+    return [code, [describe(value) for value in held if isinstance(value, str | int | float | Tensor | np.ndarray)]]
+
+
+def _without_local(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if not name.startswith("_") and not _LOCAL.search(name)}
+
+
+def _sparse_parts(tensor: Tensor) -> list[Tensor]:
+    coalesced = tensor.detach().to_sparse().coalesce()
+    return [coalesced.indices(), coalesced.values()]
 
 
 def _pipeline(tokenizer: Tokenizer) -> list[Any]:

@@ -78,7 +78,7 @@ def _networks(model: SentenceTransformer) -> list[PreTrainedModel]:
 
 
 def _attention_names(model: SentenceTransformer) -> set[str]:
-    return {attention_implementation(network.config) for network in _networks(model)} - {None}
+    return {name for network in _networks(model) if (name := attention_implementation(network.config))}
 
 
 def _dump(model: SentenceTransformer) -> memoryview:

@@ -61,7 +61,7 @@ class Backend:
         """Train these parameters too, which were frozen until now."""
         raise NotImplementedError
 
-    def follow_the_model(self, settings: Sequence[tuple[str, str]], weights_changed: bool) -> None:
+    def follow_the_model(self, settings: Sequence[tuple[str, ...]], weights_changed: bool) -> None:
         """Take over what has been changed in the user's modules, where the back end trains a copy of them."""
 
     @contextmanager

@@ -15,7 +15,7 @@ import torch
 from sentence_transformers import SentenceTransformer
 from torch import Tensor, nn
 
-from ..model_sync import assign_setting
+from ..model_sync import assign_setting, setting_at
 from .base import Backend
 
 T = TypeVar("T")
@@ -61,11 +61,10 @@ class ShardedBackend(Backend):
     def add_parameters(self, names: Sequence[str]) -> None:
         self._check_frozen_as_planned()
 
-    def follow_the_model(self, settings: Sequence[tuple[str, str]], weights_changed: bool) -> None:
+    def follow_the_model(self, settings: Sequence[tuple[str, ...]], weights_changed: bool) -> None:
         self._check_frozen_as_planned()
-        for path, name in settings:
-            module = self.weights.root.get_submodule(path)
-            assign_setting(self.working(module), name, getattr(module, name))
+        for key in settings:
+            assign_setting(self.root.parts, key, setting_at(self.weights.root, key))
         if weights_changed:
             self.load_weights({name: self._kept(tensor) for name, tensor in self.weights.changing().items()})
 
