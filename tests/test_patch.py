@@ -1,11 +1,15 @@
 import inspect
+import re
 from functools import reduce
 from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import sentence_transformers as upstream
 from sentence_transformers import SentenceTransformer, accelerated
 from sentence_transformers.accelerated.patch import PATCHES
+from sentence_transformers.accelerated.utils import compat
 from sentence_transformers.sentence_transformer import losses
 
 METHODS = ["fit", "encode", "encode_multi_process", "start_multi_process_pool", "smart_batching_collate"]
@@ -82,10 +86,59 @@ def test_a_cross_encoder_still_predicts_on_stocks_pool(zoo):
         "torch:Tensor._post_accumulate_grad_hooks",
         "accelerate.state:AcceleratorState._shared_state",
         "accelerate.state:GradientState._shared_state",
+        "accelerate.state:PartialState._shared_state",
         "torch.distributed.distributed_c10d:_get_default_store",
+        "torch.nn.modules.module:_global_forward_hooks",
+        "torch.nn.modules.module:_global_forward_pre_hooks",
+        "torch.nn.modules.module:_global_backward_hooks",
+        "torch.nn.modules.module:_global_backward_pre_hooks",
+        "torch:ops.mkldnn._linear_pointwise",
+        "torch.cuda:_initialized",
+        "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._shutdown_workers",
+        "transformers:PreTrainedModel._no_split_modules",
+        "transformers:PreTrainedModel._can_record_outputs",
+        "transformers:PreTrainedConfig._attn_implementation",
     ],
 )
 def test_private_names_that_the_package_uses_still_exist(seam):
     module, path = seam.split(":")
     *owners, name = path.split(".")
     assert hasattr(reduce(getattr, owners, import_module(module)), name)
+
+
+# Attributes that exist only on instances, or in libraries that are slow to import, by where they are set.
+IN_SOURCE = {
+    "sentence_transformers/base/model.py": ["_model_card_text"],
+    "torch/nn/modules/module.py": [
+        *("_forward_hooks", "_forward_pre_hooks", "_backward_pre_hooks"),
+        *("_modules", "_buffers", "_non_persistent_buffers_set"),
+    ],
+    "torch/utils/data/dataloader.py": ["_iterator", "_workers"],
+    "torch/_dynamo/eval_frame.py": ["_orig_mod", "_torchdynamo_orig_callable"],
+    "torch/amp/grad_scaler.py": ["_growth_tracker"],
+    "torch/distributed/fsdp/_common_utils.py": ["_fsdp_flattened"],
+    "accelerate/hooks.py": ["_hf_hook"],
+    "datasets/iterable_dataset.py": ["_distributed"],
+    "transformers/modeling_utils.py": ["_gradient_checkpointing_func", "_is_hf_initialized"],
+    "deepspeed/utils/groups.py": ["_WORLD_GROUP"],
+    "deepspeed/utils/mixed_precision_linkage.py": ["_hp_mapping"],
+    "deepspeed/utils/tensor_fragment.py": ["set_optim_state_fragment"],
+    "deepspeed/runtime/zero/stage3.py": ["grad_position", "get_param_id", "fp32_partitioned_groups_flat"],
+    "deepspeed/runtime/zero/partition_parameters.py": ["ds_id"],
+    "deepspeed/runtime/fp16/loss_scaler.py": ["cur_iter", "cur_scale", "cur_hysteresis", "last_overflow_iter"],
+    "kernels/_internals/layer/*.py": ["_kernel_repo"],
+    "transformers/**/*kernel*.py": ["_kernel_funcs", "_kernels_device"],
+}
+
+
+@pytest.mark.parametrize("place", IN_SOURCE)
+def test_private_attributes_that_the_package_uses_are_still_set(place):
+    library, pattern = place.split("/", 1)
+    source = "".join(path.read_text(encoding="utf-8") for path in Path(find_spec(library).origin).parent.glob(pattern))
+    assert [name for name in IN_SOURCE[place] if not re.search(rf"\b{name}\b", source)] == []
+
+
+def test_every_private_name_in_compat_is_guarded():
+    used = set(re.findall(r"""(?<=[."])_[A-Za-z]\w*[^_\W]\b""", inspect.getsource(compat)))
+    guards = Path(__file__).read_text(encoding="utf-8")
+    assert {name for name in used if not re.search(rf"\b{name}", guards)} == set()

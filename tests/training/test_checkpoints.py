@@ -16,6 +16,7 @@ import pytest
 import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.accelerated.training.checkpoint.best_model import replace_model
+from sentence_transformers.accelerated.utils.hashing import digest_file
 from sentence_transformers.base.sampler import DefaultBatchSampler
 from sentence_transformers.sentence_transformer import losses as L
 from sentence_transformers.sentence_transformer.modules import Dense
@@ -153,8 +154,6 @@ class Payload:
 
 
 def test_what_cannot_be_continued_is_refused(zoo, tmp_path):
-    from sentence_transformers.accelerated.utils.hashing import digest_file
-
     spied(zoo, tmp_path)()
     folder = tmp_path / "checkpoint-6"
 
@@ -174,6 +173,18 @@ def test_what_cannot_be_continued_is_refused(zoo, tmp_path):
     refused("Upgrade")
     (folder / "checkpoint.json").rename(folder / "trainer_state.json")
     refused("stock's Trainer.*SentenceTransformer.path.")
+
+
+@pytest.mark.parametrize("key", ["course", "updater", "rollback", "evaluation", "meter", "journal"])
+def test_a_state_that_lacks_a_part_is_refused(tmp_path, key):
+    stored = shutil.copytree(Path(__file__).parents[1] / "stored" / "checkpoint-2", tmp_path / "stored")
+    state, manifest = torch.load(stored / "training_state.pt"), json.loads((stored / "checkpoint.json").read_text())
+    del state["parts"][key]
+    torch.save(state, stored / "training_state.pt")
+    manifest["files"]["training_state.pt"] = digest_file(stored / "training_state.pt")
+    (stored / "checkpoint.json").write_text(json.dumps(manifest))
+    with pytest.raises(ValueError, match=f"lacks .'parts/{key}'"):
+        train_by_formula(resume_from_checkpoint=stored)
 
 
 @pytest.mark.parametrize("same_folder", [True, False])

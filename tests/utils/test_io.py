@@ -1,0 +1,28 @@
+import pytest
+from sentence_transformers.accelerated.utils.io import atomic_write, files_under
+
+
+def content(folder):
+    return {name.as_posix(): (folder / name).read_text() for name in files_under(folder)}
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def test_a_draft_replaces_its_own_files_and_keeps_the_others(tmp_path):
+    write(tmp_path, {"a": "old", "mine": "kept", "inner/b": "old", "inner/mine": "kept", ".job.tmp/left": "by a kill"})
+    with atomic_write(tmp_path, "job") as draft:
+        write(draft, {"a": "new", "inner/b": "new", "fresh/c": "new"})
+        assert (tmp_path / "a").read_text() == "old"
+    assert content(tmp_path) == {"a": "new", "mine": "kept", "inner/b": "new", "inner/mine": "kept", "fresh/c": "new"}
+
+
+def test_a_failed_draft_changes_nothing(tmp_path):
+    write(tmp_path, {"a": "old"})
+    with pytest.raises(KeyboardInterrupt), atomic_write(tmp_path) as draft:
+        write(draft, {"a": "new"})
+        raise KeyboardInterrupt
+    assert content(tmp_path) == {"a": "old"}
