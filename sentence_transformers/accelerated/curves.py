@@ -18,7 +18,7 @@ _COLUMNS = 3
 
 
 def read_curves(output_path: str | os.PathLike[str]) -> dict[str, Curve]:
-    """Each figure's values by step. The path is `fit`'s `output_path`, or the metrics file in it."""
+    """Return each metric's values by step. The path is `fit`'s `output_path`, or the metrics file in it."""
     path = Path(output_path, METRICS) if Path(output_path).is_dir() else Path(output_path)
     curves: dict[str, Curve] = defaultdict(dict)
     with path.open(encoding="utf-8-sig") as file:
@@ -36,7 +36,7 @@ def read_curves(output_path: str | os.PathLike[str]) -> dict[str, Curve]:
 
 
 def draw_curves(output_path: str | os.PathLike[str], image: str | os.PathLike[str]) -> None:
-    """One panel for each objective or group, with its training and validation terms, and one for each other figure."""
+    """Plot a panel for each objective or group, with its training and validation losses, and for each other metric."""
     require("plots", "matplotlib")
     from matplotlib.figure import Figure
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Transformer
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from .modeling.autocast import at_least_fp32
@@ -23,7 +23,7 @@ _NAME = "performer"
 
 
 def random_features(count: int, width: int, seed: int) -> Tensor:
-    """Gaussian rows, orthogonal within each block of `width`."""
+    """Draw `count` Gaussian rows, orthogonal within each block of `width`."""
     generator = torch.Generator().manual_seed(seed)
     options: dict[str, Any] = {"generator": generator, "device": "cpu", "dtype": torch.float32}
     rotations, triangles = torch.linalg.qr(torch.randn(-(-count // width), width, width, **options))
@@ -32,7 +32,7 @@ def random_features(count: int, width: int, seed: int) -> Tensor:
 
 
 def favor_attention(query: Tensor, key: Tensor, value: Tensor, features: Tensor, real: Tensor | None = None) -> Tensor:
-    """Estimates softmax attention on [rows, heads, tokens, width]. `real` is [rows, tokens], and False for padding."""
+    """Estimate softmax attention on [rows, heads, tokens, width]. `real` is [rows, tokens], and False for padding."""
     with torch.autocast(query.device.type, enabled=False):
         query, key = (at_least_fp32(each) * query.shape[-1] ** -0.25 for each in (query, key))
         features = features.to(query.dtype).T
@@ -42,9 +42,8 @@ def favor_attention(query: Tensor, key: Tensor, value: Tensor, features: Tensor,
         # Each feature's largest key moves to the queries' side. Nothing overflows, and no sum can be 0.
         largest = keys.detach().amax(dim=2, keepdim=True)
         keys, queries = (keys - largest).exp(), (query @ features + largest).softmax(dim=-1)
-        return (queries @ (keys.transpose(2, 3) @ value.to(keys.dtype)) / (queries @ keys.sum(dim=2)[..., None])).to(
-            value.dtype
-        )
+        weighted = queries @ (keys.transpose(2, 3) @ value.to(keys.dtype))
+        return (weighted / (queries @ keys.sum(dim=2)[..., None])).to(value.dtype)
 
 
 def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **_: Any) -> Any:
@@ -52,25 +51,22 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
 
 
 AttentionInterface.register(_NAME, _attend)
-
-
-AttentionMaskInterface.register(_NAME, lambda attention_mask=None, **_: attention_mask)  # never tokens by tokens
+AttentionMaskInterface.register(_NAME, lambda attention_mask=None, **_: attention_mask)  # stays [rows, tokens]
 
 
 class PerformerTransformer(Variant):
     key = "performer_attention"
 
     @staticmethod
-    def alter(network: nn.Module, settings: dict[str, Any]) -> None:
-        bert: Any = network
-        set_attention_implementation(bert.config, _NAME)
-        for layer in bert.encoder.layer:
+    def alter(network: Any, settings: dict[str, Any]) -> None:
+        set_attention_implementation(network.config, _NAME)
+        for layer in network.encoder.layer:
             attention = layer.attention.self
             size = (settings["features"], attention.attention_head_size)
             attention.register_buffer("random_features", attention.query.weight.new_empty(size))
 
     def begin_step(self, steps_done: int) -> None:
-        """`fit` calls this. The draw follows from the step, so it is alike on all ranks and after a resume."""
+        """Redraw the random features when due. They are seeded by the step, so all ranks and resumed runs agree."""
         settings = getattr(self.model.config, self.key)
         if steps_done == 0 or (settings["redraw_steps"] and steps_done % settings["redraw_steps"] == 0):
             for number, layer in enumerate(self.model.encoder.layer):
@@ -82,9 +78,9 @@ class PerformerTransformer(Variant):
 def use_performer_attention(
     model: SentenceTransformer, features: int = 64, redraw_steps: int = 100, seed: int = 0
 ) -> SentenceTransformer:
-    """Change a BERT- or RoBERTa-family model in place, and return it. It has to be trained afterwards.
+    """Give a BERT- or RoBERTa-family model Performer attention, in place, and return it. Train it afterwards.
 
-    `fit` draws the `features` anew every `redraw_steps`, or with 0 never. A saved model keeps the last ones.
+    `fit` draws the `features` anew every `redraw_steps`, or never if that is 0. A saved model keeps the last ones.
     """
     first = model[0]
     if type(first) is not Transformer or first.config.model_type not in ("bert", "roberta", "xlm-roberta"):

@@ -1,4 +1,4 @@
-"""Making a trained model cheap: shrink it, distil it with `fit`, prepare it for int8, and export it."""
+"""Making a trained model cheap: prune it, distil it with `fit`, train it for int8 (QAT), and export it to ONNX."""
 
 from .exporting import export_onnx
 from .qat import fake_quantize

@@ -1,4 +1,4 @@
-"""`export_onnx`."""
+"""`export_onnx`: writing a model as an ONNX file, beside its tokenizer."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import Any
 
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
+from ..modeling.probe import SAMPLE
 from ..onnx.export import graph_of, labelled
-from ..onnx.session import SAMPLE
 from ..utils.checks import check_is_model
 from ..utils.compat import padded_inputs
 from ..utils.io import atomic_write, require_writable
@@ -18,7 +18,7 @@ from ..utils.logging import logger
 
 
 def export_onnx(model: SentenceTransformer, path: str | os.PathLike[str], int8: bool = False) -> Path:
-    """Write the whole model as one graph, checked against torch, beside its tokenizer. Returns the graph's path.
+    """Write the whole model as one graph, checked against torch, beside its tokenizer. Return the graph's path.
 
     `path` is a folder, which gets `model.onnx`, or the name of an `.onnx` file.
     """
@@ -42,14 +42,14 @@ def export_onnx(model: SentenceTransformer, path: str | os.PathLike[str], int8: 
 
 
 def _check_neighbours(target: Path, tokenizer: Any) -> None:
-    """A folder has one tokenizer, for all its graphs and for a model that was saved there."""
+    """Refuse to replace a different tokenizer that the folder's other graphs, or a model saved there, need."""
     folder = target.parent
     others = [path.name for path in (*folder.glob("config.json"), *folder.glob("*.onnx")) if path != target]
     if not others or not (folder / "tokenizer_config.json").exists():
         return
     try:
         present = type(tokenizer).from_pretrained(folder, local_files_only=True)
-    except Exception:  # of another kind; the libraries have no common type for that
+    except Exception:  # a tokenizer of another kind; the libraries have no common exception for that
         present = None
     if present is None or present.get_vocab() != tokenizer.get_vocab():
         raise ValueError(f"{str(folder)!r} holds another tokenizer, which {others[0]} needs. Export to another folder.")

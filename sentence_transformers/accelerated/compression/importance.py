@@ -23,7 +23,7 @@ _BATCH = 8
 
 @dataclass
 class Importance:
-    """By the linear layer that reads the heads or units, and for the hidden dimensions of all layers together."""
+    """Pruning scores: of heads and units by the linear layer that reads them, and of the shared hidden dimensions."""
 
     scores: dict[nn.Module, Tensor]
     means: dict[nn.Module, Tensor]  # of that layer's input; a bias can stand in for them
@@ -33,7 +33,7 @@ class Importance:
 def own_batches(
     model: SentenceTransformer, texts: Sequence[str], group: ProcessGroup
 ) -> Iterator[tuple[list[str], Features]]:
-    """This rank's share of batches that are the same on any number of ranks."""
+    """Yield this rank's batches, as texts and features. The batches are the same for any number of ranks."""
     ordered = sorted(texts, key=len)
     for start in range(group.rank * _BATCH, len(ordered), group.size * _BATCH):
         with padded_inputs(model):
@@ -46,7 +46,7 @@ def summed_over_ranks(parts: list[Tensor], group: ProcessGroup) -> list[Tensor]:
 
 
 def measure(model: SentenceTransformer, texts: Sequence[str], group: ProcessGroup) -> Importance:
-    """The squared gradient of each text's direction on a gate, which fades a unit to its mean.
+    """Score each unit by the squared gradient of the texts' unit vectors on a gate that fades the unit to its mean.
 
     No labels are needed: the vector is projected on a random direction, drawn from the text itself.
     """

@@ -40,7 +40,7 @@ def keep_heads(network: Any, count: int, importance: Importance) -> None:
 
 
 def keep_dimensions(network: Any, count: int, importance: Importance) -> Tensor:
-    """Returns which they are."""
+    """Prune all but the `count` most important hidden dimensions, and return the indexes of those kept."""
     kept, network.config.hidden_size = best(importance.hidden, count), count
     poolers = [network.pooler.dense] if network.pooler is not None else []
     readers, writers = list(poolers), list(poolers)
@@ -62,7 +62,7 @@ def keep_dimensions(network: Any, count: int, importance: Importance) -> Tensor:
 
 
 def _keep_between(writers: list[nn.Linear], reader: nn.Linear, kept: Tensor, importance: Importance) -> None:
-    """The mean of what is dropped goes into the reader's bias."""
+    """Prune the units between `writers` and `reader`, and fold the pruned units' means into the reader's bias."""
     dropped = importance.means[reader].index_fill(0, kept, 0).to(reader.weight)
     reader.bias.data += reader.weight.data @ dropped
     _keep_inputs(reader, kept)

@@ -18,7 +18,7 @@ VERSION = 1  # of the saved scales
 
 
 def fake_quantize(model: SentenceTransformer) -> SentenceTransformer:
-    """Make the model, in place, round as its int8 export will, so that `fit` trains it for that. Returns the model.
+    """Prepare the model, in place, for quantization-aware training (QAT) that matches its int8 export. Return it.
 
     The new parameters end in `_scale`. A model that was saved in this state and loaded again gets its scales back.
     """
@@ -28,7 +28,7 @@ def fake_quantize(model: SentenceTransformer) -> SentenceTransformer:
     network = model[0].model
     layers = {name: m for name, m in network.named_modules() if isinstance(m, nn.Linear) and "pooler" not in name}
     if not layers:
-        raise ValueError(f"fake_quantize rounds torch.nn.Linear layers, and a {type(network).__name__} has none.")
+        raise ValueError(f"fake_quantize works on torch.nn.Linear layers, and a {type(network).__name__} has none.")
     for name, layer in layers.items():
         if type(layer) not in (nn.Linear, Int8Linear):
             raise ValueError(f"{name} is a {class_path(layer)}, not a plain torch.nn.Linear. Load it unquantized.")

@@ -1,4 +1,4 @@
-"""Letting what is left of a cut BERT make up for what is gone, by least squares."""
+"""Refitting a pruned BERT by least squares, so that the remaining weights make up for the pruned ones."""
 
 from __future__ import annotations
 
@@ -26,16 +26,16 @@ def refit_layers(
     texts: Sequence[str],
     group: ProcessGroup,
 ) -> None:
-    """From the bottom up, each block's last linear layer is solved for the sum that `whole` normalises there.
+    """Refit each block's last linear layer, bottom up, to match the input of that block's LayerNorm in `whole`.
 
-    Its inputs are the student's own, so a block also corrects the errors of those below it, and the dropped layers.
+    A block gets the student's own inputs, so it also corrects for the blocks below it and for the dropped layers.
     `layers` and `dimensions` are those of the `whole` network that the student has kept.
     """
 
-    def beside(part: nn.Module) -> Any:
+    def copied(part: nn.Module) -> Any:
         return copy.deepcopy(part).to(student.device).eval()
 
-    small, embeddings = student.transformers_model, beside(whole.embeddings)
+    small, embeddings = student.transformers_model, copied(whole.embeddings)
     ours: list[Tensor] = []  # the states of each batch's real tokens
     theirs: list[Tensor] = []
     lengths, halves = [], []
@@ -49,7 +49,7 @@ def refit_layers(
 
     kept = dict(zip(layers, small.encoder.layer))
     for depth, layer in enumerate(whole.encoder.layer[: layers[-1] + 1]):
-        for block, (inner, output) in enumerate(_blocks(beside(layer))):
+        for block, (inner, output) in enumerate(_blocks(copied(layer))):
             sums = [states + output.dense(inner(states, each)) for states, each in zip(theirs, lengths)]
             theirs = list(map(output.LayerNorm, sums))
             if depth in kept:
@@ -61,7 +61,7 @@ def refit_layers(
 
 
 def _blocks(layer: Any) -> list[tuple[Callable[[Tensor, list[int]], Tensor], Any]]:
-    """Attention and feed-forward: what each computes from the states of some texts, and the module that reads it."""
+    """Return a layer's attention and feed-forward blocks, each as its inner function and its output module."""
 
     def attend(states: Tensor, lengths: list[int]) -> Tensor:
         return torch.cat([layer.attention.self(text[None])[0][0] for text in states.split(lengths)])
@@ -73,20 +73,20 @@ def _solve(
     reader: nn.Linear, inputs: list[Tensor], targets: list[Tensor], halves: list[Tensor], group: ProcessGroup
 ) -> None:
     width = reader.in_features
-    products = torch.zeros(2, width + 1, width + 1 + reader.out_features, dtype=torch.float64)
+    gram = torch.zeros(2, width + 1, width + 1 + reader.out_features, dtype=torch.float64)
     for values, target, in_half in zip(inputs, targets, halves):
         rows = torch.cat([nn.functional.pad(values.float(), (0, 1), value=1), (target - reader(values)).float()], dim=1)
         for half in range(2):
             own = rows[in_half == half]
-            products[half] += (own[:, : width + 1].T @ own).cpu()
-    (products,) = summed_over_ranks([products], group)
-    change = group.broadcast_object(lambda: _correction(products)).to(reader.weight)
+            gram[half] += (own[:, : width + 1].T @ own).cpu()
+    (gram,) = summed_over_ranks([gram], group)
+    change = group.broadcast_object(lambda: _correction(gram)).to(reader.weight)
     reader.weight.add_(change[:-1].T)
     reader.bias.add_(change[-1])
 
 
 def _correction(halves: Tensor) -> Tensor:
-    """With the ridge under which each half of the texts serves the other best. If neither does, there is none."""
+    """Solve the ridge regression, choosing the penalty by two-fold cross-validation. Return zeros if none helps."""
     size, whole = halves.shape[1], halves.sum(dim=0)
     best, most = None, 0.0
     for ridge in _RIDGES if halves[:, -1, size - 1].all() else ():
@@ -98,16 +98,16 @@ def _correction(halves: Tensor) -> Tensor:
     return (torch.zeros_like(whole[:, size:]) if best is None else _regression(whole, best)).float()
 
 
-def _regression(products: Tensor, ridge: float) -> Tensor:
-    """From the inputs' products with themselves and, beside those, with the errors. The last input is 1."""
-    squares, errors = products.tensor_split([len(products)], dim=1)
+def _regression(gram: Tensor, ridge: float) -> Tensor:
+    """Solve a ridge regression from `[X.T @ X, X.T @ errors]`, where the last column of the inputs X is all ones."""
+    squares, errors = gram.tensor_split([len(gram)], dim=1)
     spread = (squares.diag() - squares[-1] ** 2 / squares[-1, -1])[:-1].mean()
     penalties = torch.ones(len(squares), dtype=torch.float64) * (ridge * spread + 1e-6 * squares.diag().mean())
     penalties[-1] = 0  # the bias is free
     return torch.linalg.solve(squares + penalties.diag(), errors)
 
 
-def _gain(change: Tensor, products: Tensor) -> float:
-    """By how much the change lowers the squared error."""
-    squares, errors = products.tensor_split([len(products)], dim=1)
+def _gain(change: Tensor, gram: Tensor) -> float:
+    """Return by how much a change of the weights lowers the squared error."""
+    squares, errors = gram.tensor_split([len(gram)], dim=1)
     return float((change * (2 * errors - squares @ change)).sum())

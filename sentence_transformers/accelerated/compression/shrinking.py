@@ -1,4 +1,4 @@
-"""`shrink`."""
+"""`shrink`: structured pruning of a BERT-family model."""
 
 from __future__ import annotations
 
@@ -40,18 +40,18 @@ def shrink(
     refit: bool = False,
     accelerator: Accelerator | None = None,
 ) -> SentenceTransformer:
-    """A smaller copy of a BERT- or RoBERTa-family model, to be distilled. Under a launcher all ranks must call this.
+    """Return a pruned copy of a BERT- or RoBERTa-family model, to distil. Under a launcher all ranks must call this.
 
     Args:
-        model: It is left as it is.
-        texts: Typical texts, on which importance is measured; a few hundred will do. The main process's count.
+        model: The model to copy and prune. It is not changed.
+        texts: Typical texts, on which importance is measured; a few hundred will do. Only rank 0's are used.
         layers: How many to keep, evenly spaced from the first to the last, or a list of their indexes.
         intermediate_size: How many feed-forward units each layer keeps.
         heads: How many attention heads each layer keeps. By default all, or as many as fit in `hidden_size`.
         hidden_size: How many hidden dimensions to keep. A linear layer after the pooling restores the vectors' size.
         refit: Solve the kept layers' output weights for the whole model's hidden states on the texts, to make up
             for dropped heads, units and lower layers. The texts' hidden states are held in memory.
-        accelerator: Its ranks share the texts. By default it is made from the launcher's environment.
+        accelerator: Its ranks divide the texts. By default an Accelerator is made from the launcher's environment.
     """
     check_is_model("shrink", model)
     with (
@@ -61,23 +61,22 @@ def shrink(
     ):
         modes.enter_context(torch.inference_mode(False))  # importance is a gradient
         for device in {"cpu", model.device.type, launcher.device_of(accelerator).type}:
-            modes.enter_context(torch.autocast(device, enabled=False))  # it would go on using weights that changed
+            modes.enter_context(torch.autocast(device, enabled=False))  # its cache would keep stale weights
         network = _checked_network(model)
         attention, config = network.encoder.layer[0].attention.self, network.config
         kept_layers = _checked_layers(layers, config.num_hidden_layers)
         units = _checked_size("intermediate_size", intermediate_size, config.intermediate_size)
         width = _checked_size("hidden_size", hidden_size, config.hidden_size)
         all_heads, head_size = attention.num_attention_heads, attention.attention_head_size
-        heads = _checked_size(
-            "heads", min(all_heads, max(1, width // head_size)) if heads is None else heads, all_heads
-        )
+        fitting_heads = min(all_heads, max(1, width // head_size))
+        heads = _checked_size("heads", fitting_heads if heads is None else heads, all_heads)
         if width < 2:
             raise ValueError("hidden_size must be 2 or more: normalising a single dimension leaves a constant.")
         if width < config.hidden_size and not (len(model) > 1 and type(model[1]) is Pooling):
             raise ValueError("hidden_size needs a model whose Transformer is followed by a Pooling module.")
         sample = group.broadcast_object(lambda: _checked_texts(texts))
-        told = (stored_fingerprint(model), kept_layers, units, heads, width, bool(refit))
-        if any(theirs != told for theirs in group.all_gather_object(told)):
+        request = (stored_fingerprint(model), kept_layers, units, heads, width, bool(refit))
+        if any(theirs != request for theirs in group.all_gather_object(request)):
             raise ValueError("The ranks passed different models or sizes to shrink.")
 
         student = copy.deepcopy(model).eval()
@@ -158,7 +157,7 @@ def _describe_heads(module: Transformer, heads: int, head_size: int) -> None:
 
 
 def _shifted(by_module: dict[str, Any] | None) -> dict[str, Any] | None:
-    """After a module was put in at index 2."""
+    """Renumber the keys of `module_kwargs` after a module was inserted at index 2."""
     return by_module and {str(int(key) + (int(key) >= 2)) if key.isdigit() else key: v for key, v in by_module.items()}
 
 
@@ -166,18 +165,18 @@ def _shifted(by_module: dict[str, Any] | None) -> dict[str, Any] | None:
 def _projection(
     student: SentenceTransformer, teacher: SentenceTransformer, texts: list[str], group: ProcessGroup
 ) -> Dense:
-    """The least-squares map from the student's pooled vectors to the teacher's."""
+    """Fit a Dense module that maps the student's pooled vectors to the teacher's, by least squares."""
 
     def pooled(model: SentenceTransformer, features: Features) -> torch.Tensor:
         return model[1](model[0](dict(features)))["sentence_embedding"].cpu().double()
 
     narrow, wide = (model[1].get_embedding_dimension() for model in (student, teacher))
-    products = torch.zeros(narrow + 1, narrow + 1 + wide, dtype=torch.float64)
+    gram = torch.zeros(narrow + 1, narrow + 1 + wide, dtype=torch.float64)
     with evaluating(teacher):
         for batch, features in own_batches(student, texts, group):
             inputs = torch.cat([pooled(student, features), torch.ones(len(batch), 1)], dim=1)
-            products += inputs.T @ torch.cat([inputs, pooled(teacher, features)], dim=1)
-    squares, targets = summed_over_ranks([products], group)[0].split([narrow + 1, wide], dim=1)
+            gram += inputs.T @ torch.cat([inputs, pooled(teacher, features)], dim=1)
+    squares, targets = summed_over_ranks([gram], group)[0].split([narrow + 1, wide], dim=1)
     solved = torch.linalg.solve(squares + _RIDGE * squares.diag()[:-1].mean() * torch.eye(narrow + 1), targets)
     weight, bias = group.broadcast_object(lambda: (solved[:-1].T.float().contiguous(), solved[-1].float()))
     dense = Dense(narrow, wide, activation_function=nn.Identity(), init_weight=weight, init_bias=bias)

@@ -11,7 +11,7 @@ class RemoteError(RuntimeError):
 
 
 def describe_error(error: BaseException) -> bytes:
-    """An exception and its traceback, in a form that any process can read."""
+    """Serialise an exception and its traceback in a form that any process can read."""
     try:
         pickled = pickle.dumps(error)
     except Exception:

@@ -1,4 +1,4 @@
-"""What the launcher's environment says, and the Accelerator that fits it."""
+"""Reading the launcher's environment, joining its process group, and making an Accelerator for it."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def _number(*names: str, default: int) -> int:
 
 
 def world_size() -> int:
-    """How many processes the launcher started."""
+    """Return the number of processes that the launcher started."""
     if dist.is_available() and dist.is_initialized():
         return dist.get_world_size()
     # Some clusters set WORLD_SIZE for a whole job; only a process with a rank was launched as one of them.
@@ -47,7 +47,7 @@ def is_local_main() -> bool:
 
 
 def usable_cores() -> int:
-    """The cores that this process may use, within its affinity mask and its container's quota."""
+    """Count the cores that this process may use, within its affinity mask and its container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     try:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
@@ -65,7 +65,7 @@ def _on_cpu() -> bool:
 
 
 def join_process_group() -> None:
-    """Start the launcher's process group unless it runs, also after `end_training`. Every rank must call this."""
+    """Start the process group if it is not running, as after `end_training`. Every rank must call this."""
     if not dist.is_initialized():
         check_sees_all_processes(state := _partial_state())
         _rejoin_if_ended(state)
@@ -76,7 +76,7 @@ def _launched_with_deepspeed() -> bool:
 
 
 def _partial_state() -> PartialState:
-    """Accelerate's record of the launch. The first call in a process starts the process group."""
+    """Return Accelerate's record of the launch. The first call in a process starts the process group."""
     if not _launched_with_deepspeed():
         return PartialState(cpu=_on_cpu())
     require("deepspeed", "deepspeed")
@@ -84,7 +84,7 @@ def _partial_state() -> PartialState:
 
 
 def _rejoin_if_ended(state: PartialState) -> None:
-    """`Accelerator.end_training` destroys the process group, and Accelerate never starts it again."""
+    """Restart the process group if `Accelerator.end_training` has destroyed it, which Accelerate never does."""
     if state.num_processes == 1 or dist.is_initialized():
         return
     own, size = state.process_index, state.num_processes
@@ -113,7 +113,7 @@ def check_sees_all_processes(accelerator: Accelerator | PartialState) -> None:
 
 @contextmanager
 def accelerator_or_default(accelerator: Accelerator | None) -> Iterator[Accelerator]:
-    """The user's Accelerator, or one made from the launcher's environment. Every rank must call this."""
+    """Yield the user's Accelerator, or one made from the launcher's environment. Every rank must call this."""
     if accelerator is not None:
         check_accelerator(accelerator)
         _rejoin_if_ended(accelerator.state)
@@ -137,7 +137,7 @@ def _default_accelerator() -> Accelerator:
 
 
 def accumulation_of(accelerator: Accelerator) -> int:
-    """As in Accelerate, a number in the DeepSpeed config wins."""
+    """Return the gradient accumulation steps. As in Accelerate, a number in the DeepSpeed config wins."""
     if accelerator.distributed_type is DistributedType.DEEPSPEED:
         given = accelerator.state.deepspeed_plugin.deepspeed_config.get("gradient_accumulation_steps")
         if isinstance(given, int) and given > 1:  # Accelerate writes 1 into a config that is silent
@@ -152,12 +152,12 @@ def check_accelerator(accelerator: Accelerator) -> None:
 
 
 def device_of(accelerator: Accelerator) -> torch.device:
-    """CPU ranks report `cpu:0`, which `torch.load` and safetensors reject."""
+    """Return this rank's device. CPU ranks report `cpu:0`, which `torch.load` and safetensors reject."""
     return torch.device("cpu") if accelerator.device.type == "cpu" else accelerator.device
 
 
 def compile_options_of(accelerator: Accelerator) -> dict[str, Any] | None:
-    """The arguments for `torch.compile`, if the Accelerator has a dynamo backend. Batches differ in shape."""
+    """Return `torch.compile`'s arguments, or None without a dynamo backend. Shapes vary, so none is made static."""
     plugin = accelerator.state.dynamo_plugin
     if plugin.backend.value == "NO":
         return None

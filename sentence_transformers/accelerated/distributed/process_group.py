@@ -26,11 +26,11 @@ _PATIENCE = timedelta(hours=2)
 # A failed rank gives up on telling the others after this long: they may sit in a collective that is not ours.
 _FAILURE_PATIENCE = timedelta(seconds=20)
 _SYNC_VALUES = 3
-_TOLD = "_known_to_all_ranks"
+_REPORTED = "_known_to_all_ranks"
 
 
 class ProcessGroup:
-    """The ranks that work together. Without a group it is this process alone, and nothing is sent."""
+    """Collectives over all ranks. Without a torch `group`, this process is the only rank and nothing is sent."""
 
     def __init__(self, group: Any = None) -> None:
         self._group = group
@@ -43,28 +43,28 @@ class ProcessGroup:
         return self.rank == 0
 
     def sync(self, *values: int) -> list[list[int]]:
-        """Wait for all ranks and return each one's `values`, or raise the error that one of them met."""
+        """Wait for all ranks and return each rank's `values`. If a rank has failed, raise its error."""
         if self.size == 1:
             return [list(values)]
-        table = self._roll_call([0, *values], _PATIENCE)
+        table = self._gather_values([0, *values], _PATIENCE)
         if any(row[0] for row in table):
             rank, text, error = self._first_failure(b"", table)
-            setattr(error, _TOLD, True)
+            setattr(error, _REPORTED, True)
             raise error from RemoteError(f"Rank {rank} failed first:\n{text}")
         return [row[1 : 1 + len(values)] for row in table]
 
     @contextmanager
     def guard(self) -> Iterator[None]:
-        """An exception that leaves this block on one rank is raised on all."""
+        """Raise on all ranks any exception that leaves the block on one rank."""
         try:
             yield
             self.sync()
         except BaseException as error:
-            if self.size > 1 and not getattr(error, _TOLD, False):
-                setattr(error, _TOLD, True)
+            if self.size > 1 and not getattr(error, _REPORTED, False):
+                setattr(error, _REPORTED, True)
                 report = describe_error(error)
                 with suppress(RuntimeError):  # the others are gone or stuck; this rank's error still stands
-                    self._first_failure(report, self._roll_call([len(report)], _FAILURE_PATIENCE))
+                    self._first_failure(report, self._gather_values([len(report)], _FAILURE_PATIENCE))
             raise
 
     def all_gather_object(self, value: T) -> list[T]:
@@ -89,7 +89,7 @@ class ProcessGroup:
         return value if self.is_main else pickle.loads(data)
 
     def gather_rows(self, rows: Tensor) -> Tensor:
-        """All ranks' rows in rank order; the ranks may hold different numbers of rows, or none.
+        """All-gather rows in rank order, with gradient. The ranks may hold different numbers of rows, or none.
 
         The gradient that returns to a row is the sum of what every rank's loss sends it. Averaging the weights'
         gradients over the ranks therefore gives the gradient of the mean of the ranks' losses.
@@ -101,7 +101,7 @@ class ProcessGroup:
         return _GatherRows.apply(rows, self)
 
     @torch.inference_mode(False)
-    def _roll_call(self, values: list[int], patience: timedelta) -> list[list[int]]:
+    def _gather_values(self, values: list[int], patience: timedelta) -> list[list[int]]:
         if self._out_of_step:
             raise RuntimeError("The ranks lost touch in an earlier failure. Launch the script again.")
         table = torch.zeros(self.size, 1 + _SYNC_VALUES, dtype=torch.int64, device="cpu")
@@ -147,8 +147,6 @@ class _GatherRows(torch.autograd.Function):
 
 
 SINGLE_PROCESS = ProcessGroup()
-
-
 _world: tuple[Any, ProcessGroup] | None = None
 
 
@@ -158,7 +156,7 @@ def _let_gloo_finish() -> None:
 
 
 def world_group() -> ProcessGroup:
-    """All ranks of the running process group. Every rank must make the first call together."""
+    """Return the process group of all ranks. Every rank must make the first call together."""
     global _world
     if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
         return SINGLE_PROCESS

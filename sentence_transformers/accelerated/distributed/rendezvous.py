@@ -17,24 +17,24 @@ _WAIT = "SENTENCE_TRANSFORMERS_ACCELERATED_WAIT"
 _UNREACHABLE = "the other ranks cannot be reached"
 _ABSENT = "ranks made the call in time"
 _own_store: dist.Store | None = None
-_missed = 0  # meetings in a row to which some rank did not come
+_missed = 0  # how many times in a row some rank did not come to a rendezvous
 
 
 def patience() -> float:
-    """How many seconds a rank waits for ranks that it expects."""
+    """Return how many seconds a rank waits for ranks that it expects."""
     return float(os.environ.get(_WAIT, 20))
 
 
 def idle_seconds(short_input: bool) -> float:
-    """How long a call waits for the other ranks before it begins alone: less after each call that they missed."""
+    """Return how long a call waits for the other ranks before it begins alone: less after each missed rendezvous."""
     if _WAIT in os.environ:
         return patience()
-    share = 0.25**_missed
-    return 5 * share if short_input else max(1.0, patience() * share)
+    factor = 0.25**_missed
+    return 5 * factor if short_input else max(1.0, patience() * factor)
 
 
 def launch_store(seconds: float | None = None) -> dist.Store | None:
-    """The launch's key-value store, or None if the ranks cannot reach each other."""
+    """Return the launch's key-value store, or None if the ranks cannot reach each other."""
     global _own_store
     if dist.is_initialized():
         return dist.PrefixStore(_PREFIX, default_store())
@@ -59,10 +59,10 @@ def _connect(timeout: timedelta) -> dist.Store:
 
 
 class Rendezvous:
-    """This rank's attendance at a rendezvous, which succeeds if all ranks come with the same key.
+    """This rank's part in a rendezvous, which succeeds if all ranks arrive with the same key.
 
-    One entry holds "<rendezvous> <arrivals> <key>". Whoever ends a rendezvous, by arriving last or by giving up, does
-    so with one atomic swap and then publishes the outcome, so all who came learn the same.
+    One entry holds "<number> <arrivals> <key>". Whoever ends a rendezvous, by arriving last or by giving up, does
+    so with one atomic swap and then publishes the outcome, so all ranks that arrived learn the same.
     """
 
     def __init__(self, key: str) -> None:
@@ -108,7 +108,7 @@ class Rendezvous:
             time.sleep(0.002)
 
     def leave(self) -> str | None:
-        """End the rendezvous. Returns None on every rank if all came with the same key, and otherwise why not."""
+        """End the rendezvous. Return None on every rank if all arrived with the same key, and otherwise the reason."""
         global _missed
         while not self.is_over():
             with suppress(RuntimeError):

@@ -1,10 +1,9 @@
-"""`save` for scripts that call it on every rank."""
+"""A `save` that is safe in scripts that call it on every rank."""
 
 from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import wraps
 from pathlib import Path
@@ -24,7 +23,7 @@ _round = 0
 
 
 def forget_saves() -> None:
-    """Start counting anew. All ranks call this together when their model is about to change."""
+    """Reset the count of saves. All ranks call this together when their model is about to change."""
     global _round
     _round += 1
     _saves.clear()
@@ -41,7 +40,7 @@ def save(self: BaseModel, path: Any, *args: Any, **kwargs: Any) -> None:
     _saves[folder] += 1
     with file_lock(folder / ".save.lock", required=False):
         if not _main_has_saved(folder):
-            names = _write(self, folder, lambda draft: stock_save(self, draft, *args, **kwargs))
+            names = _write(self, folder, args, kwargs)
             for shard in folder.glob("model-*-of-*.safetensors"):  # of an earlier model, as stock removes them
                 if shard.name not in names:
                     shard.unlink()
@@ -49,18 +48,18 @@ def save(self: BaseModel, path: Any, *args: Any, **kwargs: Any) -> None:
                 default_store().set(_key(folder), "\n".join([str(_saves[folder]), _signature(folder, names), *names]))
 
 
-def _write(model: BaseModel, folder: Path, write: Callable[[str], None]) -> list[str]:
-    """Each file appears whole, since a rank that has saved may be loading the folder already."""
+def _write(model: BaseModel, folder: Path, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
+    """Save the model atomically, since another rank may be loading the folder already. Return the files' names."""
     with atomic_write(folder) as draft, ExitStack() as stack:
         for module in model.modules():
             if hasattr(module, "should_save_on_this_rank"):
                 stack.enter_context(override(module, "should_save_on_this_rank", bool))
-        write(str(draft))
+        stock_save(model, str(draft), *args, **kwargs)
         return [name.as_posix() for name in files_under(draft)]
 
 
 def _main_has_saved(folder: Path) -> bool:
-    """Whether the folder holds what the main process wrote in this save or a later one. Its model counts."""
+    """Whether the folder holds what the main process wrote in this save or a later one, which takes precedence."""
     if launcher.rank() == 0 or not dist.is_initialized() or not default_store().check([_key(folder)]):
         return False
     count, signature, *names = default_store().get(_key(folder)).decode().split("\n")
@@ -72,6 +71,6 @@ def _key(folder: Path) -> str:
 
 
 def _signature(folder: Path, names: list[str]) -> str:
-    """Tell the main process's files from others of the same name, as on a machine with a disk of its own."""
+    """Hash the files' sizes and times, to tell the main process's files from namesakes on another machine's disk."""
     found = [os.stat(folder / name) for name in names if (folder / name).exists()]
     return digest_items(f"{each.st_size} {each.st_mtime_ns}" for each in found)

@@ -9,12 +9,12 @@ import numpy as np
 
 
 def even_shares(rows: int, ranks: int) -> list[list[int]]:
-    """Consecutive shares whose sizes differ by one at most."""
+    """Divide the row numbers into one consecutive run for each rank, with sizes that differ by one at most."""
     return [share.tolist() for share in np.array_split(np.arange(rows), ranks)]
 
 
 def balanced_shares(costs: Sequence[int], ranks: int) -> list[list[int]]:
-    """Shares of the sizes that `even_shares` gives, with total costs as alike as a greedy deal makes them."""
+    """Divide the rows among the ranks in the sizes of `even_shares`, greedily balancing the ranks' total costs."""
     room = [len(share) for share in even_shares(len(costs), ranks)]
     shares: list[list[int]] = [[] for _ in range(ranks)]
     loads = [(0, rank) for rank in range(ranks) if room[rank]]

@@ -1,7 +1,7 @@
-"""The ranks that write one embedding file.
+"""A work queue for the ranks that write one embedding file.
 
-They never wait for each other to arrive. The first to come leads: it holds the lock, and opens and finishes the
-file. Each rank takes the next window that no other has taken, so a late, slow or absent rank only does less.
+Ranks never wait for each other to arrive. The first is the leader: it holds the lock, and opens and finishes the
+file. Each rank takes the next unclaimed window, so a late, slow or absent rank only does less of the work.
 """
 
 from __future__ import annotations
@@ -21,31 +21,31 @@ _SILENCE = 60.0  # seconds without a sign of life after which a rank counts as l
 
 
 class WorkQueue:
-    """Without a store, this process is the whole crew."""
+    """Hands out the windows of one file to the ranks. Without a store, this process does all the work."""
 
     def __init__(self, store: dist.Store | None, path: Path) -> None:
         self._name = os.urandom(8).hex()
-        self._place = dist.PrefixStore(
+        self._store = dist.PrefixStore(
             f"file/{digest_items([str(path)])}", dist.HashStore() if store is None else store
         )
-        self.token = self._place.compare_set("leader", "", self._name).decode()
+        self.token = self._store.compare_set("leader", "", self._name).decode()
         while self.token == "nobody":
-            self.token = self._place.compare_set("leader", "nobody", self._name).decode()
+            self.token = self._store.compare_set("leader", "nobody", self._name).decode()
         self.leads = self.token == self._name
-        self._job = dist.PrefixStore(self.token, self._place)
+        self._job = dist.PrefixStore(self.token, self._store)
         self._others: dict[int, str] = {}  # who has taken each window that this rank has not
 
     @contextmanager
     def working(self) -> Iterator[None]:
         stop = threading.Event()
-        pulse = threading.Thread(target=self._beat, args=(stop,), daemon=True)
+        pulse = threading.Thread(target=self._heartbeat, args=(stop,), daemon=True)
         pulse.start()
         self._job.add("present", 1)
         try:
             yield
         except BaseException as error:
             with suppress(RuntimeError):  # the store may be what failed
-                self._disband()
+                self._resign()
                 self._job.compare_set("failure", "", f"{type(error).__name__}: {error}")
             raise
         finally:
@@ -54,20 +54,20 @@ class WorkQueue:
             with suppress(RuntimeError):
                 self._job.add("present", -1)
 
-    def _disband(self) -> None:
-        """Comes before the outcome is announced, so that a rank's next call cannot join the job that has ended."""
+    def _resign(self) -> None:
+        """Give up the lead. Call this before announcing the outcome, so that no rank's next call joins this job."""
         if self.leads:
-            self._place.compare_set("leader", self._name, "nobody")
+            self._store.compare_set("leader", self._name, "nobody")
 
     def conclude(self) -> None:
-        """The leader's machine may host the store, so the leader stays while others need it."""
-        self._disband()
+        """Announce that the job is finished, and wait for the other ranks: the leader's machine may host the store."""
+        self._resign()
         self.announce("finished")
         deadline = time.monotonic() + _SILENCE
         while self._job.add("present", 0) > 1 and time.monotonic() < deadline:
             time.sleep(0.02)
 
-    def _beat(self, stop: threading.Event) -> None:
+    def _heartbeat(self, stop: threading.Event) -> None:
         with suppress(RuntimeError):
             while not stop.wait(1.0):
                 self._job.add(f"pulse/{self._name}", 1)
@@ -79,13 +79,10 @@ class WorkQueue:
     def announce(self, event: str) -> None:
         self._job.set(event, "yes")
 
-    def has_happened(self, event: str) -> bool:
-        return self._job.check([event])
-
     def wait_for(self, event: str, owner: str | None = None) -> None:
-        """Wait as long as the rank that owes the event, by default the leader, lives."""
+        """Wait for an event, as long as its `owner`, by default the leader, keeps up its heartbeat."""
         pulse, since = -1, 0.0
-        while not self.has_happened(event):
+        while not self._job.check([event]):
             self.check()
             if (now := self._job.add(f"pulse/{owner or self.token}", 0)) != pulse:
                 pulse, since = now, time.monotonic()
@@ -94,7 +91,7 @@ class WorkQueue:
             time.sleep(0.02)
 
     def take(self, index: int, digest: str) -> bool:
-        """Whether window `index` is this rank's to encode. All ranks must find the same texts in it."""
+        """Try to claim window `index`, and return whether this rank got it. All ranks must pass the same `digest`."""
         self.check()
         owner, theirs = self._job.compare_set(f"window/{index}", "", f"{self._name} {digest}").decode().split()
         if theirs != digest:

@@ -1,4 +1,4 @@
-"""The contract between `fit` and the losses that weight any shares of a batch themselves."""
+"""The base class of losses that average over the global batch themselves, however the ranks divide it."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from ..modeling.features import Features
 
 
 class GlobalMeanLoss(nn.Module):
-    """A mean over the rows of all ranks.
+    """A loss that is a mean over the rows of all ranks.
 
     Each rank returns its rows' part of that mean times the number of ranks. Averaging over the ranks, as DDP and
-    `fit` do, then gives the one-process loss and gradient, however unevenly the rows are shared. A rank without rows
+    `fit` do, then gives the one-process loss and gradient, however unevenly the rows are divided. A rank without rows
     calls the loss too, and takes part in every exchange.
     """
 

@@ -12,13 +12,13 @@ from torch.autograd.function import once_differentiable
 from ..modeling.cpu.matmul import matmul
 
 CHUNK_LOGITS = 1 << 24
-FEWEST_ROWS = 128  # thinner tiles waste the matrix product's speed
+FEWEST_ROWS = 128  # thinner chunks make the matmul inefficient
 
 
 def summed_cross_entropy(
     anchors: Tensor, candidates: Tensor, targets: Tensor, masked: Callable[[slice], Tensor]
 ) -> Tensor:
-    """The sum over the rows of `anchors @ candidates.T`, of which only a tile of rows exists at a time.
+    """Sum the cross-entropy over the rows of `anchors @ candidates.T`, holding only one chunk of rows at a time.
 
     `masked(rows)` says which candidates those anchors leave out. A row's target always stays.
     """
@@ -26,7 +26,7 @@ def summed_cross_entropy(
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
-    """The result is one number, so its gradients are known up to a factor while each tile is at hand."""
+    """Computes gradients in `forward`, chunk by chunk. The loss is a scalar, so `backward` only has to scale them."""
 
     @staticmethod
     def forward(

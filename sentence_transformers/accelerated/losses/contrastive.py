@@ -40,7 +40,7 @@ class LocalEmbeddings:
 
 
 class ContrastiveBase(GlobalMeanLoss):
-    """A mean over the rows `[query, positive, negative, ...]` of all ranks."""
+    """The base of contrastive losses: a mean over the rows `[query, positive, negative, ...]` of all ranks."""
 
     uses_negatives = True
 
@@ -52,7 +52,7 @@ class ContrastiveBase(GlobalMeanLoss):
         self.mini_batch_size = None if mini_batch_size is None else checked_count("mini_batch_size", mini_batch_size)
 
     def summed_parts(self, local: LocalEmbeddings) -> dict[str, Tensor]:
-        """The loss's terms, each summed over this rank's rows."""
+        """Return the loss's terms by name, each summed over this rank's rows."""
         raise NotImplementedError
 
     def forward(self, sentence_features: Iterable[Features], labels: Tensor | None = None) -> Tensor:
@@ -127,7 +127,7 @@ class HardNegativesLoss(ContrastiveBase):
     Args:
         model: The model to train.
         temperature: What the cosine similarities are divided by.
-        mini_batch_size: Keep the activations of only so many texts at a time, and repeat them for the backward pass.
+        mini_batch_size: Turns on gradient caching (GradCache), which holds activations for so many texts at a time.
     """
 
     def summed_parts(self, local: LocalEmbeddings) -> dict[str, Tensor]:
@@ -151,7 +151,7 @@ class GatheredInBatchNegativesLoss(ContrastiveBase):
     Args:
         model: The model to train.
         temperature: What the cosine similarities are divided by.
-        mini_batch_size: Keep the activations of only so many texts at a time, and repeat them for the backward pass.
+        mini_batch_size: Turns on gradient caching (GradCache), which holds activations for so many texts at a time.
         include_hard_negatives: Make the negatives of all rows candidates too. Otherwise they are not embedded.
         symmetric: Average with the cross-entropy of each positive against the queries of all ranks.
     """
@@ -191,7 +191,7 @@ class GatheredInBatchNegativesLoss(ContrastiveBase):
         query_ids = gather(local.query_ids)
 
         def related(rows: slice) -> Tensor:
-            """A query is no negative for a passage if it repeats the passage's own query, or has that passage too."""
+            """Mask the queries that repeat a passage's own query, or that have the same passage as their positive."""
             return (local.query_ids[rows, None] == query_ids) | (local.positive_ids[rows, None] == positive_ids)
 
         back = summed_cross_entropy(local.positives / self.temperature, gather(local.queries), targets, related)
@@ -205,9 +205,7 @@ class GatheredInBatchNegativesLoss(ContrastiveBase):
 class InBatchPlusHardNegativesLoss(GatheredInBatchNegativesLoss):
     """The sum of `GatheredInBatchNegativesLoss`, whose arguments it takes, and `HardNegativesLoss`."""
 
-    @property
-    def uses_negatives(self) -> bool:  # type: ignore[override]
-        return True
+    uses_negatives = True
 
     def summed_parts(self, local: LocalEmbeddings) -> dict[str, Tensor]:
         return super().summed_parts(local) | {"hard": summed_hard_negatives_loss(local, self.temperature)}

@@ -1,4 +1,4 @@
-"""Knowledge distillation: teaching a model another's hidden states and vectors."""
+"""Knowledge distillation: training a student to match a teacher's hidden states, embeddings and scores."""
 
 from __future__ import annotations
 
@@ -30,12 +30,12 @@ _PROBE = ["Ünïcode, CamelCase and 1,024 spaces  tell tokenizers apart.", "Shor
 
 
 def evenly_spaced(layers: int, among: int) -> list[int]:
-    """For each of `layers`, the depth among so many that it stands for. Both count from 1, and the last ones meet."""
+    """Map `layers` student layers evenly onto `among` teacher layers. Both count from 1, and last maps to last."""
     return [math.ceil(layer * among / layers) for layer in range(1, layers + 1)]
 
 
 class Teacher:
-    """Not a torch module, so that nothing optimises, synchronises, shards or saves it."""
+    """A frozen teacher. It is no torch module, so that nothing optimises, synchronises, shards or saves it."""
 
     def __init__(self, model: SentenceTransformer, student: SentenceTransformer) -> None:
         if not isinstance(model, SentenceTransformer) or not isinstance(student, SentenceTransformer):
@@ -52,7 +52,7 @@ class Teacher:
 
     @cached_property
     def digest(self) -> str:
-        """The hash of its weights that a checkpoint holds."""
+        """The hash of the teacher's weights that a checkpoint stores."""
         return lasting_digest(self.model)
 
     @cached_property
@@ -74,7 +74,7 @@ class Teacher:
         return outputs_of(self._runner[1], dict(column), hidden_states)
 
     def _tokenized(self, column: Any) -> Features:
-        """The column's texts in the teacher's own tokens, with the padding that one process would give them."""
+        """Tokenise the column's texts for the teacher, with the padding that a single process would give them."""
         texts, places = column.cut_from or (column.texts, None)
         features = features_of(self.model, texts, column.is_query, column.prompt)
         if places is None:
@@ -84,7 +84,7 @@ class Teacher:
         return features_of(self.model, column.texts, column.is_query, column.prompt)
 
     def _in_own_layout(self, column: Features) -> Features:
-        """The student's tokens, padded so that the teacher gives the vectors of its own `encode`."""
+        """Pad the student's tokens so that the teacher gives the same vectors as its own `encode`."""
         # Positions in a flat batch count from each text's start, as they do with padding on the right.
         side = "right" if getattr(self.model[0], "can_flatten_inputs", False) else _padding_side(self.model)
         if is_flat(column) or side != self._student_side:
@@ -97,7 +97,7 @@ def _padding_side(model: SentenceTransformer) -> str:
 
 
 def _tokenise_alike(teacher: SentenceTransformer, student: SentenceTransformer) -> bool:
-    """Apart from where they cut a long text."""
+    """Whether two models give the same tokens, apart from where they truncate a long text."""
     vocabulary = format1_vocabulary_digest(teacher)
     if vocabulary is None or vocabulary != format1_vocabulary_digest(student):
         return False
@@ -124,21 +124,23 @@ def depth_and_width(model: SentenceTransformer) -> tuple[int, int]:
 
 
 class LayerwiseDistillationLoss(GlobalMeanLoss):
-    """A mean over all texts of a batch; a row may hold one or several. Distances are relative to the teacher's norm.
+    """Distils a teacher's hidden states, embeddings and scores into a student.
+
+    The loss is a mean over all texts; a row may hold one or several. Distances are relative to the teacher's norm.
 
     Args:
         student: The model to train.
-        teacher: It runs in eval mode and without gradient, and is no part of this module's parameters or state.
-        hidden_weight: Of the hidden states' squared distance, on real tokens. 0 allows different tokenizers.
+        teacher: The model to imitate. It runs in eval mode without gradient, and is no part of this module's state.
+        hidden_weight: The weight of the hidden states' squared distance, on real tokens. 0 allows different tokenizers.
         layer_growth: Each layer counts this many times as much as the one below. The weights add up to 1.
-        embedding_weight: Of the distance between the final vectors.
+        embedding_weight: The weight of the distance between the final vectors.
         embedding_distance: "l2" (squared) or "l1".
-        score_weight: Of the KL divergence between the softened scores of each text against the batch's other texts.
+        score_weight: The weight of the KL divergence of each text's softened scores against the batch's other texts.
         score_temperature: What those cosine similarities are divided by.
         progressive_steps: Match only the embedding layer at first, and one more layer after each so many steps. The
             other terms join with the last layer.
         task_loss: A loss on the student, which gets the same rows and labels.
-        task_weight: Its weight.
+        task_weight: The weight of `task_loss`.
     """
 
     fewest_texts = 1
@@ -184,7 +186,7 @@ class LayerwiseDistillationLoss(GlobalMeanLoss):
         self._calls = 0
 
     def begin_step(self, steps_done: int) -> None:
-        """`fit` calls this. In other loops, each call of the loss in training mode counts as a step."""
+        """Note the step, for `progressive_steps`. Outside `fit`, each call in training mode counts as a step."""
         self._step = steps_done
 
     @property
@@ -232,37 +234,35 @@ class LayerwiseDistillationLoss(GlobalMeanLoss):
     def _hidden(self, states: int, column: Features, ours: Features, theirs: Features) -> Tensor:
         real, lengths = real_tokens(column)
         teachers_real, _ = real_tokens(theirs)  # the same tokens, perhaps laid out differently
-        shares = (1 / lengths).repeat_interleave(lengths)  # each text counts once, however long it is
-        odds = [self.layer_growth**layer for layer in range(states)]
-        total = shares.new_zeros(())
-        for layer, (odd, depth, projection) in enumerate(zip(odds, self.layer_map, self.projections)):
+        token_weights = (1 / lengths).repeat_interleave(lengths)  # each text counts once, however long it is
+        layer_weights = [self.layer_growth**layer for layer in range(states)]
+        total = token_weights.new_zeros(())
+        for layer, (weight, depth, projection) in enumerate(zip(layer_weights, self.layer_map, self.projections)):
             found = ours["all_layer_embeddings"][layer][real]
             target = theirs["all_layer_embeddings"][depth][teachers_real]
-            total = total + odd / sum(odds) * _distance(projection, found, target, 2)
-        return (total * shares).sum()
+            total = total + weight / sum(layer_weights) * _distance(projection, found, target, 2)
+        return (total * token_weights).sum()
 
     def _scores(self, vectors: Tensor, targets: Tensor, first: int, group: ProcessGroup) -> Tensor:
-        def log_odds(own: Tensor) -> Tensor:
+        def log_probabilities(own: Tensor) -> Tensor:
             everyone = group.gather_rows(own := F.normalize(own, dim=1))
-            itself = (
-                torch.arange(len(everyone), device=own.device)
-                == first + torch.arange(len(own), device=own.device)[:, None]
-            )
+            places = torch.arange(len(everyone), device=own.device)
+            itself = places == places[first : first + len(own), None]
             return (own @ everyone.T / self.score_temperature).masked_fill(itself, -1e9).log_softmax(dim=1)
 
         with torch.no_grad():
-            taught = log_odds(targets)
-        return F.kl_div(log_odds(vectors), taught, reduction="sum", log_target=True)
+            taught = log_probabilities(targets)
+        return F.kl_div(log_probabilities(vectors), taught, reduction="sum", log_target=True)
 
     def _task(self, columns: list[Features], outputs: list[Features], labels: Tensor | None) -> Tensor:
-        """The columns that the student has just embedded are not embedded again."""
+        """Compute the task loss, reusing the vectors of the columns that the student has just embedded."""
         assert self.task_loss is not None
         known = {id(column): output["sentence_embedding"] for column, output in zip(columns, outputs)}
 
         def forward(plain: Callable[..., Features], column: Features, **options: Any) -> Features:
-            return (
-                {**column, "sentence_embedding": known[id(column)]} if id(column) in known else plain(column, **options)
-            )
+            if id(column) in known:
+                return {**column, "sentence_embedding": known[id(column)]}
+            return plain(column, **options)
 
         reusable = isinstance(self.task_loss, GlobalMeanLoss) and self.gather_across_devices
         with override(self.model, "forward", partial(forward, self.model.forward) if reusable else self.model.forward):

@@ -21,10 +21,10 @@ _MINI_BATCHES_BETWEEN_RELEASES = 8
 
 
 def embed_with_grad_cache(model: SentenceTransformer, column: Features, size: int) -> Tensor:
-    """The vectors, with a gradient that needs the activations of only `size` rows at a time."""
+    """Embed a column so that the backward pass needs the activations of only `size` rows at a time."""
     if "offsets" in column:  # static embeddings have no activations to speak of
         return model(column)["sentence_embedding"]
-    # The pieces run beneath DDP and MatryoshkaLoss, neither of which expects a forward pass during the backward one.
+    # Mini-batches run beneath DDP and MatryoshkaLoss, neither of which expects a forward pass during `backward`.
     plain = extract_model_from_parallel(model, keep_torch_compile=False)
     owner, name = (plain.forward, "fn") if isinstance(plain.forward, ForwardDecorator) else (plain, "forward")
     with override(owner, name, partial(_forward_in_mini_batches, getattr(owner, name), size)):
@@ -32,23 +32,23 @@ def embed_with_grad_cache(model: SentenceTransformer, column: Features, size: in
 
 
 def _forward_in_mini_batches(forward: Callable[[Features], Features], size: int, column: Features) -> Features:
-    """Each piece is one of torch's checkpoints, which replay dropout and autocast.
+    """Run each mini-batch under torch's activation checkpoint, which replays dropout and autocast.
 
-    Unlike a cache that calls `backward` for each piece, they leave one graph and one backward pass. So DDP and the
-    sharded back ends see each weight's gradient once.
+    Unlike a cache that calls `backward` for each mini-batch, checkpoints leave one graph and one backward pass. So
+    DDP and the sharded back ends see each weight's gradient once.
     """
     # A checkpoint saves the random state of its tensor arguments' devices.
     on_device = next(value for value in column.values() if isinstance(value, Tensor))
 
     def embed(start: int, _: Tensor) -> Tensor:
-        # Each piece leaves small graph nodes all over the heap, and later activations do not fit the gaps between them.
+        # Each mini-batch leaves small graph nodes all over the heap, and later activations do not fit in the gaps.
         if on_device.is_cpu and start and start % (_MINI_BATCHES_BETWEEN_RELEASES * size) == 0:
             release_gaps()
         return forward(row_range(column, start, start + size))["sentence_embedding"].clone()  # a view holds all tokens
 
-    def piece(start: int) -> Tensor:
+    def checkpointed(start: int) -> Tensor:
         if not torch.is_grad_enabled():
             return embed(start, on_device)
         return checkpoint(replaying_dropout(embed, on_device.device), start, on_device, use_reentrant=False)
 
-    return {"sentence_embedding": torch.cat([piece(start) for start in range(0, row_count(column), size)])}
+    return {"sentence_embedding": torch.cat([checkpointed(start) for start in range(0, row_count(column), size)])}

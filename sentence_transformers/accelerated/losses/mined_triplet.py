@@ -23,20 +23,20 @@ from ..utils.patching import evaluating
 from .base import GlobalMeanLoss
 from .text_ids import text_ids
 
-_SAMPLES_A_PASS = 32
+_SAMPLES_PER_FORWARD = 32
 
 
 class MinedTripletLoss(GlobalMeanLoss):
-    """softplus(d(q, p) - d(q, n)) for rows `[query, positive, further positive, ...]`, with Euclidean d.
+    """Triplet loss with mined negatives: softplus(d(q, p) - d(q, n)), where d is the Euclidean distance.
 
-    For each batch, random passages of the corpus are embedded without gradient and join a bank. A query's negative
-    is its closest entry that is none of its positives, or a random passage if the bank has no such entry.
+    Rows are `[query, positive, further positive, ...]`. For each batch, random passages are embedded without gradient
+    and join a bank. A query's negative is the closest entry that is not its positive, or else a random passage.
 
     Args:
         model: The model to train.
         corpus: The passages, the same on all ranks.
         samples: How many passages join the bank with each batch, all ranks together. With 0, negatives are random.
-        bank_steps: For how many batches they stay.
+        bank_steps: For how many batches a passage stays in the bank.
         handicap: What each batch of age adds to an entry's distance, because its vector is out of date.
         positives: Each query's positives, where it has some outside its row. Those in the same batch are known.
         positive_term: Add softplus(d(q, p) - d(p, n)).
@@ -75,9 +75,10 @@ class MinedTripletLoss(GlobalMeanLoss):
         # Without ids from `fit`'s collator, texts are told apart by their tokens.
         by_text = all(getattr(column, "text_ids", None) is not None for column in columns)
         own = _ids_by_row(columns, vectors)
-        told = group.all_gather_object((own, by_text, random.getrandbits(63), self.data_digest))
-        rows, by_text, seed = [row for each in told for row in each[0]], all(each[1] for each in told), told[0][2]
-        if len({each[3] for each in told}) > 1:
+        gathered = group.all_gather_object((own, by_text, random.getrandbits(63), self.data_digest))
+        rows_by_rank, by_text_by_rank, seeds, digests = zip(*gathered)
+        rows, by_text, seed = [row for each in rows_by_rank for row in each], all(by_text_by_rank), seeds[0]
+        if len(set(digests)) > 1:
             raise ValueError("The ranks gave MinedTripletLoss different corpora. Sort a corpus that came from a set.")
         if self._known and not by_text:
             raise ValueError("MinedTripletLoss(positives=...) needs batches from fit() or smart_batching_collate.")
@@ -118,15 +119,15 @@ class MinedTripletLoss(GlobalMeanLoss):
 
     @torch.no_grad()
     def _refill(self, bank: Bank, rows: list[int], by_text: bool, group: ProcessGroup) -> None:
-        """The shares are of one size, the last ones overlapping the first: sharded weights need equal passes."""
+        """Add corpus rows to the bank. Ranks embed equally many, wrapping around, as sharded weights require."""
         if not rows:
             return
         size = -(-len(rows) // group.size)
         mine = [rows[place % len(rows)] for place in range(group.rank * size, (group.rank + 1) * size)]
         vectors, ids = [], []
         with evaluating(self.model):
-            for start in range(0, size, _SAMPLES_A_PASS):
-                column = self._column(mine[start : start + _SAMPLES_A_PASS], by_text)
+            for start in range(0, size, _SAMPLES_PER_FORWARD):
+                column = self._column(mine[start : start + _SAMPLES_PER_FORWARD], by_text)
                 vectors.append(self._embed(column))
                 ids.append(self._ids(column, len(vectors[-1])))
         bank.add(rows, *(group.gather_rows(torch.cat(each))[: len(rows)] for each in (ids, vectors)))
@@ -167,7 +168,7 @@ def _ids_by_row(columns: list[Features], vectors: list[Tensor]) -> list[list[int
 
 
 class Bank(nn.Module):
-    """The passages of the last `steps` batches, newest first. As buffers, they are part of a checkpoint."""
+    """A memory bank of the last `steps` batches' passages, newest first, in buffers so that checkpoints hold it."""
 
     rows: Tensor  # in the corpus; -1 for an empty place
     ids: Tensor
@@ -191,7 +192,7 @@ class Bank(nn.Module):
             stored[0] = newest
 
     def closest(self, queries: Tensor, excluded: Sequence[Collection[int]]) -> list[int]:
-        """Each query's nearest corpus row whose id is not `excluded` for it, or -1 if there is none."""
+        """Return each query's nearest corpus row whose id is not `excluded` for that query, or -1 if there is none."""
         if not self.rows.numel():
             return [-1] * len(queries)
         ages = torch.arange(len(self.rows), device=queries.device)[:, None]

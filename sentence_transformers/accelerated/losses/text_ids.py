@@ -5,12 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..modeling.features import Features
+from ..modeling.features import Features, is_flat
 from ..utils.hashing import digest_tensors, item_id
 
 
 def text_ids(column: Features, vectors: Tensor) -> Tensor:
-    """One int64 a row, equal for equal texts on every rank.
+    """Return one int64 for each row, equal for equal texts on every rank.
 
     `fit` sends ids along with the features. Other collators keep only tokens, so there texts are the same when
     their tokens are; inputs without tokens are the same when their vectors are.
@@ -31,7 +31,7 @@ def _token_rows(column: Features) -> list[Tensor] | None:
     if any(key.startswith(("pixel_values", "input_features", "input_values")) for key in column):
         return None
     tokens = column["input_ids"].cpu()
-    if "cu_seq_lens_q" in column:  # FlashAttention's flat batch
+    if is_flat(column):
         return list(tokens.flatten().tensor_split(column["cu_seq_lens_q"][1:-1].tolist()))
     if "offsets" in column:  # static embeddings
         return list(tokens.tensor_split(column["offsets"][1:].tolist()))

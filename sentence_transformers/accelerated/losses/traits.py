@@ -19,10 +19,10 @@ from .mined_triplet import MinedTripletLoss
 class Scope(enum.Enum):
     """How much of the global batch a loss must see for N processes to give the result of one."""
 
-    ROWS = enum.auto()  # a mean over rows: each rank takes a share, weighted by its rows
-    TOKENS = enum.auto()  # a mean over target tokens: the same, weighted by its tokens
-    SELF = enum.auto()  # the loss gathers and weights any shares itself
-    EVEN = enum.auto()  # it gathers shares of equal size; an uneven batch is treated as WHOLE
+    ROWS = enum.auto()  # a mean over rows: each rank's local batch is weighted by its rows
+    TOKENS = enum.auto()  # a mean over target tokens: each rank's local batch is weighted by its tokens
+    SELF = enum.auto()  # the loss gathers and weights local batches of any size itself
+    EVEN = enum.auto()  # the loss gathers local batches of equal size; an uneven batch is treated as WHOLE
     WHOLE = enum.auto()  # rows interact: the ranks share the embedding, and each computes the whole loss
     UNKNOWN = enum.auto()  # a user's loss: treated as ROWS, with the loader's batches kept whole
 
@@ -44,14 +44,14 @@ class LossTraits:
 
     scope: Scope
     fewest_texts: int | None  # in a row, if rows may differ in length
-    students: list[SentenceTransformer]  # further models that it trains
+    students: list[SentenceTransformer]  # further models that the loss trains
     guides: list[SentenceTransformer]  # models among its modules that never get a gradient
     teachers: list[Teacher]  # models that are not among its modules
     miners: list[MinedTripletLoss]  # which run the model on texts from a corpus of their own
     own_backward: list[nn.Module]  # upstream's cached losses, which replay the forward pass and call `backward`
-    grad_cache: bool  # ours replay the forward pass within the one backward pass
-    scores_negatives: bool  # its labels belong to a row's own negatives
-    ties_weights: bool  # of its decoder to the model's
+    grad_cache: bool  # our gradient caching, which replays the forward pass within the one backward pass
+    scores_negatives: bool  # the labels belong to a row's own negatives
+    ties_weights: bool  # the loss ties its decoder's weights to the model's
     steps_before_all_terms: int
 
     @property
@@ -60,7 +60,7 @@ class LossTraits:
 
     @property
     def pads_own_batches(self) -> bool:
-        """Whether it runs the model on batches of its own making, whose padding depends on the rows that it has."""
+        """Whether the loss runs the model on batches of its own making, whose padding depends on this rank's rows."""
         return bool(self.miners or self.own_backward)
 
 
@@ -136,13 +136,13 @@ def _scope_of(loss: nn.Module) -> Scope:
 
 
 def _is_rewritten(loss: nn.Module) -> bool:
-    """A subclass that computes something of its own need not be a mean over rows."""
+    """Whether a subclass replaces upstream's computation, so that the loss need not be a mean over rows."""
     methods = (getattr(type(loss), name, None) for name in ("forward", "compute_loss_from_embeddings"))
     return any(method is not None and not method.__module__.startswith(losses.__name__) for method in methods)
 
 
 def _averages(loss: nn.Module) -> bool:
-    """False where an option turns the mean over rows into a sum or a mean weighted by class."""
+    """Whether the loss is a plain mean over rows, which an option can turn into a sum or a class-weighted mean."""
     criterion = getattr(loss, "loss_fct", None)
     if criterion is not None:
         plain = getattr(criterion, "weight", None) is None and getattr(criterion, "ignore_index", -100) == -100

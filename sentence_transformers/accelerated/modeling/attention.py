@@ -11,13 +11,13 @@ from torch import Tensor
 
 from .cpu.dropout import attention
 
-_SHORT = 40  # tokens
-_UNCHANGING = ("__getitem__", "to", "detach", "view_as", "contiguous")
-_QUESTIONS = ("__get__", "size", "dim", "is_floating_point", "is_complex", "__len__", "__hash__")
+_SHORT = 40  # the most tokens of a text that counts as short
+_NO_OPS = ("__getitem__", "to", "detach", "view_as", "contiguous")
+_METADATA_QUERIES = ("__get__", "size", "dim", "is_floating_point", "is_complex", "__len__", "__hash__")
 
 
 class PackedMask(Tensor):
-    """Travels through the model as its attention mask, and takes over the attention that it is given to.
+    """The attention mask of a packed batch, which takes over any attention call that it is passed to.
 
     The model is not changed, so other threads are safe. Any other use of the mask is an error, so no architecture
     can silently attend across texts. Activation checkpointing needs `safe_checkpointing`.
@@ -40,15 +40,15 @@ class PackedMask(Tensor):
             mask = options.pop("attn_mask")
             attend = _on_cpu if args[0].is_cpu else _padded_again
             return attend(args, mask.lengths, **{**options, "is_causal": mask.causal})
-        if name in _QUESTIONS:
+        if name in _METADATA_QUERIES:
             return Tensor.__torch_function__(func, (), args, kwargs)
-        if name in _UNCHANGING:
+        if name in _NO_OPS:
             return args[0]
         raise TypeError(f"The model passes the attention mask of a packed batch to {name}.")
 
 
 def _on_cpu(inputs: tuple[Tensor, ...], lengths: list[int], **options: Any) -> Tensor:
-    """In training, a call for each short text would cost more than their padding. The short ones come last."""
+    """Attend text by text. In training, pad the short texts, which come last: a call for each would cost more."""
     count = next((index for index in range(len(lengths), 0, -1) if lengths[index - 1] > _SHORT), 0)
     long, short = lengths[:count], lengths[count:]
     if len(set(short)) < 3 or not (options.get("dropout_p") or inputs[0].requires_grad):
@@ -61,18 +61,18 @@ def _on_cpu(inputs: tuple[Tensor, ...], lengths: list[int], **options: Any) -> T
 
 
 def _text_by_text(inputs: tuple[Tensor, ...], lengths: list[int], **options: Any) -> Tensor:
-    """Neighbours of one length go together. Inputs and result are [1, heads, tokens, width]."""
+    """Attend once for each run of texts of equal length. Inputs and result are [1, heads, tokens, width]."""
     runs = [(len(list(run)), length) for length, run in groupby(lengths)]
-    pieces = (each.transpose(1, 2).squeeze(0).split([count * length for count, length in runs]) for each in inputs)
+    chunks = (each.transpose(1, 2).squeeze(0).split([count * length for count, length in runs]) for each in inputs)
     outputs = [
-        attention(*(each.unflatten(0, run).transpose(1, 2) for each in piece), **options).transpose(1, 2).flatten(0, 1)
-        for run, *piece in zip(runs, *pieces)
+        attention(*(each.unflatten(0, run).transpose(1, 2) for each in chunk), **options).transpose(1, 2).flatten(0, 1)
+        for run, *chunk in zip(runs, *chunks)
     ]
     return torch.cat(outputs)[None].transpose(1, 2)
 
 
 def _padded_again(inputs: tuple[Tensor, ...], lengths: list[int], **options: Any) -> Tensor:
-    """One call for all texts, which on a GPU is worth more than the padding within it."""
+    """Pad the texts again and attend in one call, which on a GPU saves more than the padding costs."""
     real = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
     places = real.flatten().nonzero()[:, 0].to(inputs[0].device, non_blocking=True)
     padded = [spread(each.transpose(1, 2).squeeze(0), places, real.shape).transpose(1, 2) for each in inputs]

@@ -1,10 +1,10 @@
-"""A model's `forward` under autocast, in a form that survives copying and pickling."""
+"""Mixed precision: running `forward` under autocast in a way that survives pickling, and casting back to fp32."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from types import MethodType
 from typing import Any
 
@@ -25,7 +25,7 @@ def run_cast(autocast: Callable[[], Any], forward: Callable[..., Features], feat
 
 @dataclass(frozen=True, eq=False)
 class AutocastForward:
-    """Stands in for `model.forward`. A pool's workers get it with the model; a deep copy of the model does not."""
+    """Runs `model.forward` under autocast. A pool's workers get it with the model; a deep copy does not."""
 
     model: nn.Module
     autocast: Callable[[], Any]
@@ -39,9 +39,6 @@ class AutocastForward:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., Features]:
         return copy.deepcopy(self._plain(), memo)
-
-    def bound_to(self, shallow_copy: nn.Module) -> AutocastForward:
-        return replace(self, model=shallow_copy)
 
 
 def at_least_fp32(values: Tensor) -> Tensor:

@@ -16,9 +16,9 @@ from .attention import PackedMask
 
 
 def replaying_dropout(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
-    """Make each later call of `function` draw the random numbers of the first, where torch's checkpoint does not.
+    """Make each later call of `function` repeat the first call's random draws, where torch's checkpoint does not.
 
-    torch restores a device's generator only if the device's module has `_initialized`, and `torch.mps` has not.
+    torch restores a device's generator only if the device's module has `_initialized`, and `torch.mps` lacks that.
     """
     if device.type == "cpu" or checkpoint_replays_rng(module := torch.get_device_module(device)):
         return function

@@ -1,7 +1,7 @@
-"""What int8 means here, and layers that compute it in torch, with a gradient.
+"""Fake quantization (QAT): the int8 scheme, and layers that simulate it in torch with a gradient.
 
 Each token is scaled on its own, so a text's vector does not depend on the others in its batch. Weights have one scale
-for each output, and seven bits: without VNNI, x86 adds two products in 16 bits, which eight would overflow.
+for each output, and seven bits: without VNNI, x86 sums pairs of products in 16 bits, which eight would overflow.
 """
 
 from __future__ import annotations
@@ -14,14 +14,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .autocast import at_least_fp32
+
 INPUT_STEPS, WEIGHT_STEPS = 127, 63
 TINY = 1e-20  # the least scale, for rows of zeros
-_disabled = ContextVar("unrounded", default=False)
+_disabled = ContextVar("fake_quant_disabled", default=False)
 
 
 @contextmanager
 def fake_quant_disabled() -> Iterator[None]:
-    """For the exporter, which does its own rounding, and for probes that compare two ways through a model."""
+    """Turn fake quantization off, for the exporter, which quantizes by itself, and for probes that compare outputs."""
     token = _disabled.set(True)
     try:
         yield
@@ -30,23 +32,23 @@ def fake_quant_disabled() -> Iterator[None]:
 
 
 def row_scales(values: Tensor, steps: int) -> Tensor:
-    """In fp32 at least, and so is what they divide: half precision is too coarse to round in."""
+    """Return each row's scale, in fp32 at least, so that quantizing never happens in too coarse a precision."""
     largest = values.detach().abs().amax(dim=-1, keepdim=True)
-    return (largest.to(torch.promote_types(largest.dtype, torch.float32)) * (1 / steps)).clamp(min=TINY)
+    return (at_least_fp32(largest) * (1 / steps)).clamp(min=TINY)
 
 
-def whole_numbers(values: Tensor, scales: Tensor, steps: int) -> Tensor:
+def quantized(values: Tensor, scales: Tensor, steps: int) -> Tensor:
     return (values / scales).round().clamp(-steps, steps)
 
 
 def fake_quantized(values: Tensor, scales: Tensor, lowest: int, highest: int) -> Tensor:
-    """Gradients pass through the rounding, and reach the scales as in learned step size quantization."""
+    """Quantize and dequantize. Gradients pass straight through, and reach the scales as in learned step size (LSQ)."""
     exact = (values / scales).clamp(lowest - 0.499, highest + 0.499)
     return ((exact + (exact.round() - exact).detach()) * scales).to(values.dtype)
 
 
 class Int8Linear(nn.Linear):
-    """Its two further parameters are logarithms of factors on the scales that the largest values would give."""
+    """A fake-quantized linear layer. Its `_scale` parameters are logarithms of factors on the absmax scales."""
 
     weight_scale: nn.Parameter
     input_scale: nn.Parameter
@@ -68,7 +70,7 @@ class Int8Embedding(nn.Embedding):
 
 
 def scales_of(layer: nn.Linear) -> tuple[Tensor, Tensor]:
-    """The scales of the weight's rows, and the factor on those of the input."""
+    """Return the scales of the weight's rows, and the factor on the input's scales."""
     scales = row_scales(layer.weight, WEIGHT_STEPS)
     if isinstance(layer, Int8Linear):
         return scales * layer.weight_scale.exp()[:, None], layer.input_scale.exp()

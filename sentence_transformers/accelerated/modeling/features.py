@@ -25,7 +25,7 @@ class Column(Features):
 
 
 def padded_rows(features: Mapping[str, Any]) -> int | None:
-    """The number of rows, if every tensor is laid out as [rows, tokens] like the attention mask."""
+    """Return the number of rows if every tensor is [rows, tokens] like the attention mask, and otherwise None."""
     mask = features.get("attention_mask")
     if not isinstance(mask, Tensor) or mask.ndim != 2 or "input_ids" not in features:
         return None
@@ -41,13 +41,13 @@ def token_count(features: Mapping[str, Any]) -> int:
 
 
 def take(features: Mapping[str, Any], rows: Sequence[int], tokens: slice = slice(None)) -> Features:
-    """Some rows and token positions of features that `padded_rows` accepts."""
+    """Select rows and token positions from features that `padded_rows` accepts."""
     index = torch.as_tensor(rows, dtype=torch.int64, device=features["attention_mask"].device)
     return {key: value[index, tokens] if isinstance(value, Tensor) else value for key, value in features.items()}
 
 
 def real_span(mask: Tensor) -> slice:
-    """The token positions at which some row of the mask has a real token."""
+    """Return the range of token positions at which some row of the mask has a real token."""
     used = mask.any(dim=0).nonzero()
     return slice(int(used[0]), int(used[-1]) + 1) if len(used) else slice(0, 1)
 
@@ -58,7 +58,7 @@ def is_flat(features: Mapping[str, Any]) -> bool:
 
 
 def real_tokens(features: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
-    """Which positions of a padded or flat batch hold real tokens, and how many tokens each text has."""
+    """Return which positions of a padded or flat batch hold real tokens, and how many tokens each text has."""
     if is_flat(features):
         return torch.ones_like(features["input_ids"], dtype=torch.bool), features["cu_seq_lens_q"].diff().long()
     real = features["attention_mask"].bool()
@@ -66,7 +66,7 @@ def real_tokens(features: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
 
 
 def repadded(features: Mapping[str, Any], pad_id: int | None, side: str) -> Features:
-    """The tokens of a padded or flat batch, with one row a text and the padding on the given side."""
+    """Lay out a padded or flat batch with one row a text, and the padding on the given side."""
     real, lengths = real_tokens(features)
     mask = torch.arange(int(lengths.max()), device=real.device) < lengths[:, None]
     if side == "left":
@@ -80,7 +80,7 @@ def repadded(features: Mapping[str, Any], pad_id: int | None, side: str) -> Feat
 
 
 def to_device(features: Features, device: torch.device) -> Features:
-    """Through pinned memory, so that a copy to a GPU does not wait for the work that is queued there."""
+    """Move the features in place, through pinned memory, so that a copy to a GPU does not wait for queued work."""
     for key, value in features.items():
         if isinstance(value, Tensor):
             pinned = device.type == "cuda" and value.is_cpu and not value.is_sparse

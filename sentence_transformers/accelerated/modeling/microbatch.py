@@ -15,11 +15,11 @@ from torch import Tensor
 from .features import Features, padded_rows, real_span, take
 from .packing import Packer
 
-_ANY = 1 << 40
+_UNLIMITED = 1 << 40
 
 
-def length_groups(lengths: Sequence[int], pass_cost: float, max_tokens: int, max_rows: int) -> list[list[int]]:
-    """Group rows so that padded tokens, plus `pass_cost` tokens a group, add up to the least possible.
+def length_groups(lengths: Sequence[int], overhead: float, max_tokens: int, max_rows: int) -> list[list[int]]:
+    """Group rows so as to minimise the padded tokens plus an `overhead` of tokens for each group.
 
     A group holds at most `max_rows` rows and, unless it is a single row, `max_tokens` padded tokens.
     """
@@ -32,7 +32,7 @@ def length_groups(lengths: Sequence[int], pass_cost: float, max_tokens: int, max
         first = max(0, end - max(1, min(max_rows, max_tokens // width)))
         options = cost[first:end] + np.arange(end - first, 0, -1) * width
         best = int(options.argmin())
-        cost[end], start[end] = options[best] + pass_cost, first + best
+        cost[end], start[end] = options[best] + overhead, first + best
     groups = []
     end = len(order)
     while end:
@@ -42,12 +42,12 @@ def length_groups(lengths: Sequence[int], pass_cost: float, max_tokens: int, max
 
 
 def token_groups(lengths: Sequence[int], max_tokens: int, max_rows: int) -> list[list[int]]:
-    """Rows in order of length, in groups of about equal tokens. Only a group's last row may pass `max_tokens`."""
-    share = sum(lengths) / max(1, math.ceil(sum(lengths) / max_tokens))
+    """Group rows, longest first, into about equal token counts. Only a group's last row may exceed `max_tokens`."""
+    target = sum(lengths) / max(1, math.ceil(sum(lengths) / max_tokens))
     groups: list[list[int]] = []
     tokens = 0
     for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
-        if not groups or tokens >= share > 0 or len(groups[-1]) == max_rows:
+        if not groups or tokens >= target > 0 or len(groups[-1]) == max_rows:
             groups.append([])
             tokens = 0
         groups[-1].append(row)
@@ -57,7 +57,7 @@ def token_groups(lengths: Sequence[int], max_tokens: int, max_rows: int) -> list
 
 @dataclass(frozen=True)
 class MicroBatchCosts:
-    """What one more pass and what packing cost, in tokens, and how many tokens a pass should hold at most."""
+    """The cost in tokens of one more micro-batch and of packing, and the most tokens that a micro-batch should hold."""
 
     overhead: float
     max_tokens: int
@@ -67,16 +67,16 @@ class MicroBatchCosts:
     def on(cls, device: torch.device, model: SentenceTransformer, training: bool) -> MicroBatchCosts:
         if device.type == "cpu":
             return cls.on_cpu(model, training)
-        # A GPU needs as long for a small pass as for a full one. Packing adds a dozen small kernels to each layer,
+        # A GPU needs as long for a small batch as for a full one. Packing adds a dozen small kernels to each layer,
         # taken to cost as much as 10 GFLOP; a token costs a layer 24 times its width squared.
-        return cls(_ANY, _ANY, 1e10 / (24 * model[0].get_embedding_dimension() ** 2))
+        return cls(_UNLIMITED, _UNLIMITED, 1e10 / (24 * model[0].get_embedding_dimension() ** 2))
 
     @classmethod
     def on_cpu(cls, model: SentenceTransformer, training: bool) -> MicroBatchCosts:
-        """A pass reads every weight, in training also writes every gradient, and runs Python code for each layer.
+        """Estimate the costs on a CPU.
 
-        The first two cost as much as a fixed number of tokens; the last counts for more the narrower the model.
-        Small micro_batches keep their activations in the cache.
+        Reading the weights and writing their gradients costs each micro-batch a fixed number of tokens. Each layer's
+        Python code counts for more the narrower the model. Small micro-batches keep their activations in the cache.
         """
         threads = torch.get_num_threads()
         width = model[0].get_embedding_dimension()
@@ -84,10 +84,10 @@ class MicroBatchCosts:
         return cls(overhead, int(max((2048 if training else 1024) * threads, 16 * overhead)))
 
     def undivided(self) -> MicroBatchCosts:
-        return MicroBatchCosts(math.inf, _ANY, self.packing)
+        return MicroBatchCosts(math.inf, _UNLIMITED, self.packing)
 
     def split(self, features: Mapping[str, Any], max_rows: int, packed: bool = False) -> list[tuple[list[int], slice]]:
-        """The rows and token positions of each pass."""
+        """Return the rows and token positions of each micro-batch."""
         mask = features["attention_mask"]
         lengths = mask.sum(dim=1).tolist()
         if packed:
@@ -110,16 +110,16 @@ def without_padding(
             micro_batches = token_groups(lengths, costs.max_tokens, len(lengths))
             if len(micro_batches) > 1 or features["attention_mask"].numel() - sum(lengths) > costs.packing:
                 return packer.run(forward, features, micro_batches, **kwargs)
-        elif (
-            costs.overhead < _ANY and (rows := padded_rows(features)) and len(groups := costs.split(features, rows)) > 1
-        ):
-            return _in_groups(forward, features, groups, **kwargs)
+        elif costs.overhead < _UNLIMITED and (rows := padded_rows(features)):
+            groups = costs.split(features, rows)
+            if len(groups) > 1:
+                return _run_micro_batches(forward, features, groups, **kwargs)
         return forward(features, **kwargs)
 
     return unpadded_forward
 
 
-def _in_groups(
+def _run_micro_batches(
     forward: Callable[..., Features], features: Features, micro_batches: list[tuple[list[int], slice]], **kwargs: Any
 ) -> Features:
     outputs = [forward(take(features, *part), **kwargs) for part in micro_batches]

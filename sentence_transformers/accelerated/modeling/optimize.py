@@ -3,7 +3,7 @@
 A forward pass is wrapped in this order, from the inside out:
 
 1. Layers: activation checkpoints that can pass on a packed mask (`checkpointing`).
-2. The network: `torch.compile`, if that is asked for. It takes the place of 1, 3 and 4.
+2. The network: `torch.compile`, if that is asked for. Compiling takes the place of 1, 3 and 4.
 3. The `Transformer` module: faster CPU kernels (`cpu.kernels`).
 4. Around those: packing, or micro-batches of like length (`microbatch`).
 5. Around that: padding for a flat FlashAttention batch that was tokenised for another model.
@@ -17,6 +17,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -41,7 +42,7 @@ Forward = Callable[..., Features]
 
 
 class _Verdict(NamedTuple):
-    conditions: list[Any]  # under which it holds
+    conditions: list[Any]  # under which the verdict holds
     padding: Padding
     packer: Packer | None
 
@@ -52,10 +53,10 @@ _passed: WeakKeyDictionary[SentenceTransformer, _Verdict] = WeakKeyDictionary()
 def optimize(
     model: SentenceTransformer, within: nn.Module | None = None, compile_options: dict[str, Any] | None = None
 ) -> ModelOptimizations:
-    """Probe the model, unless it has passed as it is, and return its speed-ups. The model is not changed.
+    """Return the model's speed-ups, probing the model unless a cached verdict holds. The model is not changed.
 
     Args:
-        model: It must hold its whole weights, so call this before sharding.
+        model: The model to speed up. It must hold its whole weights, so call this before sharding.
         within: The losses that hold the model. They may hold a compiled wrapper of it, or other models.
         compile_options: Arguments for `torch.compile`, to compile the model for training.
     """
@@ -72,7 +73,7 @@ class ModelOptimizations:
         self._compiles = compiled or compile_options is not None  # the compiler does best with the model's own code
         self._compiled: dict[SentenceTransformer, Forward] = {}
         beside_flash = any(getattr(each, "can_flatten_inputs", False) for each in within.modules())
-        self._may_get_flat_batches = beside_flash or within is model  # alone, it cannot see whose batches it gets
+        self._may_get_flat_batches = beside_flash or within is model  # without the losses, the source is unknown
         self._verdict: _Verdict = _passed.get(model) or _Verdict([], Padding.MATTERS, None)
         self.refresh()
 
@@ -86,7 +87,7 @@ class ModelOptimizations:
             packer = Packer.checked(model) if padding is Padding.INERT and not self._compiles else None
             self._verdict = _Verdict(conditions, padding, packer)
             if packer is not None or (padding is Padding.INERT and (self._compiles or not Packer.suits(model))):
-                _passed[model] = self._verdict  # a failure may be a passing one, such as a lack of memory
+                _passed[model] = self._verdict  # a failure is not cached: it may be a transient lack of memory
 
     @property
     def padding(self) -> Padding:
@@ -114,7 +115,7 @@ class ModelOptimizations:
     def for_training(
         self, model: SentenceTransformer, *, divide: bool, sparse_gradients: bool, autocast: Callable[[], Any] | None
     ) -> Iterator[None]:
-        """Install the speed-ups for one forward and backward pass. Evaluators and savers meet the plain model.
+        """Install the speed-ups for one forward and backward pass. Evaluators and savers see the plain model.
 
         Args:
             model: The probed model, or the copy that a sharded back end trains in its place.
@@ -151,7 +152,7 @@ class ModelOptimizations:
             return model
         fast = shallow_copy(model)
         if isinstance(model.forward, AutocastForward):
-            fast.forward = model.forward.bound_to(fast)
+            fast.forward = replace(model.forward, model=fast)
 
         def forward(features: Features, **kwargs: Any) -> Features:
             chosen = self._fast_forward(model, False, divide, ()) if self._skips_padding(model) else model[0].forward
@@ -163,7 +164,7 @@ class ModelOptimizations:
 
 
 def _conditions(model: SentenceTransformer) -> list[Any]:
-    """What a probe's verdict depends on."""
+    """Return the settings that a probe's verdict depends on."""
     first, config = model[0], model.config
     inputs = (
         getattr(getattr(first, "tokenizer", None), "padding_side", None),

@@ -28,13 +28,13 @@ class Packer:
     def __init__(self, model: SentenceTransformer, causal: bool) -> None:
         self._causal = causal
         embeddings = getattr(model.transformers_model, "embeddings", None)
-        # RoBERTa's positions begin after its padding id, and pass over that token also where a text contains it.
+        # RoBERTa's positions begin after its padding id, and skip that token also where a text contains it.
         number = getattr(embeddings, "create_position_ids_from_input_ids", None)
         self._positions = number and (lambda ids: number(ids, embeddings.padding_idx))  # type: ignore[union-attr]
 
     @classmethod
     def checked(cls, model: SentenceTransformer) -> Packer | None:
-        """For a model whose padding is inert, if packing gives its plain output."""
+        """Return a packer if packing reproduces the model's plain output. The model's padding must be inert."""
         if not cls.suits(model):
             return None
         causal = any(getattr(module, "is_causal", False) is True for module in model.modules())
@@ -67,7 +67,7 @@ class Packer:
 
     @staticmethod
     def lengths(features: Features) -> list[int] | None:
-        """Of the rows, if they can be packed."""
+        """Return the number of tokens in each row, or None if the batch cannot be packed."""
         if not padded_rows(features) or "position_ids" in features:
             return None
         lengths = features["attention_mask"].sum(dim=1).tolist()
@@ -76,7 +76,7 @@ class Packer:
     def run(
         self, forward: Callable[..., Features], features: Features, micro_batches: list[list[int]], **kwargs: Any
     ) -> Any:
-        """One pass for each list of rows. The outputs come back in the batch's own shape, with zeros as padding."""
+        """Run each micro-batch as one packed row. The outputs come back in the batch's shape, padded with zeros."""
         real = features["attention_mask"].bool()
         steps = torch.arange(real.shape[1], device=real.device)
         first = real.byte().argmax(dim=1, keepdim=True)

@@ -30,7 +30,7 @@ _MASK_AWARE = (
     *(modules.Pooling, modules.WeightedLayerPooling),
     *(modules.Dense, modules.Dropout, modules.LayerNorm, modules.Normalize),
 )
-_PROBE = ["A short text.", "This longer text makes the tokenizer pad the short one by a good many of its positions."]
+SAMPLE = ["A short text.", "This longer text makes the tokenizer pad the short one by a good many of its positions."]
 # Their hooks and wrappers collect hidden states, cast, move or gather tensors, and work at any shape.
 _HARMLESS_ORIGINS = (
     *("transformers.utils.output_capturing", "transformers.modeling_utils", "peft.utils.other", "peft.peft_model"),
@@ -42,14 +42,14 @@ _HARMLESS_ORIGINS = (
 class Padding(enum.Enum):
     ABSENT = enum.auto()  # the inputs are not padded rows: static embeddings, or FlashAttention's flat batches
     INERT = enum.auto()  # a row's output is the same however it is padded
-    MATTERS = enum.auto()  # it is not, or not known to be
+    MATTERS = enum.auto()  # a row's output depends on its padding, or may
 
 
 def padding_of(model: SentenceTransformer) -> Padding:
-    """The verdict for the model as it is now. A hook that is added later calls for `has_user_hooks`."""
+    """Probe how padding affects the model as it is now. Check `has_user_hooks` for hooks that are added later."""
     try:
         with torch.no_grad(), evaluating(model), fake_quant_disabled():
-            features = to_device(dict(model.preprocess(_PROBE)), model.device)
+            features = to_device(dict(model.preprocess(SAMPLE)), model.device)
             if padded_rows(features) is None:
                 return Padding.ABSENT
             if not _is_known(model):
@@ -68,7 +68,7 @@ def padding_of(model: SentenceTransformer) -> Padding:
 
 @cache
 def warn_once(message: str) -> None:
-    """Probes are repeated for each evaluation and each call."""
+    """Log a warning only once, since probes are repeated for each evaluation and each call."""
     logger.warning(message)
 
 
@@ -86,7 +86,7 @@ def _is_known(model: SentenceTransformer) -> bool:
 
 
 def _passes_probe(model: SentenceTransformer, features: Features) -> bool:
-    """Catches what the architecture's name does not tell, such as absolute positions under left padding."""
+    """Compare a text's output with and without padding. This catches absolute positions under left padding, say."""
     real = features["attention_mask"][0].bool()
     padded = model[0](dict(features))["token_embeddings"][0, real]
     bare = model[0](take(features, [0], real_span(real[None])))["token_embeddings"][0]
@@ -94,15 +94,15 @@ def _passes_probe(model: SentenceTransformer, features: Features) -> bool:
 
 
 def is_close(found: Tensor, expected: Tensor) -> bool:
-    """Whether two outputs differ by no more than the rounding of their type and of their device's matrix products."""
+    """Whether two outputs differ by no more than the rounding error of their dtype and of their device's matmul."""
     error = float((found - expected).float().norm() / expected.float().norm())
     return error <= max(1e-5, 2 * torch.finfo(expected.dtype).eps) or error <= 8 * _matmul_error(expected.device)
 
 
 def _matmul_error(device: torch.device) -> float:
-    """The relative error of an fp32 product, which TF32 or autocast makes a thousand times larger.
+    """Measure the relative error of an fp32 matmul, which TF32 or autocast makes a thousand times larger.
 
-    It is measured, because the settings differ by device and version. Turning TF32 off for a probe is no option: that
+    The settings differ by device and version, so they are not read. Turning TF32 off for a probe is no option: that
     switch is shared by all threads.
     """
     values = torch.randn(256, 256, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
@@ -134,7 +134,7 @@ def _has_own_forward(module: nn.Module) -> bool:
 
 
 def _origin(hook: Any) -> str:
-    """The module that defines a hook. `functools.wraps` changes `__module__`, but not `__globals__`."""
+    """Return the name of a hook's defining module. `functools.wraps` changes `__module__`, but not `__globals__`."""
     while isinstance(hook, partial):
         hook = hook.func
     if (original := uncompiled(hook)) is not None:

@@ -23,7 +23,7 @@ _OVERLAP = 1024  # characters
 def tokenize(
     model: SentenceTransformer, texts: Sequence[Any], prompt: str | None = None, **extra: Any
 ) -> dict[str, Any]:
-    """Return `model.preprocess(texts)`, cutting very long texts first and padding a batch that has no tokens."""
+    """Return `model.preprocess(texts)`, shortening very long texts first and padding a batch that has no tokens."""
     texts = shortened(model, list(texts), prompt, extra)
     options = extra if prompt is None else {"prompt": prompt, **extra}
     features = dict(model.preprocess(texts, **options))
@@ -32,11 +32,8 @@ def tokenize(
         return features
     with padded_inputs(model):  # FlashAttention's flat batch has no place for padding
         features = dict(model.preprocess(texts, **options))
-    return _with_one_padding_token(features, getattr(_input_module(model, texts, extra), "tokenizer", None))
-
-
-def _with_one_padding_token(features: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
-    """Pad empty rows as a longer text in their batch would: no network takes a sequence of length 0."""
+    # No network takes a sequence of length 0, so pad the empty rows as a longer text in their batch would.
+    tokenizer = getattr(_input_module(model, texts, extra), "tokenizer", None)
     fill = {"input_ids": "pad_token_id", "token_type_ids": "pad_token_type_id"}
     for key, value in features.items():
         if isinstance(value, Tensor) and value.shape[1:] == (0,):
@@ -75,11 +72,11 @@ def shortened(model: SentenceTransformer, texts: list[Any], prompt: str | None, 
     if custom or module.processing_kwargs or getattr(module, "query_expansion", None) or extra.keys() - {"task"}:
         return texts
     limit = max(getattr(module, name, None) or 0 for name in ("max_seq_length", "query_length", "document_length"))
-    cutter = _Cutter(module.tokenizer, limit, prompt or "")
-    return [cutter.cut(text) for text in texts] if limit else texts
+    shortener = _Shortener(module.tokenizer, limit, prompt or "")
+    return [shortener.shorten(text) for text in texts] if limit else texts
 
 
-class _Cutter:
+class _Shortener:
     """Shortens texts on the premise that a cut changes only the tokens near it."""
 
     def __init__(self, tokenizer: Any, limit: int, prompt: str) -> None:
@@ -87,12 +84,12 @@ class _Cutter:
         self._wanted = limit + _SPARE_TOKENS
         self._prompt = prompt
 
-    def cut(self, item: Any) -> Any:
+    def shorten(self, item: Any) -> Any:
         if isinstance(item, str):
-            return self._cut_text(item, _LONG)
+            return self._shorten_text(item, _LONG)
         if isinstance(item, dict):
-            return {key: self.cut(value) for key, value in item.items()}
-        return self._cut_pair(item) if isinstance(item, list | tuple) and len(item) == 2 else item
+            return {key: self.shorten(value) for key, value in item.items()}
+        return self._shorten_pair(item) if isinstance(item, list | tuple) and len(item) == 2 else item
 
     def _kept(self, sequence: Any, size: int) -> Any:
         return sequence[-size:] if self._tokenizer.truncation_side == "left" else sequence[:size]
@@ -100,33 +97,33 @@ class _Cutter:
     def _tokens(self, text: str) -> list[int]:
         return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
-    def _cut_text(self, text: str, size: int) -> str:
-        """Double a piece of the text until it keeps the same tokens as the piece before."""
+    def _shorten_text(self, text: str, size: int) -> str:
+        """Double an excerpt of the text until truncation keeps the same tokens of it as of the previous excerpt."""
         earlier: list[int] = []
         while max(size, self._wanted) < len(text):
-            piece = self._kept(text, size)
-            tokens = self._kept(self._tokens(piece), self._wanted)
+            excerpt = self._kept(text, size)
+            tokens = self._kept(self._tokens(excerpt), self._wanted)
             if len(tokens) == self._wanted and tokens == earlier:
-                return piece
+                return excerpt
             earlier = tokens
             size *= 2
         return text
 
-    def _cut_pair(self, pair: Sequence[str]) -> Sequence[str]:
-        """Cut both texts so that the longer stays the longer: truncation gives that one the odd token."""
-        # Small pieces, since the tokenizer's memory grows with the product of the two lengths.
-        pieces = [self._cut_text(text, _LONG // 8) for text in pair]
+    def _shorten_pair(self, pair: Sequence[str]) -> Sequence[str]:
+        """Shorten both texts so that the longer stays the longer: truncation gives the longer text the odd token."""
+        # Small excerpts, since the tokenizer's memory grows with the product of the two lengths.
+        excerpts = [self._shorten_text(text, _LONG // 8) for text in pair]
         prompts = (self._prompt, "")
-        if pieces != list(pair) and prompts[0] + pair[0] != pair[1]:
+        if excerpts != list(pair) and prompts[0] + pair[0] != pair[1]:
             longer = self._longer(prompts[0] + pair[0], pair[1])
             if longer is None:
                 return pair
-            to_exceed = len(self._tokens(prompts[1 - longer] + pieces[1 - longer]))
-            while pieces[longer] != pair[longer] and len(self._tokens(prompts[longer] + pieces[longer])) <= to_exceed:
-                pieces[longer] = self._kept(pair[longer], 2 * len(pieces[longer]))
-        elif self._prompt:  # equal only with the prompt, so their pieces would not be
+            rival = len(self._tokens(prompts[1 - longer] + excerpts[1 - longer]))
+            while excerpts[longer] != pair[longer] and len(self._tokens(prompts[longer] + excerpts[longer])) <= rival:
+                excerpts[longer] = self._kept(pair[longer], 2 * len(excerpts[longer]))
+        elif self._prompt:  # equal only with the prompt, so their excerpts would not be
             return pair
-        return tuple(pieces) if isinstance(pair, tuple) else pieces
+        return tuple(excerpts) if isinstance(pair, tuple) else excerpts
 
     def _longer(self, *texts: str) -> int | None:
         """Return which of two texts has more tokens, or None if that is too close to call."""

@@ -9,7 +9,7 @@ from transformers import MODEL_MAPPING
 
 
 class Variant(Transformer):
-    """Its settings are saved in the network's configuration under `key`, with a format version."""
+    """A Transformer with an altered network. Its settings and their format version are in the config under `key`."""
 
     key: str
     version = 1
@@ -45,5 +45,5 @@ class Variant(Transformer):
 
 
 def is_plain_transformer(module: Any) -> bool:
-    """Whether it tokenises and calls its network as upstream's does."""
+    """Whether the module tokenises and calls its network as upstream's `Transformer` does."""
     return type(module) is Transformer or isinstance(module, Variant)

@@ -1,4 +1,4 @@
-"""Exporting a model's graph, or taking it from the cache. Each graph is checked against torch."""
+"""Exporting a model's ONNX graph, caching it, and labelling it with its model. Each graph is checked against torch."""
 
 from __future__ import annotations
 
@@ -17,13 +17,14 @@ from sentence_transformers.sentence_transformer.modules import Router, Transform
 
 from ..modeling.fake_quant import fake_quant_disabled, simulates_int8
 from ..modeling.features import padded_rows
+from ..modeling.probe import SAMPLE
 from ..utils.checks import require
 from ..utils.compat import padded_inputs
 from ..utils.fingerprint import lasting_digest, model_digest
 from ..utils.hashing import digest_bytes, digest_items
 from ..utils.io import atomic_write
 from ..utils.logging import logger
-from .session import SAMPLE, check
+from .session import check
 from .tracing import traced
 
 _REVISION = "1"  # of the graphs that this code writes
@@ -35,7 +36,7 @@ VERSION = 1
 
 
 def graph_of(model: SentenceTransformer, int8: bool, *, for_pool: bool = True) -> bytes:
-    """The model's checked graph. Errors name the options of a pool, or else those of `export_onnx`."""
+    """Export the model's graph, or take it from the cache. Errors name a pool's options, or else `export_onnx`'s."""
     with _exportable(model, for_pool=for_pool) as plain:
         if simulates_int8(model) and not int8:
             option = "runtime='onnx-int8'" if for_pool else "int8=True"
@@ -55,12 +56,12 @@ def graph_of(model: SentenceTransformer, int8: bool, *, for_pool: bool = True) -
             from .int8 import in_int8
 
             check(graph := in_int8(graph, plain), plain, int8=True)
-    _keep(key, graph)
+    _add_to_cache(key, graph)
     return graph
 
 
 def graph_in(path: Path, model: SentenceTransformer) -> bytes:
-    """A file that `export_onnx` wrote for this model."""
+    """Read a graph that `export_onnx` wrote, and check that it belongs to this model."""
     graph = path.read_bytes()
     with _exportable(model, f"{str(path)!r} cannot stand for this model") as plain:
         check(graph, plain, is_int8_graph_of(graph, model))
@@ -71,7 +72,7 @@ def graph_in(path: Path, model: SentenceTransformer) -> bytes:
 def _exportable(
     model: SentenceTransformer, failure: str = "This model cannot be exported to ONNX", for_pool: bool = True
 ) -> Iterator[SentenceTransformer]:
-    """The model in fp32 on the CPU. Whatever goes wrong in the block becomes one kind of error."""
+    """Yield the model in fp32 on the CPU. Any error in the block becomes a ValueError that begins with `failure`."""
     require("onnx", "onnx", "onnxruntime")
     try:
         with padded_inputs(model):
@@ -83,14 +84,14 @@ def _exportable(
                 raise ValueError("it treats queries and documents differently, and a graph could hold only one way")
             if 4 * sum(parameter.numel() for parameter in model.parameters()) > _MOST_BYTES:
                 raise ValueError("in fp32 it is larger than the 2 GB that one ONNX file can hold")
-            as_it_is = all(p.is_cpu and p.dtype == torch.float32 for p in model.parameters())
-            yield model if as_it_is else copy.deepcopy(model).to("cpu").float()
+            is_ready = all(p.is_cpu and p.dtype == torch.float32 for p in model.parameters())
+            yield model if is_ready else copy.deepcopy(model).to("cpu").float()
     except Exception as error:
         advice = " It still runs with runtime='torch'." if for_pool else ""
         raise ValueError(f"{failure}: {str(error)[:500].rstrip('.')}.{advice}") from error
 
 
-def _folder() -> Path:
+def _cache_folder() -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(
         os.environ.get("SENTENCE_TRANSFORMERS_ACCELERATED_CACHE") or Path(home, "sentence-transformers-accelerated")
@@ -98,13 +99,13 @@ def _folder() -> Path:
 
 
 def _file_name(key: str, graph: bytes) -> str:
-    """With a checksum, since no probe reaches every row of a word table."""
+    """Name a cached graph by its key and a checksum, since no probe reaches every row of an embedding table."""
     return f"graph-{key}-{digest_bytes(graph)}.onnx"
 
 
 def _cached(key: str) -> bytes | None:
     with suppress(OSError):
-        for path in _folder().glob(f"graph-{key}-*.onnx"):
+        for path in _cache_folder().glob(f"graph-{key}-*.onnx"):
             if path.name == _file_name(key, graph := path.read_bytes()):
                 with suppress(OSError):
                     path.touch()
@@ -112,8 +113,8 @@ def _cached(key: str) -> bytes | None:
     return None
 
 
-def _keep(key: str, graph: bytes) -> None:
-    path = _folder() / _file_name(key, graph)
+def _add_to_cache(key: str, graph: bytes) -> None:
+    path = _cache_folder() / _file_name(key, graph)
     try:
         with atomic_write(path.parent) as draft:
             (draft / path.name).write_bytes(graph)
@@ -134,7 +135,7 @@ def labelled(graph: bytes, model: SentenceTransformer, int8: bool) -> bytes:
 
 
 def is_int8_graph_of(graph: bytes, model: SentenceTransformer) -> bool:
-    """Raises if the graph has other weights, which a comparison of int8 vectors could miss."""
+    """Return whether the graph is int8. Raise if it has other weights, which comparing int8 vectors could miss."""
     import onnx
 
     found = [each.value for each in onnx.load_from_string(graph).metadata_props if each.key == _METADATA_KEY]

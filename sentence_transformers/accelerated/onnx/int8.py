@@ -1,4 +1,4 @@
-"""Rewriting a graph to compute its linear layers, and store its word vectors, in int8 as `rounding` describes."""
+"""Quantizing an ONNX graph's linear layers and word embeddings to int8, by the scheme of `modeling.fake_quant`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 from sentence_transformers import SentenceTransformer
 from torch import Tensor, nn
 
-from ..modeling.fake_quant import INPUT_STEPS, TINY, WEIGHT_STEPS, row_scales, scales_of, whole_numbers
+from ..modeling.fake_quant import INPUT_STEPS, TINY, WEIGHT_STEPS, quantized, row_scales, scales_of
 from ..utils.hashing import digest_tensors
 
 
@@ -22,7 +22,7 @@ def in_int8(data: bytes, model: SentenceTransformer) -> bytes:
     # The exporter renames weights, so they are found by their values.
     layers = {digest_tensors([m.weight.T]): m for m in transformer.modules() if isinstance(m, nn.Linear)}
     table = transformer.get_input_embeddings().weight
-    stored, writer, count = {each.name: each for each in graph.initializer}, _Writer(), 0
+    stored, writer, count = {each.name: each for each in graph.initializer}, _GraphWriter(), 0
 
     def digest(name: str) -> str | None:
         return digest_tensors([torch.tensor(numpy_helper.to_array(stored[name]))]) if name in stored else None
@@ -49,7 +49,7 @@ def _inputs(node: Any) -> list[str]:
     return [*node.input, *(name for each in inner for name in _inputs(each))]
 
 
-class _Writer:
+class _GraphWriter:
     def __init__(self) -> None:
         self.nodes: list[Any] = []
         self.constants: list[Any] = []
@@ -74,13 +74,13 @@ class _Writer:
             step = node("Max", step, constant(np.float32(TINY)))
             scaled = node("Mul", input, node("Reciprocal", step))
             self._quantized[key] = node("QuantizeLinear", scaled, one, zero_point), step
-        numbers, step = self._quantized[key]
-        weights = constant(whole_numbers(layer.weight, weight_scales, WEIGHT_STEPS).T.to(torch.int8).numpy())
-        operands = (numbers, weights, one, constant(weight_scales[:, 0].numpy()), zero_point)
+        integers, step = self._quantized[key]
+        weights = constant(quantized(layer.weight, weight_scales, WEIGHT_STEPS).T.to(torch.int8).numpy())
+        operands = (integers, weights, one, constant(weight_scales[:, 0].numpy()), zero_point)
         node("Mul", node("MatMulIntegerToFloat", *operands, domain="com.microsoft"), step, output=output)
 
     def lookup(self, ids: str, table: Tensor, output: str) -> None:
         scales = row_scales(table, INPUT_STEPS)
-        numbers = self.constant(whole_numbers(table, scales, INPUT_STEPS).to(torch.int8).numpy())
-        rows = self.node("Cast", self.node("Gather", numbers, ids), to=onnx.TensorProto.FLOAT)
+        integers = self.constant(quantized(table, scales, INPUT_STEPS).to(torch.int8).numpy())
+        rows = self.node("Cast", self.node("Gather", integers, ids), to=onnx.TensorProto.FLOAT)
         self.node("Mul", rows, self.node("Gather", self.constant(scales.numpy()), ids), output=output)

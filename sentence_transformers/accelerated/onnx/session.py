@@ -7,10 +7,10 @@ import torch
 from sentence_transformers import SentenceTransformer
 
 from ..modeling.features import Features
+from ..modeling.probe import SAMPLE
 from ..utils.patching import evaluating
 from .tracing import PROMPT_LENGTH
 
-SAMPLE = ["A short text.", "This longer text makes the tokenizer pad the short one by a good many of its positions."]
 _LONGEST_PROBE = 1024  # words
 _FLOAT_TOLERANCE = 1e-4  # of a vector's length
 _LEAST_INT8_COSINE = 0.9
@@ -32,7 +32,7 @@ class Session:
 
 
 def check(graph: bytes, model: SentenceTransformer, int8: bool) -> None:
-    """A trace keeps the branches that its sample took, so the batches here have other shapes."""
+    """Raise unless the graph gives torch's vectors. Shapes vary, as a trace keeps only its sample's branches."""
     session, long = Session(graph, torch.get_num_threads()), " ".join(SAMPLE * (_LONGEST_PROBE // 20))
     batches = [([SAMPLE[1]], None), (["Why?", *SAMPLE, "1, 2 and 3"], "query: "), ([long, SAMPLE[0]], None)]
     for texts, prompt in batches:

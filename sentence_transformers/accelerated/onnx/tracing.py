@@ -1,4 +1,4 @@
-"""Recording a model's computation, from token ids to the sentence's vector."""
+"""Tracing a model to an ONNX graph, from token ids to the sentence embedding."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ class _Whole(nn.Module):
 
 
 class _PlainAttention(TorchFunctionMode):
-    """The exporter's own attention searches all scores for NaN, which takes a tenth of the time."""
+    """Traces attention as plain matmuls. The exporter's own searches all scores for NaN, in a tenth of the run time."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         options = kwargs or {}

@@ -1,4 +1,4 @@
-"""Checks of arguments, and of optional dependencies."""
+"""Checking arguments and optional dependencies."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def checked_count(name: str, value: Any, least: int = 1) -> int:
 
 
 def amount(name: str, value: Any) -> float:
-    """Check one of stock's numeric options, which takes a bool too, and for which None means 0 or "off"."""
+    """Check one of stock's numeric options. As in stock, a bool is a number, and None means 0 or "off"."""
     return 0 if value is None else checked_number(name, int(value) if isinstance(value, bool) else value, True)
 
 

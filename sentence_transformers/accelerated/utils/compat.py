@@ -35,7 +35,7 @@ POOL_METHODS = ("_multi_process", "_multi_process_worker")
 INFERENCE_METHOD = "_inference"
 BATCH_METHODS = (INFERENCE_METHOD, "preprocess")
 LOCAL_INFERENCE = {"_distributed_inference": None}  # with these attributes, stock's `encode` stays in its process
-CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"  # where a layer of transformers keeps it
+CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"  # a transformers layer's activation checkpoint
 GROWTH_TRACKER = "_growth_tracker"  # in the state of torch's GradScaler
 # The attributes that torch, transformers and Accelerate give every module.
 MODULE_BOOKKEEPING = {*vars(nn.Module()), "_is_hf_initialized", "_hf_hook", "_compiled_call_impl"}
@@ -48,7 +48,7 @@ def resolve_prompt(model: SentenceTransformer, prompt: str | None, prompt_name: 
 
 
 def input_length(item: Any) -> int:
-    """The key by which stock `encode` sorts its inputs."""
+    """Return the key by which stock `encode` sorts its inputs."""
     return SentenceTransformer._input_length(item)
 
 
@@ -57,14 +57,14 @@ def row_count(features: dict[str, Any]) -> int:
 
 
 def row_range(features: dict[str, Any], start: int, stop: int) -> dict[str, Any]:
-    """Consecutive rows of features of any kind, without the padding that they share unless the model reads it."""
+    """Slice rows out of features of any kind, trimming their shared padding unless the model reads padding."""
     if getattr(features, "keeps_padding", False):
         return {key: value[start:stop] if isinstance(value, torch.Tensor) else value for key, value in features.items()}
     return gradcache._create_minibatch(features, start, stop)
 
 
 def untruncated_width(model: SentenceTransformer) -> int:
-    """The size of the vectors that `forward` gives, whatever `truncate_dim` is."""
+    """Return the size of the vectors that `forward` gives, whatever `truncate_dim` is."""
     with model.truncate_embeddings(None):
         return model.get_embedding_dimension() or len(stock_encode(model, "probe", show_progress_bar=False))
 
@@ -107,7 +107,7 @@ def set_attention_implementation(config: Any, name: str) -> None:
 
 
 def uncompiled(function: Any) -> Any:
-    """Return the function that `torch.compile` made this one from, or None."""
+    """Return the original of a function that `torch.compile` made, or None for any other function."""
     return getattr(function, "_torchdynamo_orig_callable", None)
 
 
@@ -131,7 +131,7 @@ def onednn_linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor |
 
 
 def forget_model_card(model: SentenceTransformer) -> None:
-    """Otherwise saving would copy the card of the model that this one was made from."""
+    """Drop the cached model card, so that saving does not copy the card of the model that this one was made from."""
     model._model_card_text = None
 
 
@@ -157,7 +157,7 @@ def stop_workers(batches: Any) -> None:
 
 
 def layer_class_names(root: Any) -> set[str]:
-    """The kinds of module that transformers calls a layer, and that are sharded as one."""
+    """Return the names of the module classes that transformers treats as layers, each to be sharded as a unit."""
     return {name for module in root.modules() for name in getattr(module, "_no_split_modules", None) or ()}
 
 
@@ -224,7 +224,7 @@ def has_hub_kernel(module: torch.nn.Module) -> bool:
 
 
 def without_hub_kernel(module: torch.nn.Module) -> torch.nn.Module:
-    """A kernel's code cannot be imported by name, and may be for another device than the worker's."""
+    """Copy a module without its hub kernel, which cannot be imported by name and may not suit a worker's device."""
     plain = shallow_copy(module)
     for name in ("forward", "_kernel_repo"):
         vars(plain).pop(name, None)
@@ -237,7 +237,7 @@ def uses_hub_kernels(network: PreTrainedModel) -> bool:
 
 
 def register_outputs(network: PreTrainedModel) -> None:
-    """Do as the network's constructor does. Otherwise `output_hidden_states` silently gives none."""
+    """Register the network's outputs as its constructor does, or `output_hidden_states` silently gives none."""
     registry = getattr(modeling_utils, "_CAN_RECORD_REGISTRY", {})
     dict.__setitem__(registry, str(type(network)), getattr(network, "_can_record_outputs", None))
 
@@ -248,7 +248,7 @@ def load_hub_kernels(network: PreTrainedModel) -> None:
 
 
 def forget_deepspeeds_ended_group() -> None:
-    """DeepSpeed keeps a copy of the world's group, which does not outlive `Accelerator.end_training`."""
+    """Drop DeepSpeed's cached copy of the world process group if `Accelerator.end_training` has destroyed it."""
     from deepspeed.utils import groups
 
     try:
@@ -258,7 +258,7 @@ def forget_deepspeeds_ended_group() -> None:
 
 
 def shallow_copy(module: M) -> M:
-    """The same weights, hooks and children, in a module whose own attributes can change without touching `module`."""
+    """Return a module with the same weights, hooks and children, whose own attributes can change independently."""
     other = object.__new__(type(module))
     vars(other).update(vars(module), _modules=dict(module._modules))
     return other

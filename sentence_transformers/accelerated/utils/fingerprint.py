@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import cache
 from importlib import import_module
 from types import FunctionType
@@ -39,11 +39,11 @@ def fingerprint(model: nn.Module) -> Fingerprint:
             if id(tensor) not in weights:
                 weights[id(tensor)] = digest_tensors([tensor])
             parts["weight order"].append(weights[id(tensor)])
-        is_librarys = is_from_library(type(module))
+        from_library = is_from_library(type(module))
         declared = ("config",) if isinstance(module, PreTrainedModel) else getattr(module, "config_keys", ())
-        all_known = is_librarys and not isinstance(module, SentenceTransformer | PreTrainedModel)
+        all_known = from_library and not isinstance(module, SentenceTransformer | PreTrainedModel)
         for name, value in sorted(settings_of(module).items()) if _reads_its_settings(module) else ():
-            if value is not None and not (is_librarys and _TRAINING_ONLY.search(name)):
+            if value is not None and not (from_library and _TRAINING_ONLY.search(name)):
                 if id(value) not in described:
                     described[id(value)] = value, digest_items([repr(_for_inference(name, describe(value)))])
                 known = name in declared or (all_known and not isinstance(value, Tensor | FunctionType))
@@ -55,7 +55,7 @@ def fingerprint(model: nn.Module) -> Fingerprint:
 
 
 def model_digest(model: nn.Module) -> str:
-    """The fingerprint as one string."""
+    """Hash the model's fingerprint to one string."""
     return digest_items(fingerprint(model).values())
 
 
@@ -66,7 +66,7 @@ def hooks_digest(model: nn.Module) -> str:
 
 
 def unused_modules(model: nn.Module) -> set[nn.Module]:
-    """The poolers that no vector depends on. A masked-LM checkpoint has none, so each load draws a new one."""
+    """Return the poolers that no vector depends on. A masked-LM checkpoint has none, so each load draws a new one."""
     unused: set[nn.Module] = set()
     for module in model.modules():
         if isinstance(module, Transformer) and type(module).forward is Transformer.forward:
@@ -78,9 +78,9 @@ def unused_modules(model: nn.Module) -> set[nn.Module]:
 
 
 def stored_fingerprint(model: SentenceTransformer) -> dict[str, Any]:
-    """The fingerprint for a file, as JSON values.
+    """Return the fingerprint to store in a file, as JSON values.
 
-    It leaves out attributes and hooks, which may only observe the model, and spells out the settings that can still be
+    Attributes and hooks, which may only observe the model, are left out. Settings are spelled out if they can still be
     compared after an upgrade of the libraries.
     """
     parts, tokenizer = fingerprint(model), getattr(model[0], "tokenizer", None)
@@ -95,7 +95,7 @@ def stored_fingerprint(model: SentenceTransformer) -> dict[str, Any]:
 
 
 def differing_parts(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """The names under which two results of `stored_fingerprint` differ, as far as they can be compared."""
+    """Return the keys under which two results of `stored_fingerprint` differ, among those that can be compared."""
     skipped = ("libraries", *(_DEPEND_ON_LIBRARIES if stored.get("libraries") != now["libraries"] else ()))
     found = [name for name in now if name in stored and name not in skipped and stored[name] != now[name]]
     return [name for name in found if name not in _DEPEND_ON_LIBRARIES] or found
@@ -103,28 +103,22 @@ def differing_parts(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[s
 
 def vocabulary_digest(model: nn.Module) -> str | None:
     """Hash the words of all the model's tokenizers, in the order of their ids."""
-    tokenizers = {id(each): each for m in model.modules() if (each := _own_tokenizer(m)) is not None}
-    words = [word for tokenizer in tokenizers.values() for word in _words_of(tokenizer)]
+    found = (m.tokenizer if isinstance(m, Transformer) else vars(m).get("tokenizer") for m in model.modules())
+    words: list[Any] = []
+    for tokenizer in {id(each): each for each in found}.values():  # None has no words
+        vocabulary: Any = getattr(tokenizer, "get_vocab", dict)()
+        words.extend(sorted(vocabulary, key=vocabulary.__getitem__) if isinstance(vocabulary, Mapping) else vocabulary)
     return digest_items(words) if words else None
-
-
-def _own_tokenizer(module: nn.Module) -> Any:
-    return module.tokenizer if isinstance(module, Transformer) else vars(module).get("tokenizer")
-
-
-def _words_of(tokenizer: Any) -> Iterable[Any]:
-    vocabulary: Any = getattr(tokenizer, "get_vocab", dict)()
-    return sorted(vocabulary, key=vocabulary.__getitem__) if isinstance(vocabulary, Mapping) else vocabulary
 
 
 @cache
 def _library_versions() -> str:
-    libraries = (__package__, "sentence_transformers", "transformers", "tokenizers", "torch")
+    libraries = ("sentence_transformers.accelerated", "sentence_transformers", "transformers", "tokenizers", "torch")
     return " ".join(import_module(name).__version__.partition("+")[0] for name in libraries)
 
 
 def _reads_its_settings(module: nn.Module) -> bool:
-    """Whether its own attributes can reach a batch. An `encode` that a subclass adds runs in the caller's process."""
+    """Whether the module's attributes can affect a batch. A subclass's `encode` runs in the caller's process."""
     if not isinstance(module, SentenceTransformer) or _hooks(module):
         return True
     kinds = type(module), SentenceTransformer
@@ -144,7 +138,7 @@ def _for_inference(name: str, described: Any) -> Any:
 
 
 def _hooks(module: nn.Module) -> list[Any]:
-    """The user's forward hooks, and the methods that they replaced on this one object."""
+    """Return the user's forward hooks on a module, and the methods that the user replaced on that instance."""
     own = {name: value for name, value in vars(module).items() if callable(value) and hasattr(type(module), name)}
     replaced = [own[name] for name in own if name in _BATCH_METHODS or not isinstance(module, SentenceTransformer)]
     found = [*forward_hooks(module), *replaced]
@@ -152,7 +146,7 @@ def _hooks(module: nn.Module) -> list[Any]:
 
 
 def format1_vocabulary_digest(model: SentenceTransformer) -> str | None:
-    """Hash the first tokenizer's words, if it maps them to ids."""
+    """Hash the first tokenizer's vocabulary as format 1 did. Return None unless it maps words to ids."""
     vocabulary = getattr(getattr(model[0], "tokenizer", None), "get_vocab", lambda: dict[str, int]())()
     return digest_items(sorted(vocabulary, key=vocabulary.__getitem__)) if isinstance(vocabulary, dict) else None
 

@@ -32,7 +32,7 @@ def digest_items(items: Iterable[Any]) -> str:
 
 
 def item_id(item: Any) -> int:
-    """A non-negative int64 that is the same for equal texts in every process."""
+    """Hash an item to a non-negative int64 that is the same for equal texts in every process."""
     return xxhash.xxh3_64_intdigest(_bytes_of(item)) >> 1
 
 

@@ -33,7 +33,7 @@ def flush(path: Path) -> None:
 
 
 def files_under(folder: Path) -> list[Path]:
-    """Relative to `folder`, sorted."""
+    """List all files below `folder`, as sorted relative paths."""
     return sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
 
 
@@ -83,7 +83,7 @@ def require_writable(folder: Path, argument: str) -> None:
 
 
 def _release_in_child() -> None:
-    """A forked worker shares its parent's locks, and would keep them for as long as it outlives a kill."""
+    """Close the locks that a forked worker inherits, which it would otherwise hold after its parent is killed."""
     while _held:
         os.close(_held.pop())
 
@@ -94,9 +94,9 @@ if hasattr(os, "register_at_fork"):
 
 @contextmanager
 def file_lock(path: Path, busy: Exception | None = None, required: bool = True) -> Iterator[None]:
-    """Hold the lock on `path`, and remove the file afterwards. If it is taken, raise `busy`, or without that wait.
+    """Lock `path`, and remove the file afterwards. If the lock is taken, raise `busy`, or wait if `busy` is None.
 
-    A lock that is not `required` is done without where the file system has none.
+    Where the file system has no locks, a lock that is not `required` is skipped with a warning.
     """
     try:
         descriptor = _acquire(path, busy)

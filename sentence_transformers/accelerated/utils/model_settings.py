@@ -41,14 +41,14 @@ _DEPTH = 8  # of containers and objects within each other
 def is_from_library(thing: Any) -> bool:
     """Whether a class or function is part of torch, transformers, upstream or this package."""
     claimed = str(getattr(thing, "__module__", ""))
-    defined_in = getattr(thing, "__globals__", {}).get("__name__", claimed)  # `functools.wraps` changes only the first
+    defined_in = getattr(thing, "__globals__", {}).get("__name__", claimed)  # `functools.wraps` leaves this alone
     return all(name.partition(".")[0] in _LIBRARIES for name in (claimed, defined_in))
 
 
 def settings_of(module: nn.Module) -> dict[str, Any]:
     """Return the module's own attributes and unsaved buffers, without caches and what belongs to this process."""
-    is_librarys = is_from_library(type(module))
-    hides_private = is_librarys or isinstance(module, SentenceTransformer | Transformer | PreTrainedModel)
+    from_library = is_from_library(type(module))
+    hides_private = from_library or isinstance(module, SentenceTransformer | Transformer | PreTrainedModel)
     skipped = MODULE_BOOKKEEPING | (_DERIVED if hides_private else set())
     if isinstance(module, SentenceTransformer):
         skipped |= _PER_CALL
@@ -56,7 +56,7 @@ def settings_of(module: nn.Module) -> dict[str, Any]:
         skipped.add("inv_freq")
 
     def counts(name: str, value: Any) -> bool:
-        if name in skipped or "cache" in name or (is_librarys and _LOCAL.search(name)) or is_pool(value):
+        if name in skipped or "cache" in name or (from_library and _LOCAL.search(name)) or is_pool(value):
             return False
         if hides_private and name.startswith("_"):
             return name.endswith(("adapter", "adapters", "expansion"))
@@ -76,8 +76,8 @@ def is_tokenizer(name: str, value: Any) -> bool:
 
 def fields_of(value: Any) -> dict[str, Any] | None:
     """Return an object's public attributes, or None for what holds no settings, such as a logger, file or module."""
-    is_pythons = type(value).__module__.partition(".")[0] in sys.stdlib_module_names
-    if (is_pythons and not isinstance(value, SimpleNamespace | Namespace)) or isinstance(value, nn.Module | type):
+    from_stdlib = type(value).__module__.partition(".")[0] in sys.stdlib_module_names
+    if (from_stdlib and not isinstance(value, SimpleNamespace | Namespace)) or isinstance(value, nn.Module | type):
         return None
     fields = {name: field for name, field in getattr(value, "__dict__", {}).items() if not name.startswith("_")}
     return _without_local(fields) if is_from_library(type(value)) else fields
@@ -96,8 +96,11 @@ def describe(value: Any, within: tuple[int, ...] = ()) -> Any:
         return sorted(repr(inner(item)) for item in value)
     if isinstance(value, Mapping):
         return dict(sorted(zip(map(str, value), inner(list(value.values()))), key=lambda item: item[0]))
+    if isinstance(value, Tensor) and value.layout is torch.strided:
+        return digest_tensors([value])
     if isinstance(value, Tensor):
-        return digest_tensors([value]) if value.layout is torch.strided else inner(_sparse_parts(value))
+        sparse = value.detach().to_sparse().coalesce()
+        return inner([sparse.indices(), sparse.values()])
     if isinstance(value, np.ndarray) and value.ndim and value.dtype.kind in "biuf":
         return f"{value.dtype}{value.shape}{digest_bytes(np.ascontiguousarray(value).data)}"
     if isinstance(value, np.ndarray | np.generic):
@@ -120,7 +123,7 @@ def describe(value: Any, within: tuple[int, ...] = ()) -> Any:
 def describe_code(function: Any) -> list[Any]:
     """Describe a function or other callable by its code, and by the constants and tensors that it holds.
 
-    Lists and other objects that it holds are taken for its notes, which change as it runs.
+    Lists and other objects that the callable holds are left out, as running state that changes with each call.
     """
     code: Any
     if isinstance(function, partial):
@@ -137,11 +140,6 @@ def describe_code(function: Any) -> list[Any]:
 
 def _without_local(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if not name.startswith("_") and not _LOCAL.search(name)}
-
-
-def _sparse_parts(tensor: Tensor) -> list[Tensor]:
-    coalesced = tensor.detach().to_sparse().coalesce()
-    return [coalesced.indices(), coalesced.values()]
 
 
 def _pipeline(tokenizer: Tokenizer) -> list[Any]:

@@ -34,7 +34,7 @@ def override(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode for the length of a block; each submodule gets its own mode back."""
+    """Put the model in eval mode for the length of a block, then restore each submodule's own mode."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:

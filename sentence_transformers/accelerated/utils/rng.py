@@ -20,7 +20,7 @@ RandomState = dict[str, Any]
 
 
 def capture() -> RandomState:
-    """The state of Python's, NumPy's and torch's CPU generators, in types that load without unpickling."""
+    """Return the state of Python's, NumPy's and torch's CPU generators, in types that load without unpickling."""
     numpy_state: Any = np.random.get_state()
     kind, keys, *rest = numpy_state
     return {"python": random.getstate(), "numpy": (kind, keys.tolist(), *rest), "torch": torch.get_rng_state()}
@@ -33,7 +33,7 @@ def restore(state: RandomState) -> None:
 
 
 class Stream:
-    """A private state for the global generators."""
+    """A private random state, which the global generators use while the stream is `active`."""
 
     def __init__(self, state: RandomState) -> None:
         self.state = state
@@ -57,13 +57,13 @@ class Stream:
 
 
 def draw_seed() -> int:
-    """A seed that follows from `torch.manual_seed`, drawn without moving torch's generator."""
+    """Draw a seed that follows from `torch.manual_seed`, without advancing torch's generator."""
     with Stream(capture()).active():
         return int(torch.randint(1 << 62, (), device="cpu"))
 
 
 def seed_batch(device: torch.device, rank: int, *key: Any) -> None:
-    """Python and NumPy agree on all ranks, as losses that sample layers or dimensions need; dropout does not."""
+    """Seed torch per rank, for dropout. Seed Python and NumPy alike on all ranks, for losses that sample."""
     shared, own = item_id(repr(key)), item_id(repr((key, rank)))
     random.seed(shared)
     np.random.seed(shared % 2**32)
@@ -74,7 +74,7 @@ def seed_batch(device: torch.device, rank: int, *key: Any) -> None:
 
 @contextmanager
 def moving_on() -> Iterator[None]:
-    """After the block, each global generator goes on from a state that follows from its own earlier one."""
+    """Reseed each global generator after the block from its state before the block, whatever the block has drawn."""
     before = capture()
     try:
         yield

@@ -1,4 +1,4 @@
-"""Keeping freed memory for the next pass. glibc hands it back at once, and each new page then costs a fault."""
+"""Keeping freed memory for the next forward pass. glibc hands it back at once, and each new page costs a fault."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ _MOST_KEPT = 2047 * _MB
 
 
 def _ours_to_tune() -> bool:
-    """A user's own settings are left alone."""
+    """Whether the allocator is glibc's, and the user has not tuned it."""
     tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     return platform.libc_ver()[0] == "glibc" and not tuned
 
 
 @contextmanager
 def memory_kept(huge_pages: bool = False) -> Iterator[None]:
-    """Afterwards the thresholds are those at which glibc arrives by itself."""
+    """Make glibc keep freed memory during the block, then set the thresholds at which glibc arrives by itself."""
     if not _ours_to_tune():
         yield
         return
@@ -46,7 +46,7 @@ def release_gaps() -> None:
 
 
 def _ask_for_huge_pages(libc: ctypes.CDLL) -> None:
-    """Mark the addresses that the next allocations will get, nearly as many as are kept. They cost nothing until used.
+    """Ask for huge pages at the addresses of the next allocations. The pages cost nothing until they are used.
 
     A training step's activations span more small pages than the processor can keep track of.
     """

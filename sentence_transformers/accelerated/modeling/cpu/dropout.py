@@ -16,8 +16,8 @@ from torch.autograd.function import once_differentiable
 _BLOCK = 1 << 15  # values whose draws stay in the cache
 
 
-def _dropped(values: Tensor, p: float, factor: float) -> tuple[Tensor, np.ndarray]:
-    """The kept values times `factor`, and which they are."""
+def _dropped(values: Tensor, p: float, factor: float) -> tuple[Tensor, Tensor]:
+    """Return the values after dropout, times `factor`, and the mask of those that were kept."""
     flat, result = values.detach().contiguous().view(-1).numpy(), values.new_empty(values.shape)
     keep, out, threshold = np.empty(len(flat), bool), result.view(-1).numpy(), np.uint32(p * 2**32)
     generator = np.random.SFC64(int(torch.randint(1 << 62, ())))
@@ -26,7 +26,7 @@ def _dropped(values: Tensor, p: float, factor: float) -> tuple[Tensor, np.ndarra
             block, count = slice(start, start + _BLOCK), min(_BLOCK, len(flat) - start)
             np.greater_equal(generator.random_raw((count + 1) // 2).view(np.uint32)[:count], threshold, out=keep[block])
             np.multiply(flat[block], keep[block], out=out[block])
-    return result if factor == 1 else result.mul_(factor), keep
+    return result if factor == 1 else result.mul_(factor), torch.from_numpy(keep.view(np.uint8)).view(values.shape)
 
 
 def _is_plain(values: Tensor, p: float) -> bool:
@@ -44,7 +44,7 @@ class _Dropout(torch.autograd.Function):
     def forward(ctx: Any, values: Tensor, p: float) -> Tensor:
         ctx.factor = 1 / (1 - p)
         result, keep = _dropped(values, p, ctx.factor)
-        ctx.save_for_backward(torch.from_numpy(keep.view(np.uint8)).view(values.shape))
+        ctx.save_for_backward(keep)
         return result
 
     @staticmethod
@@ -53,7 +53,7 @@ class _Dropout(torch.autograd.Function):
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-    """`F.scaled_dot_product_attention`."""
+    """Compute `F.scaled_dot_product_attention`, with the faster dropout where that applies."""
     p, mask, scale = options.get("dropout_p", 0), options.get("attn_mask"), options.get("scale")
     special = options.get("is_causal") or options.get("enable_gqa") or (mask is not None and mask.requires_grad)
     if special or not _is_plain(query, p) or torch.is_autocast_enabled("cpu"):
@@ -62,7 +62,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tens
 
 
 class _Attention(torch.autograd.Function):
-    """Keeps five bytes for each pair of tokens, where torch's keeps twelve."""
+    """Attention with dropout that saves five bytes for each pair of tokens, where torch's saves twelve."""
 
     @staticmethod
     def forward(
@@ -74,7 +74,7 @@ class _Attention(torch.autograd.Function):
         weights = scores.softmax(dim=-1)
         kept, keep = _dropped(weights, p, 1)
         ctx.scale, ctx.factor = scale, 1 / (1 - p)
-        ctx.save_for_backward(query, key, value, weights, torch.from_numpy(keep.view(np.uint8)).view(weights.shape))
+        ctx.save_for_backward(query, key, value, weights, keep)
         return (kept @ value).mul_(ctx.factor)
 
     @staticmethod

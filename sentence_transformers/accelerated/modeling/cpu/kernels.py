@@ -1,4 +1,4 @@
-"""Putting faster CPU kernels in place of torch's, for one thread and one pass."""
+"""Putting faster CPU kernels in place of torch's, for one thread and one forward pass."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ def repeats_layers(model: nn.Module) -> bool:
 
 
 def with_fast_kernels(forward: Callable[..., Any], model: nn.Module, sparse: Any = ()) -> Callable[..., Any]:
-    """The embedding tables in `sparse` get sparse gradients, for the caller to make dense."""
-    if repeats_layers(model):  # activation checkpointing does so outside `forward`, where other masks would be drawn
+    """Wrap `forward` to use the faster kernels. Tables in `sparse` get sparse gradients, for the caller to densify."""
+    if repeats_layers(model):  # layers are recomputed outside `forward`, where dropout would draw other masks
         return forward
     tables = set(map(id, sparse))
 
@@ -33,7 +33,7 @@ def with_fast_kernels(forward: Callable[..., Any], model: nn.Module, sparse: Any
 
 
 def large_tables(model: nn.Module) -> list[Tensor]:
-    """Each pass would fill a gradient of the table's size with zeros, and add it to the last."""
+    """Return the embedding tables for which a dense gradient, mostly zeros, would be costly in each micro-batch."""
     plain = (module for module in model.modules() if isinstance(module, nn.Embedding) and not module.sparse)
     large = (table.weight for table in plain if table.num_embeddings > 4096 and not table.scale_grad_by_freq)
     return [weight for weight in large if not has_gradient_hooks(weight)]

@@ -1,4 +1,4 @@
-"""Matrix products on the faster of torch's two CPU libraries.
+"""Matmul on the faster of torch's two CPU libraries.
 
 MKL, torch's default, uses no AVX-512 on AMD's processors, where oneDNN does. The choice follows from the processor
 and not from a timing, because the two round differently and a resumed run must repeat every bit.
@@ -38,7 +38,7 @@ def _suits_onednn(left: Tensor, right: Tensor, columns: int) -> bool:
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right` for matrices, without a gradient."""
+    """Compute `left @ right` for matrices, without a gradient."""
     return onednn_linear(left, right.T, None) if _suits_onednn(left, right, right.shape[1]) else left @ right
 
 
