@@ -18,7 +18,7 @@ from .training.fit import fit
 from .utils.patching import override
 
 PATCHES: list[tuple[Any, str, Any]] = [
-    # These two are stock's in a single process. All else is set on `SentenceTransformer`, and on no other encoder.
+    # These two behave as stock in a single process. The other methods go on `SentenceTransformer` alone.
     (BaseModel, "save", save),
     (CrossEncoder, "fit", cross_encoder.fit),
     (SentenceTransformer, "fit", fit),

@@ -26,7 +26,7 @@ Batch = list[list[Row]]  # a global batch, as the runs of rows that the loader m
 
 
 def as_row(example: Any, where: str) -> Row:
-    """The content of an `InputExample`; `where` says in an error which one it was."""
+    """Check an `InputExample` and return its content. `where` names the example in errors."""
     if not (hasattr(example, "texts") and hasattr(example, "label")):
         raise TypeError(f"{where} is a {type(example).__name__}, not an InputExample(texts=[...], label=...).")
     texts = example.texts
@@ -74,7 +74,7 @@ def smart_batching_collate(self: SentenceTransformer, batch: Sequence[Any]) -> t
 
 
 def with_drawn_negatives(batches: list[Batch], count: int | None, seed: int | None) -> list[Batch]:
-    """Each row with `count` distinct negatives, or all it has. Without a seed, they are its first."""
+    """Cut each row down to at most `count` distinct negatives: drawn at random, or without a seed the first ones."""
     if count is None:
         return batches
     draws = None if seed is None else random.Random(seed)
@@ -86,7 +86,8 @@ def _drawn(row: Row, count: int, draws: random.Random | None) -> Row:
         return row
     if np.ndim(row.label):
         raise ValueError(
-            "negatives_per_row would part a row's texts from its list of labels. Name the other objectives."
+            "negatives_per_row would separate a row's texts from its list of labels. Give negatives_per_row as a "
+            "dict that names the other objectives."
         )
     by_id = {item_id(text): text for text in row.texts[2:]}
     by_id.pop(item_id(row.texts[1]), None)

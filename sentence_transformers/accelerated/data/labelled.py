@@ -15,7 +15,7 @@ from ..utils.logging import logger
 def rows_from_labels(
     texts: Iterable[str], labels: Iterable[Any], negatives: int = 24, seed: int = 0
 ) -> list[InputExample]:
-    """A row `[text, another text of its class, texts of other classes, ...]` for each distinct text.
+    """Build a row `[text, another text of its class, texts of other classes, ...]` for each distinct text.
 
     A text that occurs under several labels belongs to all those classes, and is a negative for none of them. A text
     that is alone in its class gets no row. The rows depend on the arguments alone, so all ranks build the same.

@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -22,9 +23,10 @@ from .sources import Batching, Source, opened
 
 
 class DistributedLoader:
-    """The main process reads for all ranks, so their own data and shuffling do not matter.
+    """Gives every rank the same global batches of one objective.
 
-    From a loader that is sharded already, each rank reads its part and shows it to the others.
+    The main process reads for all ranks, so the other ranks' data and shuffling do not matter. From a loader that
+    is sharded already, each rank reads its own shard, and the shards are gathered.
     """
 
     def __init__(self, source: Source, name: str, stream: Stream, group: ProcessGroup, resumable: bool) -> None:
@@ -74,7 +76,7 @@ class DistributedLoader:
 
     @property
     def length(self) -> int | None:
-        """The units in a pass that will be used."""
+        """The number of units that a pass will use, if known. `Source` says what a unit is."""
         known = [length for length in self._lengths if length is not None]
         if len(known) < len(self._lengths):
             return None
@@ -82,7 +84,7 @@ class DistributedLoader:
 
     @property
     def size(self) -> str:
-        """What must stay the same for a position in the data to keep its meaning."""
+        """The data's size in words. It must stay the same for a saved position to keep its meaning."""
         if self.source.own_rows is not None:
             return f"{len(self.source.own_rows)} rows"
         return f"{self.source.length} {'rows' if self.source.by_rows else 'batches'}"
@@ -107,7 +109,7 @@ class DistributedLoader:
     def count_surplus(self) -> int:
         """Read to the end of the pass, and return how many global batches it has beyond the loader's length.
 
-        Many batch samplers and streams only estimate their length. Others never end, and are taken at their word.
+        Many batch samplers and streams only estimate their length. Others never end, and their length is trusted.
         """
         if self._surplus is not None or self._overruns or (self.source.by_rows and not self.source.is_stream):
             return 0
@@ -123,7 +125,7 @@ class DistributedLoader:
         return self.batches_in(self.units_left) - self.batches_in(planned)
 
     def _read_to_the_end(self, planned: int) -> int | None:
-        """The units left in the pass, or None if no end is in sight."""
+        """Return the number of units left in the pass, or None if no end is in sight."""
         left = self._reader.read_ahead(planned + 2 * self.per_batch + (self.length or 0) // 10)
         if not self._reader.ended and self.source.is_known_to_end():
             left = self._reader.read_ahead(sys.maxsize)
@@ -132,7 +134,7 @@ class DistributedLoader:
         return left if self._reader.ended else None
 
     def take(self, count: int) -> list[Batch]:
-        """Up to `count` global batches of this pass."""
+        """Return up to `count` global batches of this pass."""
         if self._sharded:
             shards = self._group.all_gather_object(self._read(count))
             batches = [
@@ -158,9 +160,8 @@ class DistributedLoader:
         self._reader.close()
 
     def state_dict(self) -> dict[str, Any]:
-        readers = self._group.all_gather_object(self._reader.state_dict() if self._reads else None)[
-            : len(self._lengths)
-        ]
+        states = self._group.all_gather_object(self._reader.state_dict() if self._reads else None)
+        readers = states[: len(self._lengths)]
         return {"readers": readers, "taken": self._taken, "surplus": self._surplus, "overruns": self._overruns}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -188,10 +189,10 @@ def open_loader(
     resumable: bool = False,
     survives_signals: bool = False,
 ) -> Iterator[DistributedLoader]:
-    """Read the user's loader for all ranks, with `stream` as its random state. It is as it was after the block."""
+    """Open the user's loader for all ranks, with `stream` as its random state, and restore it after the block."""
     with opened(users_loader, batching) as source:
         if survives_signals and isinstance(source.loader, DataLoader):
-            source.loader.worker_init_fn = Unstoppable(source.loader.worker_init_fn)
+            source.loader.worker_init_fn = partial(_ignore_stop_signals, source.loader.worker_init_fn)
         with closing(DistributedLoader(source, name, stream, group, resumable)) as loader:
             yield loader
 
@@ -200,14 +201,9 @@ def _batch_id(runs: Iterable[list[Row]]) -> int:
     return item_id([[text for text in row.texts if isinstance(text, str)] for run in runs for row in run])
 
 
-class Unstoppable:
-    """A DataLoader's `worker_init_fn`. Launchers signal a whole process group, and a dead worker would end the run."""
-
-    def __init__(self, users: Any) -> None:
-        self._users = users
-
-    def __call__(self, worker: int) -> None:
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, signal.SIG_IGN)
-        if self._users is not None:
-            self._users(worker)
+def _ignore_stop_signals(users_init: Any, worker: int) -> None:
+    """Make a DataLoader worker ignore signals. Launchers signal it too, and a dead worker would end the run."""
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)
+    if users_init is not None:
+        users_init(worker)

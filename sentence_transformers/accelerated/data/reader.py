@@ -35,7 +35,7 @@ class RowOrder:
         self.ids = torch.tensor([] if self._rows is None else [row_id(row) for row in self._rows], dtype=torch.int64)
 
     def restore(self, ids: Tensor) -> bool:
-        """Does nothing, and returns False, unless the source holds the same rows as then."""
+        """Put the rows in the order of `ids`. If the source holds other rows, change nothing and return False."""
         now, then = self.ids.sort(stable=True), ids.sort(stable=True)
         if (same := torch.equal(now.values, then.values)) and len(ids):
             rows = list(self._rows)
@@ -66,7 +66,7 @@ class Reader:
     """Hands out a source's units.
 
     A loader's position cannot be saved, so it is reached again by reading the same units from the same random
-    state. That starts at the current pass if the loader carries nothing over between passes, else at the first.
+    state. The replay starts at this pass if the loader keeps no state between passes, else at the first.
     """
 
     def __init__(self, source: Source, name: str, stream: Stream, resumable: bool) -> None:
@@ -115,18 +115,20 @@ class Reader:
                 if (batch := next(self._batches, None)) is None:
                     self.ended = True
                     break
-                rows = self._rows_of(batch)
-                self._units.extend(([row] for row in rows) if self._source.by_rows else [rows] * bool(rows))
+                if rows := self._rows_of(batch):
+                    self._units.extend(([row] for row in rows) if self._source.by_rows else [rows])
         if self._read:
-            self._read[-1] = self._taken[-1] + len(self._units) + self.ended
+            self._read[-1] = (
+                self._taken[-1] + len(self._units) + (1 if self.ended else 0)
+            )  # the read that found the end
         return len(self._units)
 
     def carry_over(self) -> None:
-        """Keep what this pass leaves of the units read ahead for the next, since a stream will not give them again."""
+        """Keep the unused units that were read ahead for the next pass, since a stream will not give them again."""
         self._carries_into = self._next_pass
 
     def take(self, count: int) -> list[list[Row]]:
-        """The next `count` units of this pass, or all that is left of it."""
+        """Return the next `count` units of this pass, or all that are left."""
         units = [self._units.popleft() for _ in range(min(count, self.read_ahead(count)))]
         if units:
             self._taken[-1] += len(units)
@@ -156,7 +158,7 @@ class Reader:
         return {"order": self._order.ids, "start": self.start, "carries_into": self._carries_into, **position}
 
     def begin_at(self, start: dict[str, Any]) -> None:
-        """Take on the `start` of another reader of the same loader."""
+        """Adopt the starting state of another reader of the same loader."""
         self._next_pass, self._stream.state = start["pass"], start["random"]
         for generator, saved in zip(self._generators(), start["generators"]):
             generator.set_state(saved)

@@ -1,6 +1,6 @@
 """Reading records lazily from lines, CSV, TSV, JSON Lines and Parquet, gzipped or not.
 
-Where a file could be read in two ways that give different rows, it is refused with the line and the way to choose.
+A file that could be read in two ways with different rows is refused. The error names the line and the option to set.
 """
 
 from __future__ import annotations
@@ -22,16 +22,14 @@ from typing import IO, Any
 from ..utils.checks import require
 
 _FORMATS = {"": "lines", ".txt": "lines", ".csv": "csv", ".tsv": "tsv", ".parquet": "parquet"}
+_FORMATS |= {".jsonl": "jsonl", ".ndjson": "jsonl"}
 _DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;|"}
 _NO_DELIMITER = "\uffff"  # Unicode keeps it out of texts
 _Rows = Iterator[tuple[int, list[Any] | None]]  # a line number, and the values or None for a blank record
 
 
-_FORMATS |= {".jsonl": "jsonl", ".ndjson": "jsonl"}
-
-
 def read_texts(path: str | os.PathLike[str], column: str = "text", **options: Any) -> Iterator[str]:
-    """The text of each record: a line, or the value in `column`. It takes the options of `read_records`."""
+    """Yield the text of each record: a line, or the value in `column`. The options are those of `read_records`."""
     for number, (text,) in enumerate(read_records(path, [column], **options)):
         if isinstance(text, bool) or not isinstance(text, str | int):
             raise ValueError(f"{path}: record {number} has {text!r:.60} as its {column!r}, in place of a text.")
@@ -49,7 +47,7 @@ def read_records(
     quoted: bool | None = None,
     header: bool = True,
 ) -> Iterator[list[Any]]:
-    """Each record's values in `columns`, and then in `optional`. Column names match in any letter case.
+    """Yield each record's values in `columns`, and then in `optional`. Column names match in any letter case.
 
     Args:
         path: The file.
@@ -227,7 +225,7 @@ def _fit(header: str, delimiter: str, columns: Sequence[str]) -> tuple[int, int]
 
 
 def _may_be_quoted(path: Path, encoding: str | None) -> bool:
-    """Whether a TSV file is valid with its quotes read as enclosing fields. `"Yes," he said` proves that it is not."""
+    """Return whether a TSV file is valid if its quotes enclose fields. A text like `"Yes," he said` rules that out."""
     if not path.is_file():  # a pipe cannot be read twice
         return True
     with _opened(path) as data:

@@ -50,5 +50,5 @@ def _tasks(router: Router) -> set[str]:
 
 
 def _name_their_route(model: SentenceTransformer, texts: Sequence[Any]) -> bool:
-    """Whether the texts are given as `{"route": text}`."""
+    """Return whether the texts are given as `{"route": text}`."""
     return isinstance(model[0], Router) and isinstance(texts[0], dict) and bool(texts[0].keys() & _tasks(model[0]))

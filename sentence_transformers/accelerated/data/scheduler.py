@@ -12,12 +12,12 @@ from .loader import DistributedLoader
 
 
 def draw(weights: Sequence[float], seed: int, step: int) -> int:
-    """An index with odds in proportion to the weights. It follows from the arguments, so all ranks draw alike."""
+    """Draw an index in proportion to the weights. The draw depends on the arguments alone, so all ranks agree."""
     return random.Random(f"{seed} {step}").choices(range(len(weights)), weights)[0]
 
 
 class MultiTaskScheduler:
-    """Each step takes one objective: in turn, by the steps that each has left, or by their weights.
+    """Chooses each step's objective: in turn, by the steps that each has left, or by the objectives' weights.
 
     An epoch starts all loaders anew. It takes as many batches from each objective as the shortest has when they take
     turns, and otherwise all. With `steps_per_epoch` or weights it is a number of steps, and a loader starts anew only
@@ -40,7 +40,7 @@ class MultiTaskScheduler:
         self._proportional = proportional and not weights
         self._max_steps, self._epochs = max_steps, math.inf if max_steps else epochs
         streams = any(loader.length is None for loader in loaders)
-        self._fixed_steps = steps_per_epoch or max_steps * streams
+        self._fixed_steps = steps_per_epoch or (max_steps if streams else 0)
         for loader in loaders:
             _check_length(loader, self._fixed_steps, self._proportional)
         whole = [loader.batches_in(loader.length or 0) for loader in loaders]
@@ -78,7 +78,7 @@ class MultiTaskScheduler:
         return [math.ceil(count / self._accumulation) for count in batches]
 
     def next_step(self) -> tuple[int, list[Batch]]:
-        """The objective's index and its global batches; no batches if its loader ended sooner than it said."""
+        """Return the next objective's index and global batches. There are none if its loader ended early."""
         if self._steps_done == 0 and (self.step == 0 or not self._fixed_steps):
             self._start_all()
         index = self._choose()
@@ -124,7 +124,9 @@ class MultiTaskScheduler:
         batches = loader.take(count)
         self._quota[index] -= count
         if not batches:
-            self._quota = [left * (self._proportional and other != index) for other, left in enumerate(self._quota)]
+            self._quota[index] = 0
+            if not self._proportional:  # objectives that take turns end their epoch together
+                self._quota = [0] * len(self._quota)
         return batches
 
     def _take_cycling(self, index: int) -> list[Batch]:
@@ -174,5 +176,5 @@ def _check_length(loader: DistributedLoader, steps_per_epoch: int, proportional:
     if loader.length is None and not steps_per_epoch:
         raise ValueError(f"The loader of {loader.name} has no length, so fit needs steps_per_epoch or max_steps.")
     if loader.length == 0:
-        hint = f", or drops its rows for not filling a global batch of {loader.global_batch}" * loader.source.drop_last
-        raise ValueError(f"The loader of {loader.name} is empty{hint}.")
+        hint = f", or drops its rows for not filling a global batch of {loader.global_batch}"
+        raise ValueError(f"The loader of {loader.name} is empty{hint if loader.source.drop_last else ''}.")

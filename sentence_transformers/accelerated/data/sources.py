@@ -38,17 +38,12 @@ class Batching:
     split_batches: bool = False  # a loader's batch is the global batch already
     scales_samplers: bool = True  # runs that began with checkpoint format 1 join a batch sampler's batches instead
 
-    @property
-    def factor(self) -> int:
-        """A global batch is this many times the loader's."""
-        return 1 if self.split_batches else self.ranks
-
     def factor_read(self, sharded: bool) -> int:
-        """One reading process takes this many times the loader's batch."""
-        return 1 if sharded else self.factor
+        """Return how many times the loader's batch size one reading process takes."""
+        return 1 if sharded or self.split_batches else self.ranks
 
     def global_rows(self, size: int | None, sharded: bool) -> int | None:
-        return size * (self.ranks if sharded else self.factor) if size else None
+        return size * (self.ranks if sharded else self.factor_read(sharded)) if size else None
 
 
 @dataclass(frozen=True)
@@ -73,7 +68,7 @@ class Source:
         return not isinstance(self.loader, DataLoader) or isinstance(self.loader.dataset, IterableDataset)
 
     def is_known_to_end(self) -> bool:
-        """Whether a batch sampler ends before it has given twice the data set's rows. No row is loaded to find out."""
+        """Return whether the batch sampler ends within twice the data set's rows. No row is loaded to find out."""
         if self.is_stream or not isinstance(dataset := self.loader.dataset, Sized):
             return False
         sampler = self.loader.batch_sampler
@@ -93,7 +88,7 @@ def raw(batch: Any) -> Any:
 
 @contextmanager
 def opened(loader: Any, batching: Batching) -> Iterator[Source]:
-    """The user's loader is as it was when the block ends."""
+    """Open the user's loader as a `Source`, and leave the loader as it was when the block ends."""
     if isinstance(loader, NoDuplicatesDataLoader | ContrastiveTensionDataLoader):
         yield _composing_source(loader, batching)
     elif isinstance(loader, DataLoader | DataLoaderAdapter):
@@ -118,7 +113,7 @@ def _length(sized: Any) -> int | None:
 
 
 def _parts(loader: Any) -> list[Any]:
-    """The loader and everything in it that takes part in choosing rows."""
+    """Return the loader and everything in it that takes part in choosing rows."""
     batch_sampler = getattr(loader, "batch_sampler", None)
     found = [loader, batch_sampler, getattr(batch_sampler, "sampler", None)]
     found += [getattr(loader, name, None) for name in ("sampler", "dataset")]
@@ -144,7 +139,7 @@ def _batch_source(loader: Any, batching: Batching, sharded: bool) -> Source:
 
 
 def _composing_source(original: Any, batching: Batching) -> Source:
-    """These loaders promise something about a whole batch, so they are asked for global batches."""
+    """Wrap a loader that promises something about each whole batch, and so must be asked for global batches."""
     sharded = _is_sharded(original)
     loader = copy.copy(original)
     loader.collate_fn = raw
@@ -206,13 +201,13 @@ def _torch_source(original: Any, batching: Batching) -> Source:
 
 
 def _splits_batches(prepared: Any) -> bool:
-    """Whether the Accelerator that prepared this loader has `split_batches`."""
+    """Return whether the Accelerator that prepared this loader has `split_batches`."""
     shards = (BatchSamplerShard, IterableDatasetShard, DataLoaderDispatcher)
     return any(part.split_batches for part in _parts(prepared) if isinstance(part, shards))
 
 
 def _unsharded(loader: Any) -> Any:
-    """A copy of the loader with torch's and Accelerate's sharding taken off.
+    """Return a copy of the loader without torch's and Accelerate's sharding.
 
     Both repeat rows to even out the ranks, and both lose rows unless all ranks hold the data in the same order.
     Read whole by the main process, the loader gives the same global batches without either fault.
@@ -274,7 +269,7 @@ class GlobalBatchSampler:
         return iter(partial(self._scaled, next, self._scaled(iter, self.users), None), None)
 
     def is_obeyed(self, dataset: Any) -> bool:
-        """Try out a copy. A sampler may have planned its batches already, or only report `batch_size`."""
+        """Test whether the sampler follows a new `batch_size`. It may only report one, or have planned its batches."""
         if not isinstance(getattr(self.users, "__dict__", {}).get("batch_size"), int):
             return False
         if _is_upstreams(self.users):

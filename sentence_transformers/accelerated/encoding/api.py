@@ -31,7 +31,7 @@ from .streaming import Chunks
 _POSITIONAL = [p.name for p in inspect.signature(stock_encode).parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
 _ADDED = ("accelerator", "output_path", "ranges")
 _ADDED_HELP = """Added by sentence-transformers-accelerated:
-    accelerator: Its ranks share the texts, and each gets the whole result.
+    accelerator: Its ranks divide the texts, and each gets the whole result.
     output_path: Write to this `.npy` file and return it memory-mapped. The same call resumes it.
     ranges: The calibration for int8 and uint8, such as `load_ranges(output_path)` gives."""
 _PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
@@ -53,7 +53,7 @@ def start_multi_process_pool(
 ) -> Pool | StockPool:
     """Start one worker for each of `target_devices`: by default every GPU, or else every core.
 
-    Under a launcher the default starts none, and the ranks share the work. The model stays where it is. The pool
+    Under a launcher the default starts none, and the ranks divide the work. The model stays where it is. The pool
     is a context manager.
 
     With `runtime` "onnx" or "onnx-int8" the model is exported and runs on ONNX Runtime, on CPUs. It may also be the
@@ -140,7 +140,7 @@ def encode_multi_process(
         precision: float32, int8, uint8, binary or ubinary.
         normalize_embeddings: Scale the vectors to length 1.
         truncate_dim: Keep only so many dimensions.
-        accelerator: Its ranks share the texts, and each gets the whole result.
+        accelerator: Its ranks divide the texts, and each gets the whole result.
         output_path: Write to this `.npy` file and return it memory-mapped. The same call resumes it.
         ranges: The calibration for int8 and uint8, such as `load_ranges(output_path)` gives.
     """
@@ -172,7 +172,7 @@ def _has_own_encode(model: SentenceTransformer) -> bool:
 
 
 def _through_own_encode(call: Call, method: Callable[..., Any], texts: Any) -> Any:
-    """Do as stock's `encode_multi_process`: call the model's `encode` once, in this process, with a pool."""
+    """Call the model's own `encode` once, in this process and with a pool, as stock's `encode_multi_process` does."""
     method = partial(method, output_value="sentence_embedding", convert_to_numpy=True, convert_to_tensor=False)
     if call.has_workers:
         return call_override(call.model, method, texts, pool=call.pool)

@@ -31,12 +31,15 @@ class Window:
     def digest(self) -> str:
         return digest_items(self.texts)
 
+    def at(self, positions: Iterable[int]) -> list[Any]:
+        return [self.texts[position] for position in positions]
+
     def __str__(self) -> str:
         return f"rows {self.first} to {self.first + len(self.texts) - 1}"
 
 
 def is_single(model: SentenceTransformer, inputs: Any) -> bool:
-    """As stock decides it, except that iterators and columns of every kind are collections of texts."""
+    """Return whether `inputs` is one input. Unlike in stock, every iterator or column is a collection of texts."""
     if isinstance(inputs, Set):
         raise TypeError("A set has no order, so no row could be matched with its text. Pass a list.")
     if not isinstance(inputs, str) and (hasattr(inputs, "columns") or hasattr(inputs, "column_names")):
@@ -73,7 +76,7 @@ def checked(item: Any, row: int) -> Any:
 
 
 def windows_of(texts: Iterable[Any], rows: int = WINDOW_ROWS, first_rows: int | None = None) -> Iterator[Window]:
-    """Windows of `rows` texts, or fewer if they are very long. With `first_rows`, they start small and double."""
+    """Yield windows of `rows` texts, or of fewer long ones. With `first_rows`, the windows start small and double."""
     window, characters, limit = Window(0, []), 0, min(first_rows or rows, rows)
     for row, item in enumerate(texts):
         window.texts.append(text := checked(item, row))
@@ -87,7 +90,7 @@ def windows_of(texts: Iterable[Any], rows: int = WINDOW_ROWS, first_rows: int | 
 
 
 def chunks_of(window: Window, batch_size: int, most_rows: int, whole_batches: bool) -> list[list[int]]:
-    """Positions in the window, longest texts first, in chunks of similar work.
+    """Split the window's positions into chunks of similar work, longest texts first.
 
     With `whole_batches` every chunk begins where one of stock's batches would.
     """

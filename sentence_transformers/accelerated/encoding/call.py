@@ -110,18 +110,18 @@ class Call:
 
     @property
     def window_rows(self) -> int:
-        """Enough for every worker to have several chunks."""
+        """The window size at which every worker gets several chunks."""
         workers = launcher.world_size() if self.on_ranks else len(self.pool["processes"]) if self.pool else 1
         return max(WINDOW_ROWS, 1024 * workers, self.options.batch_size)
 
     @property
     def first_window_rows(self) -> int:
-        """Streams start with small windows, so that first results come soon."""
+        """The size of a stream's first window, which is small so that the first results come soon."""
         return min(256, int(self.chunk_size or 256))
 
     @contextmanager
     def engine(self, shared: bool = True) -> Iterator[Engine]:
-        """Without `shared`, a rank works alone on the windows that it is given."""
+        """Open the engine for this call. Without `shared`, a rank works alone on the windows that it is given."""
         with ExitStack() as stack:
             pool = self.pool
             needs_pool = self.accelerator is None and (current_service.get() is None or self.has_workers)
@@ -130,12 +130,10 @@ class Call:
                 stack.callback(self.model.stop_multi_process_pool, pool)
             if pool is not None and not isinstance(pool, Pool):
                 if self.options.output_value != "sentence_embedding":
-                    raise ValueError(
-                        "With a pool of stock's kind, output_path and ranges take sentence embeddings only."
-                    )
+                    raise ValueError("With a stock pool, output_path and ranges take sentence embeddings only.")
                 yield ThroughMethod(partial(self._encode_on, pool), None)
                 return
-            engine = stack.enter_context(self._own_engine(shared))
+            engine = self._own_engine(shared, stack)
             if self.method is None:
                 yield engine
             else:
@@ -149,31 +147,26 @@ class Call:
         arguments = {"pool": pool, "chunk_size": job.chunk_size, "show_progress_bar": False}
         if self.method is not None:
             return call_override(self.model, self.method, texts, **arguments)
-        options = dict(vars(job.options))
-        extra = options.pop("extra")
-        return stock_encode(self.model, texts, **arguments, **options, **extra)
+        return stock_encode(self.model, texts, **arguments, **job.options.as_keywords())
 
-    @contextmanager
-    def _own_engine(self, shared: bool) -> Iterator[Engine]:
+    def _own_engine(self, shared: bool, cleanup: ExitStack) -> Engine:
         runtime = self.runtime
         service = current_service.get() if runtime.is_torch else None
-        with ExitStack() as stack:
-            if isinstance(self.pool, Pool) and self.pool.engine is not None:
-                yield self.pool.engine
-            elif isinstance(self.pool, Pool) and self.pool.workers is not None:
-                yield OnWorkers(self.pool.workers, self.model)
-            elif shared and service is not None and service.model is self.model and not self.has_workers:
-                yield service
-            elif self.on_ranks or self.accelerator is not None:
-                if self.accelerator is not None and not is_dispatched(self.model):
-                    with torch.inference_mode(False):
-                        self.model.to(launcher.device_of(self.accelerator))
-                alone = in_process(self.model, runtime)
-                yield OnRanks(self.model, alone.encoder, runtime.quantization()) if shared and self.on_ranks else alone
-            else:
-                workers = Workers(self.model, devices_for(self.devices, runtime), runtime)
-                stack.callback(workers.stop)
-                yield OnWorkers(workers, self.model)
+        if isinstance(self.pool, Pool) and self.pool.engine is not None:
+            return self.pool.engine
+        if isinstance(self.pool, Pool) and self.pool.workers is not None:
+            return OnWorkers(self.pool.workers, self.model)
+        if shared and service is not None and service.model is self.model and not self.has_workers:
+            return service
+        if self.on_ranks or self.accelerator is not None:
+            if self.accelerator is not None and not is_dispatched(self.model):
+                with torch.inference_mode(False):
+                    self.model.to(launcher.device_of(self.accelerator))
+            alone = in_process(self.model, runtime)
+            return OnRanks(self.model, alone.encoder, runtime.quantization()) if shared and self.on_ranks else alone
+        workers = Workers(self.model, devices_for(self.devices, runtime), runtime)
+        cleanup.callback(workers.stop)
+        return OnWorkers(workers, self.model)
 
     @contextmanager
     def job(self, total: int | None, reproducible: bool = False) -> Iterator[Job]:

@@ -20,13 +20,13 @@ from ..modeling.probe import Padding, has_user_hooks
 from ..modeling.tokenizing import tokenize
 from ..utils.compat import BATCH_METHODS, LOCAL_INFERENCE, overrides, shallow_copy, stock_encode
 
-# A matrix of sentence embeddings; for other output values, a list with an item a text.
+# A matrix of sentence embeddings; for other output values, a list with one item for each text.
 Encoded = Any
 
 
 @dataclass(frozen=True)
 class Options:
-    """What decides the vectors, before quantisation."""
+    """The options that decide the vectors, before quantisation."""
 
     prompt: str | None = None
     batch_size: int = 32
@@ -34,6 +34,10 @@ class Options:
     normalize_embeddings: bool = False
     truncate_dim: int | None = None
     extra: Mapping[str, Any] = field(default_factory=dict)  # `task` and the modules' own keyword arguments
+
+    def as_keywords(self) -> dict[str, Any]:
+        """Return the options as keyword arguments of stock's `encode`."""
+        return {name: value for name, value in vars(self).items() if name != "extra"} | dict(self.extra)
 
 
 class Encoder:
@@ -69,31 +73,21 @@ class Encoder:
         return _as_array(F.normalize(vectors, dim=1) if options.normalize_embeddings else vectors)
 
     def _by_length(self, features: dict[str, Any], options: Options) -> np.ndarray:
-        def run(rows: list[int], span: slice) -> np.ndarray:
+        def run(span: slice, rows: list[int]) -> np.ndarray:
             return self._finished(take(features, rows, span), options)
 
         micro_batches = self._costs.split(features, options.batch_size, self._packs)
-        parts = [_within_memory(lambda rows: run(rows, span), rows) for rows, span in micro_batches]  # noqa: B023
+        parts = [_within_memory(partial(run, span), rows) for rows, span in micro_batches]
         return joined(parts)[np.argsort([row for rows, _ in micro_batches for row in rows])]
 
     def _as_stock(self, texts: list[Any], options: Options) -> Encoded:
-        output = stock_encode(
-            _for_one_batch(self._model),
-            texts,
-            prompt=options.prompt,
-            batch_size=len(texts),
-            show_progress_bar=False,
-            output_value=options.output_value,
-            convert_to_tensor=True,
-            normalize_embeddings=options.normalize_embeddings,
-            truncate_dim=options.truncate_dim,
-            **options.extra,
-        )
+        model, keywords = _for_one_batch(self._model), options.as_keywords() | {"batch_size": len(texts)}
+        output = stock_encode(model, texts, show_progress_bar=False, convert_to_tensor=True, **keywords)
         return _as_array(output) if isinstance(output, Tensor) else [_on_cpu(item) for item in output]
 
 
 def _for_one_batch(model: SentenceTransformer) -> SentenceTransformer:
-    """A shallow copy whose stock `encode` tokenises as we do, adds no defaults and stays in this process."""
+    """Return a shallow copy whose stock `encode` tokenises as we do, adds no defaults and stays in this process."""
     copy = shallow_copy(model)
     vars(copy).update(default_prompt_name=None, truncate_dim=None, **LOCAL_INFERENCE)
     vars(copy).update(preprocess=partial(tokenize, model))
@@ -101,7 +95,7 @@ def _for_one_batch(model: SentenceTransformer) -> SentenceTransformer:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """By its message too, since ONNX Runtime has error classes of its own."""
+    """Recognise an out-of-memory error, by its message too, since ONNX Runtime has error classes of its own."""
     by_message = any(sign in str(error).lower() for sign in ("out of memory", "allocate memory", "bad_alloc"))
     return by_message or isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)
 
@@ -111,7 +105,7 @@ def _as_array(vectors: Tensor) -> np.ndarray:
 
 
 def _on_cpu(item: Any) -> Any:
-    """A copy, because a pickled view would drag its whole batch along."""
+    """Copy tensors to the CPU. A view would take its whole batch along when it is pickled."""
     if isinstance(item, Mapping):
         return {key: _on_cpu(value) for key, value in item.items()}
     return item.to("cpu", copy=True) if isinstance(item, Tensor) else item
@@ -122,7 +116,7 @@ def joined(parts: Sequence[Encoded]) -> Encoded:
 
 
 def _within_memory(run: Callable[[list[Any]], Encoded], items: list[Any]) -> Encoded:
-    """Halve a batch until it fits."""
+    """Run a batch, and halve it for as long as it runs out of memory."""
     try:
         return run(items)
     except Exception as error:

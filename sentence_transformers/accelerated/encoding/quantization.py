@@ -15,7 +15,7 @@ _FEW_ROWS = 100  # as in stock
 
 
 def collect(blocks: Iterable[np.ndarray], expected_rows: int | None) -> np.ndarray | None:
-    """None if there are no rows."""
+    """Concatenate the blocks without holding them all. Return None if there are none."""
     result, filled = None, 0
     for block in blocks:
         if result is None:
@@ -24,7 +24,7 @@ def collect(blocks: Iterable[np.ndarray], expected_rows: int | None) -> np.ndarr
             result.resize((filled + len(block), *block.shape[1:]), refcheck=False)  # in place: pages are remapped
         result[filled : filled + len(block)] = block
         filled += len(block)
-    return None if result is None else result if filled == len(result) else result[:filled]
+    return result if result is None or filled == len(result) else result[:filled]
 
 
 def needs_ranges(precision: str) -> bool:
@@ -36,7 +36,7 @@ def ranges_of(vectors: np.ndarray) -> np.ndarray:
 
 
 def checked_calibration(ranges: np.ndarray, rows: int, precision: str) -> np.ndarray:
-    """Return the ranges of `rows` vectors, unless they are empty and would turn every value into the same number."""
+    """Return the ranges of `rows` vectors. Refuse ranges of no width, which would quantise every value alike."""
     if np.max(ranges[1] - ranges[0]) <= 1e-5 * np.max(np.abs(ranges)):
         raise ValueError(
             f"Cannot compute {precision} quantization ranges from a single embedding, or from copies of one. Pass "
@@ -52,7 +52,7 @@ def quantized(vectors: Any, precision: str, ranges: np.ndarray | None) -> np.nda
 
 
 def quantized_together(blocks: Iterable[np.ndarray], precision: str) -> Iterator[np.ndarray]:
-    """int8 with the ranges of all blocks, as stock has it. Until then the floats wait in a temporary file."""
+    """Quantise with the ranges of all blocks, as stock does. The floats wait in a temporary file for those ranges."""
     ranges, sizes = None, []
     with tempfile.TemporaryFile() as spill:
         for block in blocks:

@@ -25,7 +25,7 @@ _NAMES = ("torch", "onnx", "onnx-int8")
 
 
 class Runtime:
-    """It holds the graph of the weights that it last saw, so that no worker depends on a file."""
+    """A pool's choice of runtime. It caches the ONNX graph of the latest weights, so no worker depends on a file."""
 
     def __init__(self, choice: str | os.PathLike[str] = "torch") -> None:
         is_file = isinstance(choice, str | os.PathLike) and os.fspath(choice).endswith(".onnx")
@@ -47,7 +47,7 @@ class Runtime:
             return self._last[1]
 
     def quantization(self) -> str | None:
-        """What tells its vectors from torch's, for an embedding file's record. A graph in fp32 gives the same."""
+        """Name the runtime for an embedding file's record. None stands for torch's vectors, as fp32 ONNX gives too."""
         if isinstance(self._choice, Path) and self._last is not None:
             return f"file {digest_bytes(self._last[1])}"
         return "onnx-int8" if self._choice == "onnx-int8" else None

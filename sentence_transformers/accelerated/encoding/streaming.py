@@ -1,4 +1,4 @@
-"""Handing vectors on as they finish, quantised with one calibration for the whole input."""
+"""Streaming vectors as they finish, quantised with one calibration for the whole input."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _NOTABLE_CLIPPING = 0.01
 
 
 def calibrate(call: Call, engine: Engine, texts: Iterable[Any]) -> tuple[np.ndarray | None, Iterable[Any]]:
-    """The int8 ranges, and the texts to read in place of `texts`.
+    """Return the int8 ranges, and the texts to read in place of `texts`.
 
     The sample is spread over the input if that can be indexed, and is otherwise its beginning.
     """
@@ -64,7 +64,7 @@ class Quantizer:
 
 
 class Chunks(Iterator[tuple[int, np.ndarray]]):
-    """Pairs of (first row, vectors). From the first pair on, `ranges` holds the int8 calibration, if any."""
+    """An iterator of (first row, vectors). From the first pair on, `ranges` holds the int8 calibration, if any."""
 
     def __init__(self, call: Call, texts: Iterable[Any]) -> None:
         if call.options.output_value != "sentence_embedding":

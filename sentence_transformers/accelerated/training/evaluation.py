@@ -1,13 +1,14 @@
-"""Scoring the model by an evaluator or by validation losses, and keeping the best."""
+"""Scoring the model by an evaluator or by validation losses, keeping the best, and syncing what callbacks change."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
-from sentence_transformers import SentenceTransformer
 from torch import Tensor
 
 from ..data.collate import with_drawn_negatives
@@ -16,13 +17,15 @@ from ..data.sources import Batching
 from ..encoding.engines.ranks import with_shared_encoding
 from ..losses.traits import models_in
 from ..modeling.optimize import optimize
+from ..utils.fingerprint import hooks_digest
+from ..utils.hashing import digest_tensors
 from ..utils.logging import logger
 from ..utils.rng import Stream, seed_batch
 from .arguments import FitArguments
 from .backends.base import Backend
-from .callback_changes import sharing_changes
 from .checkpoint.best_model import Output
 from .metrics import named
+from .model_sync import Key, copy_settings_from_main, setting_digests
 from .objectives import Objective
 from .precision import Precision
 from .step import Losses, Optimizations, TrainStep, added, mean_over_ranks
@@ -32,22 +35,21 @@ _SCORE = "evaluator/score"
 
 
 class Validation:
-    """Every run sees the same batches and random draws, so that two metrics differ by the weights alone.
+    """Computes the validation losses, always on the same batches and random draws, so that only the weights vary.
 
-    It uses the user's own model, which holds the whole weights during an evaluation on every back end.
+    Validation runs the user's own model, which holds the whole weights during an evaluation on every back end.
     """
 
     def __init__(
         self,
         objectives: list[Objective],
-        model: SentenceTransformer,
         optimizations: Optimizations,
         plain: Backend,
         precision: Precision,
         batching: Batching,
     ) -> None:
         self._batching, self._compared = batching, False
-        self._objectives, self._group, self._device = objectives, plain.group, plain.weights.device
+        self._group, self._device = plain.group, plain.weights.device
         for objective in objectives:
             _check_loss(objective, plain.weights)
             objective.loss.to(self._device)
@@ -58,18 +60,18 @@ class Validation:
                 raise ValueError(f"The loader of {objective.title} {problem}. Pass a DataLoader over a list of rows.")
         others = {each for objective in objectives for each in models_in(objective.loss)} - optimizations.keys()
         self.optimizations = {**optimizations, **{each: optimize(each) for each in others}}
-        self._steps = [TrainStep(objective, model, self.optimizations, plain, precision) for objective in objectives]
+        self._steps = [TrainStep(objective, self.optimizations, plain, precision) for objective in objectives]
 
     def __bool__(self) -> bool:
-        return bool(self._objectives)
+        return bool(self._steps)
 
     def run(self) -> dict[str, float]:
-        pairs = zip(self._objectives, self._steps)
-        losses = {objective.name: self._losses(objective, step) for objective, step in pairs}
+        losses = {step.objective.name: self._losses(step) for step in self._steps}
         self._compared = True
         return named("validation", losses)
 
-    def _losses(self, objective: Objective, step: TrainStep) -> Losses:
+    def _losses(self, step: TrainStep) -> Losses:
+        objective = step.objective
         sizes: list[int] = []
 
         def summed(loader: DistributedLoader) -> Iterator[dict[str, Tensor]]:
@@ -105,40 +107,36 @@ def _check_loss(objective: Objective, weights: Weights) -> None:
         )
 
 
+@dataclass(eq=False)
 class Evaluation:
-    def __init__(
-        self,
-        evaluator: Any,
-        validation: Validation,
-        callback: Callable[[float, Any, int], None] | None,
-        output: Output,
-        backend: Backend,
-        precision: Precision,
-        args: FitArguments,
-    ) -> None:
-        self._evaluator, self._callback, self._output = evaluator, callback, output
-        self._backend, self._group, self._model = backend, backend.group, backend.weights.model
-        self._validation, self._precision = validation, precision
+    evaluator: Any
+    validation: Validation
+    callback: Callable[[float, Any, int], None] | None
+    output: Output
+    backend: Backend
+    precision: Precision
+    args: FitArguments
+
+    def __post_init__(self) -> None:
+        self._group, self._model = self.backend.group, self.backend.weights.model
+        self._has_evaluator = self._group.broadcast_object(lambda: self.evaluator is not None)
         self._warned = False
-        self._has_evaluator = self._group.broadcast_object(lambda: evaluator is not None)
-        self._save_best = args.save_best_model
-        self._resumable = args.uses_checkpoints
         self.best_score: float | None = None
         self.best_step: int | None = None
         self._last_step = 0
 
     @property
     def saved_a_model(self) -> bool:
-        return self._save_best and self.best_step is not None
+        return self.args.save_best_model and self.best_step is not None
 
     def run(self, epoch: float, step: int) -> dict[str, float]:
-        """The metrics to log; none if this step has been evaluated already."""
-        if not (self._has_evaluator or self._validation) or step == self._last_step:
+        """Evaluate and return the metrics to log. There are none if this step has been evaluated already."""
+        if not (self._has_evaluator or self.validation) or step == self._last_step:
             return {}
         self._last_step = step
-        with self._backend.whole_model(), self._precision.evaluating(self._model):
-            metrics = self._validation.run()
-            with sharing_changes(self._backend):
+        with self.backend.whole_model(), self.precision.evaluating(self._model):
+            metrics = self.validation.run()
+            with _syncing_changes(self.backend):
                 if self._has_evaluator:
                     scores, sign = with_shared_encoding(self._model, self._group, lambda: self._scores(epoch, step))
                     metrics |= scores
@@ -147,7 +145,7 @@ class Evaluation:
                     score, sign = metrics["validation/loss"], -1
                 if score is not None:
                     self._report(score, sign, epoch, step)
-            for optimizations in self._validation.optimizations.values():
+            for optimizations in self.validation.optimizations.values():
                 optimizations.refresh()  # the callback may have changed the model
         return metrics
 
@@ -155,22 +153,22 @@ class Evaluation:
         if not math.isnan(score) and (self.best_score is None or sign * score > sign * self.best_score):
             self.best_score, self.best_step = score, step
             self._model.best_score = score
-            if self._save_best:
+            if self.args.save_best_model:
                 self._model.model_card_data.best_model_step = step
-                self._output.save(self._model.save)
-                if self._resumable:
-                    self._output.note_score(score, step)
-        if self._group.is_main and self._callback is not None:
-            self._callback(score, epoch, step)
+                self.output.save(self._model.save)
+                if self.args.uses_checkpoints:
+                    self.output.note_score(score, step)
+        if self._group.is_main and self.callback is not None:
+            self.callback(score, epoch, step)
         self._group.sync()
 
     def _scores(self, epoch: float, step: int) -> tuple[dict[str, float], int]:
-        """The evaluator's score, or without one all its metrics; and the sign under which higher is better."""
+        """Run the evaluator. Return its score (or else all its metrics), and the sign under which higher is better."""
         self._model.eval()
-        result = self._evaluator(self._model, output_path=self._output.evaluation_folder(), epoch=epoch, steps=step)
-        sign = 1 if getattr(self._evaluator, "greater_is_better", True) else -1
+        result = self.evaluator(self._model, output_path=self.output.evaluation_folder(), epoch=epoch, steps=step)
+        sign = 1 if getattr(self.evaluator, "greater_is_better", True) else -1
         metrics = result if isinstance(result, Mapping) else {"evaluator": result}
-        primary = getattr(self._evaluator, "primary_metric", None) if isinstance(result, Mapping) else None
+        primary = getattr(self.evaluator, "primary_metric", None) if isinstance(result, Mapping) else None
         name = _primary_name(metrics, primary)
         if name is not None and (score := _number(metrics[name])) is not None:
             return {_SCORE: score}, sign
@@ -184,24 +182,24 @@ class Evaluation:
 
     def state_dict(self) -> dict[str, Any]:
         best = {"best_score": self.best_score, "best_step": self.best_step}
-        return {**best, "last_step": self._last_step, "output": self._output.state_dict()}
+        return {**best, "last_step": self._last_step, "output": self.output.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._last_step = state["last_step"]
         if state["best_score"] is None:
             return
-        if self._save_best and not self._output.take_over(state["output"]):
+        if self.args.save_best_model and not self.output.take_over(state["output"]):
             if self._group.is_main:
                 logger.warning(f"The best model so far, of step {state['best_step']}, is gone. The next one is saved.")
             return
         # The interrupted run may have saved a better model after its last checkpoint.
-        noted = self._output.noted_score() if self._save_best else None
+        noted = self.output.noted_score() if self.args.save_best_model else None
         self.best_score, self.best_step = noted or (state["best_score"], state["best_step"])
         self._model.best_score = self.best_score
 
 
 def _primary_name(metrics: Mapping[str, Any], primary: str | None) -> str | None:
-    """Stock puts "eval_" before each name, and takes one that ends in the primary metric or else in "evaluator"."""
+    """Find the score as stock does: a name that, after "eval_", ends in the primary metric or else in "evaluator"."""
     if primary in metrics:
         return primary
     if primary is None and len(metrics) == 1:
@@ -214,3 +212,48 @@ def _number(value: Any) -> float | None:
         return math.nan if value is None else float(value)
     except (TypeError, ValueError, RuntimeError):
         return None
+
+
+class _Snapshot(NamedTuple):
+    tensors: str
+    settings: dict[Key, str]
+    requiring_gradients: list[str]
+    hooks: str
+
+    @classmethod
+    def of(cls, weights: Weights) -> _Snapshot:
+        root = weights.root
+        tensors = digest_tensors([*root.parameters(), *weights.buffers().values()])
+        return cls(tensors, setting_digests(root), weights.requiring_gradients(), hooks_digest(root))
+
+
+@contextmanager
+def _syncing_changes(backend: Backend) -> Iterator[None]:
+    """Copy what the main process changes in this block to every rank, and to the back end's copy of the model."""
+    weights, group = backend.weights, backend.group
+    if group.size == 1 and backend.working(weights.root) is weights.root:
+        yield
+        return
+    before = group.broadcast_object(lambda: _Snapshot.of(weights))
+    yield
+    after = group.broadcast_object(lambda: _Snapshot.of(weights))
+    if after == before:
+        return
+    if after.hooks != before.hooks:
+        _warn_of("changed the model's hooks", backend)
+    changed = [key for key, digest in after.settings.items() if before.settings.get(key) != digest]
+    if removed := [key for key in before.settings.keys() - after.settings.keys() if key[:-1] not in changed]:
+        _warn_of(f"removed {'.'.join(min(removed))}", backend)
+    weights.require_gradients(after.requiring_gradients)
+    copy_settings_from_main(weights.root, changed, group)
+    if after.tensors != before.tensors:
+        weights.copy_from_main(group)
+    backend.follow_the_model(changed, weights_changed=after.tensors != before.tensors)
+
+
+def _warn_of(change: str, backend: Backend) -> None:
+    if backend.group.is_main:
+        logger.warning(
+            f"The evaluator or the callback {change}, which cannot be passed on to other ranks or to a sharded copy. "
+            "If that alters the output, do it on every rank before fit."
+        )

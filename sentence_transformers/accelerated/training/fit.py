@@ -105,7 +105,8 @@ def fit(
         max_rollbacks: One spike more than this ends the run with an error.
     """
     with accelerator_or_default(accelerator) as accelerator, (group := world_group()).guard(), ExitStack() as cleanup:
-        resume = resume_from_checkpoint
+        is_path = isinstance(resume_from_checkpoint, str | os.PathLike)
+        resume = _absolute(resume_from_checkpoint) if is_path else bool(resume_from_checkpoint)
         args = FitArguments(
             epochs=amount("epochs", epochs),
             steps_per_epoch=interval("steps_per_epoch", steps_per_epoch),
@@ -123,9 +124,7 @@ def fit(
             checkpoint_path=_absolute(checkpoint_path),
             checkpoint_save_steps=interval("checkpoint_save_steps", checkpoint_save_steps),
             checkpoint_save_total_limit=count("checkpoint_save_total_limit", checkpoint_save_total_limit),
-            resume_from_checkpoint=(_absolute(resume) or False)
-            if isinstance(resume, str | os.PathLike)
-            else bool(resume),
+            resume_from_checkpoint=resume or False,
             rollback_on_spike=rollback_on_spike,
             rollback_window=count("rollback_window", rollback_window),
             max_rollbacks=count("max_rollbacks", max_rollbacks),
@@ -144,7 +143,7 @@ def fit(
         setup.build_loop().train()
 
 
-def _absolute(path: str | os.PathLike[str] | None) -> Path | None:
+def _absolute(path: Any) -> Path | None:
     return Path(os.path.abspath(path)) if path else None
 
 
@@ -157,7 +156,7 @@ def _check_agreement(argument: str, objectives: list[Objective], group: ProcessG
 
 
 def _agreed(args: FitArguments, group: ProcessGroup) -> FitArguments:
-    """Numbers that scripts derive from their data can differ between ranks; like the data, they are the main's."""
+    """Give all ranks the main process's arguments, since a script may derive them from each rank's own data."""
     own = ("optimizer_class", "output_path", "show_progress_bar")
     shared = group.broadcast_object(lambda: {name: value for name, value in vars(args).items() if name not in own})
     return FitArguments(**{**vars(args), **shared})

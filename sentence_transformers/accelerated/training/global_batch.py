@@ -1,4 +1,4 @@
-"""Letting a loss see the whole global batch on every rank, while each rank embeds only a share of it."""
+"""Letting a loss see the whole global batch on every rank, while each rank embeds only some of its rows."""
 
 from __future__ import annotations
 
@@ -17,8 +17,11 @@ from ..utils.patching import override
 
 
 @contextmanager
-def sharing_the_embedding(loss: nn.Module, group: ProcessGroup, same_mini_batches: bool) -> Iterator[None]:
-    """With `same_mini_batches`, the ranks divide each of one process's mini-batches, and so keep its padding."""
+def dividing_forward_passes(loss: nn.Module, group: ProcessGroup, same_mini_batches: bool) -> Iterator[None]:
+    """Divide each forward pass of the loss's models among the ranks, and gather the outputs.
+
+    With `same_mini_batches`, the ranks divide each of one process's mini-batches, and so keep its padding.
+    """
     with ExitStack() as stack:
         for module in dict.fromkeys(own_modules(loss)):
             if vars(module).get("gather_across_devices"):  # every rank has all rows already
@@ -27,29 +30,29 @@ def sharing_the_embedding(loss: nn.Module, group: ProcessGroup, same_mini_batche
                 if vars(module).get(name) and not same_mini_batches:
                     stack.enter_context(override(module, name, getattr(module, name) * group.size))
         for model in models_in(loss):
-            stack.enter_context(override(model, "forward", _SharedForward(model.forward, group)))
+            stack.enter_context(override(model, "forward", _DividedForward(model.forward, group)))
         yield
 
 
-class _SharedForward:
+class _DividedForward:
     def __init__(self, forward: Callable[..., Features], group: ProcessGroup) -> None:
         self._forward, self._group = forward, group
         # AdaptiveLayerLoss passes the same features again, and expects to find the earlier outputs in them.
-        self._shares: dict[int, tuple[Features, Features]] = {}
+        self._local_features: dict[int, tuple[Features, Features]] = {}
 
     def __call__(self, features: Features, **kwargs: Any) -> Features:
         if padded_rows(features) is None:  # rows cannot be told apart, so every rank embeds them all
             return self._forward(features, **kwargs)
-        shares = balanced_shares(features["attention_mask"].sum(dim=1).tolist(), self._group.size)
-        mine = shares[self._group.rank]
+        by_rank = balanced_shares(features["attention_mask"].sum(dim=1).tolist(), self._group.size)
+        mine = by_rank[self._group.rank]
         # A rank without a row runs the first one and drops it: all ranks then go through the same code.
         local = take(features, mine or [0])
-        if "all_layer_embeddings" in (earlier := self._shares.get(id(features), (features, {}))[1]):
+        if "all_layer_embeddings" in (earlier := self._local_features.get(id(features), (features, {}))[1]):
             local["all_layer_embeddings"] = earlier["all_layer_embeddings"]
         output = self._forward(local, **kwargs)
         if "all_layer_embeddings" in local:
-            self._shares[id(features)] = (features, local)
-        restore = torch.tensor([row for share in shares for row in share]).argsort()
+            self._local_features[id(features)] = (features, local)
+        restore = torch.tensor([row for rows in by_rank for row in rows]).argsort()
 
         def gather(rows: Tensor) -> Tensor:
             return self._group.gather_rows(rows[: len(mine)])[restore.to(rows.device)]

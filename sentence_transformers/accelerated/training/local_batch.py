@@ -28,7 +28,7 @@ class LocalBatch:
     labels: Tensor | None
     global_rows: int
     weight: float  # of this rank's loss, so that the mean over the ranks is the loss of the global batch
-    tokens: int  # that this rank counts; the sum over the ranks is the global batch's
+    tokens: int  # this rank's count; the sum over the ranks is that of the global batch
     is_global: bool  # every rank holds all rows, and the ranks divide each forward pass instead
 
 
@@ -40,10 +40,10 @@ class LocalBatcher:
     model: SentenceTransformer
     group: ProcessGroup
     lockstep: bool  # every rank must make the same forward passes
-    reads_padding: bool  # a trained model does, so rows need the padding that one process would give them
+    reads_padding: bool  # a trained model's output depends on padding, so rows are padded as in one process
 
     def with_even_widths(self, batches: list[Batch]) -> list[Batch]:
-        """Part a loader's batches of pairs from its batches of triplets, unless the loss takes both at once."""
+        """Separate a loader's batches of pairs from its batches of triplets, unless the loss takes both at once."""
         if self.objective.traits.fewest_texts is not None:
             return batches
         parts: dict[tuple[int, int], Batch] = {}

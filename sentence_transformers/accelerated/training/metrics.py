@@ -34,7 +34,7 @@ SETTINGS = "run_settings.json"
 
 
 def named(split: str, by_objective: Mapping[str, Losses]) -> dict[str, float]:
-    """`<split>/<objective>/<term>`, the plain mean of each group's objectives, and `<split>/loss` over all."""
+    """Name the metrics: `<split>/<objective>/<term>`, the same for each group's mean, and `<split>/loss` over all."""
     values: dict[str, list[float]] = defaultdict(list)
     for name, losses in by_objective.items():
         values[f"{split}/loss"].append(losses["loss"])
@@ -60,14 +60,15 @@ class RunningMetrics:
         for key, amount in (("rows", update.rows), ("tokens", update.tokens), ("seconds", seconds)):
             self._work[key] += amount
         self._latest = {"train/lr": learning_rate, "train/loss_scale": update.loss_scale}
-        if math.isnan(update.loss):  # skipped, and warned of
+        if math.isnan(update.loss):  # the update was skipped, with a warning
             return
         name = self._names[objective]
         self._rows[name] = self._rows.get(name, 0) + update.rows
         sums = self._sums.setdefault(name, {})
         for key, value in update.losses.items():
             sums[key] = sums.get(key, 0.0) + value * update.rows
-        self._norms += [] if update.gradient_norm is None else [update.gradient_norm]
+        if update.gradient_norm is not None:
+            self._norms.append(update.gradient_norm)
 
     def is_due(self, step: int, last: bool) -> bool:
         return bool(self._every and self._latest) and (last or step % self._every == 0)
@@ -91,9 +92,19 @@ class RunningMetrics:
 
 
 class MetricsLogger:
-    """Only the main process writes. The files appear with the first metrics, so a refused run replaces nothing."""
+    """Sends metrics to the trackers and to files, on the main process.
 
-    def __init__(self, accelerator: Accelerator, folder: Path | None, group: ProcessGroup) -> None:
+    The files appear with the first metrics, so a refused run replaces nothing.
+    """
+
+    def __init__(
+        self,
+        accelerator: Accelerator,
+        folder: Path | None,
+        group: ProcessGroup,
+        training: list[Objective],
+        held_out: list[Objective],
+    ) -> None:
         self._accelerator, self._active = accelerator, group.is_main
         self._folder = folder if group.is_main else None
         self._settings: dict[str, Any] | None = None
@@ -104,10 +115,9 @@ class MetricsLogger:
         # Accelerate drops a tracker whose package is missing, without a word.
         if group.is_main and accelerator.logging_dir and not accelerator.trackers and not find_spec("tensorboard"):
             logger.warning(f"No tracker logs this run: TensorBoard is missing. {install_hint('tensorboard')}")
-
-    def note_objectives(self, training: list[Objective], held_out: list[Objective]) -> None:
-        """Before sharding, since a loss may read its weights to describe itself."""
-        self._training, self._held_out = ({each.name: _about(each) for each in part} for part in (training, held_out))
+        # Described now, before sharding, since a loss may read its weights to describe itself.
+        self._training = {each.name: _about(each) for each in training}
+        self._held_out = {each.name: _about(each) for each in held_out}
 
     def describe(self, args: FitArguments, scheduler: MultiTaskScheduler, facts: Any) -> None:
         sizes = [{"size": loader.size, "global_batch": loader.global_batch} for loader in scheduler.loaders]
@@ -147,7 +157,7 @@ class MetricsLogger:
         return {"path": str(self._folder / METRICS), "lines": self._lines}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """What the interrupted run logged after its checkpoint is dropped, since it will be logged again."""
+        """Keep the lines logged up to the checkpoint. Later lines are dropped, since they will be logged again."""
         if self._folder is None or state["path"] is None:
             return
         for path in (Path(state["path"]).with_name(METRICS), self._folder / METRICS):  # the folder may have moved
@@ -174,14 +184,12 @@ class Progress:
         self, scheduler: MultiTaskScheduler, args: FitArguments, processes: int, accumulation: int, speaks: bool
     ) -> None:
         shown = speaks and args.show_progress_bar
-        sizes = dict.fromkeys(
-            str(f.global_batch * accumulation) if f.global_batch else "varying" for f in scheduler.loaders
-        )
-        line = (
-            f"Training on {processes} process{'es' * (processes > 1)}: global batch {' and '.join(sizes)}"
-            f"{f' ({accumulation} batches accumulated)' * (accumulation > 1)}, {scheduler.total_steps} total steps"
-            f"{f', resuming after step {scheduler.step}' * (scheduler.step > 0)}."
-        )
+        global_batches = (loader.global_batch for loader in scheduler.loaders)
+        sizes = " and ".join(dict.fromkeys(str(rows * accumulation) if rows else "varying" for rows in global_batches))
+        where = f"{processes} processes" if processes > 1 else "1 process"
+        accumulated = f" ({accumulation} batches accumulated)" if accumulation > 1 else ""
+        resuming = f", resuming after step {scheduler.step}" if scheduler.step > 0 else ""
+        line = f"Training on {where}: global batch {sizes}{accumulated}, {scheduler.total_steps} total steps{resuming}."
         if shown:
             tqdm.write(line, file=sys.stderr)
         elif speaks:

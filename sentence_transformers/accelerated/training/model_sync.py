@@ -43,7 +43,7 @@ def setting_digests(root: nn.Module, models_only: bool = False) -> dict[Key, str
 
 
 def _leaves(key: Key, value: Any, depth: int) -> Iterator[tuple[Key, Any]]:
-    """Take a user's object apart, so that only the fields that differ are copied, and not what else it refers to."""
+    """Split a user's object into its fields, so that only those that differ are copied, and nothing else."""
     is_whole = not depth or is_from_library(type(value)) or is_tokenizer(key[-1], value) or hasattr(value, "__len__")
     if is_whole or not (fields := fields_of(value)):
         yield key, value
@@ -62,7 +62,7 @@ def differing_settings(root: nn.Module, group: ProcessGroup) -> list[Key]:
 
 
 def copy_settings_from_main(root: nn.Module, keys: Collection[Key], group: ProcessGroup) -> None:
-    """Copy these settings to the other ranks. Where one refers to a module or weight, it gets that rank's own."""
+    """Copy these settings to the other ranks. A reference to a module or weight becomes that rank's own."""
     if not keys or group.size == 1:
         return
     pickles = group.broadcast_object(lambda: [_pickled(root, key) for key in keys])

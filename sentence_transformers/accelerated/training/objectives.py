@@ -50,9 +50,9 @@ def objectives_of(given: Any, model: SentenceTransformer, argument: str) -> list
 
 
 def groups_of(name: str) -> list[str]:
-    """`a/b/c` is in the groups `a` and `a/b`."""
-    pieces = name.split("/")
-    return ["/".join(pieces[:end]) for end in range(1, len(pieces))]
+    """Return the groups that a name is in: `a` and `a/b` for `a/b/c`."""
+    segments = name.split("/")
+    return ["/".join(segments[:end]) for end in range(1, len(segments))]
 
 
 def _check_names(names: list[Any], argument: str) -> None:
@@ -66,7 +66,7 @@ def _check_names(names: list[Any], argument: str) -> None:
 def with_options(
     training: list[Objective], validation: list[Objective], prompts: Any, negatives: Any, weights: Any
 ) -> tuple[list[Objective], list[Objective]]:
-    """An option for a name or a group applies to training and validation alike."""
+    """Give each objective its options. One for a name or a group applies to training and validation alike."""
     everything = [*training, *validation]
     if negatives is not None and not isinstance(negatives, Mapping):
         negatives = dict.fromkeys((objective.name for objective in everything), negatives)
@@ -95,7 +95,7 @@ def with_options(
 
 
 def _by_name(argument: str, given: Any, objectives: list[Objective]) -> dict[str, Any]:
-    """Each objective's value: its own, or else that of its innermost group."""
+    """Return each objective's value of an option: its own, or else that of its innermost group."""
     if given is None:
         return {}
     if not isinstance(given, Mapping):

@@ -52,7 +52,7 @@ def make_optimizer(
 
 
 class LRScheduler:
-    """The learning rate as a function of the step, so there is no state to get out of step."""
+    """Sets the learning rate as a function of the step alone, and so has no state to save."""
 
     def __init__(self, model: SentenceTransformer, optimizer: Any, args: FitArguments) -> None:
         self._optimizer, self._warmup_steps = optimizer, args.warmup_steps
@@ -71,7 +71,7 @@ class LRScheduler:
             raise ValueError(f"min_lr={args.min_lr:g} is above the learning rate, {float(peak):g}.")
 
     def apply(self, steps_done: int, total_steps: int) -> float:
-        """Set the rates. Returns that of the parameters that have none of their own, or else the highest."""
+        """Set each group's rate. Return the default rate, or the highest if every group has a rate of its own."""
         floor = self._floor if steps_done >= self._warmup_steps else 0.0
         factor = max(self._curve(total_steps)(steps_done), floor)
         peaks = [group.setdefault("initial_lr", group["lr"]) for group in self._optimizer.param_groups]
@@ -81,24 +81,24 @@ class LRScheduler:
 
 
 def _curve(model: SentenceTransformer, args: FitArguments, total_steps: int) -> Callable[[int], float]:
-    """The factor on the peak rate, by the steps done."""
+    """Return the function from the steps done to the factor on the peak rate."""
     unused = torch.optim.SGD([torch.zeros(1)])
     return make_scheduler(model, unused, args.scheduler, args.warmup_steps, total_steps).lr_lambdas[0]
 
 
 def pattern_for(name: str, rates: Mapping[str, float]) -> str | None:
-    """The first pattern that occurs in the name, as `model.named_parameters()` gives it."""
+    """Return the first pattern that occurs in a parameter's name, as `model.named_parameters()` gives it."""
     return next((pattern for pattern in rates if fnmatchcase(name.removeprefix("model."), f"*{pattern}*")), None)
 
 
 @contextmanager
 def frozen_by_pattern(root: nn.Module, rates: Mapping[str, float]) -> Iterator[None]:
-    """Parameters with the rate 0 get no gradient in this block."""
+    """Freeze the parameters whose learning rate is 0 for the length of a block."""
     parameters = dict(root.named_parameters())
     patterns = {name: pattern_for(name, rates) for name in parameters}
     if unused := [pattern for pattern in rates if pattern not in patterns.values()]:
         raise ValueError(
-            f"The pattern {unused[0]!r} in learning_rates matches no parameter that an earlier pattern has left. "
+            f"The pattern {unused[0]!r} in learning_rates matches no parameter, or only those of earlier patterns. "
             f"Names look like {next(reversed(parameters)).removeprefix('model.')!r}."
         )
     frozen = [p for name, p in parameters.items() if p.requires_grad and rates.get(patterns[name] or "") == 0]

@@ -40,7 +40,7 @@ class Precision:
             logger.warning(f"Mixed precision ({asked}) was asked for, but this {device} run trains without it.")
 
     def use_cast_weights(self, name: str) -> None:
-        """For a back end that keeps the weights in half precision: only the outputs are left to convert."""
+        """Turn autocast off for a back end that keeps half-precision weights. Outputs are still converted to fp32."""
         self.name, self.autocast = name, nullcontext
 
     @contextmanager

@@ -22,7 +22,7 @@ _ECHO = 3.0  # seconds in which a repeat is taken for the launcher passing the s
 
 
 class Rollback:
-    """Compares each objective's mean loss over a window with that of the last good window.
+    """Rolls the weights back when an objective's mean loss over a window spikes above the last good window's.
 
     Bad rows at the very end of a window hardly move its mean. So weights count as good only once the window after
     them has been good too, and until then they are the candidate.
@@ -43,7 +43,7 @@ class Rollback:
             self.copies.update(dict.fromkeys(self._steps, self._backend.copy_of_weights()))
 
     def add_unfrozen_weights(self) -> None:
-        """Complete the copies with the weights that are about to get their first update."""
+        """Add the weights that are about to get their first update to the rollback copies."""
         if self._args.rollback_on_spike:
             now = self._backend.copy_of_weights()
             self.copies.update({key: now | copies for key, copies in self.copies.items()})
@@ -119,6 +119,8 @@ class StopRequest:
             raise KeyboardInterrupt
 
     def agreed(self) -> BaseException | None:
-        """What to exit with, if any rank has had a signal."""
+        """Return the exception to exit with, if any rank has had a signal."""
         number = max(each for (each,) in self._group.sync(self._signal))
-        return None if not number else KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+        if not number:
+            return None
+        return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)

@@ -26,7 +26,7 @@ from .backends.base import Backend
 from .backends.choice import backend_for
 from .checkpoint.best_model import Output
 from .checkpoint.manager import Checkpoints, ResumableParts
-from .checkpoint.model_card import add_facts, describe_run
+from .checkpoint.model_card import describe_run
 from .evaluation import Evaluation, Validation
 from .loop import TrainingLoop
 from .metrics import MetricsLogger, Progress, RunningMetrics
@@ -40,7 +40,7 @@ from .weights import Weights, root_of
 
 @dataclass(frozen=True)
 class Setup:
-    """What `fit` was given, checked. Whatever is opened for the run is closed with `cleanup`."""
+    """Builds the training loop from `fit`'s checked arguments. `cleanup` closes whatever is opened for the run."""
 
     model: SentenceTransformer
     objectives: list[Objective]
@@ -54,7 +54,7 @@ class Setup:
 
     def build_loop(self) -> TrainingLoop:
         model, args, group, accelerator = self.model, self.args, self.group, self.accelerator
-        # First what can refuse the run, while nothing has been changed.
+        # First come the checks that can refuse the run, while nothing has been changed.
         make_backend = backend_for(accelerator, model, self.objectives, args)
         weights = self._weights()
         output = Output(args.output_path, weights, group)
@@ -63,17 +63,19 @@ class Setup:
         scheduler = self._scheduler(batching)
         checkpoints.check_fits(weights, self.objectives, scheduler)
 
-        # Then what needs the whole weights, which the back end may shard.
+        # Then come the steps that need the whole weights, before the back end shards them.
         optimizations = self._prepare_models(weights)
         for loader in () if checkpoints.resumes else scheduler.loaders:
             loader.compare_ranks()
         precision = Precision(accelerator, args.use_amp)
         LRScheduler.check(model, args)
-        validation = Validation(self.held_out, model, optimizations, Backend(weights, group), precision, batching)
-        metrics_logger = self._describe_objectives(output, scheduler)
+        validation = Validation(self.held_out, optimizations, Backend(weights, group), precision, batching)
+        metrics_logger = MetricsLogger(accelerator, output.path, group, self.objectives, self.held_out)
+        model.prompts.update({each.name: each.prompt for each in self.objectives if each.prompt})
+        describe_run(model, weights.losses, scheduler.loaders, args)
 
         backend: Backend = make_backend(weights, group, accelerator, precision, args)
-        steps = [TrainStep(each, model, optimizations, backend, precision) for each in self.objectives]
+        steps = [TrainStep(each, optimizations, backend, precision) for each in self.objectives]
         parts = ResumableParts(
             scheduler=scheduler,
             updater=Updater(backend, steps, scheduler.seed),
@@ -134,21 +136,13 @@ class Setup:
             self.cleanup.enter_context(memory_kept(huge_pages=True))
         return optimizations
 
-    def _describe_objectives(self, output: Output, scheduler: MultiTaskScheduler) -> MetricsLogger:
-        """Tell the model card and the metrics logger of the losses, which may read their weights for that."""
-        metrics_logger = MetricsLogger(self.accelerator, output.path, self.group)
-        self.model.prompts.update({each.name: each.prompt for each in self.objectives if each.prompt})
-        describe_run(self.model, [each.loss for each in self.objectives], scheduler.loaders, self.args)
-        metrics_logger.note_objectives(self.objectives, self.held_out)
-        return metrics_logger
-
     def _announce(self, scheduler: MultiTaskScheduler, precision: Precision, metrics_logger: MetricsLogger) -> Progress:
         """Warn of what the losses need, record the run's size, and start the progress bar."""
         if self.group.is_main:
             self._warn_of_losses(scheduler.total_steps)
         size, accumulation = self.group.size, launcher.accumulation_of(self.accelerator)
         facts = {"processes": size, "gradient_accumulation_steps": accumulation, "mixed_precision": precision.name}
-        add_facts(self.model, **facts, total_steps=scheduler.total_steps)
+        self.model.model_card_data.all_hyperparameters.update(facts, total_steps=scheduler.total_steps)
         metrics_logger.describe(self.args, scheduler, facts)
         progress = Progress(scheduler, self.args, size, accumulation, launcher.is_local_main())
         self.cleanup.callback(progress.close)

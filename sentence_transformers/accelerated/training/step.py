@@ -26,7 +26,7 @@ from ..utils.logging import logger
 from ..utils.patching import evaluating
 from ..utils.rng import seed_batch
 from .backends.base import Backend, Outcome
-from .global_batch import sharing_the_embedding
+from .global_batch import dividing_forward_passes
 from .local_batch import LocalBatch, LocalBatcher
 from .objectives import Objective
 from .precision import Precision
@@ -42,13 +42,9 @@ class TrainStep:
     """One objective's forward and backward pass. The mean over the ranks is the gradient of the global batch."""
 
     def __init__(
-        self,
-        objective: Objective,
-        model: SentenceTransformer,
-        optimizations: Optimizations,
-        backend: Backend,
-        precision: Precision,
+        self, objective: Objective, optimizations: Optimizations, backend: Backend, precision: Precision
     ) -> None:
+        model = backend.weights.model
         self.objective, self._backend, self._precision = objective, backend, precision
         self.title = f"{objective.title} ({type(objective.loss).__name__})"
         self._loss, self._model = backend.working(objective.loss), backend.working(model)
@@ -58,7 +54,7 @@ class TrainStep:
         self._step_followers: list[Any] = [module for module in modules if hasattr(type(module), "begin_step")]
         teachers = [optimize(teacher.model) for teacher in objective.traits.teachers]
         self._teacher_reads_padding = _any_reads_padding(teachers)
-        # Agreed, because a hook on one rank alone must not make the ranks take different ways.
+        # The ranks agree on this, because a hook on one rank alone must not send them down different paths.
         reads_padding = any(backend.group.all_gather_object(_any_reads_padding(self._optimized.values())))
         self.batcher = LocalBatcher(objective, self._model, backend.group, backend.lockstep, reads_padding)
 
@@ -127,7 +123,7 @@ class TrainStep:
                 stack.enter_context(optimizations.for_training(model, sparse_gradients=sparse, **options))
             if batch.is_global:
                 same_mini_batches = self.batcher.reads_padding and traits.pads_own_batches
-                stack.enter_context(sharing_the_embedding(self._loss, backend.group, same_mini_batches))
+                stack.enter_context(dividing_forward_passes(self._loss, backend.group, same_mini_batches))
             yield
 
 
@@ -213,7 +209,7 @@ class Updater:
         return mean_over_ranks(list(losses)), sum(tokens), [any(flags) for flags in zip(*reached)]
 
     def abort_reason(self, step: int, last: bool) -> Exception | None:
-        """The error to stop with, if an objective's updates keep being skipped."""
+        """Return the error to stop with, if an objective's updates keep being skipped."""
         never_trained = last and sum(self._skips_in_a_row) == step
         for train_step, skips in zip(self._steps, self._skips_in_a_row):
             if skips >= MAX_SKIPS_IN_A_ROW or (skips and never_trained):

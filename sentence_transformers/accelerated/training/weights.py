@@ -32,7 +32,7 @@ class Weights:
         guides = [guide for each in objectives for guide in each.traits.guides]
         guiding = {id(p) for guide in guides for p in guide.parameters()} - {id(p) for p in model.parameters()}
         self.candidates = {name: p for name, p in self.root.named_parameters() if id(p) not in guiding}
-        # It grows when a layer is unfrozen. A layer that is frozen later stays in it, and gets no gradient.
+        # `trainable` grows when a layer is unfrozen. A layer that is frozen later stays, and gets no gradient.
         self.trainable = {name: p for name, p in self.candidates.items() if p.requires_grad}
         if not self.trainable:
             raise ValueError("Nothing to train: every parameter of the model and the losses is frozen.")
@@ -46,7 +46,7 @@ class Weights:
             raise ValueError("No loss holds this model. Build the losses with the model on which fit is called.")
 
     def buffers(self) -> dict[str, Tensor]:
-        """Those that are part of a module's state, such as batch norm's running means."""
+        """Return the buffers that are part of a module's state, such as batch norm's running means."""
         persistent = self.root.state_dict().keys()
         return {name: buffer for name, buffer in self.root.named_buffers() if name in persistent}
 
@@ -60,9 +60,8 @@ class Weights:
         """
         if group.size == 1:
             return
-        layout: list[Any] = [
-            (name, tuple(p.shape), p.dtype, p.requires_grad) for name, p in self.root.named_parameters()
-        ]
+        parameters = self.root.named_parameters()
+        layout: list[Any] = [(name, tuple(p.shape), p.dtype, p.requires_grad) for name, p in parameters]
         layout += [(name, type(module).__name__) for name, module in self.model.named_modules()]
         if len(set(group.all_gather_object(digest_items(map(repr, layout))))) > 1:
             raise ValueError("The ranks built different models or losses; fit needs the same layers on all of them.")

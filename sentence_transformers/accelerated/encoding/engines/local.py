@@ -1,4 +1,4 @@
-"""Turning windows of texts into windows of vectors: what all engines share, and the one that needs no pool."""
+"""The interface of all engines, the in-process engine, and dividing a window among ranks."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Job:
     options: Options
     chunk_size: int | None = None
     on_done: Callable[[int], Any] = lambda texts: None
-    # Rounding depends on a text's neighbours in its batch. With this set, they do not depend on the workers.
+    # Rounding depends on a text's neighbours in its batch. With this set, the worker count does not change them.
     reproducible: bool = False
 
     def chunks(self, window: Window, workers: int, padding: Padding) -> list[list[int]]:
@@ -39,12 +39,12 @@ class Job:
 
 class Engine(Protocol):
     def run(self, windows: Iterable[Window], job: Job) -> Results:
-        """Each window with its vectors, in order."""
+        """Yield each window with its vectors, in order."""
 
 
+@dataclass(frozen=True)
 class InProcess:
-    def __init__(self, encoder: Encoder) -> None:
-        self.encoder = encoder
+    encoder: Encoder
 
     def run(self, windows: Iterable[Window], job: Job) -> Results:
         for window in windows:
@@ -54,7 +54,7 @@ class InProcess:
 def encode_together(
     encoder: Encoder, window: Window, job: Job, group: ProcessGroup, finished: Finished | None = None
 ) -> Encoded:
-    """Each rank encodes a share of the window, and all get the whole result. They must hold the same window.
+    """Encode a window that all ranks hold: each rank takes some of its chunks, and all get the whole result.
 
     `finished`, given on all ranks or on none, holds the chunks that this rank has encoded already.
     """
@@ -66,27 +66,26 @@ def encode_together(
     planned = group.broadcast_object(lambda: job.chunks(window, workers, encoder.padding))
     early = [chunk for chunk in planned if tuple(chunk) in known]
     chunks = [chunk for chunk in planned if tuple(chunk) not in known]
-    costs = [sum(input_length(window.texts[position]) for position in chunk) for chunk in chunks]
-    shares = balanced_shares(costs, group.size)
+    costs = [sum(map(input_length, window.at(chunk))) for chunk in chunks]
+    by_rank = balanced_shares(costs, group.size)
     mine, shown = [], 0
-    for index in shares[group.rank]:
-        mine.append(encoder.encode([window.texts[position] for position in chunks[index]], job.options))
+    for index in by_rank[group.rank]:
+        mine.append(encoder.encode(window.at(chunks[index]), job.options))
         step = min(len(chunks[index]) * group.size, len(window.texts) - shown)
         shown += step
         job.on_done(step)
-    parts = [known[tuple(chunk)] for chunk in early] + [
-        part for parts in group.all_gather_object(mine) for part in parts
-    ]
+    parts = [known[tuple(chunk)] for chunk in early]
+    parts += [part for theirs in group.all_gather_object(mine) for part in theirs]
     job.on_done(len(window.texts) - shown)
-    return in_order(early + [chunks[index] for share in shares for index in share], parts)
+    return in_order(early + [chunks[index] for indices in by_rank for index in indices], parts)
 
 
 def in_order(chunks: Sequence[list[int]], parts: Sequence[Encoded]) -> Encoded:
     rows = sum(map(len, chunks))
     if not isinstance(parts[0], np.ndarray):
-        items = {
-            position: item for chunk, part in zip(chunks, parts) for position, item in zip(chunk, part, strict=True)
-        }
+        items: dict[int, Any] = {}
+        for chunk, part in zip(chunks, parts):
+            items.update(zip(chunk, part, strict=True))
         return [items[position] for position in range(rows)]
     vectors = np.empty((rows, *parts[0].shape[1:]), parts[0].dtype)
     for chunk, part in zip(chunks, parts):

@@ -9,6 +9,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -34,8 +35,8 @@ _ATTEMPTS = 3  # for a single text
 
 
 @dataclass(frozen=True)
-class Version:
-    """A model as it was when a call began."""
+class Snapshot:
+    """A snapshot of the model, as it was when a call began."""
 
     model: SentenceTransformer
     digest: str
@@ -43,54 +44,54 @@ class Version:
     parcel: Parcel
 
     @classmethod
-    def of(cls, model: SentenceTransformer, runtime: Runtime) -> Version:
+    def of(cls, model: SentenceTransformer, runtime: Runtime) -> Snapshot:
         digest = model_digest(model)
         return cls(model, digest, runtime.graph(model, digest), Parcel(model))
 
 
 class WorkerSupervisor:
-    """One worker's place in the pool, with the thread that talks to it and replaces it when it dies.
+    """Runs the thread that feeds one worker from the work queue, and that replaces the worker when it dies.
 
     Signals reach only the main thread, so no interrupt can cut a message in two; and each chunk has its own
     future, so no answer can reach another call.
     """
 
-    def __init__(self, worker: Worker, tasks: queue.SimpleQueue[Any], stopped: threading.Event, first: Version) -> None:
-        self.worker, self._tasks, self._stopped = worker, tasks, stopped
+    def __init__(self, worker: Worker, work: queue.SimpleQueue[Any], stopped: threading.Event, first: Snapshot) -> None:
+        self.worker, self._work, self._stopped = worker, work, stopped
         self._loaded: str | None = None
         self.ready: Future[None] = Future()
         self.thread = threading.Thread(target=self._serve, args=(first,), daemon=True, name="encoding-pool")
         self.thread.start()
 
-    def _serve(self, first: Version) -> None:
+    def _serve(self, first: Snapshot) -> None:
         _settle(self.ready, partial(self._load, first))
-        while (task := self._tasks.get()) is not None:
-            future, *arguments = task
+        while (request := self._work.get()) is not None:
+            future, *arguments = request
             _settle(future, partial(self._encode, *arguments))
-            del task, future, arguments
+            del request, future, arguments
         self.worker.close()
 
-    def _load(self, version: Version) -> None:
+    def _load(self, snapshot: Snapshot) -> None:
         if self._stopped.is_set():
             raise RuntimeError(_STOPPED)
-        if self._loaded != version.digest or not self.worker.is_alive():
+        if self._loaded != snapshot.digest or not self.worker.is_alive():
             self._loaded = None
             try:
-                self.worker.start(version.model, version.graph, version.parcel)
+                self.worker.start(snapshot.model, snapshot.graph, snapshot.parcel)
             except WorkerDiedError as death:
                 raise RuntimeError(f"A worker could not start: {death}.") from None
-            if model_digest(version.model) != version.digest:
+            if model_digest(snapshot.model) != snapshot.digest:
                 raise RuntimeError("The model changed while it was encoding, so its vectors would not match.")
-            self._loaded = version.digest
+            self._loaded = snapshot.digest
 
     def _encode(
-        self, version: Version, texts: list[Any], rows: list[int], options: Options, deaths: int = 0
+        self, snapshot: Snapshot, texts: list[Any], rows: list[int], options: Options, deaths: int = 0
     ) -> Encoded:
-        """A chunk whose worker dies is redone whole, and after that in halves, to find the text at fault."""
+        """Encode a chunk. If its worker dies, redo it whole, and after that in halves, to find the text at fault."""
         if deaths >= 2 and len(texts) > 1:
             halves = (slice(None, len(texts) // 2), slice(len(texts) // 2, None))
-            return joined([self._encode(version, texts[half], rows[half], options, deaths=1) for half in halves])
-        self._load(version)
+            return joined([self._encode(snapshot, texts[half], rows[half], options, deaths=1) for half in halves])
+        self._load(snapshot)
         try:
             return self.worker.call(texts, options)
         except WorkerDiedError as death:
@@ -101,7 +102,7 @@ class WorkerSupervisor:
                     f"The text in row {rows[0]} keeps killing workers ({texts[0]!r:.80}): {death}."
                 ) from None
             logger.warning(f"Replacing a worker and redoing its {len(texts)} texts: {death}.")
-        return self._encode(version, texts, rows, options, deaths + 1)
+        return self._encode(snapshot, texts, rows, options, deaths + 1)
 
 
 def _settle(future: Future[Any], work: Callable[[], Any]) -> None:
@@ -115,7 +116,7 @@ def _settle(future: Future[Any], work: Callable[[], Any]) -> None:
 class Workers:
     def __init__(self, model: SentenceTransformer, devices: list[str], runtime: Runtime) -> None:
         if is_dispatched(model):
-            raise ValueError("A model spread over devices by `device_map` cannot go to workers. Load it without.")
+            raise ValueError("A model spread over devices by `device_map` cannot go to workers. Load it on one device.")
         self._model = model
         self._home: torch.device | None = None  # where the model was, while it makes room for a worker
         shares_device = model.device.type != "cpu" and any(_is_same(model.device, device) for device in devices)
@@ -142,16 +143,16 @@ class Workers:
             _move(self._model, home)
 
     def _start(self, model: SentenceTransformer, devices: list[str], runtime: Runtime) -> None:
-        self._tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._work: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._stopped, self._submitting = threading.Event(), threading.Lock()
         self._owner = os.getpid()
-        self.runtime, version = runtime, Version.of(model, runtime)
+        self.runtime, snapshot = runtime, Snapshot.of(model, runtime)
         cores = max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         threads = [max(1, (cores + index) // len(devices)) for index in range(len(devices))]
         self.processes = [Worker(device, count) for device, count in zip(devices, threads)]
-        self._supervisors = [WorkerSupervisor(worker, self._tasks, self._stopped, version) for worker in self.processes]
+        self._supervisors = [WorkerSupervisor(worker, self._work, self._stopped, snapshot) for worker in self.processes]
         self._end_processes = weakref.finalize(
-            self, _stop, self._supervisors, self._tasks, self._stopped, self._submitting, self._owner
+            self, _stop, self._supervisors, self._work, self._stopped, self._submitting, self._owner
         )
         try:
             for supervisor in self._supervisors:
@@ -160,15 +161,15 @@ class Workers:
             self.stop()
             raise
 
-    def submit(self, version: Version, window: Window, chunk: list[int], options: Options) -> Future[Encoded]:
+    def submit(self, snapshot: Snapshot, window: Window, chunk: list[int], options: Options) -> Future[Encoded]:
         if os.getpid() != self._owner:
             raise RuntimeError("A pool works only in the process that started it.")
         future: Future[Encoded] = Future()
-        texts, rows = [window.texts[position] for position in chunk], [window.first + position for position in chunk]
+        texts, rows = window.at(chunk), [window.first + position for position in chunk]
         with self._submitting:
             if self._stopped.is_set():
                 raise RuntimeError(_STOPPED)
-            self._tasks.put((future, version, texts, rows, options))
+            self._work.put((future, snapshot, texts, rows, options))
         return future
 
 
@@ -178,7 +179,7 @@ def _is_same(device: torch.device, name: str) -> bool:
 
 
 def _release_cached_memory(device: torch.device) -> None:
-    """Blocks in this process's allocator are of no use to a worker."""
+    """Free the blocks that this process's allocator has cached, so that a worker can use the memory."""
     getattr(torch.get_device_module(device), "empty_cache", lambda: None)()
 
 
@@ -188,14 +189,14 @@ def _move(model: SentenceTransformer, device: torch.device) -> None:
 
 
 def _stop(
-    supervisors: list[WorkerSupervisor], tasks: queue.SimpleQueue[Any], stopped: threading.Event, lock: Any, owner: int
+    supervisors: list[WorkerSupervisor], work: queue.SimpleQueue[Any], stopped: threading.Event, lock: Any, owner: int
 ) -> None:
     if os.getpid() != owner:
         return
     with lock:
         stopped.set()
         for _ in supervisors:
-            tasks.put(None)
+            work.put(None)
     for supervisor in supervisors:
         while supervisor.thread.is_alive() and supervisor.thread is not threading.current_thread():
             supervisor.worker.kill()
@@ -203,10 +204,10 @@ def _stop(
 
 
 class OnWorkers:
-    """The engine that sends chunks to workers. Two windows are under way at most, so none of them runs dry."""
+    """The engine that sends chunks to workers. Up to two windows are under way, so that no worker runs dry."""
 
     def __init__(self, workers: Workers, model: SentenceTransformer) -> None:
-        self._workers, self._version = workers, Version.of(model, workers.runtime)
+        self._workers, self._snapshot = workers, Snapshot.of(model, workers.runtime)
 
     def run(self, windows: Iterable[Window], job: Job) -> Results:
         pending: deque[tuple[Window, list[list[int]], list[Future[Encoded]]]] = deque()
@@ -233,7 +234,7 @@ class OnWorkers:
                 chunks = job.chunks(window, len(processes), processes[0].padding)
                 futures: list[Future[Encoded]] = []
                 pending.append((window, chunks, futures))
-                futures.extend(self._workers.submit(self._version, window, chunk, job.options) for chunk in chunks)
+                futures.extend(self._workers.submit(self._snapshot, window, chunk, job.options) for chunk in chunks)
                 if len(pending) > 1:
                     yield finish_oldest()
             while pending:
@@ -248,20 +249,17 @@ def in_process(model: SentenceTransformer, runtime: Runtime) -> InProcess:
     return InProcess(encoder_for(model, None if runtime.is_torch else runtime.graph(model, model_digest(model))))
 
 
-class StockPool(dict[str, Any]):
+class StockPool(dict[str, Any], AbstractContextManager["StockPool"]):
     """Stock's pool, as a context manager."""
-
-    def __enter__(self) -> StockPool:
-        return self
 
     def __exit__(self, *error: object) -> None:
         stock_stop_pool(self)
 
 
-class Pool(dict[str, Any]):
-    """What `start_multi_process_pool` returns. Without workers, it stands for the launcher's ranks.
+class Pool(dict[str, Any], AbstractContextManager["Pool"]):
+    """What `start_multi_process_pool` returns. Without workers, the pool stands for the launcher's ranks.
 
-    With `engine`, it lends the engine of a call under way to the model's own `encode`.
+    With `engine`, the pool lends the engine of a call under way to the model's own `encode`.
     """
 
     def __init__(
@@ -278,15 +276,12 @@ class Pool(dict[str, Any]):
         if self.workers is not None:
             self.workers.stop()
 
-    def __enter__(self) -> Pool:
-        return self
-
     def __exit__(self, *error: object) -> None:
         self.stop()
 
 
 def devices_for(target_devices: Iterable[Any] | None, runtime: Runtime) -> list[str]:
-    """By default every GPU, or one single-threaded worker a core."""
+    """Check the workers' devices. The default is every GPU, or else one single-threaded worker for each core."""
     if target_devices is None:
         kind = get_device_name().split(":")[0]
         if kind in ("cuda", "npu", "xpu") and runtime.is_torch:

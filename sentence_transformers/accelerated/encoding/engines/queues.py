@@ -20,7 +20,7 @@ from .local import Engine, Job
 
 
 class OutputQueue(queue.Queue[Any]):
-    """A queue between threads, with the further methods of a `multiprocessing.Queue`, which have nothing to do."""
+    """A queue between threads, with the extra methods of a `multiprocessing.Queue` as no-ops."""
 
     def close(self) -> None:
         pass
@@ -76,11 +76,8 @@ class InputQueue(OutputQueue):
             self.output.put([name, answer])
 
     def _encode(self, engine: Engine, inputs: list[Any], arguments: dict[str, Any]) -> Any:
-        given = (
-            inspect.signature(getattr(SentenceTransformer, INFERENCE_METHOD))
-            .bind(self._model, inputs, **arguments)
-            .arguments
-        )
+        signature = inspect.signature(getattr(SentenceTransformer, INFERENCE_METHOD))
+        given = signature.bind(self._model, inputs, **arguments).arguments
         names = ("prompt", "batch_size", "output_value", "normalize_embeddings", "truncate_dim")
         options = Options(**{name: given[name] for name in names}, extra=given.get("kwargs", {}))
         if not inputs:

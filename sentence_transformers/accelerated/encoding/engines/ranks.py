@@ -24,7 +24,10 @@ T = TypeVar("T")
 
 
 class OnRanks:
-    """The ranks share a window if all of them bring the same one. From the first that they do not, each goes alone."""
+    """The engine that divides each window among the ranks, for as long as all of them bring the same window.
+
+    From the first window on which the ranks differ, each rank encodes its own texts alone.
+    """
 
     def __init__(self, model: SentenceTransformer, encoder: Encoder, quantization: str | None) -> None:
         self._model, self._encoder, self._quantization = model, encoder, quantization
@@ -38,12 +41,14 @@ class OnRanks:
                 rendezvous = Rendezvous(digest_items([*call, window.digest]))
                 try:
                     rendezvous.wait(idle_seconds(window.last) if group is None else patience())
-                    chunks = job.chunks(window, launcher.world_size(), self._encoder.padding)
-                    self._work_until_all_arrive(rendezvous, window, chunks, job, finished)
+                    # Begin alone. Ranks that arrive before the window is done divide what is left of it.
+                    for chunk in job.chunks(window, launcher.world_size(), self._encoder.padding):
+                        if rendezvous.is_over():
+                            break
+                        finished[tuple(chunk)] = self._encoder.encode(window.at(chunk), job.options)
                 except BaseException:
-                    with (
-                        SINGLE_PROCESS if rendezvous.leave() else _all_ranks()
-                    ).guard():  # those who came must hear of it
+                    arrived = SINGLE_PROCESS if rendezvous.leave() else _all_ranks()
+                    with arrived.guard():  # the ranks that arrived must hear of the error
                         raise
                 if obstacle := rendezvous.leave():
                     logger.warning(f"Rank {launcher.rank()} encodes its texts alone: {obstacle}.")
@@ -52,15 +57,6 @@ class OnRanks:
                 vectors = encode_together(self._encoder, window, job, group, finished)
             yield window, vectors
 
-    def _work_until_all_arrive(
-        self, rendezvous: Rendezvous, window: Window, chunks: list[list[int]], job: Job, finished: Finished
-    ) -> None:
-        """Begin alone. Ranks that arrive before the window is done share what is left of it."""
-        for chunk in chunks:
-            if rendezvous.is_over():
-                return
-            finished[tuple(chunk)] = self._encoder.encode([window.texts[position] for position in chunk], job.options)
-
 
 def _all_ranks() -> ProcessGroup:
     launcher.join_process_group()
@@ -68,7 +64,7 @@ def _all_ranks() -> ProcessGroup:
 
 
 class _StockEncoder(Encoder):
-    """Stock's way through the model, which needs no probe."""
+    """An encoder that always takes stock's path through the model, and so needs no probe."""
 
     def __init__(self, model: SentenceTransformer) -> None:
         self._model = model
@@ -78,7 +74,7 @@ class _StockEncoder(Encoder):
 class Service:
     """The engine with which the main process hands windows to the waiting ranks.
 
-    The evaluator may change the model, which only the main process sees. While it differs, that process encodes alone.
+    An evaluator may change the main process's model. While the ranks' models differ, the main process encodes alone.
     """
 
     def __init__(self, model: SentenceTransformer, group: ProcessGroup) -> None:
@@ -115,7 +111,7 @@ current_service: ContextVar[Service | None] = ContextVar("current_service", defa
 
 
 def with_shared_encoding(model: SentenceTransformer, group: ProcessGroup, work: Callable[[], T]) -> T:
-    """Run `work` on the main process, with its `model.encode` calls shared out. Every rank gets its result."""
+    """Run `work` on the main process, with its `model.encode` calls divided among the ranks. All get its result."""
     service = Service(model, group)
     if not group.is_main:
         service.wait_for_work()

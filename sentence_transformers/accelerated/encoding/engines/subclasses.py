@@ -6,7 +6,7 @@ import inspect
 import traceback
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +25,7 @@ class _Entry(NamedTuple):
 
 
 class DelegatesError(BaseException):
-    """The model's own `encode` is built on `encode_multi_process` or `encode_chunks`, so these must not call it."""
+    """The model's own `encode` is built on `encode_multi_process` or `encode_chunks`, which must not call it back."""
 
 
 def refuse_reentry(model: SentenceTransformer) -> None:
@@ -53,27 +53,27 @@ def call_override(model: SentenceTransformer, method: Callable[..., Any], texts:
 
 
 def _is_running(method: Callable[..., Any]) -> bool:
-    """Whether the caller was called, directly or not, by `method`."""
+    """Return whether `method` is on the call stack."""
     function = getattr(method, "__func__", method)
     code = getattr(inspect.unwrap(function), "__code__", None)
     return any(frame.f_code is code for frame, _ in traceback.walk_stack(inspect.currentframe()))
 
 
+@dataclass(frozen=True)
 class ThroughMethod:
-    """The engine that hands each window to a function like `encode`, with a pool for it to pass on."""
+    """The engine that hands each window to a function like `encode`, with a pool for that function to pass on."""
 
-    def __init__(self, encode: Callable[[list[Any], Job], Any], below: Engine | None) -> None:
-        self._encode = encode
-        self._below = below
+    encode: Callable[[list[Any], Job], Any]
+    fallback: Engine | None  # takes a window if the function only calls back into this package
 
     def run(self, windows: Iterable[Window], job: Job) -> Results:
         for window in windows:
             try:
-                vectors = _as_matrix(self._encode(list(window.texts), job), window)
+                vectors = _as_matrix(self.encode(list(window.texts), job), window)
             except DelegatesError:
-                if self._below is None:
+                if self.fallback is None:
                     raise RuntimeError("The model's encode and encode_multi_process call each other.") from None
-                yield from self._below.run([window], job)
+                yield from self.fallback.run([window], job)
                 continue
             job.on_done(len(window.texts))
             yield window, vectors
@@ -91,11 +91,11 @@ def _as_matrix(result: Any, window: Window) -> np.ndarray:
     return vectors
 
 
+@dataclass(frozen=True)
 class Reproducible:
     """An engine whose chunks do not depend on the number of workers, whatever job it is given."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    engine: Engine
 
     def run(self, windows: Iterable[Window], job: Job) -> Results:
-        return self._engine.run(windows, replace(job, reproducible=True))
+        return self.engine.run(windows, replace(job, reproducible=True))

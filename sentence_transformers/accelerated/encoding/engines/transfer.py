@@ -104,14 +104,11 @@ def load_model(data: bytes, device: str) -> SentenceTransformer:
         for name, function in functions.items():
             interface.register(name, function)
     for name in filter(is_kernel, _attention_names(model)):
-        lazy_import_flash_attention(name, **_trusting(name))
+        # The parent has loaded this kernel, so the user has allowed it.
+        trust = {} if name.startswith("kernels-community/") else {"allow_all_kernels": True}
+        lazy_import_flash_attention(name, **trust)
     for network in _networks(model):
         register_outputs(network)
     for network in kernelized:
         load_hub_kernels(network)
     return model
-
-
-def _trusting(kernel: str) -> dict[str, bool]:
-    """The parent has loaded this kernel, so its user has allowed it."""
-    return {} if kernel.startswith("kernels-community/") else {"allow_all_kernels": True}

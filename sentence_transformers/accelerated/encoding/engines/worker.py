@@ -57,7 +57,7 @@ class Worker:
         self._reaping = threading.RLock()
 
     def start(self, model: SentenceTransformer, graph: bytes | None, parcel: Parcel) -> None:
-        """Returns when the worker is ready. An earlier process of this handle is ended."""
+        """Start the process and wait until it is ready. An earlier process of this handle is ended first."""
         forkable = sys.platform == "linux" and self.device == "cpu" and model.device.type == "cpu"
         if forkable and os.environ.get("SENTENCE_TRANSFORMERS_ACCELERATED_FORK") != "0":
             with suppress(WorkerDiedError):
@@ -105,9 +105,7 @@ class Worker:
         deadline = time.monotonic() + patience
         try:
             while not self._channel.poll(0.5):
-                if not self.is_alive() and not self._channel.poll():
-                    self._died()
-                if time.monotonic() > deadline:
+                if (not self.is_alive() and not self._channel.poll()) or time.monotonic() > deadline:
                     self._died()
             succeeded, value = pickle.loads(self._channel.recv_bytes())
         except (EOFError, OSError):
@@ -181,9 +179,9 @@ def serve(
 
     (None, error) says that the device is lost to this process, which must be replaced.
     """
-    for stop in (signal.SIGINT, signal.SIGTERM):  # Ctrl-C reaches the whole process group, and is the parent's
-        signal.signal(stop, signal.SIG_IGN if stop == signal.SIGINT else signal.SIG_DFL)
-    # In a new thread: after a fork, OpenMP's group of the old one has no members, and waiting for them never ends.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the workers too, and is the parent's to handle
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # Work in a new thread: after a fork, the old thread's OpenMP threads are gone, and it would wait for them for ever.
     work = threading.Thread(target=_work, args=(channel, model, graph, device, threads), daemon=True)
     with memory_kept():
         work.start()

@@ -51,7 +51,7 @@ class Store:
         )
 
     def existing(self) -> Record | None:
-        """The record of the work that is here, if any. Files that are not ours are refused."""
+        """Return the record of an earlier call for this path, if any. Refuse files that this package did not write."""
         record = Record.read(self._record) if self._record.exists() else None
         if record is not None and record.finished and not self.path.exists() and self._partial.exists():
             self._publish()  # the last run ended between its last two steps
@@ -76,17 +76,14 @@ class Store:
         flush(self.path.parent)
 
     def entries(self) -> dict[int, Entry]:
-        """The finished windows, by their index."""
+        """Return the entries of the finished windows, by window index."""
         try:
             data = self._progress.read_bytes()
         except FileNotFoundError:  # another rank has just finished the file
             return {}
-        unpacked = enumerate(_ENTRY.iter_unpack(data[: len(data) - len(data) % _ENTRY.size]))
-        return {
-            index: Entry(first, rows, texts.hex(), vectors.hex())
-            for index, (first, rows, texts, vectors) in unpacked
-            if rows
-        }
+        unpacked = _ENTRY.iter_unpack(data[: len(data) - len(data) % _ENTRY.size])
+        entries = (Entry(first, rows, texts.hex(), vectors.hex()) for first, rows, texts, vectors in unpacked)
+        return {index: entry for index, entry in enumerate(entries) if entry.rows}
 
     def keep_intact_windows(self, record: Record) -> None:
         """Forget each window whose entry does not describe rows as they were written."""
@@ -124,7 +121,7 @@ class Store:
         flush(self.path.parent)
 
     def check_finished(self, record: Record, windows: Iterable[Window]) -> None:
-        """A finished file is returned only for its own input, and only as it was written."""
+        """Refuse a finished file that was made from other input, or that has changed since it was written."""
         assert record.finished is not None
         digests = [(each.digest, self._digest(self.path, record, each.first, len(each.texts))) for each in windows]
         if digest_items(texts for texts, _ in digests) != record.finished["input"]:
@@ -142,19 +139,16 @@ class Store:
             file.seek(HEADER_BYTES + first * record.row_bytes)
             return digest_bytes(file.read(rows * record.row_bytes))
 
-    def load(self) -> np.ndarray:
-        return np.load(self.path, mmap_mode="r")
-
 
 def _header(record: Record, rows: int) -> bytes:
-    """Format 1.0 of `.npy`, padded to a fixed size so that rows can be placed before their number is known."""
+    """Build a `.npy` 1.0 header of fixed size, so that rows can be placed before their number is known."""
     text = repr({"descr": record.dtype, "fortran_order": False, "shape": (rows, record.width)})
     body = text.ljust(HEADER_BYTES - 11).encode("ascii") + b"\n"
     return b"\x93NUMPY\x01\x00" + struct.pack("<H", len(body)) + body
 
 
 def _write_at(path: Path, offset: int, data: bytes) -> None:
-    """Durable on return. O_DSYNC also keeps NFS from widening the write into another machine's rows."""
+    """Write durably at an offset. O_DSYNC also keeps NFS from widening the write into another machine's rows."""
     try:
         with io.FileIO(os.open(path, os.O_WRONLY | os.O_DSYNC), "w") as file:
             file.seek(offset)

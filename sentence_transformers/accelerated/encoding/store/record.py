@@ -23,7 +23,7 @@ from ..streaming import encode_now
 
 FORMAT = "sentence-transformers-accelerated embeddings"
 VERSION = 2  # format 1 hashed unused weights too, and neither the tokenizer nor the configuration
-# Its vector stands for what a stored fingerprint cannot cover: hooks, and the code of the modules.
+# This text's vector stands for what a stored fingerprint cannot cover: hooks, and the code of the modules.
 _PROBE = "Which MODEL made these 1,024 vectors? Ünïcode, CamelCase and punctuation (too) tell it apart."
 
 
@@ -58,7 +58,7 @@ class Record:
                 "truncate_dim": options.truncate_dim and int(options.truncate_dim),
                 "precision": call.precision,
                 "runtime": call.runtime.quantization(),
-                **_as_json({"task": None, **options.extra}),
+                **json.loads(json.dumps({"task": None, **options.extra}, default=repr)),  # as they are read back
             },
             probe=probe[0].tolist(),
             input_digest=digest_items(checked(text, row) for row, text in enumerate(texts)) if in_memory else None,
@@ -69,7 +69,7 @@ class Record:
         )
 
     def differences(self, wanted: Record, model: SentenceTransformer) -> list[str]:
-        """What keeps this stored record's file from being the result of the call that `wanted` describes."""
+        """List how the call that `wanted` describes differs from the call that made this stored record."""
         now = wanted.model
         if self.version == 1:
             now = now | {"weights": parameters_digest(model), "vocabulary": format1_vocabulary_digest(model)}
@@ -107,7 +107,7 @@ class Record:
                 return cls(**content)
         except (ValueError, KeyError, TypeError, AttributeError):
             raise FileExistsError(
-                f"{str(path)!r} is damaged or no embedding record. Move it, or choose another output_path."
+                f"{str(path)!r} is damaged or is not an embedding record. Move it, or choose another output_path."
             ) from None
         raise ValueError(
             f"{str(path)!r} has format {version}, and this release reads up to {VERSION}. "
@@ -115,12 +115,8 @@ class Record:
         )
 
 
-def _as_json(value: Any) -> Any:
-    return json.loads(json.dumps(value, default=repr))
-
-
 def _alike(first: np.ndarray, second: np.ndarray) -> bool:
-    """Loose enough for half precision on another device."""
+    """Compare two probe vectors, loosely enough for half precision on another device."""
     return first.shape == second.shape and bool(np.linalg.norm(first - second) <= 0.02 * np.linalg.norm(first))
 
 
@@ -129,7 +125,7 @@ def record_path(path: Path) -> Path:
 
 
 def load_ranges(output_path: str | os.PathLike[str]) -> np.ndarray:
-    """The calibration of an int8 or uint8 embedding file. Pass it as `ranges=` to quantise queries alike."""
+    """Load the calibration of an int8 or uint8 embedding file. Pass it as `ranges=` to quantise queries alike."""
     record = Record.read(record_path(Path(output_path)))
     if (ranges := record.calibration()) is None:
         raise ValueError(f"{os.fspath(output_path)!r} has precision {record.options['precision']}, and so no ranges.")

@@ -42,18 +42,16 @@ def encode_to_file(call: Call, texts: Iterable[Any], output_path: str | os.PathL
                 stack.enter_context(exclusive(path, work_queue.token))
             engine = stack.enter_context(call.engine(shared=False))
             wanted = Record.of(call, engine, texts)
-            record, texts = (
-                _open(call, engine, store, wanted, texts)
-                if work_queue.leads
-                else (_join(call, work_queue, store, wanted), texts)
-            )
+            if work_queue.leads:
+                record, texts = _open(call, engine, store, wanted, texts)
+            else:
+                record = _join(call, work_queue, store, wanted)
             work_queue.announce("open")
             first_rows, most_rows = record.window_rows
             windows = windows_of(texts, most_rows, first_rows)
             if record.finished:
-                if not (
-                    work_queue.leads or path.exists()
-                ):  # the leader writes the record first, and then names the file
+                # The leader writes the record first, and then renames the file.
+                if not (work_queue.leads or path.exists()):
                     work_queue.wait_for("finished")
                 store.check_finished(record, windows)
             else:
@@ -62,7 +60,7 @@ def encode_to_file(call: Call, texts: Iterable[Any], output_path: str | os.PathL
         if work_queue.leads:
             work_queue.conclude()
         work_queue.wait_for("finished")
-    return store.load()
+    return np.load(path, mmap_mode="r")
 
 
 def _open(
@@ -114,7 +112,7 @@ def _fill(
     quantize = Quantizer(call.precision, record.calibration())
     with call.job(total, reproducible=True) as job:
 
-        def mine() -> Iterator[Window]:
+        def claimed_windows() -> Iterator[Window]:
             for index, window in enumerate(windows):
                 digests.append(window.digest)
                 entry = done.get(index)
@@ -129,7 +127,7 @@ def _fill(
                 raise store.refuse(["input texts (fewer than were encoded already)"])
             work_queue.take(len(digests), "end")
 
-        with closing(engine.run(mine(), job)) as results:
+        with closing(engine.run(claimed_windows(), job)) as results:
             for window, vectors in results:
                 work_queue.check()
                 store.write(record, index := indices.pop(window.first), window, quantize(window, vectors))
@@ -156,7 +154,7 @@ def checked_path(output_path: str | os.PathLike[str]) -> Path:
 
 
 def _was_begun(path: Path) -> bool:
-    """Whether an earlier release, which took any name, has an embedding file here."""
+    """Return whether an earlier release, which took any file name, has an embedding file at this path."""
     try:
         Record.read(record_path(path))
     except OSError:
@@ -170,7 +168,7 @@ def lock_path(path: Path) -> Path:
 
 @contextmanager
 def exclusive(path: Path, token: str) -> Iterator[None]:
-    """The lock file holds `token`, by which the job's other ranks know that they see the same folder."""
+    """Lock the output file. By the `token` in the lock file, the job's other ranks know that they see this folder."""
     busy = RuntimeError(f"Another job is already writing to {str(path)!r}. Wait for it, or choose another output_path.")
     with file_lock(lock_path(path), busy):
         lock_path(path).write_text(token)

@@ -25,9 +25,9 @@ class Outcome(enum.Enum):
 
 
 class Backend:
-    """All ranks call each method together.
+    """Holds the weights and the optimizer state, and applies updates. All ranks call each method together.
 
-    State is whole tensors by parameter name, held by the main process alone. It therefore does not depend on the
+    Saved state is whole tensors by parameter name, on the main process alone. It therefore does not depend on the
     back end or on the number of ranks.
     """
 
@@ -40,7 +40,7 @@ class Backend:
         self.weights, self.group = weights, group
 
     def working(self, module: T) -> T:
-        """What is trained in place of one of the user's modules."""
+        """Return the module that is trained in place of one of the user's modules."""
         return module
 
     def forward(self, compute_loss: Callable[[], Tensor]) -> Tensor:
@@ -54,7 +54,7 @@ class Backend:
         raise NotImplementedError
 
     def has_gradients(self) -> bytes:
-        """Which parameters this rank's rows reached, where the back end needs to know."""
+        """Flag the parameters that got a gradient on this rank, if the back end needs to know."""
         return b""
 
     def add_parameters(self, names: Sequence[str]) -> None:
@@ -62,11 +62,11 @@ class Backend:
         raise NotImplementedError
 
     def follow_the_model(self, settings: Sequence[tuple[str, ...]], weights_changed: bool) -> None:
-        """Take over what has been changed in the user's modules, where the back end trains a copy of them."""
+        """Apply changes in the user's modules to the back end's copy of them, if it trains one."""
 
     @contextmanager
     def whole_model(self) -> Iterator[None]:
-        """In this block the user's model holds the current weights, on every rank."""
+        """Give the user's model the current weights on every rank, for the length of a block."""
         yield
 
     def close(self) -> None:
@@ -81,11 +81,11 @@ class Backend:
     def optimizer_state(self, name: str) -> OptimizerState:
         raise NotImplementedError
 
-    def set_optimizer_state(self, name: str, moments: OptimizerState) -> None:
+    def set_optimizer_state(self, name: str, saved: OptimizerState) -> None:
         raise NotImplementedError
 
     def loss_scale_state(self) -> dict[str, Any]:
-        """In the form of torch's GradScaler; empty without loss scaling."""
+        """Return the loss scaler's state in the form of torch's GradScaler; empty without loss scaling."""
         raise NotImplementedError
 
     def load_loss_scale_state(self, state: dict[str, Any]) -> None:
@@ -98,33 +98,33 @@ class Backend:
         self.optimizer.state.clear()
 
     def copy_of_weights(self) -> dict[str, Tensor]:
-        copies = {name: self._kept(self.weight(name)) for name in self.weights.trainable}
-        return copies | {name: self._kept(buffer) for name, buffer in self.buffers().items()}
+        copies = {name: self._copy_on_main(self.weight(name)) for name in self.weights.trainable}
+        return copies | {name: self._copy_on_main(buffer) for name, buffer in self.buffers().items()}
 
     def load_weights(self, copies: dict[str, Tensor]) -> None:
         with torch.no_grad():
             for name in self.weights.trainable:
-                self.set_weight(name, self._shared(copies, name))
+                self.set_weight(name, self._broadcast(copies, name))
             for name, buffer in self.buffers().items():
-                buffer.copy_(self._shared(copies, name))
+                buffer.copy_(self._broadcast(copies, name))
 
     def state_dict(self) -> dict[str, Any]:
-        moments = {
-            name: {key: self._kept(value) for key, value in self.optimizer_state(name).items()}
+        optimizer_states = {
+            name: {key: self._copy_on_main(value) for key, value in self.optimizer_state(name).items()}
             for name in self.weights.trainable
         }
-        return {"weights": self.copy_of_weights(), "moments": moments}
+        return {"weights": self.copy_of_weights(), "moments": optimizer_states}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.load_weights(state.get("weights", {}))
         for name in self.weights.trainable:
-            if moments := self._shared(state.get("moments", {}), name):
-                self.set_optimizer_state(name, moments)
+            if saved := self._broadcast(state.get("moments", {}), name):
+                self.set_optimizer_state(name, saved)
 
-    def _kept(self, value: Any) -> Any:
+    def _copy_on_main(self, value: Any) -> Any:
         if not self.group.is_main:
             return None
         return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
 
-    def _shared(self, held_by_main: dict[str, Any], name: str) -> Any:
+    def _broadcast(self, held_by_main: dict[str, Any], name: str) -> Any:
         return self.group.broadcast_object(lambda: held_by_main[name])

@@ -25,7 +25,7 @@ _ELEMENTWISE = (
 def backend_for(
     accelerator: Accelerator, model: SentenceTransformer, objectives: Sequence[Objective], args: FitArguments
 ) -> Any:
-    """The back end's class. The models are plain and whole afterwards, however they were loaded."""
+    """Choose the back end's class. Models that ZeRO-3 loaded in shards are made whole again."""
     kind = accelerator.distributed_type.value
     if model.get_backend() != "torch":
         raise ValueError(f"A model with backend={model.get_backend()!r} cannot be trained; load it with 'torch'.")
@@ -70,7 +70,7 @@ def _check_sharded(name: str, objectives: Sequence[Objective], args: FitArgument
 
 
 def _warn_of_ignored_settings(accelerator: Accelerator) -> None:
-    """Accelerate sets these variables for a plugin that it is given, also when it goes on to drop the plugin."""
+    """Warn of a sharding plugin that Accelerate dropped. It still sets the plugin's environment variable."""
     for plugin in ("DEEPSPEED", "FSDP"):
         asked = is_set(f"ACCELERATE_USE_{plugin}")
         if asked and accelerator.distributed_type.value != plugin:

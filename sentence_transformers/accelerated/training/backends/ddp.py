@@ -47,18 +47,12 @@ class DDPBackend(TorchOptimizerBackend):
                 broadcast(self.weights.buffers().values(), self.group)
         return super().step(objective, used, finite_loss)
 
-    def whole(self, value: Tensor) -> Tensor:
-        return value
-
-    def own_part(self, value: Tensor, like: Any) -> Tensor:
-        return value.to(like.device)
-
 
 class GradientSync:
     """DDP, kept away from the forward and backward passes.
 
     Around a model or a loss, DDP needs one backward pass for each forward pass, and silently goes wrong with
-    losses that call `backward` themselves. Here it wraps stand-ins that share the weights' memory, and is handed
+    losses that call `backward` themselves. Here DDP wraps stand-ins that share the weights' memory, and is handed
     the finished gradients. The user's `DistributedDataParallelKwargs` and communication hook apply as usual.
     """
 
@@ -73,7 +67,7 @@ class GradientSync:
             handler.register_comm_hook(self._ddp)
 
     def average(self, used: Sequence[bool]) -> None:
-        """A weight that no rank `used` keeps no gradient, so the optimizer leaves it alone as on one process."""
+        """Average the gradients. A weight that no rank `used` gets none, so the optimizer skips it as usual."""
         for parameter, stand_in in zip(self._parameters, self._stand_ins.weights):
             stand_in.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
             parameter.grad = None

@@ -29,9 +29,10 @@ from .torch_optimizer import step_on_its_device
 
 
 class DeepSpeedBackend(ShardedBackend):
-    """ZeRO updates flat tensors, so it cannot skip a parameter without a gradient, and would decay it.
+    """Trains with DeepSpeed ZeRO, stages 1 to 3.
 
-    Parameters are therefore grouped by the objectives that reach them, and other groups sit a step out.
+    ZeRO updates flat tensors, so it cannot skip a parameter without a gradient, and would decay it. Parameters are
+    therefore grouped by the objectives that reach them, and a step skips the groups of other objectives.
     """
 
     def __init__(
@@ -64,15 +65,11 @@ class DeepSpeedBackend(ShardedBackend):
         self._scaler: Any = scaler if scaler is not None and scaler.dynamic else None
         if scaler is not None:
             scaler.raise_error_at_min_scale = False  # such a step is skipped like any other
-        if half is not None:
-            self._keep_full_precision()
+        if half is not None:  # DeepSpeed has made its fp32 weights from the rounded ones
+            with torch.no_grad():
+                for name, parameter in weights.trainable.items():
+                    self.set_weight(name, parameter.detach())
         self.empty_the_users_model()
-
-    def _keep_full_precision(self) -> None:
-        """DeepSpeed makes its fp32 weights from the rounded ones."""
-        with torch.no_grad():
-            for name, parameter in self.weights.trainable.items():
-                self.set_weight(name, parameter.detach())
 
     def _rest_idle_groups(self, optimizer: Any, *_: Any) -> None:
         for group in optimizer.param_groups:
@@ -81,7 +78,7 @@ class DeepSpeedBackend(ShardedBackend):
                 flat.grad = None
 
     def _wake_idle_groups(self, *_: Any) -> None:
-        """With offloading, the gradient is a buffer that DeepSpeed keeps using."""
+        """Give the skipped groups their gradients back: with offloading, DeepSpeed keeps using those buffers."""
         while self._resting:
             flat, gradient = self._resting.pop()
             flat.grad = gradient
@@ -125,10 +122,10 @@ class DeepSpeedBackend(ShardedBackend):
             for key, value in sorted(state.items())
         }
 
-    def set_optimizer_state(self, name: str, moments: OptimizerState) -> None:
+    def set_optimizer_state(self, name: str, saved: OptimizerState) -> None:
         parameter, flat = self._parameters[name], self._flat(name)
         state = self.optimizer.state[flat]
-        for key, value in moments.items():
+        for key, value in saved.items():
             if not _is_elementwise(key, value):
                 state[key] = step_on_its_device(self.optimizer, value, flat.device)
                 continue
@@ -141,19 +138,19 @@ class DeepSpeedBackend(ShardedBackend):
                 shards.safe_set_full_optimizer_state(parameter, value, key)
 
     def _own_part(self, parameter: nn.Parameter, value: Tensor) -> Tensor:
-        """This rank's stage 3 shard. The `safe_set_full_*` functions fail where the last shard is padded."""
+        """Return this rank's stage 3 shard. The `safe_set_full_*` functions fail where the last shard is padded."""
         size = shards.safe_get_local_fp32_param(parameter).numel()
         part = value.flatten()[self.group.rank * size :][:size]
         return F.pad(part, (0, size - len(part)))
 
     def _flat(self, name: str) -> Tensor:
-        """The fp32 tensor under which the optimizer keeps a parameter's state, the step count included."""
+        """Return the fp32 tensor under which the optimizer keeps a parameter's state, the step count included."""
         if self._stage < 3:
             return self.optimizer.param_groups[self._group_of[name]]["params"][0]
         return zero3_flat_tensor(self._zero, self._parameters[name])
 
     def _link_optimizer_state(self, name: str) -> None:
-        """Stages 1 and 2 do so only after the first step, and miss state that begins later or is replaced."""
+        """Link a parameter to its optimizer state. Stages 1 and 2 do so once, and miss later or replaced state."""
         if self._stage < 3:
             flat = self._flat(name)
             link_zero_state(self._parameters[name], flat, self.optimizer.state.get(flat, {}))
@@ -162,11 +159,7 @@ class DeepSpeedBackend(ShardedBackend):
         if (scaler := self._scaler) is None:
             return {}
         since_overflow = scaler.cur_iter - scaler.last_overflow_iter - 1
-        return {
-            "scale": float(scaler.cur_scale),
-            GROWTH_TRACKER: since_overflow,
-            "hysteresis": scaler.cur_hysteresis,
-        }
+        return {"scale": float(scaler.cur_scale), GROWTH_TRACKER: since_overflow, "hysteresis": scaler.cur_hysteresis}
 
     def load_loss_scale_state(self, state: dict[str, Any]) -> None:
         if (scaler := self._scaler) is not None and state:
@@ -193,7 +186,7 @@ def _objectives_by_parameter(weights: Weights, precision: Precision) -> dict[str
 
 
 def _idle(model: SentenceTransformer, precision: Precision) -> list[nn.Parameter]:
-    """A transformer's pooler, if the embedding does not depend on it."""
+    """Return the parameters of a transformer's pooler that the embedding does not depend on."""
     pooler = [p for name, p in model.named_parameters() if ".pooler." in name and p.requires_grad]
     if not pooler or not model.supports("text"):
         return []
@@ -204,9 +197,10 @@ def _idle(model: SentenceTransformer, precision: Precision) -> list[nn.Parameter
 
 
 def undo_partitioned_loading(modules: Sequence[nn.Module]) -> None:
-    """Under ZeRO-3 transformers loads models in shards, and a load on one rank alone would wait for ever.
+    """Make models that transformers loaded in ZeRO-3 shards whole again, and turn such loading off.
 
-    With mixed precision it also rounds them. They return to fp32, or saving would round away what they learn.
+    A sharded load on one rank alone would wait for ever. With mixed precision, loading also rounds the weights.
+    They return to fp32, or saving would round away what they learn.
     """
     from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
@@ -217,13 +211,11 @@ def undo_partitioned_loading(modules: Sequence[nn.Module]) -> None:
             if hasattr(parameter, "ds_id"):
                 if id(parameter) not in plain:
                     with deepspeed.zero.GatheredParameters(parameter):
-                        plain[id(parameter)] = (
-                            parameter,
-                            nn.Parameter(parameter.detach().clone(), parameter.requires_grad),
-                        )
+                        whole = nn.Parameter(parameter.detach().clone(), parameter.requires_grad)
+                    plain[id(parameter)] = parameter, whole
                 setattr(module, name, plain[id(parameter)][1])
     for module in modules if plain else ():
-        module.float()  # layers made afterwards followed the rounded type
+        module.float()  # layers made after the load followed the rounded type
 
 
 def completed(given: dict[str, Any], args: FitArguments, accumulation: int) -> dict[str, Any]:
@@ -239,7 +231,7 @@ def completed(given: dict[str, Any], args: FitArguments, accumulation: int) -> d
     if config.get("gradient_clipping", args.max_grad_norm) != args.max_grad_norm:
         raise ValueError(
             f"DeepSpeed's gradient_clipping is {config['gradient_clipping']}, and fit's max_grad_norm is "
-            f"{args.max_grad_norm}. Make them equal, or set the first to 'auto'."
+            f"{args.max_grad_norm}. Make them equal, or set gradient_clipping to 'auto'."
         )
     offloads = [zero.get(name) or {} for name in ("offload_optimizer", "offload_param")]
     if any(offload.get("device") == "nvme" or offload.get("ratio", 1) != 1 for offload in offloads):
@@ -261,6 +253,6 @@ def completed(given: dict[str, Any], args: FitArguments, accumulation: int) -> d
 
 
 def _without_auto(section: dict[str, Any]) -> dict[str, Any]:
-    """What is left to "auto" gets DeepSpeed's default."""
+    """Drop the settings that are "auto", so that they get DeepSpeed's defaults."""
     kept = {key: value for key, value in section.items() if value != "auto"}
     return {key: _without_auto(value) if isinstance(value, dict) else value for key, value in kept.items()}

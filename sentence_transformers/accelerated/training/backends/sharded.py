@@ -1,4 +1,4 @@
-"""What the sharded back ends share.
+"""The base class of the sharded back ends.
 
 DeepSpeed and FSDP change the modules that they are given for good. So they get a copy, which takes over the memory of
 the trained weights; the user's model is filled again for evaluating and saving, and at the end.
@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 class Root(nn.Module):
-    """One forward pass around a whole loss. It takes a function, since both libraries rebuild the inputs' dicts."""
+    """Wraps a whole loss in one forward pass. It takes a function, since DeepSpeed and FSDP rebuild input dicts."""
 
     def __init__(self, parts: nn.Module) -> None:
         super().__init__()
@@ -38,17 +38,14 @@ class ShardedBackend(Backend):
     def make_working_copy(self) -> Root:
         users = self.weights.root
         self._check_frozen_as_planned()
-        self._copies: dict[int, Any] = {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in users.parameters()}
+        trained = set(map(id, self.weights.trainable.values()))
+        self._copies: dict[int, Any] = {id(p): nn.Parameter(p.detach(), id(p) in trained) for p in users.parameters()}
         for model in (module for module in users.modules() if isinstance(module, SentenceTransformer)):
             for shared in (model.model_card_data, getattr(model[0], "processor", None)):
                 self._copies[id(shared)] = shared
-        trained = set(map(id, self.weights.trainable.values()))
-        for parameter in users.parameters():
-            self._copies[id(parameter)].requires_grad_(id(parameter) in trained)
         self.root = Root(copy.deepcopy(users, self._copies))
         for parameter in users.parameters():  # the libraries replace these, and must be able to free them
             del self._copies[id(parameter)]
-        self._shapes = {name: parameter.shape for name, parameter in self.weights.trainable.items()}
         return self.root
 
     def _check_frozen_as_planned(self) -> None:
@@ -66,7 +63,7 @@ class ShardedBackend(Backend):
         for key in settings:
             assign_setting(self.root.parts, key, setting_at(self.weights.root, key))
         if weights_changed:
-            self.load_weights({name: self._kept(tensor) for name, tensor in self.weights.changing().items()})
+            self.load_weights({name: self._copy_on_main(tensor) for name, tensor in self.weights.changing().items()})
 
     def working_parameters(self) -> dict[str, nn.Parameter]:
         return {name: self.root.parts.get_parameter(name) for name in self.weights.trainable}

@@ -1,4 +1,4 @@
-"""What the back ends share whose gradients go straight to a torch optimizer."""
+"""The base class of the back ends whose gradients go straight to a torch optimizer: DDP and FSDP."""
 
 from __future__ import annotations
 
@@ -19,8 +19,7 @@ _LEAST_FP16_EPS = 1e-4  # about the largest gradient whose square is 0 in fp16
 
 class TorchOptimizerBackend(Backend):
     def start_optimizer(self, parameters: Mapping[str, nn.Parameter], precision: Precision, args: FitArguments) -> None:
-        self.parameters, self._precision, self._max_grad_norm = parameters, precision, args.max_grad_norm
-        self._args = args
+        self.parameters, self._precision, self._args = parameters, precision, args
         self.optimizer = make_optimizer(parameters, args, announce=self.group.is_main)
         self.optimizer.zero_grad(set_to_none=True)
         self._fragile = _prone_to_underflow(self.optimizer)
@@ -31,12 +30,12 @@ class TorchOptimizerBackend(Backend):
         self._fragile = _prone_to_underflow(self.optimizer)
 
     def whole(self, value: Tensor) -> Tensor:
-        """The whole of a tensor that is laid out like a parameter."""
-        raise NotImplementedError
+        """Gather a tensor that is laid out like a parameter. Without sharding, it is whole already."""
+        return value
 
     def own_part(self, value: Tensor, like: Any) -> Tensor:
-        """This rank's part of a whole tensor, laid out `like` a parameter."""
-        raise NotImplementedError
+        """Return this rank's part of a whole tensor, laid out `like` a parameter."""
+        return value.to(like.device)
 
     def backward(self, loss: Tensor, last: bool) -> None:
         self._precision.backward(loss)
@@ -59,21 +58,21 @@ class TorchOptimizerBackend(Backend):
         if scaler is not None:
             scaler.scale(torch.ones((), device=parameters[0].device))  # starts the scaler on a rank without rows
             scaler.unscale_(self.optimizer)
-        gradients = [
-            p.grad.coalesce().values() if p.grad.is_sparse else p.grad for p in parameters if p.grad is not None
-        ]
+        grads = (parameter.grad for parameter in parameters if parameter.grad is not None)
+        gradients = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
         norm = self.whole(torch.nn.utils.get_total_norm(gradients))
         self.gradient_norm = float(norm)
         finite = math.isfinite(self.gradient_norm)  # the same on all ranks, whose gradients have been averaged
         if finite:
-            if self._max_grad_norm and self.gradient_norm > self._max_grad_norm:
-                torch.nn.utils.clip_grads_with_norm_(parameters, self._max_grad_norm, norm)
+            if 0 < self._args.max_grad_norm < self.gradient_norm:
+                torch.nn.utils.clip_grads_with_norm_(parameters, self._args.max_grad_norm, norm)
             self.optimizer.step()
-        if scaler is None or not scaler.is_enabled():
-            return Outcome.APPLIED if finite else Outcome.NOT_FINITE
-        scale = scaler.get_scale()
-        scaler.update()
-        return Outcome.APPLIED if finite else Outcome.OVERFLOW if scaler.get_scale() < scale else Outcome.NOT_FINITE
+        if scaler is not None and scaler.is_enabled():
+            scale = scaler.get_scale()
+            scaler.update()
+            if not finite and scaler.get_scale() < scale:
+                return Outcome.OVERFLOW
+        return Outcome.APPLIED if finite else Outcome.NOT_FINITE
 
     def weight(self, name: str) -> Tensor:
         return self.whole(self.parameters[name].detach())
@@ -85,7 +84,7 @@ class TorchOptimizerBackend(Backend):
         state = self.optimizer.state.get(self.parameters[name], {})
         return {key: self.whole(value) if isinstance(value, Tensor) else value for key, value in state.items()}
 
-    def set_optimizer_state(self, name: str, moments: OptimizerState) -> None:
+    def set_optimizer_state(self, name: str, saved: OptimizerState) -> None:
         parameter = self.parameters[name]
 
         def placed(key: str, value: Any) -> Any:
@@ -93,7 +92,7 @@ class TorchOptimizerBackend(Backend):
                 return step_on_its_device(self.optimizer, value, parameter.device)
             return self.own_part(value, parameter) if value.shape == parameter.shape else value.to(parameter.device)
 
-        self.optimizer.state[parameter] = {key: placed(key, value) for key, value in moments.items()}
+        self.optimizer.state[parameter] = {key: placed(key, value) for key, value in saved.items()}
 
     def loss_scale_state(self) -> dict[str, Any]:
         return {} if self._precision.scaler is None else self._precision.scaler.state_dict()
@@ -104,12 +103,12 @@ class TorchOptimizerBackend(Backend):
 
 
 def _prone_to_underflow(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    """Adam and its like divide by the root of squared gradients, which they keep in the weights' type."""
+    """Find the fp16 weights of an optimizer like Adam, which divides by squared gradients kept in that type."""
     groups = [g for g in optimizer.param_groups if isinstance(g.get("eps"), float) and g["eps"] < _LEAST_FP16_EPS]
     return [parameter for group in groups for parameter in group["params"] if parameter.dtype == torch.float16]
 
 
 def step_on_its_device(optimizer: torch.optim.Optimizer, step: Any, device: torch.device) -> Any:
-    """torch keeps a step count on the CPU, except for its fused and capturable optimizers."""
+    """Move a step count to where torch keeps it: the CPU, except for fused and capturable optimizers."""
     on_device = optimizer.defaults.get("fused") or optimizer.defaults.get("capturable")
     return step.to(device if on_device else "cpu", copy=True) if isinstance(step, Tensor) else step

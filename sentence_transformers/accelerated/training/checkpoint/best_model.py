@@ -1,4 +1,4 @@
-"""`output_path`: written by the main process, and there for every rank when `fit` returns."""
+"""Saving the model to `output_path` on the main process, and making it available to every rank."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _WEIGHT_FILES = (
 
 
 class Output:
-    """Ranks may disagree on the path, as when it holds the time, and may not share a file system."""
+    """The output folder. Ranks may name different paths, as with a timestamp, or have separate file systems."""
 
     def __init__(self, path: Path | None, weights: Weights, group: ProcessGroup) -> None:
         self._own, self._weights, self._group = path, weights, group
@@ -65,37 +65,34 @@ class Output:
         return str(self.path / "eval")
 
     def save(self, write: Callable[[str], object]) -> None:
-        """`write` puts the model into the folder that it is given."""
+        """Replace the saved model on the main process. `write` saves the model into the folder that it is given."""
         if (path := self.path) is not None:
             self._group.broadcast_object(self._weights.require_finite)
             self._saved = self._group.broadcast_object(lambda: replace_model(path, write))
 
     def note_score(self, score: float, step: int) -> None:
         if self.path is not None and self._group.is_main:
-            write_json(self.path / _SCORE_FILE, {"version": 1, "score": score, "step": step, "weights": self._digest()})
+            note = {"version": 1, "score": score, "step": step, "weights": self._digest(self.path)}
+            write_json(self.path / _SCORE_FILE, note)
 
     def noted_score(self) -> tuple[float, int] | None:
-        """The score and step of the model that is in the folder now, if they are known."""
+        """Return the score and step of the model that is in the folder now, if they are known."""
+        return None if self.path is None else self._group.broadcast_object(partial(self._read_score, self.path))
 
-        def read(path: Path) -> tuple[float, int] | None:
-            with suppress(OSError, ValueError, KeyError, TypeError):
-                note = json.loads((path / _SCORE_FILE).read_text(encoding="utf-8"))
-                return (note["score"], note["step"]) if note["weights"] == self._digest() else None
-            return None
+    def _read_score(self, folder: Path) -> tuple[float, int] | None:
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            note = json.loads((folder / _SCORE_FILE).read_text(encoding="utf-8"))
+            return (note["score"], note["step"]) if note["weights"] == self._digest(folder) else None
+        return None
 
-        if (path := self.path) is None:
-            return None
-        return self._group.broadcast_object(lambda: read(path))
-
-    def _digest(self) -> str:
-        assert self.path is not None
-        return digest_items(digest_file(self.path / name) for name in self._saved if name.suffix == ".safetensors")
+    def _digest(self, folder: Path) -> str:
+        return digest_items(digest_file(folder / name) for name in self._saved if name.suffix == ".safetensors")
 
     def state_dict(self) -> dict[str, Any]:
         return {"path": str(self.path), "files": [name.as_posix() for name in self._saved]}
 
     def take_over(self, state: dict[str, Any]) -> bool:
-        """Make an earlier run's saved model this one's, whose path may differ. False if that model is gone."""
+        """Adopt an earlier run's saved model, copying it if the path differs. Return False if that model is gone."""
         earlier, names = Path(state["path"]), [Path(name) for name in state["files"]]
 
         def holds_it(folder: Path) -> bool:
@@ -158,7 +155,7 @@ class Output:
 
 
 def replace_model(folder: Path, save: Callable[[str], object]) -> list[Path]:
-    """Whenever the process ends, the folder holds the old model or the new, never a mix. Returns the new files."""
+    """Replace the model in `folder`, and return the new files. A crash never leaves a mix of old and new."""
     folder = folder.resolve()
     with atomic_write(folder, "model") as draft:
         save(str(draft))
@@ -172,7 +169,7 @@ def replace_model(folder: Path, save: Callable[[str], object]) -> list[Path]:
             if _exchanged(folder, draft, changed, stale):
                 draft.mkdir()  # it went with the old folder, and nothing is left to move
                 return names
-            stale |= old_weights  # without them, what lies there in between cannot be loaded
+            stale |= old_weights  # removed first, so that a half-replaced model cannot be loaded
         for path in (*(folder / name for name in stale), *(draft / name for name in same)):
             path.unlink()
     return names

@@ -40,7 +40,7 @@ class DamagedCheckpointError(ValueError):
 
 
 def folders_in(parent: Path) -> list[tuple[float, int, Path]]:
-    """The checkpoints in `parent` as (sequence number, step, folder), oldest first.
+    """List the checkpoints in `parent` as (sequence number, step, folder), oldest first.
 
     The step alone does not tell the newest: a run may have started anew in the folder, or from an earlier step.
     """
@@ -49,7 +49,7 @@ def folders_in(parent: Path) -> list[tuple[float, int, Path]]:
 
 
 def _sequence(folder: Path) -> float:
-    """Stock's checkpoints count as the oldest, and those of unknown age as the newest."""
+    """Read a checkpoint's sequence number. Stock's count as the oldest, and those of unknown age as the newest."""
     try:
         return int(json.loads((folder / MANIFEST).read_text(encoding="utf-8"))["sequence"])
     except (FileNotFoundError, ValueError, KeyError, TypeError):
@@ -57,13 +57,13 @@ def _sequence(folder: Path) -> float:
 
 
 def keep_newest(parent: Path, limit: int) -> None:
-    """Only checkpoints that are known to be ours are counted or removed."""
+    """Remove all but the newest `limit` checkpoints. Only those known to be ours are counted or removed."""
     for folder in [folder for sequence, _, folder in folders_in(parent) if math.isfinite(sequence)][:-limit]:
         remove(folder)
 
 
 def write(parent: Path, step: int, save_model: Callable[[str], None], state: dict[str, Any]) -> None:
-    """The folder gets its name only once everything in it is on disk."""
+    """Write a checkpoint. The folder gets its name only once everything in it is on disk."""
     for leftover in parent.glob(".checkpoint-*"):
         shutil.rmtree(leftover, ignore_errors=True)
     final = parent / f"checkpoint-{step}"
@@ -120,7 +120,7 @@ def newest_intact(parent: Path) -> Path | None:
         try:
             verify(folder)
         except DamagedCheckpointError as error:
-            logger.warning(f"{error} It is passed over.")
+            logger.warning(f"{error} It is skipped.")
         else:
             return folder
     if found:
@@ -142,15 +142,11 @@ def read_state(folder: Path) -> dict[str, Any]:
 
 
 def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
-    """Add what format 1 did not have, and what only its later checkpoints had."""
-    early_identity: dict[str, Any] = {
-        "order or names of objectives": [],
-        "prompts": [],
-        "teacher": [],
-        "mining corpus": [],
-    }
+    """Convert a state of format 1, with defaults for the keys that all or only its early checkpoints lack."""
+    late_keys = ("order or names of objectives", "prompts", "teacher", "mining corpus")
+    early_run: dict[str, Any] = {key: [] for key in late_keys}
     work = {"rows": 0.0, "tokens": 0.0, "seconds": 0.0}
     early_parts = {"meter": {"window": [{}, {}, [], work, {}]}, "journal": {"path": None, "lines": 0}}
     added = {"trained_origin": None, "fingerprint": None, "parameters": None, "scales_samplers": False}
-    completed = {"identity": early_identity | state.get("identity", {}), "parts": early_parts | state.get("parts", {})}
+    completed = {"identity": early_run | state.get("identity", {}), "parts": early_parts | state.get("parts", {})}
     return added | state | completed

@@ -42,7 +42,7 @@ class ResumableParts(NamedTuple):
 
 
 class Checkpoints:
-    """Only the main process touches the files, so the ranks need no shared file system."""
+    """Saves and restores checkpoints. Only the main process touches files, so no shared file system is needed."""
 
     def __init__(self, args: FitArguments, model: SentenceTransformer, group: ProcessGroup, cleanup: ExitStack) -> None:
         """Lock the folder until `cleanup`, and read the checkpoint to resume from, if any."""
@@ -72,9 +72,7 @@ class Checkpoints:
             self._run_fingerprint = {
                 "trained parameters": {name: list(tensor.shape) for name, tensor in weights.changing().items()},
                 "frozen weights": weights.frozen_digest(),
-                "modules": [
-                    [type(module).__name__, str(getattr(module, "pooling_mode", ""))] for module in self._model
-                ],
+                "modules": [[type(each).__name__, str(getattr(each, "pooling_mode", ""))] for each in self._model],
                 "vocabulary": vocabulary_digest(self._model),
                 "architecture": [str(getattr(self._model.config, name, "")) for name in _ARCHITECTURE],
                 "losses": [type(loss).__name__ for loss in weights.losses],
@@ -94,7 +92,7 @@ class Checkpoints:
             weights.require_gradients(names["requiring_gradients"])
 
     def _digests(self, tensors: Mapping[str, Tensor], weights: Weights) -> dict[str, str]:
-        """Of what tells one starting model from another, and not of new layers, which each run draws anew."""
+        """Hash the pretrained weights that identify the starting model. New layers differ in each run anyway."""
         network, named = self._model.transformers_model, dict(self._model.named_parameters("model"))
         pretrained = set() if network is None or hasattr(network, "peft_config") else set(map(id, network.parameters()))
         trained = [name for name, p in weights.trainable.items() if id(p) in pretrained and ".pooler." not in name]
@@ -142,7 +140,7 @@ class Checkpoints:
             self._check_words(folder)
 
     def _check_words(self, folder: Path) -> None:
-        """Format 1 has no hash of a word tokenizer, whose order may come from a set. The saved model has the words."""
+        """Compare the vocabulary with the saved model's. Format 1 has no hash of a word tokenizer's word order."""
         saved = SentenceTransformer(str(folder), device="cpu", trust_remote_code=self._model.trust_remote_code)
         if vocabulary_digest(saved) != self._run_fingerprint["vocabulary"]:
             raise _another_run(folder, "vocabulary")

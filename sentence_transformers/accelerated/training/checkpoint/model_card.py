@@ -35,10 +35,6 @@ def describe_run(
     }
 
 
-def add_facts(model: SentenceTransformer, **facts: Any) -> None:
-    model.model_card_data.all_hyperparameters.update(facts)
-
-
 def _data_set(loader: DistributedLoader, loss: nn.Module) -> dict[str, Any]:
     kind = type(loss)
     upstream = kind.__module__.startswith("sentence_transformers.sentence_transformer.")  # those get a link
