@@ -267,7 +267,9 @@ assert torch.equal(weights(models.load(Path(sys.argv[2]), "")), weights(model))
 """
 
 
-@pytest.mark.parametrize(("config", "back_end"), [("zero", "Zero"), ("fsdp2", "Fsdp"), ("cpu", "Replicated")])
+@pytest.mark.parametrize(
+    ("config", "back_end"), [("zero", "DeepSpeedBackend"), ("fsdp2", "FSDPBackend"), ("cpu", "DDPBackend")]
+)
 def test_the_launcher_alone_chooses_the_back_end(zoo, model, tmp_path, config, back_end):
     (script := tmp_path / "script.py").write_text(SCRIPT)
     variables = environment(PYTHONPATH=os.pathsep.join([str(ROOT), *sys.path]), CUDA_VISIBLE_DEVICES="")

@@ -23,6 +23,7 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
+from ..utils.checks import length_of
 from ..utils.compat import forget_workers, is_split_by_node
 from ..utils.patching import override
 from ..utils.rng import Stream, capture
@@ -105,13 +106,6 @@ def _takes_attributes(loader: Any) -> bool:
     return hasattr(loader, "__dict__") and not is_frozen
 
 
-def _length(sized: Any) -> int | None:
-    try:
-        return len(sized)
-    except (TypeError, NotImplementedError):
-        return None
-
-
 def _parts(loader: Any) -> list[Any]:
     """Return the loader and everything in it that takes part in choosing rows."""
     batch_sampler = getattr(loader, "batch_sampler", None)
@@ -135,7 +129,7 @@ def _batch_source(loader: Any, batching: Batching, sharded: bool) -> Source:
     size = getattr(loader, "batch_size", None) or getattr(sampler, "batch_size", None)
     drop_last = any(getattr(part, "drop_last", False) is True for part in (loader, sampler))
     per_batch, rows = batching.factor_read(sharded), batching.global_rows(size, sharded)
-    return Source(loader, False, per_batch, _length(loader), drop_last, sharded, rows)
+    return Source(loader, False, per_batch, length_of(loader), drop_last, sharded, rows)
 
 
 def _composing_source(original: Any, batching: Batching) -> Source:
@@ -191,7 +185,7 @@ def _torch_source(original: Any, batching: Batching) -> Source:
             vars(loader).update(batch_sampler=scaled, batch_size=loader.batch_size and scaled.batch_size)
             batching = replace(batching, split_batches=True)
         return _batch_source(loader, batching, sharded)
-    rows = _length(loader.dataset if isinstance(loader.dataset, IterableDataset) else batches.sampler)
+    rows = length_of(loader.dataset if isinstance(loader.dataset, IterableDataset) else batches.sampler)
     size, own_rows = batches.batch_size, None
     # A sampler of another kind may have looked at the rows, and so depends on their places.
     if type(loader.dataset) in (list, tuple) and type(batches.sampler) in _BLIND_SAMPLERS:
@@ -275,7 +269,7 @@ class GlobalBatchSampler:
         if _is_upstreams(self.users):
             return True
         first = _trial(self, dataset, lambda batches: len(next(batches)))
-        before, now = _length(self.users), _length(self) if first else None
+        before, now = length_of(self.users), length_of(self) if first else None
         return (first or 0) > self.users.batch_size and (before in (None, 1) or (now or 0) < (before or 0))
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import atexit
 import pickle
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -17,8 +18,6 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
-
-from .errors import RemoteError, describe_error, restore_error
 
 T = TypeVar("T")
 # A dead rank closes its sockets and is noticed at once, so this only has to outlast a slow save or evaluator.
@@ -147,6 +146,8 @@ class _GatherRows(torch.autograd.Function):
 
 
 SINGLE_PROCESS = ProcessGroup()
+
+
 _world: tuple[Any, ProcessGroup] | None = None
 
 
@@ -165,3 +166,24 @@ def world_group() -> ProcessGroup:
         atexit.register(_let_gloo_finish)
         _world = (dist.group.WORLD, ProcessGroup(dist.new_group(backend="gloo", timeout=_PATIENCE)))
     return _world[1]
+
+
+class RemoteError(RuntimeError):
+    """The traceback of a failure in another process."""
+
+
+def describe_error(error: BaseException) -> bytes:
+    """Serialise an exception and its traceback in a form that any process can read."""
+    try:
+        pickled = pickle.dumps(error)
+    except Exception:
+        pickled = b""
+    return pickle.dumps(("".join(traceback.format_exception(error)), f"{type(error).__name__}: {error}", pickled))
+
+
+def restore_error(report: bytes) -> tuple[str, BaseException]:
+    text, summary, pickled = pickle.loads(report)
+    try:
+        return text, pickle.loads(pickled)
+    except Exception:
+        return text, RuntimeError(summary)

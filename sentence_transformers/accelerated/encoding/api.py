@@ -16,15 +16,16 @@ from accelerate import Accelerator
 from sentence_transformers import SentenceTransformer
 
 from ..distributed import launcher
+from ..utils.checks import length_of
 from ..utils.compat import POOL_METHODS, overrides, stock_encode, stock_start_pool, stock_stop_pool
 from ..utils.logging import logger
-from .batching import is_single, length_of, windows_of
+from .batching import is_single, windows_of
 from .call import Call
+from .encoder import Runtime
 from .engines.pool import Pool, StockPool, Workers, devices_for
 from .engines.ranks import current_service
 from .engines.subclasses import DelegatesError, call_override, refuse_reentry
 from .quantization import collect, needs_ranges, quantized, quantized_together
-from .runtimes import Runtime
 from .store.writer import encode_to_file
 from .streaming import Chunks
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Set, Sized
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -47,13 +47,6 @@ def is_single(model: SentenceTransformer, inputs: Any) -> bool:
     if isinstance(inputs, str | bytes | Mapping | Tensor | np.ndarray | list):
         return model.is_singular_input(inputs)
     return not isinstance(inputs, Iterable)
-
-
-def length_of(texts: Iterable[Any]) -> int | None:
-    try:
-        return len(texts) if isinstance(texts, Sized) else None
-    except (TypeError, NotImplementedError):
-        return None
 
 
 def checked(item: Any, row: int) -> Any:

@@ -21,13 +21,12 @@ from ..utils.compat import POOL_METHODS, is_dispatched, overrides, resolve_promp
 from ..utils.logging import logger
 from ..utils.model_settings import is_pool
 from .batching import WINDOW_ROWS
-from .encoder import Options
+from .encoder import Options, Runtime
 from .engines.local import Engine, Job
 from .engines.pool import OnWorkers, Pool, Workers, devices_for, in_process
 from .engines.ranks import OnRanks, current_service
 from .engines.subclasses import Reproducible, ThroughMethod, call_override
 from .quantization import needs_ranges, quantized
-from .runtimes import Runtime
 
 _PRECISIONS = ("float32", "int8", "uint8", "binary", "ubinary")
 

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from ..utils.checks import length_of
 from ..utils.logging import logger
-from .batching import Window, checked, length_of, windows_of
+from .batching import Window, checked, windows_of
 from .call import Call
 from .engines.local import Engine, Job
 from .quantization import checked_calibration, needs_ranges, quantized, ranges_of

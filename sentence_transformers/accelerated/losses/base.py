@@ -1,4 +1,4 @@
-"""The base class of losses that average over the global batch themselves, however the ranks divide it."""
+"""What this package's losses share: the mean over all ranks' rows, and ids that tell equal texts apart from others."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from sentence_transformers import SentenceTransformer
 from torch import Tensor, nn
 
 from ..distributed.process_group import SINGLE_PROCESS, ProcessGroup, world_group
-from ..modeling.features import Features
+from ..modeling.features import Features, is_flat
+from ..utils.hashing import digest_tensors, item_id
 
 
 class GlobalMeanLoss(nn.Module):
@@ -48,3 +49,34 @@ class GlobalMeanLoss(nn.Module):
 
 def _is_empty(column: Features) -> bool:
     return not column or ("input_ids" in column and "offsets" not in column and len(column["input_ids"]) == 0)
+
+
+def text_ids(column: Features, vectors: Tensor) -> Tensor:
+    """Return one int64 for each row, equal for equal texts on every rank.
+
+    `fit` sends ids along with the features. Other collators keep only tokens, so there texts are the same when
+    their tokens are; inputs without tokens are the same when their vectors are.
+    """
+    ids = getattr(column, "text_ids", None)
+    if ids is None:
+        rows = _token_rows(column)
+        if rows is None or len(rows) != len(vectors):
+            rows = list(vectors)
+        ids = torch.tensor([item_id(digest_tensors([row])) for row in rows], dtype=torch.int64)
+    return ids.to(vectors.device)
+
+
+def _token_rows(column: Features) -> list[Tensor] | None:
+    # Beside pixels or audio, the tokens are placeholders that are the same in every row.
+    if "input_ids" not in column or column.get("modality", "text") not in ("text", "message"):
+        return None
+    if any(key.startswith(("pixel_values", "input_features", "input_values")) for key in column):
+        return None
+    tokens = column["input_ids"].cpu()
+    if is_flat(column):
+        return list(tokens.flatten().tensor_split(column["cu_seq_lens_q"][1:-1].tolist()))
+    if "offsets" in column:  # static embeddings
+        return list(tokens.tensor_split(column["offsets"][1:].tolist()))
+    if "attention_mask" in column:
+        return [row[real] for row, real in zip(tokens, column["attention_mask"].cpu().bool())]
+    return list(tokens)

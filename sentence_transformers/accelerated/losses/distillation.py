@@ -15,7 +15,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Transformer
 from torch import Tensor, nn
 
-from ..data.routing import features_of
+from ..data.collate import features_of
 from ..distributed.process_group import ProcessGroup
 from ..modeling.autocast import at_least_fp32
 from ..modeling.features import Features, is_flat, padded_rows, real_tokens, repadded, take, to_device

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from sentence_transformers import SentenceTransformer
 from torch import Tensor, nn
 
-from ..data.routing import features_of
+from ..data.collate import features_of
 from ..distributed.process_group import ProcessGroup
 from ..modeling.autocast import at_least_fp32
 from ..modeling.features import Column, Features, to_device
@@ -20,8 +20,7 @@ from ..utils.checks import checked_count, checked_number
 from ..utils.compat import ForwardDecorator, padded_inputs, untruncated_width
 from ..utils.hashing import digest_items, item_id
 from ..utils.patching import evaluating
-from .base import GlobalMeanLoss
-from .text_ids import text_ids
+from .base import GlobalMeanLoss, text_ids
 
 _SAMPLES_PER_FORWARD = 32
 

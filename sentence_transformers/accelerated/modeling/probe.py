@@ -52,7 +52,7 @@ def padding_of(model: SentenceTransformer) -> Padding:
             features = to_device(dict(model.preprocess(SAMPLE)), model.device)
             if padded_rows(features) is None:
                 return Padding.ABSENT
-            if not _is_known(model):
+            if not _is_known(model) or features["attention_mask"].all():  # a short length limit leaves no padding
                 return Padding.MATTERS
             if has_user_hooks(model):
                 logger.info("The model has hooks, so its batches keep their padding.")
@@ -90,7 +90,7 @@ def _passes_probe(model: SentenceTransformer, features: Features) -> bool:
     real = features["attention_mask"][0].bool()
     padded = model[0](dict(features))["token_embeddings"][0, real]
     bare = model[0](take(features, [0], real_span(real[None])))["token_embeddings"][0]
-    return not real.all() and is_close(padded, bare)
+    return is_close(padded, bare)
 
 
 def is_close(found: Tensor, expected: Tensor) -> bool:

@@ -9,8 +9,8 @@ from sentence_transformers import SentenceTransformer
 from ..modeling.features import Features
 from ..modeling.probe import SAMPLE
 from ..utils.patching import evaluating
-from .tracing import PROMPT_LENGTH
 
+PROMPT_LENGTH = "prompt_length"  # an input only of models whose pooling leaves the prompt out
 _LONGEST_PROBE = 1024  # words
 _FLOAT_TOLERANCE = 1e-4  # of a vector's length
 _LEAST_INT8_COSINE = 0.9

@@ -7,10 +7,12 @@ from typing import Any
 
 from sentence_transformers import CrossEncoder
 from sentence_transformers.sentence_transformer.datasets import NoDuplicatesDataLoader
+from torch.nn.parallel import DistributedDataParallel
 
 from ..distributed import launcher
 from ..distributed.process_group import world_group
 from ..utils.compat import stock_cross_encoder_fit
+from ..utils.patching import override
 
 
 class _Batches(list[Any]):
@@ -33,5 +35,7 @@ def fit(self: CrossEncoder, train_dataloader: Any, *args: Any, **kwargs: Any) ->
         with (group := world_group()).guard():
             train_dataloader = _Batches(train_dataloader, group.broadcast_object(lambda: list(train_dataloader)))
     # DDP finds no tensors in the BatchEncoding that the model returns, and takes every weight for unused.
-    with self.register_forward_hook(lambda module, inputs, output: dict(output)):
+    plain_outputs = self.register_forward_hook(lambda module, inputs, output: dict(output))
+    # With a `loss_fct`, stock asks DDP's wrapper for the model's `num_labels`.
+    with plain_outputs, override(DistributedDataParallel, "num_labels", self.num_labels):
         return stock_cross_encoder_fit(self, train_dataloader, *args, **kwargs)

@@ -21,12 +21,11 @@ from ..utils.fingerprint import hooks_digest
 from ..utils.hashing import digest_tensors
 from ..utils.logging import logger
 from ..utils.rng import Stream, seed_batch
-from .arguments import FitArguments
+from .arguments import FitArguments, Objective
 from .backends.base import Backend
 from .checkpoint.best_model import Output
 from .metrics import named
 from .model_sync import Key, copy_settings_from_main, setting_digests
-from .objectives import Objective
 from .precision import Precision
 from .step import Losses, Optimizations, TrainStep, added, mean_over_ranks
 from .weights import Weights

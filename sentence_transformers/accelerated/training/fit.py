@@ -17,8 +17,7 @@ from torch.optim import Optimizer
 from ..distributed.launcher import accelerator_or_default
 from ..distributed.process_group import ProcessGroup, world_group
 from ..utils.checks import amount, checked_count, count, interval
-from .arguments import FitArguments, rates_of
-from .objectives import Objective, objectives_of, with_options
+from .arguments import FitArguments, Objective, objectives_of, rates_of, with_options
 from .setup import Setup
 
 Objectives = Iterable[tuple[Any, nn.Module]] | Mapping[str, tuple[Any, nn.Module]]

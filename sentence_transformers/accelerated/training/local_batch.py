@@ -10,14 +10,13 @@ import torch
 from sentence_transformers import SentenceTransformer
 from torch import Tensor
 
-from ..data.collate import Batch, Row, columns_of, labels_of
-from ..data.routing import check_routes
+from ..data.collate import Batch, Row, check_routes, columns_of, labels_of
 from ..distributed.process_group import ProcessGroup
 from ..distributed.sharding import balanced_shares, even_shares
 from ..losses.traits import Scope
 from ..modeling.features import Column, padded_rows, take, token_count
 from ..utils.compat import input_length, padded_inputs
-from .objectives import Objective
+from .arguments import Objective
 
 
 @dataclass(frozen=True)

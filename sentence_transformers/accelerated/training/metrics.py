@@ -23,8 +23,7 @@ from ..distributed.process_group import ProcessGroup
 from ..utils.checks import install_hint
 from ..utils.io import atomic_write, flush, write_json
 from ..utils.logging import logger
-from .arguments import FitArguments
-from .objectives import Objective, groups_of
+from .arguments import FitArguments, Objective, groups_of
 from .step import Losses, Update
 
 FORMAT = "sentence-transformers-accelerated run"

@@ -21,7 +21,7 @@ from ..modeling.cpu.allocator import memory_kept
 from ..modeling.optimize import optimize
 from ..utils import rng
 from ..utils.logging import logger
-from .arguments import FitArguments
+from .arguments import FitArguments, Objective
 from .backends.base import Backend
 from .backends.choice import backend_for
 from .checkpoint.best_model import Output
@@ -30,7 +30,6 @@ from .checkpoint.model_card import describe_run
 from .evaluation import Evaluation, Validation
 from .loop import TrainingLoop
 from .metrics import MetricsLogger, Progress, RunningMetrics
-from .objectives import Objective
 from .optim import LRScheduler, frozen_by_pattern
 from .precision import Precision
 from .recovery import Rollback, StopRequest

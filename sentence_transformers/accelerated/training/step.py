@@ -25,10 +25,10 @@ from ..utils.hashing import item_id
 from ..utils.logging import logger
 from ..utils.patching import evaluating
 from ..utils.rng import seed_batch
+from .arguments import Objective
 from .backends.base import Backend, Outcome
 from .global_batch import dividing_forward_passes
 from .local_batch import LocalBatch, LocalBatcher
-from .objectives import Objective
 from .precision import Precision
 
 Losses = dict[str, float]  # "loss", and the terms that it is made of

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from ..distributed.process_group import ProcessGroup
 from ..utils.fingerprint import unused_modules
 from ..utils.hashing import digest_items, digest_tensors
+from .arguments import Objective
 from .model_sync import copy_settings_from_main, differing_settings
-from .objectives import Objective
 
 
 def root_of(model: SentenceTransformer, losses: Sequence[nn.Module]) -> nn.ModuleDict:

@@ -61,3 +61,11 @@ def check_is_model(function: str, model: object) -> None:
 def class_path(value: object) -> str:
     """Return the full name of a value's class. Adapter libraries call their layers `Linear` too."""
     return f"{type(value).__module__}.{type(value).__name__}"
+
+
+def length_of(collection: Any) -> int | None:
+    """Return the length of a collection or loader, or None if it has none."""
+    try:
+        return len(collection)
+    except (TypeError, NotImplementedError):
+        return None

@@ -23,8 +23,7 @@ from ...utils.compat import is_dispatched, stock_stop_pool
 from ...utils.fingerprint import model_digest
 from ...utils.logging import logger
 from ..batching import Window
-from ..encoder import Encoded, Options, is_out_of_memory, joined
-from ..runtimes import Runtime, encoder_for
+from ..encoder import Encoded, Options, Runtime, encoder_for, is_out_of_memory, joined
 from .local import Engine, InProcess, Job, Results, in_order
 from .queues import InputQueue, ThisProcess
 from .transfer import Parcel

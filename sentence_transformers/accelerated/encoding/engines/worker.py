@@ -19,11 +19,10 @@ from typing import Any, NoReturn
 import torch
 from sentence_transformers import SentenceTransformer
 
-from ...distributed.errors import RemoteError, describe_error, restore_error
+from ...distributed.process_group import RemoteError, describe_error, restore_error
 from ...modeling.cpu.allocator import memory_kept
 from ...modeling.probe import Padding
-from ..encoder import is_out_of_memory
-from ..runtimes import encoder_for
+from ..encoder import encoder_for, is_out_of_memory
 from .transfer import Parcel, load_model
 
 _FORK_PATIENCE = 60.0  # seconds; a fork can inherit a lock that another thread held, and then never gets ready

@@ -13,9 +13,10 @@ import numpy as np
 
 from ...distributed.rendezvous import launch_store
 from ...distributed.work_queue import WorkQueue
+from ...utils.checks import length_of
 from ...utils.io import file_lock, flush, require_writable
 from ...utils.logging import logger
-from ..batching import Window, length_of, windows_of
+from ..batching import Window, windows_of
 from ..call import Call
 from ..engines.local import Engine
 from ..streaming import Quantizer, calibrate

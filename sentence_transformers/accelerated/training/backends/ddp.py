@@ -14,8 +14,7 @@ from ...distributed.process_group import ProcessGroup
 from ..arguments import FitArguments
 from ..precision import Precision
 from ..weights import Weights, broadcast
-from .base import Outcome
-from .torch_optimizer import TorchOptimizerBackend
+from .base import Outcome, TorchOptimizerBackend
 
 
 class DDPBackend(TorchOptimizerBackend):

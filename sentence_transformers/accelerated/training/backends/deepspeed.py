@@ -23,9 +23,8 @@ from ..arguments import FitArguments
 from ..optim import make_optimizer
 from ..precision import Precision
 from ..weights import Weights
-from .base import OptimizerState, Outcome
+from .base import OptimizerState, Outcome, step_on_its_device
 from .sharded import ShardedBackend
-from .torch_optimizer import step_on_its_device
 
 
 class DeepSpeedBackend(ShardedBackend):

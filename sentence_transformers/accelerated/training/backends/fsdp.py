@@ -16,8 +16,8 @@ from ...utils.compat import layer_class_names
 from ..arguments import FitArguments
 from ..precision import Precision
 from ..weights import Weights
+from .base import TorchOptimizerBackend
 from .sharded import ShardedBackend
-from .torch_optimizer import TorchOptimizerBackend
 
 
 class FSDPBackend(ShardedBackend, TorchOptimizerBackend):

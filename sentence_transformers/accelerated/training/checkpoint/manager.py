@@ -16,11 +16,10 @@ from ...utils.fingerprint import differing_parts, format1_vocabulary_digest, sto
 from ...utils.hashing import digest_tensors
 from ...utils.io import file_lock, require_writable
 from ...utils.logging import logger
-from ..arguments import FitArguments
+from ..arguments import FitArguments, Objective
 from ..backends.base import Backend
 from ..evaluation import Evaluation
 from ..metrics import MetricsLogger, RunningMetrics
-from ..objectives import Objective
 from ..recovery import Rollback
 from ..step import Updater
 from ..weights import Weights
