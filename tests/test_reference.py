@@ -52,6 +52,6 @@ def test_the_reference_page_has_the_codes_signatures():
 
 @pytest.mark.parametrize("name", ["fit", "encode"])
 def test_help_shows_our_arguments(name):
-    method = getattr(SentenceTransformer, name)
-    assert {"accelerator", "output_path"} <= inspect.signature(method).parameters.keys()
-    assert "accelerator: " in inspect.getdoc(method)
+    shown = pydoc.render_doc(getattr(SentenceTransformer, name), renderer=pydoc.plaintext)
+    assert "accelerator: " in shown
+    assert "output_path: " in shown

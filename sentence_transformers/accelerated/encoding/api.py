@@ -31,22 +31,11 @@ from .streaming import Chunks
 
 _POSITIONAL = [p.name for p in inspect.signature(stock_encode).parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
 _ADDED = ("accelerator", "output_path", "ranges")
-_ADDED_HELP = """Added by sentence-transformers-accelerated:
+_ADDED_HELP = """Keyword arguments added by sentence-transformers-accelerated:
     accelerator: Its ranks divide the texts, and each gets the whole result.
     output_path: Write to this `.npy` file and return it memory-mapped. The same call resumes it.
     ranges: The calibration for int8 and uint8, such as `load_ranges(output_path)` gives."""
 _PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
-
-
-def _documented_as_stock_with_our_arguments(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Give `encode` stock's signature and docstring, with the added arguments in both."""
-    signature = inspect.signature(stock_encode)
-    *named, other_keywords = signature.parameters.values()
-    added = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in _ADDED]
-    documented: Any = wraps(stock_encode)(method)
-    documented.__signature__ = signature.replace(parameters=[*named, *added, other_keywords])
-    documented.__doc__ = f"{inspect.getdoc(stock_encode)}\n\n{_ADDED_HELP}"
-    return documented
 
 
 def start_multi_process_pool(
@@ -78,7 +67,7 @@ def stop_multi_process_pool(pool: dict[str, Any]) -> None:
         stock_stop_pool(pool)
 
 
-@_documented_as_stock_with_our_arguments
+@wraps(stock_encode)
 def encode(self: SentenceTransformer, *args: Any, **kwargs: Any) -> Any:
     added = {name: value for name in _ADDED if (value := kwargs.pop(name, None)) is not None}
     given = {**dict(zip(_POSITIONAL[1:], args)), **kwargs}
@@ -109,6 +98,9 @@ def encode(self: SentenceTransformer, *args: Any, **kwargs: Any) -> Any:
         tensor = tensor.to(self.device) if serving else tensor
         result = tensor if as_tensor else list(tensor)
     return result[0] if single else result
+
+
+encode.__doc__ = f"{inspect.getdoc(stock_encode)}\n\n{_ADDED_HELP}"
 
 
 def encode_multi_process(

@@ -41,7 +41,8 @@ _DEPTH = 8  # of containers and objects within each other
 def is_from_library(thing: Any) -> bool:
     """Whether a class or function is part of torch, transformers, upstream or this package."""
     claimed = str(getattr(thing, "__module__", ""))
-    defined_in = getattr(thing, "__globals__", {}).get("__name__", claimed)  # `functools.wraps` leaves this alone
+    # `functools.wraps` changes the module that a function claims, but not its globals.
+    defined_in = claimed if isinstance(thing, type) else getattr(thing, "__globals__", {}).get("__name__", claimed)
     return all(name.partition(".")[0] in _LIBRARIES for name in (claimed, defined_in))
 
 
