@@ -1,10 +1,16 @@
 import gc
+import math
 import os
 import tempfile
+from unittest import mock
 
 import pytest
 import torch
 import transformers
+from sentence_transformers.accelerated.encoding import plain
+from sentence_transformers.accelerated.modeling.cpu import matmul
+from sentence_transformers.accelerated.modeling.microbatch import MicroBatchCosts
+from sentence_transformers.accelerated.modeling.packing import Packer
 
 from .support import models
 from .support.ranks import Ranks
@@ -17,6 +23,25 @@ os.environ["SENTENCE_TRANSFORMERS_ACCELERATED_CACHE"] = _cache.name
 
 def pytest_collection_finish():
     gc.freeze()  # the libraries' objects
+
+
+@pytest.fixture(autouse=True)
+def plain_encode_is_the_reference(monkeypatch):
+    """Keep plain `encode` and `predict` on stock's path, unless a test asks for `speedups`."""
+    monkeypatch.setattr(plain, "_FEWEST_ON_CPU", math.inf)
+
+
+@pytest.fixture
+def speedups(monkeypatch, plain_encode_is_the_reference):
+    """Speed up plain calls of any size, on two streams, in micro-batches that suit a tiny model."""
+    monkeypatch.setattr(plain, "_FEWEST_ON_CPU", 1)
+    monkeypatch.setattr(plain, "_FEWEST_ON_GPU", 1)
+    monkeypatch.setattr(MicroBatchCosts, "on_cpu", lambda *_, **__: MicroBatchCosts(overhead=8, max_tokens=300))
+    monkeypatch.setattr(matmul, "_FEWEST_MULTIPLICATIONS", 1 << 16)
+    torch.set_num_threads(2)
+    with mock.patch.object(Packer, "run", autospec=True, side_effect=Packer.run) as run:
+        yield run
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")

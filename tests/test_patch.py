@@ -49,17 +49,18 @@ def test_the_losses_are_under_both_import_paths():
     assert import_module("sentence_transformers.losses").HardNegativesLoss is losses.HardNegativesLoss
 
 
-@pytest.mark.parametrize("kind", ["CrossEncoder", "SparseEncoder", "MultiVectorEncoder"])
-def test_other_encoders_keep_stocks_methods(kind):
+@pytest.mark.parametrize(
+    ("kind", "names"),
+    [
+        ("CrossEncoder", {"fit", "predict", "start_multi_process_pool", "stop_multi_process_pool"}),
+        ("SparseEncoder", {"encode"}),
+        ("MultiVectorEncoder", set()),
+    ],
+)
+def test_other_encoders_keep_stocks_other_methods(kind, names):
     ours = [value for _, _, value in PATCHES]
     patched = {name for _, name, _ in PATCHES if inspect.getattr_static(getattr(upstream, kind), name, None) in ours}
-    assert patched == ({"save", "fit"} if kind == "CrossEncoder" else {"save"})  # which differ only under a launcher
-
-
-def test_a_cross_encoder_still_predicts_on_stocks_pool(zoo):
-    model = upstream.CrossEncoder(str(zoo / "bert-base"), local_files_only=True)
-    pairs = [("bap", "dap dar"), ("fat", "gas")]
-    assert model.predict(pairs, device=["cpu"]) == pytest.approx(model.predict(pairs), abs=1e-5)
+    assert patched == {"save", *names}
 
 
 @pytest.mark.parametrize(

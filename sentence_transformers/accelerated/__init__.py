@@ -11,8 +11,9 @@ if _found.split(".")[0] != "6":
         "Run: pip install 'sentence-transformers>=6,<7'"
     )
 
+from .modeling.stock_path import explain_speedups  # noqa: E402
 from .patch import install, is_installed, uninstall  # noqa: E402
 
-__all__ = ["install", "is_installed", "uninstall"]
+__all__ = ["explain_speedups", "install", "is_installed", "uninstall"]
 
 install()

@@ -5,22 +5,29 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import Any
 
-from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer, SparseEncoder
 from sentence_transformers.base.model import BaseModel
+from sentence_transformers.base.trainer import BaseTrainer
 from sentence_transformers.sentence_transformer import losses as upstream_losses
 
 from . import losses
 from .data.collate import smart_batching_collate
 from .distributed.saving import save
-from .encoding import api
-from .training import cross_encoder
+from .encoding import api, plain, scores
+from .training import cross_encoder, stock_trainer
 from .training.fit import fit
 from .utils.patching import override
 
 PATCHES: list[tuple[Any, str, Any]] = [
-    # These two behave as stock in a single process. The other methods go on `SentenceTransformer` alone.
+    # These two behave as stock in a single process.
     (BaseModel, "save", save),
     (CrossEncoder, "fit", cross_encoder.fit),
+    (BaseTrainer, "train", stock_trainer.train),
+    (BaseTrainer, "training_step", stock_trainer.training_step),
+    (SparseEncoder, "encode", plain.sparse_encode),
+    (CrossEncoder, "predict", scores.predict),
+    (CrossEncoder, "start_multi_process_pool", api.start_multi_process_pool),
+    (CrossEncoder, "stop_multi_process_pool", staticmethod(api.stop_multi_process_pool)),
     (SentenceTransformer, "fit", fit),
     (SentenceTransformer, "smart_batching_collate", smart_batching_collate),
     (SentenceTransformer, "encode", api.encode),

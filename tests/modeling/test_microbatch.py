@@ -1,44 +1,33 @@
 import pytest
 import torch
-import transformers
-from sentence_transformers import SentenceTransformer
 from sentence_transformers.accelerated.encoding.encoder import Encoder, Options
-from sentence_transformers.accelerated.modeling import packing
+from sentence_transformers.accelerated.modeling import attention
+from sentence_transformers.accelerated.modeling.architectures import PACKABLE
 from sentence_transformers.accelerated.modeling.attention import PackedMask
 from sentence_transformers.accelerated.modeling.microbatch import MicroBatchCosts
 from sentence_transformers.accelerated.modeling.packing import Packer
 from sentence_transformers.accelerated.modeling.probe import warn_once
 from sentence_transformers.sentence_transformer import losses as L
-from sentence_transformers.sentence_transformer import modules
 from torch.utils.data import DataLoader
 
 from ..support import models, reference
-from ..support.models import WIDTH
+from ..support.models import of_architecture
 from ..support.ranks import logged
 from ..training.test_fit import accelerator
 
 TEXTS = [*models.texts(20, longest=100), "bap [PAD] dap", "bap", "dap"]
 
 
-def of_architecture(zoo, folder, name, **more):
-    shape = {"hidden_size": WIDTH, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
-    shape |= {"num_key_value_heads": 2, "head_dim": 8, "vocab_size": len(models.VOCABULARY), "pad_token_id": 0}
-    config = transformers.AutoConfig.for_model(name, **shape, initializer_range=0.2, **more)
-    transformers.AutoModel.from_config(config).save_pretrained(folder)
-    transformers.AutoTokenizer.from_pretrained(zoo / "bert").save_pretrained(folder)
-    return SentenceTransformer(modules=[modules.Transformer(str(folder), max_seq_length=128), modules.Pooling(WIDTH)])
-
-
-@pytest.mark.parametrize("name", sorted(packing._PACKABLE))
+@pytest.mark.parametrize("name", sorted(PACKABLE))
 def test_every_packed_architecture_gives_stocks_vectors(zoo, tmp_path, name):
-    model = of_architecture(zoo, tmp_path, name, sliding_window=None)
+    model = of_architecture(zoo, tmp_path, name)
     assert Packer.checked(model) is not None
     assert Encoder(model).encode(TEXTS, Options()) == pytest.approx(model.encode(TEXTS), abs=1e-5)
 
 
-@pytest.mark.parametrize(("name", "options"), [("mistral", {"sliding_window": 40}), ("roformer", {})])
-def test_other_architectures_are_not_packed_and_stay_right(zoo, tmp_path, name, options):
-    model = of_architecture(zoo, tmp_path, name, **options)
+@pytest.mark.parametrize("name", ["deberta-v2", "roformer"])
+def test_other_architectures_are_not_packed_and_stay_right(zoo, tmp_path, name):
+    model = of_architecture(zoo, tmp_path, name)
     assert Packer.checked(model) is None
     assert Encoder(model).encode(TEXTS, Options()) == pytest.approx(model.encode(TEXTS), abs=1e-5)
 
@@ -51,7 +40,7 @@ def test_eager_attention_is_not_packed(model):
 
 
 def test_a_failed_probe_is_logged_once(model, monkeypatch):
-    monkeypatch.setattr(packing, "_on_cpu", lambda inputs, *_, **__: packing.attention(*inputs))  # across texts
+    monkeypatch.setattr(attention, "_on_cpu", lambda inputs, *_, **__: attention.attention(*inputs))  # across texts
     warn_once.cache_clear()
     with logged() as messages:
         assert [Packer.checked(model), Packer.checked(model)] == [None, None]
@@ -71,9 +60,9 @@ def test_a_repeated_text_is_encoded_once(model):
 def test_training_skips_the_padding_and_keeps_the_gradient(zoo, monkeypatch, kind, way):
     # For a model as tiny as this one, more passes would not pay.
     monkeypatch.setattr(MicroBatchCosts, "on_cpu", lambda *_, **__: MicroBatchCosts(overhead=8, max_tokens=300))
-    monkeypatch.setattr(packing, "_SHORT", 12)
+    monkeypatch.setattr(attention, "_SHORT", 12)
     if way == "attention as on a GPU":
-        monkeypatch.setattr(packing, "_on_cpu", packing._padded_again)
+        monkeypatch.setattr(attention, "_on_cpu", attention._padded_again)
     rows = models.examples(32, 3)
 
     def build():
@@ -93,7 +82,7 @@ def test_training_skips_the_padding_and_keeps_the_gradient(zoo, monkeypatch, kin
     monkeypatch.setattr(torch.nn.Embedding, "forward", spy)
     model.fit([(DataLoader(rows, batch_size=32), loss)], **reference.SGD)
     reference.assert_same_training([reference.weights(model)], reference.train(*build(), [rows]))
-    assert torch.cat(masks).float().mean() > (0.85 if kind == "mpnet" else 0.9999)
+    assert torch.cat(masks).float().mean() > 0.9999
 
 
 @pytest.mark.parametrize("by", ["accelerator", "user"])

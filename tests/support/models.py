@@ -4,8 +4,9 @@ import random
 
 import torch
 import transformers
-from sentence_transformers import InputExample, SentenceTransformer
+from sentence_transformers import CrossEncoder, InputExample, SentenceTransformer, SparseEncoder
 from sentence_transformers.sentence_transformer import modules
+from sentence_transformers.sparse_encoder.modules import SpladePooling
 
 WORDS = [first + second + third for first in "bdfgklmn" for second in "aeiou" for third in "prst"]
 VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS, *"abcdefghijklmnopqrstuvwxyz0123456789.,:"]
@@ -60,6 +61,54 @@ def build(folder, kind):
 
 def load(folder, kind="bert"):
     return SentenceTransformer(str(folder / kind), device="cpu", local_files_only=True)
+
+
+# Windows are far narrower than the texts, and two layers hold one of each kind.
+_BOTH = {"layer_types": ["sliding_attention", "full_attention"]}
+_QWEN = {"use_sliding_window": True, "sliding_window": 5, **_BOTH}
+_NO_DROPOUT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+_OPTIONS = {
+    "modernbert": {
+        "local_attention": 8,
+        "layer_types": _BOTH["layer_types"][::-1],
+        "cls_token_id": 2,
+        "sep_token_id": 3,
+    },
+    "gemma2": {"sliding_window": 5, "attn_logit_softcapping": None, "query_pre_attn_scalar": 8, **_BOTH},
+    "gemma3_text": {"sliding_window": 6, "query_pre_attn_scalar": 8, **_BOTH},
+    "mistral": {"sliding_window": 5},
+    "qwen2": _QWEN,
+    "qwen3": _QWEN,
+    "distilbert": {"hidden_dim": 48, "dropout": 0, "attention_dropout": 0, "seq_classif_dropout": 0},
+    "albert": {"classifier_dropout_prob": 0},
+    **dict.fromkeys(["bert", "camembert", "deberta-v2", "electra", "mpnet", "roberta", "xlm-roberta"], _NO_DROPOUT),
+}
+
+
+def save_architecture(zoo, folder, name, auto=transformers.AutoModel, side="right", **more):
+    shape = {**_SHAPE, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "initializer_range": 0.2}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(name, **{**shape, **_OPTIONS.get(name, {}), **more})
+    auto.from_config(config).save_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(zoo / "bert", padding_side=side, model_max_length=128)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def of_architecture(zoo, folder, name, pooling="mean", **more):
+    first = modules.Transformer(save_architecture(zoo, folder, name, **more))
+    return SentenceTransformer(modules=[first, modules.Pooling(WIDTH, pooling)], device="cpu")
+
+
+def cross_encoder(zoo, folder, name="bert", **more):
+    auto = transformers.AutoModelForSequenceClassification
+    return CrossEncoder(save_architecture(zoo, folder, name, auto, **{"num_labels": 1, **more}), device="cpu")
+
+
+def splade(zoo, folder, name="bert", strategy="max"):
+    path = save_architecture(zoo, folder, name, transformers.AutoModelForMaskedLM)
+    first = modules.Transformer(path, transformer_task="fill-mask")
+    return SparseEncoder(modules=[first, SpladePooling(strategy)], device="cpu")
 
 
 def texts(count, seed=0, longest=24):

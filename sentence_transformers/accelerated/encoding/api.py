@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
@@ -13,28 +12,26 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from accelerate import Accelerator
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers.base.model import BaseModel
 
 from ..distributed import launcher
 from ..utils.checks import length_of
 from ..utils.compat import POOL_METHODS, overrides, stock_encode, stock_start_pool, stock_stop_pool
 from ..utils.logging import logger
+from .arguments import BUDGET_HELP, inputs_and_options, named_arguments, with_added_help
 from .batching import is_single, windows_of
 from .call import Call
 from .encoder import Runtime
 from .engines.pool import Pool, StockPool, Workers, devices_for
 from .engines.ranks import current_service
 from .engines.subclasses import DelegatesError, call_override, refuse_reentry
+from .plain import run_plain
 from .quantization import collect, needs_ranges, quantized, quantized_together
 from .store.writer import encode_to_file
 from .streaming import Chunks
 
-_POSITIONAL = [p.name for p in inspect.signature(stock_encode).parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
 _ADDED = ("accelerator", "output_path", "ranges")
-_ADDED_HELP = """Keyword arguments added by sentence-transformers-accelerated:
-    accelerator: Its ranks divide the texts, and each gets the whole result.
-    output_path: Write to this `.npy` file and return it memory-mapped. The same call resumes it.
-    ranges: The calibration for int8 and uint8, such as `load_ranges(output_path)` gives."""
 _PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
 
 
@@ -50,6 +47,8 @@ def start_multi_process_pool(
     path of a file from `export_onnx`.
     """
     chosen = Runtime(runtime)
+    if isinstance(self, CrossEncoder) and not chosen.is_torch:
+        raise ValueError("A CrossEncoder's pool needs runtime='torch'.")
     if overrides(self, *POOL_METHODS):
         if not chosen.is_torch:
             raise ValueError("The model has its own pool methods, which need runtime='torch'.")
@@ -70,18 +69,13 @@ def stop_multi_process_pool(pool: dict[str, Any]) -> None:
 @wraps(stock_encode)
 def encode(self: SentenceTransformer, *args: Any, **kwargs: Any) -> Any:
     added = {name: value for name in _ADDED if (value := kwargs.pop(name, None)) is not None}
-    given = {**dict(zip(_POSITIONAL[1:], args)), **kwargs}
-    pool, device, service = given.get("pool"), given.get("device"), current_service.get()
-    on_devices = pool is None and isinstance(device, list) and len(device) > 0
-    on_devices = on_devices and not overrides(self, "start_multi_process_pool", "stop_multi_process_pool")
-    ours = (isinstance(pool, Pool) or on_devices) and not overrides(self, *POOL_METHODS)
+    given, service = named_arguments(stock_encode, args, kwargs), current_service.get()
+    pool, device = given.get("pool"), given.get("device")
     serving = service is not None and service.model is self and pool is None and device is None
     serving = serving and given.get("output_value", "sentence_embedding") == "sentence_embedding"
-    if not (ours or added or serving):
-        return stock_encode(self, *args, **kwargs)
-    if len(given) < len(args) + len(kwargs) or len(given.keys() & {"inputs", "sentences"}) != 1:
-        raise TypeError("encode() needs its inputs, and each argument only once.")
-    inputs = given.pop("inputs" if "inputs" in given else "sentences")
+    if not (added or serving or uses_our_pool(self, given)):
+        return run_plain(stock_encode, self, args, kwargs)
+    inputs, given = inputs_and_options(stock_encode, args, kwargs)
     as_tensor, as_array = given.pop("convert_to_tensor", False), given.pop("convert_to_numpy", True)
     single = is_single(self, inputs)
     output_path = added.pop("output_path", None)
@@ -90,7 +84,7 @@ def encode(self: SentenceTransformer, *args: Any, **kwargs: Any) -> Any:
             f"The file gets the vectors that SentenceTransformer.encode returns to {type(self).__name__}'s own encode. "
             "If that changes them afterwards, write the file with encode_multi_process(output_path=...)."
         )
-    result = _encode(Call.checked(self, **given, **added), [inputs] if single else inputs, output_path)
+    result = encoded(Call.checked(self, **given, **added), [inputs] if single else inputs, output_path)
     if isinstance(result, np.ndarray) and (as_tensor or not as_array):
         tensor = torch.from_numpy(np.array(result) if isinstance(result, np.memmap) else result)
         if tensor.is_floating_point() and self.dtype == torch.bfloat16:  # NumPy has no such type
@@ -100,7 +94,21 @@ def encode(self: SentenceTransformer, *args: Any, **kwargs: Any) -> Any:
     return result[0] if single else result
 
 
-encode.__doc__ = f"{inspect.getdoc(stock_encode)}\n\n{_ADDED_HELP}"
+encode.__doc__ = with_added_help(
+    stock_encode,
+    "accelerator: Its ranks divide the texts, and each gets the whole result.",
+    "output_path: Write to this `.npy` file and return it memory-mapped. The same call resumes it.",
+    "ranges: The calibration for int8 and uint8, such as `load_ranges(output_path)` gives.",
+    BUDGET_HELP,
+)
+
+
+def uses_our_pool(model: BaseModel, given: dict[str, Any]) -> bool:
+    """Whether a call names a pool of ours, or devices for which the model would start one."""
+    pool, device = given.get("pool"), given.get("device")
+    on_devices = pool is None and isinstance(device, list) and len(device) > 0
+    on_devices = on_devices and not overrides(model, "start_multi_process_pool", "stop_multi_process_pool")
+    return (isinstance(pool, Pool) or on_devices) and not overrides(model, *POOL_METHODS)
 
 
 def encode_multi_process(
@@ -119,6 +127,7 @@ def encode_multi_process(
     accelerator: Accelerator | None = None,
     output_path: str | os.PathLike[str] | None = None,
     ranges: np.ndarray | None = None,
+    max_batch_tokens: int | None = None,
 ) -> np.ndarray:
     """Encode on a pool of workers, or on a launcher's ranks. Row i of the result belongs to text i.
 
@@ -136,6 +145,7 @@ def encode_multi_process(
         accelerator: Its ranks divide the texts, and each gets the whole result.
         output_path: Write to this `.npy` file and return it memory-mapped. The same call resumes it.
         ranges: The calibration for int8 and uint8, such as `load_ranges(output_path)` gives.
+        max_batch_tokens: The most tokens in one forward pass. A longer text runs alone.
     """
     refuse_reentry(self)
     vector_options: dict[str, Any] = {
@@ -144,6 +154,7 @@ def encode_multi_process(
         "batch_size": batch_size,
         "normalize_embeddings": normalize_embeddings,
         "truncate_dim": truncate_dim,
+        **({} if max_batch_tokens is None else {"max_batch_tokens": max_batch_tokens}),
     }
     options: dict[str, Any] = {"chunk_size": chunk_size, "show_progress_bar": show_progress_bar, "precision": precision}
     call = Call.checked(self, pool=pool, accelerator=accelerator, ranges=ranges, **vector_options, **options)
@@ -156,7 +167,7 @@ def encode_multi_process(
             sentences = sentences if single or length_of(sentences) is not None else list(sentences)
             with suppress(DelegatesError):
                 return _through_own_encode(call, partial(method, **options), sentences)
-    result = _encode(call, [sentences] if single else sentences, output_path)
+    result = encoded(call, [sentences] if single else sentences, output_path)
     return result[0] if single else result
 
 
@@ -209,7 +220,7 @@ def _implied_by(model: SentenceTransformer, encode_as: str, options: dict[str, A
     return {"task": encode_as, "prompt_name": next(names, None)}
 
 
-def _encode(call: Call, texts: Iterable[Any], output_path: Any) -> Any:
+def encoded(call: Call, texts: Iterable[Any], output_path: Any) -> Any:
     if output_path is not None:
         return encode_to_file(call, texts, output_path)
     total, matrix = length_of(texts), call.options.output_value == "sentence_embedding"

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 from torch import Tensor
 
 from ..utils.compat import input_length
@@ -44,7 +44,8 @@ def is_single(model: SentenceTransformer, inputs: Any) -> bool:
         raise TypeError("A set has no order, so no row could be matched with its text. Pass a list.")
     if not isinstance(inputs, str) and (hasattr(inputs, "columns") or hasattr(inputs, "column_names")):
         raise TypeError(f"Pass one column of the {type(inputs).__name__}, such as data['text'].")
-    if isinstance(inputs, str | bytes | Mapping | Tensor | np.ndarray | list):
+    may_be_a_pair = isinstance(inputs, tuple) and isinstance(model, CrossEncoder)
+    if may_be_a_pair or isinstance(inputs, str | bytes | Mapping | Tensor | np.ndarray | list):
         return model.is_singular_input(inputs)
     return not isinstance(inputs, Iterable)
 
@@ -65,7 +66,12 @@ def checked(item: Any, row: int) -> Any:
     ):
         shown = "NaN" if isinstance(item, float) and math.isnan(item) else f"{item!r:.60}"
         raise ValueError(f"The input has {shown} in row {row}, in place of a text.")
-    return item.tolist() if isinstance(item, np.ndarray) and item.dtype.kind in "UO" else item
+    if isinstance(item, np.ndarray) and item.dtype.kind in "UO":
+        item = item.tolist()
+    if isinstance(item, list | tuple) and len(item) == 2 and any(isinstance(part, str) for part in item):  # a pair
+        for part in item:
+            checked(part, row)
+    return item
 
 
 def windows_of(texts: Iterable[Any], rows: int = WINDOW_ROWS, first_rows: int | None = None) -> Iterator[Window]:

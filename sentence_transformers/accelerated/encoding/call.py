@@ -17,7 +17,7 @@ from sentence_transformers import SentenceTransformer
 from tqdm.auto import tqdm
 
 from ..distributed import launcher
-from ..utils.compat import POOL_METHODS, is_dispatched, overrides, resolve_prompt, stock_encode
+from ..utils.compat import POOL_METHODS, is_dispatched, overrides, resolve_prompt, stock_encode, stock_predict
 from ..utils.logging import logger
 from ..utils.model_settings import is_pool
 from .batching import WINDOW_ROWS
@@ -66,14 +66,17 @@ class Call:
         chunk_size: int | None = None,
         accelerator: Accelerator | None = None,
         ranges: Any = None,
+        max_batch_tokens: int | None = None,
+        scoring: dict[str, Any] | None = None,
         **extra: Any,
     ) -> Call:
-        for name, value in (("batch_size", batch_size), ("chunk_size", chunk_size), ("truncate_dim", truncate_dim)):
+        counts = {"chunk_size": chunk_size, "truncate_dim": truncate_dim, "max_batch_tokens": max_batch_tokens}
+        for name, value in {"batch_size": batch_size, **counts}.items():
             if (value is not None or name == "batch_size") and not (isinstance(value, Integral) and value > 0):
                 raise ValueError(f"{name} must be a positive integer, got {value!r}.")
         if (precision := precision or "float32") not in _PRECISIONS:
             raise ValueError(f"Precision {precision!r} is not supported, must be one of {_PRECISIONS}.")
-        if unused := extra.keys() - {*model.get_model_kwargs(), "task", "processing_kwargs"}:
+        if scoring is None and (unused := extra.keys() - {*model.get_model_kwargs(), "task", "processing_kwargs"}):
             raise ValueError(
                 f"encode was called with keyword arguments that this model does not use: {sorted(unused)}."
             )
@@ -89,8 +92,10 @@ class Call:
             if devices or _has_workers(pool):
                 raise ValueError("With accelerator=, its ranks are the workers; leave out the pool or device list.")
         prompt = resolve_prompt(model, prompt, prompt_name)
+        if scoring is None:
+            truncate_dim = truncate_dim or model.truncate_dim
         options = Options(
-            prompt, batch_size, output_value, normalize_embeddings, truncate_dim or model.truncate_dim, extra
+            prompt, batch_size, output_value, normalize_embeddings, truncate_dim, extra, max_batch_tokens, scoring
         )
         ranges = None if ranges is None else np.asarray(ranges, np.float32)
         return cls(model, options, precision, ranges, pool, devices or None, accelerator, chunk_size, show_progress_bar)
@@ -146,7 +151,8 @@ class Call:
         arguments = {"pool": pool, "chunk_size": job.chunk_size, "show_progress_bar": False}
         if self.method is not None:
             return call_override(self.model, self.method, texts, **arguments)
-        return stock_encode(self.model, texts, **arguments, **job.options.as_keywords())
+        stock = stock_encode if job.options.scoring is None else stock_predict
+        return stock(self.model, texts, **arguments, **job.options.as_keywords())
 
     def _own_engine(self, shared: bool, cleanup: ExitStack) -> Engine:
         runtime = self.runtime
@@ -175,6 +181,8 @@ class Call:
             yield Job(self.options, self.chunk_size, bar.update, reproducible)
 
     def no_rows(self) -> np.ndarray:
+        if self.options.scoring is not None:
+            return np.zeros(0, np.float32)
         with self.model.truncate_embeddings(self.options.truncate_dim):
             width = self.model.get_embedding_dimension() or 0
         return quantized(np.zeros((1, width), np.float32), self.precision, np.zeros((2, width)))[:0]

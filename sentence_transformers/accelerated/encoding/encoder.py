@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,16 +13,19 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 from torch import Tensor
 
+from ..modeling.branches import hidden_size
 from ..modeling.features import padded_rows, take, to_device
+from ..modeling.hooks import has_user_hooks
 from ..modeling.microbatch import MicroBatchCosts
 from ..modeling.optimize import optimize
-from ..modeling.probe import Padding, has_user_hooks
+from ..modeling.probe import Padding
 from ..modeling.tokenizing import tokenize
 from ..onnx.export import graph_in, graph_of
 from ..onnx.session import Session
+from ..utils.checks import is_out_of_memory
 from ..utils.compat import (
     BATCH_METHODS,
     INFERENCE_METHOD,
@@ -31,11 +34,14 @@ from ..utils.compat import (
     padded_inputs,
     shallow_copy,
     stock_encode,
+    stock_predict,
 )
 from ..utils.hashing import digest_bytes
+from ..utils.model_settings import describe
 
 # A matrix of sentence embeddings; for other output values, a list with one item for each text.
 Encoded = Any
+VECTOR_OPTIONS = ("output_value", "normalize_embeddings", "truncate_dim")
 _NAMES = ("torch", "onnx", "onnx-int8")
 
 
@@ -49,10 +55,23 @@ class Options:
     normalize_embeddings: bool = False
     truncate_dim: int | None = None
     extra: Mapping[str, Any] = field(default_factory=dict)  # `task` and the modules' own keyword arguments
+    max_batch_tokens: int | None = None
+    scoring: Mapping[str, Any] | None = None  # a cross-encoder's `activation_fn` and `apply_softmax`
 
     def as_keywords(self) -> dict[str, Any]:
-        """Return the options as keyword arguments of stock's `encode`."""
-        return {name: value for name, value in vars(self).items() if name != "extra"} | dict(self.extra)
+        """Return the options as keyword arguments of stock's `encode` or `predict`."""
+        own = {name: getattr(self, name) for name in VECTOR_OPTIONS} if self.scoring is None else self.scoring
+        return {"prompt": self.prompt, "batch_size": self.batch_size, **own, **self.extra}
+
+    def scoring_description(self) -> dict[str, Any]:
+        """Describe `scoring` in JSON values that are the same in every process."""
+        return {
+            name: repr(value if isinstance(value, torch.nn.Module | bool) else describe(value))
+            for name, value in (self.scoring or {}).items()
+        }
+
+    def description(self) -> str:
+        return repr([replace(self, scoring=None), self.scoring_description()])
 
 
 class Encoder:
@@ -62,8 +81,9 @@ class Encoder:
         optimizations = None if overrides(model, *BATCH_METHODS) else optimize(model)
         self.padding = Padding.MATTERS if optimizations is None else optimizations.padding
         if optimizations is not None and self.padding is Padding.INERT:
-            self._optimized, self._packs = optimizations.for_inference(divide=False), optimizations.packs
-            self._costs = MicroBatchCosts.on(model.device, model, training=False)
+            self._optimized = optimizations.for_inference(divide=False, pooled_only=True)
+            self._costs = MicroBatchCosts.on(model.device, hidden_size(model), training=False)
+            self._packs = optimizations.packs
 
     @torch.inference_mode()
     def encode(self, texts: list[Any], options: Options) -> Encoded:
@@ -73,8 +93,7 @@ class Encoder:
             features = self._features(list(places), options)
             if padded_rows(features):
                 return self._by_length(features, options)[[places[text] for text in texts]]
-        # Consecutive batches of a chunk are the batches that stock makes, with the same padding.
-        batches = [texts[start : start + options.batch_size] for start in range(0, len(texts), options.batch_size)]
+        batches = _stock_batches(texts, options)
         return joined([_within_memory(lambda part: self._as_stock(part, options), batch) for batch in batches])
 
     def _features(self, texts: list[Any], options: Options) -> dict[str, Any]:
@@ -91,7 +110,7 @@ class Encoder:
         def run(span: slice, rows: list[int]) -> np.ndarray:
             return self._finished(take(features, rows, span), options)
 
-        micro_batches = self._costs.split(features, options.batch_size, self._packs)
+        micro_batches = self._costs.within(options.max_batch_tokens).split(features, options.batch_size, self._packs)
         parts = [_within_memory(partial(run, span), rows) for rows, span in micro_batches]
         return joined(parts)[np.argsort([row for rows, _ in micro_batches for row in rows])]
 
@@ -101,18 +120,37 @@ class Encoder:
         return _as_array(output) if isinstance(output, Tensor) else [_on_cpu(item) for item in output]
 
 
+class Scorer(Encoder):
+    """Scores a chunk of pairs with a cross-encoder."""
+
+    def __init__(self, model: CrossEncoder) -> None:
+        self._model = model.eval()
+        self._optimizations = None if overrides(model, *BATCH_METHODS) else optimize(model)
+        self.padding = Padding.MATTERS if self._optimizations is None else self._optimizations.padding
+
+    def encode(self, texts: list[Any], options: Options) -> Encoded:
+        if wrong := [item for item in texts if not isinstance(item, list | tuple)]:
+            raise ValueError(f"A CrossEncoder scores pairs, such as (query, document), but got {wrong[0]!r:.80}.")
+        model = self._model
+        if self._optimizations is not None and not options.extra.get("processing_kwargs"):
+            model = self._optimizations.for_inference(
+                divide=True, pooled_only=True, max_tokens=options.max_batch_tokens
+            )
+        score = partial(stock_predict, _for_one_batch(model), show_progress_bar=False, **options.as_keywords())
+        return joined([_within_memory(score, batch) for batch in _stock_batches(texts, options)])
+
+
+def _stock_batches(texts: list[Any], options: Options) -> list[list[Any]]:
+    """Cut a chunk into consecutive batches, which are the batches that stock makes, with the same padding."""
+    return [texts[start : start + options.batch_size] for start in range(0, len(texts), options.batch_size)]
+
+
 def _for_one_batch(model: SentenceTransformer) -> SentenceTransformer:
     """Return a shallow copy whose stock `encode` tokenises as we do, adds no defaults and stays in this process."""
     copy = shallow_copy(model)
     vars(copy).update(default_prompt_name=None, truncate_dim=None, **LOCAL_INFERENCE)
     vars(copy).update(preprocess=partial(tokenize, model))
     return copy
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Recognise an out-of-memory error, by its message too, since ONNX Runtime has error classes of its own."""
-    by_message = any(sign in str(error).lower() for sign in ("out of memory", "allocate memory", "bad_alloc"))
-    return by_message or isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)
 
 
 def _as_array(vectors: Tensor) -> np.ndarray:
@@ -172,6 +210,8 @@ class Runtime:
 
 
 def encoder_for(model: SentenceTransformer, graph: bytes | None) -> Encoder:
+    if isinstance(model, CrossEncoder):
+        return Scorer(model)
     return Encoder(model) if graph is None else OnnxEncoder(model, graph)
 
 
@@ -183,7 +223,7 @@ class OnnxEncoder(Encoder):
         with padded_inputs(model):
             inert = not overrides(model, "preprocess") and optimize(model).padding is Padding.INERT
         self.padding = Padding.INERT if inert else Padding.MATTERS
-        self._costs, self._packs = MicroBatchCosts.on_cpu(model, training=False), False
+        self._costs, self._packs = MicroBatchCosts.on_cpu(hidden_size(model), training=False), False
 
     def _features(self, texts: list[Any], options: Options) -> dict[str, Any]:
         if options.output_value != "sentence_embedding" or options.extra.keys() - {"task", "processing_kwargs"}:

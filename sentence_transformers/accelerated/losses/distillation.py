@@ -19,7 +19,7 @@ from ..data.collate import features_of
 from ..distributed.process_group import ProcessGroup
 from ..modeling.autocast import at_least_fp32
 from ..modeling.features import Features, is_flat, padded_rows, real_tokens, repadded, take, to_device
-from ..modeling.optimize import optimize
+from ..modeling.optimize import ModelOptimizations, optimize
 from ..utils.checks import checked_count, checked_number
 from ..utils.compat import ForwardDecorator, untruncated_width
 from ..utils.fingerprint import format1_vocabulary_digest, lasting_digest, stored_fingerprint
@@ -45,7 +45,7 @@ class Teacher:
         self.model = model.eval()
         self.shares_tokens = _tokenise_alike(model, student)
         self._student_side = _padding_side(student)
-        self._runner: tuple[torch.device, SentenceTransformer] | None = None
+        self._optimized: tuple[torch.device, ModelOptimizations] | None = None
 
     def __deepcopy__(self, memo: Any) -> Teacher:
         return self
@@ -63,15 +63,15 @@ class Teacher:
     def outputs(self, column: Features, hidden_states: bool) -> Features:
         device = next(value.device for value in column.values() if isinstance(value, Tensor))
         self.model.eval()
-        if self._runner is None or self._runner[0] != device:
-            self._runner = device, optimize(self.model.to(device)).for_inference(divide=True)
+        if self._optimized is None or self._optimized[0] != device:
+            self._optimized = device, optimize(self.model.to(device))
         if not self.shares_tokens:
             if getattr(column, "texts", None) is None:
                 raise ValueError("A teacher with another tokenizer needs batches from fit() or smart_batching_collate.")
             column = to_device(self._tokenized(column), device)
         elif "attention_mask" in column or is_flat(column):
             column = self._in_own_layout(column)
-        return outputs_of(self._runner[1], dict(column), hidden_states)
+        return outputs_of(self._optimized[1].for_inference(divide=True), dict(column), hidden_states)
 
     def _tokenized(self, column: Any) -> Features:
         """Tokenise the column's texts for the teacher, with the padding that a single process would give them."""

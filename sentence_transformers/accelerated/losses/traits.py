@@ -98,6 +98,15 @@ def models_in(loss: nn.Module) -> list[SentenceTransformer]:
     return list(dict.fromkeys(module for module in own_modules(loss) if isinstance(module, SentenceTransformer)))
 
 
+def has_mini_batches(loss: nn.Module) -> bool:
+    return any(vars(part).get("mini_batch_size") for part in own_modules(loss))
+
+
+def reads_tokens(loss: nn.Module) -> bool:
+    """Whether a loss of the library reads a token's output, and not only sentence embeddings or scores."""
+    return any(isinstance(part, losses.AdaptiveLayerLoss | LayerwiseDistillationLoss) for part in own_modules(loss))
+
+
 def _uses_grad_cache(loss: nn.Module) -> bool:
     return any(isinstance(part, GlobalMeanLoss) and vars(part).get("mini_batch_size") for part in own_modules(loss))
 

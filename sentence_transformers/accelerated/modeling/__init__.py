@@ -1,1 +1,1 @@
-"""Running a model faster without changing its results. Add support for an architecture in `probe` and `packing`."""
+"""Running a model faster without changing its results. Add support for an architecture in `architectures`."""

@@ -86,3 +86,23 @@ def to_device(features: Features, device: torch.device) -> Features:
             pinned = device.type == "cuda" and value.is_cpu and not value.is_sparse
             features[key] = value.pin_memory().to(device, non_blocking=True) if pinned else value.to(device)
     return features
+
+
+def spread(parts: Sequence[Tensor], places: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
+    """Put each part's tokens at their flat places in a batch of zeros of [rows, tokens] `shape`."""
+    return _Spread.apply(places, shape[0] * shape[1], *parts).unflatten(0, shape)
+
+
+class _Spread(torch.autograd.Function):
+    """Autograd's own `index_copy_` would copy the whole gradient for each part."""
+
+    @staticmethod
+    def forward(ctx: Any, places: Sequence[Tensor], size: int, *parts: Tensor) -> Tensor:
+        ctx.places, result = places, parts[0].new_zeros(size, *parts[0].shape[1:])
+        for index, part in zip(places, parts):
+            result.index_copy_(0, index, part)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *(gradient.index_select(0, index) for index in ctx.places)

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
-from sentence_transformers import SentenceTransformer
-from torch import Tensor
 
-from .features import Features, padded_rows, real_span, take
-from .packing import Packer
+from ..utils.switches import default_max_batch_tokens
+from .features import real_span
 
 _UNLIMITED = 1 << 40
 
@@ -41,17 +39,26 @@ def length_groups(lengths: Sequence[int], overhead: float, max_tokens: int, max_
     return groups
 
 
-def token_groups(lengths: Sequence[int], max_tokens: int, max_rows: int) -> list[list[int]]:
-    """Group rows, longest first, into about equal token counts. Only a group's last row may exceed `max_tokens`."""
-    target = sum(lengths) / max(1, math.ceil(sum(lengths) / max_tokens))
-    groups: list[list[int]] = []
-    tokens = 0
-    for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
-        if not groups or tokens >= target > 0 or len(groups[-1]) == max_rows:
-            groups.append([])
-            tokens = 0
-        groups[-1].append(row)
-        tokens += lengths[row]
+def token_groups(lengths: Sequence[int], max_tokens: int, max_rows: int, multiple: int = 1) -> list[list[int]]:
+    """Group rows, longest first, into about equal token counts, and if possible a `multiple` of groups.
+
+    A group holds at most `max_rows` rows and, unless it is a single row, `max_tokens` tokens.
+    """
+    order = sorted(range(len(lengths)), key=lambda row: -lengths[row])
+    fewest = max(1, math.ceil(sum(lengths) / max_tokens / multiple), math.ceil(len(lengths) / max_rows / multiple))
+    for count in (fewest * multiple, (fewest + 1) * multiple):
+        groups: list[list[int]] = []
+        tokens, left, target = 0, sum(lengths), 0.0
+        for row in order:
+            length = lengths[row]
+            balanced = tokens + length / 2 > target and len(groups) < count
+            if not groups or balanced or tokens + length > max_tokens or len(groups[-1]) == max_rows:
+                tokens, target = 0, left / max(1, count - len(groups))
+                groups.append([])
+            groups[-1].append(row)
+            tokens, left = tokens + length, left - length
+        if len(groups) <= count:
+            break
     return groups
 
 
@@ -64,24 +71,33 @@ class MicroBatchCosts:
     packing: float = 0
 
     @classmethod
-    def on(cls, device: torch.device, model: SentenceTransformer, training: bool) -> MicroBatchCosts:
+    def on(cls, device: torch.device, width: int, training: bool, streams: int = 1) -> MicroBatchCosts:
+        """Estimate the costs for a network with this hidden size."""
         if device.type == "cpu":
-            return cls.on_cpu(model, training)
+            return cls.on_cpu(width, training, streams)
         # A GPU needs as long for a small batch as for a full one. Packing adds a dozen small kernels to each layer,
         # taken to cost as much as 10 GFLOP; a token costs a layer 24 times its width squared.
-        return cls(_UNLIMITED, _UNLIMITED, 1e10 / (24 * model[0].get_embedding_dimension() ** 2))
+        return cls(_UNLIMITED, _UNLIMITED, 1e10 / (24 * width**2))
 
     @classmethod
-    def on_cpu(cls, model: SentenceTransformer, training: bool) -> MicroBatchCosts:
+    def on_cpu(cls, width: int, training: bool, streams: int = 1) -> MicroBatchCosts:
         """Estimate the costs on a CPU.
 
         Reading the weights and writing their gradients costs each micro-batch a fixed number of tokens. Each layer's
         Python code counts for more the narrower the model. Small micro-batches keep their activations in the cache.
         """
-        threads = torch.get_num_threads()
-        width = model[0].get_embedding_dimension()
+        threads = torch.get_num_threads() // streams
         overhead = (48 if training else 12) + 1.5e6 * threads / width**2
         return cls(overhead, int(max((2048 if training else 1024) * threads, 16 * overhead)))
+
+    def within(self, max_tokens: int | None) -> MicroBatchCosts:
+        """Apply the token budget of the call or, failing that, of the process."""
+        max_tokens = max_tokens or default_max_batch_tokens()
+        return self if max_tokens is None else replace(self, max_tokens=max_tokens)
+
+    @property
+    def divides(self) -> bool:
+        return min(self.overhead, self.max_tokens) < _UNLIMITED
 
     def undivided(self) -> MicroBatchCosts:
         return MicroBatchCosts(math.inf, _UNLIMITED, self.packing)
@@ -95,43 +111,3 @@ class MicroBatchCosts:
         else:
             groups = length_groups(lengths, self.overhead, self.max_tokens, max_rows)
         return [(rows, real_span(mask[rows])) for rows in groups]
-
-
-def without_padding(
-    forward: Callable[..., Features], costs: MicroBatchCosts, packer: Packer | None
-) -> Callable[..., Features]:
-    """Wrap a Transformer module's `forward` to pack its rows, or else to run rows of like length together.
-
-    The outputs come back in the batch's own shape, so later modules and losses cannot tell.
-    """
-
-    def unpadded_forward(features: Features, **kwargs: Any) -> Features:
-        if packer is not None and (lengths := packer.lengths(features)):
-            micro_batches = token_groups(lengths, costs.max_tokens, len(lengths))
-            if len(micro_batches) > 1 or features["attention_mask"].numel() - sum(lengths) > costs.packing:
-                return packer.run(forward, features, micro_batches, **kwargs)
-        elif costs.overhead < _UNLIMITED and (rows := padded_rows(features)):
-            groups = costs.split(features, rows)
-            if len(groups) > 1:
-                return _run_micro_batches(forward, features, groups, **kwargs)
-        return forward(features, **kwargs)
-
-    return unpadded_forward
-
-
-def _run_micro_batches(
-    forward: Callable[..., Features], features: Features, micro_batches: list[tuple[list[int], slice]], **kwargs: Any
-) -> Features:
-    outputs = [forward(take(features, *part), **kwargs) for part in micro_batches]
-    width = features["attention_mask"].shape[1]
-    restore = torch.tensor([row for group, _ in micro_batches for row in group]).argsort()
-
-    def join(parts: list[Tensor]) -> Tensor:
-        margins = [(0, 0, span.start, width - span.stop) for _, span in micro_batches]
-        return torch.cat(list(map(torch.nn.functional.pad, parts, margins)))[restore]
-
-    features["token_embeddings"] = join([output["token_embeddings"] for output in outputs])
-    if "all_layer_embeddings" in outputs[0]:
-        layers = zip(*(output["all_layer_embeddings"] for output in outputs))
-        features["all_layer_embeddings"] = tuple(join(list(layer)) for layer in layers)
-    return features

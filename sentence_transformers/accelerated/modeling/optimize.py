@@ -3,11 +3,12 @@
 A forward pass is wrapped in this order, from the inside out:
 
 1. Layers: activation checkpoints that can pass on a packed mask (`checkpointing`).
-2. The network: `torch.compile`, if that is asked for. Compiling takes the place of 1, 3 and 4.
-3. The `Transformer` module: faster CPU kernels (`cpu.kernels`).
-4. Around those: packing, or micro-batches of like length (`microbatch`).
-5. Around that: padding for a flat FlashAttention batch that was tokenised for another model.
-6. The whole model: autocast.
+2. The network: `torch.compile`, if that is asked for. Compiling takes the place of 1, 3, 4 and 5.
+3. The backbone: the fused encoder, for BERT-like models on CPUs and for MPNet (`fused_encoder`).
+4. The part of the network beneath its head: faster CPU kernels (`cpu.kernels`).
+5. Around those: packing, or micro-batches of like length (`unpadded`).
+6. The `Transformer` module: padding for a flat FlashAttention batch that was tokenised for another model.
+7. The whole model: autocast.
 
 Training may then divide each batch among the ranks (`training.global_batch`). Last, the loss adds its own: Matryoshka's
 cache, gradient caching beneath that cache (`losses.grad_cache`), and distillation's reuse of vectors.
@@ -23,20 +24,28 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
-from sentence_transformers import SentenceTransformer
+from sentence_transformers.base.model import BaseModel
 from torch import Tensor, nn
 
-from ..utils.compat import attention_implementation, is_compiled, shallow_copy
+from ..utils.checks import is_out_of_memory
+from ..utils.compat import attention_implementation, copy_replacing, is_compiled
 from ..utils.model_settings import describe
 from ..utils.patching import override
+from ..utils.switches import speedups_enabled
 from .autocast import AutocastForward, run_cast
+from .branches import Branch, branches_of
 from .checkpointing import safe_checkpointing
 from .cpu.kernels import large_tables, with_fast_kernels
 from .cpu.matmul import prefers_onednn
+from .cpu.streams import Streams
 from .features import Features, is_flat, repadded
-from .microbatch import MicroBatchCosts, without_padding
+from .fused_encoder import FusedEncoder
+from .hooks import has_user_hooks
+from .microbatch import MicroBatchCosts
 from .packing import Packer
-from .probe import Padding, has_user_hooks, padding_of
+from .probe import Padding, padding_of
+from .unpadded import UnpaddedForward, pooling_maxima
+from .variants import is_plain_transformer
 
 Forward = Callable[..., Features]
 
@@ -44,14 +53,26 @@ Forward = Callable[..., Features]
 class _Verdict(NamedTuple):
     conditions: list[Any]  # under which the verdict holds
     padding: Padding
-    packer: Packer | None
+    packs: list[bool] | None  # for each branch
 
 
-_passed: WeakKeyDictionary[SentenceTransformer, _Verdict] = WeakKeyDictionary()
+class _Use(NamedTuple):
+    """What the speed-ups are installed for."""
+
+    training: bool
+    divide: bool
+    pooled_only: bool
+    max_tokens: int | None = None
+    streams: Streams | None = None
+    sparse: Sequence[Tensor] = ()
+
+
+_UNPROBED = _Verdict([], Padding.MATTERS, None)
+_verdicts: WeakKeyDictionary[BaseModel, _Verdict] = WeakKeyDictionary()
 
 
 def optimize(
-    model: SentenceTransformer, within: nn.Module | None = None, compile_options: dict[str, Any] | None = None
+    model: BaseModel, within: nn.Module | None = None, compile_options: dict[str, Any] | None = None
 ) -> ModelOptimizations:
     """Return the model's speed-ups, probing the model unless a cached verdict holds. The model is not changed.
 
@@ -66,28 +87,33 @@ def optimize(
 class ModelOptimizations:
     """A model's speed-ups, for training or for inference."""
 
-    def __init__(self, model: SentenceTransformer, within: nn.Module, compile_options: dict[str, Any] | None) -> None:
+    def __init__(self, model: BaseModel, within: nn.Module, compile_options: dict[str, Any] | None) -> None:
         self._model = model
         compiled = is_compiled(within)
         self._compile_options = None if compiled else compile_options
         self._compiles = compiled or compile_options is not None  # the compiler does best with the model's own code
-        self._compiled: dict[SentenceTransformer, Forward] = {}
-        beside_flash = any(getattr(each, "can_flatten_inputs", False) for each in within.modules())
+        self._compiled: dict[BaseModel, Forward] = {}
+        beside_flash = any(vars(each).get("can_flatten_inputs", False) for each in within.modules())
         self._may_get_flat_batches = beside_flash or within is model  # without the losses, the source is unknown
-        self._verdict: _Verdict = _passed.get(model) or _Verdict([], Padding.MATTERS, None)
+        self._verdict = _verdicts.get(model, _UNPROBED)
         self.refresh()
 
     def refresh(self) -> None:
         """Probe the model again if something that the verdict depends on has changed."""
-        model = self._model
+        model, enabled = self._model, speedups_enabled()
         self._device = model.device  # noted now, because a sharded back end may move the user's weights away
-        conditions = [self._compiles, *_conditions(model)]
-        if conditions != self._verdict.conditions:
-            padding = padding_of(model)
-            packer = Packer.checked(model) if padding is Padding.INERT and not self._compiles else None
-            self._verdict = _Verdict(conditions, padding, packer)
-            if packer is not None or (padding is Padding.INERT and (self._compiles or not Packer.suits(model))):
-                _passed[model] = self._verdict  # a failure is not cached: it may be a transient lack of memory
+        conditions = [enabled, self._compiles, *_conditions(model)]
+        if conditions == self._verdict.conditions:
+            return
+        try:
+            padding = padding_of(model, run=enabled)
+            packs = Packer.checked(model) if padding is Padding.INERT and not self._compiles else None
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            self._verdict = _UNPROBED  # not cached, since memory may be free next time
+        else:
+            self._verdict = _verdicts[model] = _Verdict(conditions, padding, packs)
 
     @property
     def padding(self) -> Padding:
@@ -97,23 +123,57 @@ class ModelOptimizations:
 
     @property
     def packs(self) -> bool:
-        return self._verdict.packer is not None
+        return self._verdict.packs is not None
 
-    def _skips_padding(self, model: SentenceTransformer) -> bool:
+    def _skips_padding(self, model: BaseModel) -> bool:
         return self._verdict.padding is Padding.INERT and not self._compiles and not has_user_hooks(model)
 
-    def _fast_forward(self, model: SentenceTransformer, training: bool, divide: bool, sparse: Sequence[Tensor]) -> Any:
-        """Wrap the `Transformer` module's `forward` in steps 3 and 4."""
-        forward, device = model[0].forward, self._device
-        if device.type == "cpu" and (training or prefers_onednn()):
-            forward = with_fast_kernels(forward, model, sparse)
-        costs = MicroBatchCosts.on(device, model, training)
-        packer = self._verdict.packer if Packer.suits(model) else None
-        return without_padding(forward, costs if divide else costs.undivided(), packer)
+    def _fast_forwards(self, model: BaseModel, use: _Use) -> dict[nn.Module, Any]:
+        """Return the `forward` of each module that steps 3 to 5 replace."""
+        forwards: dict[nn.Module, Any] = {}
+        branches = branches_of(model)
+        for branch, packs in zip(branches, self._verdict.packs or [False] * len(branches)):
+            if is_plain_transformer(branch.first) and not getattr(branch.first, "can_flatten_inputs", False):
+                # Routes may share a network, and then pool it differently.
+                shared = sum(branch.backbone in set(other.first.modules()) for other in branches) if branches[1:] else 1
+                own_use = use._replace(pooled_only=use.pooled_only and shared == 1)
+                forwards |= self._branch_forwards(branch, packs and not Packer.obstacle(branch), own_use)
+        return forwards
+
+    def _branch_forwards(self, branch: Branch, packs: bool, use: _Use) -> dict[nn.Module, Any]:
+        backbone, part, on_cpu = branch.backbone, branch.per_token, self._device.type == "cpu"
+        forwards: dict[nn.Module, Any] = {}
+        if packs and (on_cpu or backbone.config.model_type == "mpnet") and FusedEncoder.suits(backbone):
+            forwards[backbone] = FusedEncoder(backbone, on_cpu and use.pooled_only and branch.reads_first_token_only)
+        forward = forwards.get(part) or part.forward
+        if forwards and part is not backbone:
+            forward = copy_replacing(part, {backbone: forwards.pop(backbone)}).forward
+        if on_cpu and (use.training or prefers_onednn()):
+            forward = with_fast_kernels(forward, branch.network, use.sparse)
+        streams = Streams.count if use.streams else 1
+        costs = MicroBatchCosts.on(self._device, backbone.config.hidden_size, use.training, streams)
+        pooling = branch.max_pooling if packs and use.pooled_only else None
+        if pooling is not None:
+            forwards[pooling] = partial(pooling_maxima, pooling.forward)
+        forwards[part] = UnpaddedForward(
+            forward,
+            costs.within(use.max_tokens) if use.divide else costs.undivided(),
+            Packer(backbone) if packs else None,
+            branch.pooler,
+            text_maxima=pooling is not None,
+            streams=use.streams,
+        )
+        return forwards
 
     @contextmanager
     def for_training(
-        self, model: SentenceTransformer, *, divide: bool, sparse_gradients: bool, autocast: Callable[[], Any] | None
+        self,
+        model: BaseModel,
+        *,
+        divide: bool,
+        sparse_gradients: bool,
+        autocast: Callable[[], Any] | None,
+        pooled_only: bool = False,
     ) -> Iterator[None]:
         """Install the speed-ups for one forward and backward pass. Evaluators and savers see the plain model.
 
@@ -122,6 +182,7 @@ class ModelOptimizations:
             divide: Whether a batch may be run in several micro-batches.
             sparse_gradients: Whether large word tables may have sparse gradients until the block ends.
             autocast: Makes the context in which the model runs. Gradient caching then replays it too.
+            pooled_only: The loss reads sentence embeddings or scores, and no token's output.
         """
         tables: list[Tensor] = []
         with ExitStack() as stack:
@@ -134,44 +195,51 @@ class ModelOptimizations:
                 stack.enter_context(override(network, "forward", self._compiled[model]))
             if self._skips_padding(model):
                 tables = large_tables(model[0]) if sparse_gradients else []
-                stack.enter_context(override(model[0], "forward", self._fast_forward(model, True, divide, tables)))
+                use = _Use(True, divide, pooled_only, sparse=tables)
+                for module, forward in self._fast_forwards(model, use).items():
+                    stack.enter_context(override(module, "forward", forward))
+            # These two also undo what a loss assigns to them.
+            forward = model[0].forward
             if self._may_get_flat_batches and not getattr(model[0], "can_flatten_inputs", True):
-                padding = partial(_padding_flat_batches, model[0].forward, model[0])
-                stack.enter_context(override(model[0], "forward", padding))
+                forward = partial(_padding_flat_batches, forward, model[0])
+            stack.enter_context(override(model[0], "forward", forward))
             forward = model.forward if autocast is None else partial(run_cast, autocast, model.forward)
-            stack.enter_context(override(model, "forward", forward))  # also undoes what a loss assigns to it
+            stack.enter_context(override(model, "forward", forward))
             yield
         for table in tables:
             if table.is_leaf and table.grad is not None and table.grad.is_sparse:
                 table.grad = table.grad.to_dense()
 
-    def for_inference(self, *, divide: bool) -> SentenceTransformer:
-        """Return a shallow copy that has the speed-ups, so that other threads can go on using the model."""
+    def for_inference(
+        self, *, divide: bool, pooled_only: bool = False, max_tokens: int | None = None, streams: Streams | None = None
+    ) -> Any:
+        """Return a shallow copy that has the speed-ups, so that other threads can go on using the model.
+
+        The copy follows the model's weights, but neither its mode nor a later change to its modules or hooks.
+        """
         model = self._model
         if not self._skips_padding(model):
             return model
-        fast = shallow_copy(model)
-        if isinstance(model.forward, AutocastForward):
+        fast = copy_replacing(model, self._fast_forwards(model, _Use(False, divide, pooled_only, max_tokens, streams)))
+        if isinstance(model.forward, AutocastForward) and fast is not model:
             fast.forward = replace(model.forward, model=fast)
-
-        def forward(features: Features, **kwargs: Any) -> Features:
-            chosen = self._fast_forward(model, False, divide, ()) if self._skips_padding(model) else model[0].forward
-            return chosen(features, **kwargs)
-
-        fast[0] = shallow_copy(model[0])
-        fast[0].forward = forward
         return fast
 
 
-def _conditions(model: SentenceTransformer) -> list[Any]:
+def _conditions(model: BaseModel) -> list[Any]:
     """Return the settings that a probe's verdict depends on."""
-    first, config = model[0], model.config
-    inputs = (
-        getattr(getattr(first, "tokenizer", None), "padding_side", None),
-        getattr(first, "can_flatten_inputs", None),
-    )
-    layers = list(map(type, model.modules())), describe(config), attention_implementation(config)
-    return [model.device, model.dtype, inputs, describe(getattr(first, "processing_kwargs", None)), layers]
+    layers = [(type(each), type(each).forward, vars(each).get("is_causal")) for each in model.modules()]
+    conditions = [model.device, model.dtype, layers, has_user_hooks(model)]
+    for branch in branches_of(model):
+        first = branch.first
+        config = getattr(getattr(first, "model", None), "config", None)
+        conditions += [
+            getattr(getattr(first, "tokenizer", None), "padding_side", None),
+            attention_implementation(config),
+        ]
+        names = ("can_flatten_inputs", "processing_kwargs", "max_seq_length", "modality_config", "query_expansion")
+        conditions.append(describe([config, *(getattr(first, name, None) for name in names)]))
+    return conditions
 
 
 def _padding_flat_batches(forward: Forward, module: Any, features: Features, **kwargs: Any) -> Features:

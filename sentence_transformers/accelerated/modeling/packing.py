@@ -2,98 +2,111 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from sentence_transformers import SentenceTransformer
+from sentence_transformers.base.model import BaseModel
 from torch import Tensor
+from transformers.models.mpnet.modeling_mpnet import create_position_ids_from_input_ids
 
-from ..utils.compat import attention_implementation
-from ..utils.patching import evaluating
-from .attention import PackedMask, spread
-from .fake_quant import fake_quant_disabled
-from .features import Features, padded_rows, to_device
-from .probe import is_close, warn_once
+from ..utils.checks import is_out_of_memory
+from ..utils.compat import attention_implementation, shallow_copy
+from .architectures import MASK_PER_LAYER_TYPE, ONE_WINDOW, PACKABLE
+from .attention import PackedMask
+from .branches import Branch, branches_of
+from .features import Features
+from .fused_encoder import FusedEncoder
+from .probe import is_close, obstacle_in, probing, warn_once
 
-# Every token attends to its whole text, or to all of it so far, and positions enter through `position_ids` alone.
-_PACKABLE = {
-    *("albert", "bert", "camembert", "distilbert", "electra", "eurobert", "roberta", "xlm-roberta"),
-    *("gemma", "gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3"),
-}
 _PROBE = ["This longer text makes the tokenizer pad the others by a good many positions.", "A text.", "One more text."]
+_PROBE_WINDOW = 2
+_MODEL_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
 
 class Packer:
-    def __init__(self, model: SentenceTransformer, causal: bool) -> None:
-        self._causal = causal
-        embeddings = getattr(model.transformers_model, "embeddings", None)
-        # RoBERTa's positions begin after its padding id, and skip that token also where a text contains it.
-        number = getattr(embeddings, "create_position_ids_from_input_ids", None)
-        self._positions = number and (lambda ids: number(ids, embeddings.padding_idx))  # type: ignore[union-attr]
+    """Makes the packed inputs for one backbone."""
+
+    def __init__(self, backbone: Any) -> None:
+        config, self._backbone = backbone.config, backbone
+        causal = any(vars(module).get("is_causal") is True for module in backbone.modules())
+        self._causal = causal and getattr(config, "is_causal", True) is not False
+        self._per_layer_type = config.model_type in MASK_PER_LAYER_TYPE
+        slides = "sliding_attention" in config.layer_types if self._per_layer_type else config.model_type in ONE_WINDOW
+        self._window = config.sliding_window if slides else None
 
     @classmethod
-    def checked(cls, model: SentenceTransformer) -> Packer | None:
-        """Return a packer if packing reproduces the model's plain output. The model's padding must be inert."""
-        if not cls.suits(model):
-            return None
-        causal = any(getattr(module, "is_causal", False) is True for module in model.modules())
-        packer = cls(model, causal)
-        try:
-            with torch.no_grad(), evaluating(model), fake_quant_disabled():
-                features = to_device(dict(model.preprocess(_PROBE)), model.device)
-                real = features["attention_mask"].bool()
-                plain = model[0].forward(dict(features))["token_embeddings"][real]
-                packed = packer.run(model[0].forward, features, [[1, 2, 0]])["token_embeddings"][real]
-            if is_close(packed, plain):
-                return packer
-            problem = "it changes the output on probe texts"
-        except Exception as error:
-            problem = f"it fails on probe texts with {error!r}"
-        warn_once(f"Packing is off for this {model[0].config.model_type} model, which is slower: {problem}.")
+    def checked(cls, model: BaseModel) -> list[bool] | None:
+        """Return which branches give their plain output when packed, or None if none does. Padding must be inert."""
+        passed = [not obstacle_in(each) and not cls.obstacle(each) and _passes(each) for each in branches_of(model)]
+        return passed if any(passed) else None
+
+    @staticmethod
+    def obstacle(branch: Branch) -> str | None:
+        """Name a setting that rules out packing. A callback can change them after the probe."""
+        config = branch.backbone.config
+        if config.model_type == "mpnet":  # whose own attention takes no mask of ours
+            return None if FusedEncoder.suits(branch.backbone) else "its MPNet layers are wrapped or replaced"
+        if config.model_type not in PACKABLE:
+            return f"its architecture, {config.model_type}, cannot be packed"
+        if attention_implementation(config) != "sdpa":  # eager attention adds the mask to its scores
+            return f"packing needs SDPA attention, not {attention_implementation(config)}"
+        if any("Checkpoint" in type(module).__name__ for module in branch.network.modules()):
+            return "torch's checkpoint wrapper would save the packed mask as a plain tensor"
         return None
 
-    @staticmethod
-    def suits(model: SentenceTransformer) -> bool:
-        """Whether the model's settings allow packing. A callback can change them after the probe."""
-        config = model[0].config
-        return (
-            config.model_type in _PACKABLE
-            and attention_implementation(config) == "sdpa"  # eager attention adds the mask to its scores
-            and not getattr(config, "sliding_window", None)
-            # torch's checkpoint wrapper would save the mask as a plain tensor.
-            and not any("Checkpoint" in type(module).__name__ for module in model.modules())
-        )
+    def positions(self, tokens: Tensor) -> Tensor:
+        """Return the position that the backbone gives each token of a padded batch."""
+        embeddings: Any = getattr(self._backbone, "embeddings", None)
+        # RoBERTa's and MPNet's positions begin after the padding id, and skip that token also within a text.
+        if self._backbone.config.model_type == "mpnet":
+            return create_position_ids_from_input_ids(tokens, embeddings.padding_idx)
+        if number := getattr(embeddings, "create_position_ids_from_input_ids", None):
+            return number(tokens, embeddings.padding_idx)
+        return torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
 
-    @staticmethod
-    def lengths(features: Features) -> list[int] | None:
-        """Return the number of tokens in each row, or None if the batch cannot be packed."""
-        if not padded_rows(features) or "position_ids" in features:
-            return None
-        lengths = features["attention_mask"].sum(dim=1).tolist()
-        return lengths if min(lengths) > 0 else None
+    def run(self, forward: Callable[..., Any], inputs: Features, places: Tensor, lengths: list[int]) -> Any:
+        """Run the tokens at these flat places of a padded batch, which has `position_ids`, as one row."""
+        packed = {key: value.take(places)[None] for key, value in inputs.items() if isinstance(value, Tensor)}
+        if len(places) > 1:  # transformers reshapes the mask of a single token
+            mask: Any = PackedMask.of(lengths, self._causal, places.device, self._window)
+            if self._per_layer_type:
+                mask = {"sliding_attention": mask, "full_attention": PackedMask.of(lengths, self._causal, mask.device)}
+            packed["attention_mask"] = mask
+        return forward(**{**inputs, **packed})
 
-    def run(
-        self, forward: Callable[..., Features], features: Features, micro_batches: list[list[int]], **kwargs: Any
-    ) -> Any:
-        """Run each micro-batch as one packed row. The outputs come back in the batch's shape, padded with zeros."""
-        real = features["attention_mask"].bool()
-        steps = torch.arange(real.shape[1], device=real.device)
-        first = real.byte().argmax(dim=1, keepdim=True)
-        tensors = {key: value for key, value in features.items() if isinstance(value, Tensor)}
-        tensors["position_ids"] = self._positions(features["input_ids"]) if self._positions else steps - first
-        places, outputs = [], []
-        for rows in micro_batches:
-            index = torch.tensor(rows, device=real.device)
-            places.append((index[:, None] * len(steps) + steps)[real[index]])
-            packed = {key: value.flatten()[places[-1]][None] for key, value in tensors.items()}
-            packed["attention_mask"] = PackedMask.of(real[index].sum(dim=1).tolist(), self._causal, real.device)
-            outputs.append(forward({**features, **packed}, **kwargs))
 
-        def join(parts: Any) -> Tensor:
-            return spread(torch.cat(list(parts), dim=1).squeeze(0), torch.cat(places), real.shape)
+def _passes(branch: Branch) -> bool:
+    """Compare packed and plain outputs, by the model's own layers and by the fused encoder, as far as each applies."""
+    try:
+        with probing(branch.model):
+            backbone, features = _with_narrow_window(branch.backbone), branch.features(_PROBE)
+            inputs: Features = {key: value for key, value in features.items() if key in _MODEL_INPUTS}
+            inputs |= {"output_hidden_states": False, "return_dict": True}
+            real, packer = features["attention_mask"].bool(), Packer(backbone)
+            plain = backbone.forward(**inputs)[0][real]
+            inputs["position_ids"] = packer.positions(inputs["input_ids"])
+            ways = [] if backbone.config.model_type == "mpnet" else [backbone.forward]
+            ways += [FusedEncoder(backbone)] if FusedEncoder.suits(backbone) else []
+            places, lengths = real.flatten().nonzero()[:, 0], real.sum(dim=1).tolist()
+            if all(is_close(packer.run(way, inputs, places, lengths)[0][0], plain) for way in ways):
+                return True
+        problem = "it changes the output on probe texts"
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        problem = f"it fails on probe texts with {error!r}"
+    warn_once(f"Packing is off for this {branch.backbone.config.model_type} model, which is slower: {problem}.")
+    return False
 
-        features["token_embeddings"] = join(output["token_embeddings"] for output in outputs)
-        if outputs[0].get("all_layer_embeddings") is not features.get("all_layer_embeddings"):
-            features["all_layer_embeddings"] = tuple(map(join, zip(*(out["all_layer_embeddings"] for out in outputs))))
-        return features
+
+def _with_narrow_window(backbone: Any) -> Any:
+    """Return the backbone, or a shallow copy whose sliding window is narrow enough to show on the probe texts."""
+    if not getattr(backbone.config, "sliding_window", None):
+        return backbone
+    narrow = shallow_copy(backbone)
+    vars(narrow).pop("forward", None)
+    narrow.config = copy.copy(backbone.config)
+    narrow.config.sliding_window = _PROBE_WINDOW
+    return narrow

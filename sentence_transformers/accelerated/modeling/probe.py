@@ -1,96 +1,128 @@
-"""Probing whether a model's output depends on padding, and whether a user's hooks would notice its removal."""
+"""Probing whether a model's output depends on padding."""
 
 from __future__ import annotations
 
 import enum
-from functools import cache, partial
-from types import MethodType
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
 
 import torch
-from sentence_transformers import SentenceTransformer
+from sentence_transformers.base.model import BaseModel
+from sentence_transformers.cross_encoder.modules import LogitScore
 from sentence_transformers.sentence_transformer import modules
+from sentence_transformers.sparse_encoder import modules as sparse
 from torch import Tensor, nn
 
-from ..utils.compat import backward_hooks, forward_hooks, global_hooks, uncompiled
+from ..utils.checks import is_out_of_memory
+from ..utils.compat import stock_class
 from ..utils.logging import logger
+from ..utils.model_settings import is_from_library
 from ..utils.patching import evaluating
+from .architectures import MASKED_ATTENTION
+from .branches import Branch, branches_of
 from .fake_quant import fake_quant_disabled
-from .features import Features, padded_rows, real_span, take, to_device
+from .features import Features, padded_rows, real_span, take
+from .hooks import has_user_hooks
 from .variants import is_plain_transformer
 
-# Architectures in which tokens meet through masked attention alone, at every length. A probe cannot show that:
-# BigBird, for one, changes its attention only in long batches.
-_MASKED_ATTENTION = {
-    *("albert", "bert", "camembert", "deberta-v2", "distilbert", "electra", "eurobert", "modernbert", "mpnet"),
-    *("roberta", "xlm-roberta", "t5", "mt5"),
-    *("gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3"),
-}
 _MASK_AWARE = (
-    *(modules.Pooling, modules.WeightedLayerPooling),
-    *(modules.Dense, modules.Dropout, modules.LayerNorm, modules.Normalize),
+    *(modules.Pooling, modules.WeightedLayerPooling, sparse.SpladePooling, LogitScore),
+    *(modules.Dense, modules.Dropout, modules.LayerNorm, modules.Normalize, sparse.SparseAutoEncoder),
 )
+_OUTPUTS = {  # by task: the network's output that the module reads, and the feature that it writes
+    "feature-extraction": ("last_hidden_state", "token_embeddings"),
+    "fill-mask": ("logits", "token_embeddings"),
+    "sequence-classification": ("logits", "scores"),
+    "text-generation": ("logits", "causal_logits"),
+}
 SAMPLE = ["A short text.", "This longer text makes the tokenizer pad the short one by a good many of its positions."]
-# Their hooks and wrappers collect hidden states, cast, move or gather tensors, and work at any shape.
-_HARMLESS_ORIGINS = (
-    *("transformers.utils.output_capturing", "transformers.modeling_utils", "peft.utils.other", "peft.peft_model"),
-    *("accelerate.", "deepspeed.", "torch.amp.", "torch.distributed.", "torch.nn.utils."),
-    *("sentence_transformers.accelerated.modeling.", "sentence_transformers.accelerated.training."),
-)
 
 
-class Padding(enum.Enum):
+class Padding(enum.IntEnum):
     ABSENT = enum.auto()  # the inputs are not padded rows: static embeddings, or FlashAttention's flat batches
     INERT = enum.auto()  # a row's output is the same however it is padded
     MATTERS = enum.auto()  # a row's output depends on its padding, or may
 
 
-def padding_of(model: SentenceTransformer) -> Padding:
-    """Probe how padding affects the model as it is now. Check `has_user_hooks` for hooks that are added later."""
+@contextmanager
+def probing(model: nn.Module) -> Iterator[None]:
+    with torch.no_grad(), evaluating(model), fake_quant_disabled():
+        yield
+
+
+def padding_of(model: BaseModel, run: bool = True) -> Padding:
+    """Probe how padding affects the model as it is now. Check `has_user_hooks` for hooks that are added later.
+
+    Without `run`, texts are only tokenised, and any padding is taken to matter.
+    """
     try:
-        with torch.no_grad(), evaluating(model), fake_quant_disabled():
-            features = to_device(dict(model.preprocess(SAMPLE)), model.device)
-            if padded_rows(features) is None:
-                return Padding.ABSENT
-            if not _is_known(model) or features["attention_mask"].all():  # a short length limit leaves no padding
-                return Padding.MATTERS
-            if has_user_hooks(model):
-                logger.info("The model has hooks, so its batches keep their padding.")
-                return Padding.MATTERS
-            if _passes_probe(model, features):
-                return Padding.INERT
+        with probing(model):
+            return max(_padding_of(branch, run) for branch in branches_of(model))
     except Exception as error:  # a model that takes no plain text; real errors show on the real inputs
-        logger.info(f"Batches keep their padding, because the model fails on a probe text: {error!r}")
+        if is_out_of_memory(error):
+            raise
+        logger.debug(f"Batches keep their padding, because the model fails on a probe text: {error!r}")
         return Padding.MATTERS
-    warn_once(f"This {model[0].config.model_type} model's output depends on padding, so its batches stay padded.")
-    return Padding.MATTERS
+
+
+def _padding_of(branch: Branch, run: bool) -> Padding:
+    if type(branch.first) is sparse.SparseStaticEmbedding or padded_rows(features := branch.features(SAMPLE)) is None:
+        return Padding.ABSENT
+    # A short length limit leaves no padding to probe with.
+    if not run or obstacle_in(branch) or has_user_hooks(branch.model) or features["attention_mask"].all():
+        return Padding.MATTERS
+    return Padding.INERT if _passes_probe(branch, features) else Padding.MATTERS
 
 
 @cache
 def warn_once(message: str) -> None:
-    """Log a warning only once, since probes are repeated for each evaluation and each call."""
     logger.warning(message)
 
 
-def _is_known(model: SentenceTransformer) -> bool:
-    first, *rest = model
-    if not is_plain_transformer(first) or first.module_output_name != "token_embeddings":
-        return False
-    rope = str(getattr(first.config, "rope_parameters", ""))  # these two kinds depend on the batch's width
-    return (
-        type(model).forward is SentenceTransformer.forward
-        and all(type(module) in _MASK_AWARE for module in rest)
-        and first.config.model_type in _MASKED_ATTENTION
-        and not any(kind in rope for kind in ("dynamic", "longrope"))
-    )
+def obstacle_in(branch: Branch) -> str | None:
+    """Name a part of the branch that may read its padding in a way that a probe can miss."""
+    model, first = branch.model, branch.first
+    if type(model).forward is not stock_class(model).forward:
+        return f"{type(model).__name__} has its own forward"
+    if not is_plain_transformer(first) or not isinstance(first.model, nn.Module):
+        return f"its input module, {type(first).__name__}, is not upstream's Transformer on torch"
+    reads = {(each["method"], each["method_output_name"]) for each in first.modality_config.values()}
+    output, feature = _OUTPUTS.get(first.transformer_task, (None, None))
+    if reads != {("forward", output)} or first.module_output_name != feature or getattr(first, "query_expansion", None):
+        return "its Transformer module reads another output than the usual one"
+    if unknown := [module for module in branch.rest if type(module) not in _MASK_AWARE]:
+        return f"its {type(unknown[0]).__name__} module may read the padding"
+    config = branch.network.config
+    if config.model_type not in MASKED_ATTENTION:
+        return f"its architecture, {config.model_type}, is not known to ignore padding"
+    if config.output_attentions:
+        return "output_attentions is set"
+    if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
+        return "its rotary positions depend on the width of the batch"
+    if foreign := [module for module in first.model.modules() if not _is_known_layer(module)]:
+        return f"its network has a layer of the class {type(foreign[0]).__name__}"
+    adapters = getattr(first.model, "peft_config", {}).values()
+    if any(each.is_prompt_learning or getattr(each, "alora_invocation_tokens", None) for each in adapters):
+        return "its PEFT adapter depends on the layout of the batch"
+    return None
 
 
-def _passes_probe(model: SentenceTransformer, features: Features) -> bool:
+def _is_known_layer(module: nn.Module) -> bool:
+    owner = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
+    return is_from_library(owner) or owner.__module__.startswith(("bitsandbytes.", "torchao.", "deepspeed."))
+
+
+def _passes_probe(branch: Branch, features: Features) -> bool:
     """Compare a text's output with and without padding. This catches absolute positions under left padding, say."""
-    real = features["attention_mask"][0].bool()
-    padded = model[0](dict(features))["token_embeddings"][0, real]
-    bare = model[0](take(features, [0], real_span(real[None])))["token_embeddings"][0]
-    return is_close(padded, bare)
+    real, name = features["attention_mask"][0].bool(), branch.first.module_output_name
+    padded = branch.first(dict(features))[name][0]
+    bare = branch.first(take(features, [0], real_span(real[None])))[name][0]
+    if name == "scores":  # which may be near 0, and so have no scale of their own
+        padded, bare = (torch.cat([each, each.new_ones(1)]) for each in (padded, bare))
+    elif name == "causal_logits":
+        padded, bare = padded[-1], bare[-1]
+    return is_close(padded[real] if name == "token_embeddings" else padded, bare)
 
 
 def is_close(found: Tensor, expected: Tensor) -> bool:
@@ -109,34 +141,3 @@ def _matmul_error(device: torch.device) -> float:
     exact = values.double() @ values.double()
     rounded = (values.to(device) @ values.to(device)).cpu().double()
     return float((rounded - exact).norm() / exact.norm())
-
-
-def has_user_hooks(model: SentenceTransformer) -> bool:
-    """Whether a module has a hook, or has had its `forward` replaced.
-
-    A forward pre-hook on the model itself does not count, since it runs before there is any activation.
-    """
-    hooks = global_hooks()
-    # transformers puts in the hub's kernels by replacing `forward` too.
-    hub_kernels = getattr(getattr(model[0], "model", None), "use_kernels", False)
-    for module in model.modules():
-        hooks += [*forward_hooks(module, pre=module is not model), *backward_hooks(module)]
-        if _has_own_forward(module) and not (hub_kernels and isinstance(module.forward, MethodType)):
-            hooks.append(module.forward)
-    return not all(_origin(hook).startswith(_HARMLESS_ORIGINS) for hook in hooks)
-
-
-def _has_own_forward(module: nn.Module) -> bool:
-    forward = vars(module).get("forward")
-    if forward is None or uncompiled(forward) is not None:
-        return False
-    return getattr(forward, "__func__", None) is not type(module).forward
-
-
-def _origin(hook: Any) -> str:
-    """Return the name of a hook's defining module. `functools.wraps` changes `__module__`, but not `__globals__`."""
-    while isinstance(hook, partial):
-        hook = hook.func
-    if (original := uncompiled(hook)) is not None:
-        return _origin(original)
-    return getattr(hook, "__globals__", {}).get("__name__") or type(hook).__module__

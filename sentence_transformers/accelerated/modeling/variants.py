@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from sentence_transformers.sentence_transformer.modules import Transformer
+from sentence_transformers.sparse_encoder.modules import MLMTransformer
 from transformers import MODEL_MAPPING
 
 
@@ -46,4 +47,4 @@ class Variant(Transformer):
 
 def is_plain_transformer(module: Any) -> bool:
     """Whether the module tokenises and calls its network as upstream's `Transformer` does."""
-    return type(module) is Transformer or isinstance(module, Variant)
+    return type(module) in (Transformer, MLMTransformer) or isinstance(module, Variant)

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from numbers import Integral, Real
 from typing import Any
 
+import torch
 from torch import nn
 
 
@@ -69,3 +70,9 @@ def length_of(collection: Any) -> int | None:
         return len(collection)
     except (TypeError, NotImplementedError):
         return None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Recognise an out-of-memory error, by its message too, since ONNX Runtime has error classes of its own."""
+    by_message = any(sign in str(error).lower() for sign in ("out of memory", "allocate memory", "bad_alloc"))
+    return by_message or isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from accelerate.state import AcceleratorState, GradientState, PartialState
-from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer, SparseEncoder
 from sentence_transformers.base.losses import gradcache
 from sentence_transformers.base.losses.merged_forward import embed_columns
 from sentence_transformers.base.model import BaseModel
 from sentence_transformers.sentence_transformer.losses.matryoshka import ForwardDecorator
 from sentence_transformers.sentence_transformer.modules import Router, Transformer
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import PreTrainedModel, modeling_utils
@@ -26,6 +26,8 @@ from .patching import override
 __all__ = ["ForwardDecorator", "embed_columns"]
 # Taken when this package is first imported, which is before it patches anything.
 stock_encode = SentenceTransformer.encode
+stock_predict = CrossEncoder.predict
+stock_sparse_encode = SparseEncoder.encode
 stock_save = BaseModel.save
 stock_cross_encoder_fit = CrossEncoder.fit
 stock_start_pool = SentenceTransformer.start_multi_process_pool
@@ -34,6 +36,8 @@ stock_stop_pool = SentenceTransformer.stop_multi_process_pool
 POOL_METHODS = ("_multi_process", "_multi_process_worker")
 INFERENCE_METHOD = "_inference"
 BATCH_METHODS = (INFERENCE_METHOD, "preprocess")
+# What stock's `encode` and `predict` call on the model. A user's version must run on the model itself, not on a copy.
+INFERENCE_STEPS = (*BATCH_METHODS, "__call__", "tokenize", "eval", "train", "_input_length", "_resolve_prompt")
 LOCAL_INFERENCE = {"_distributed_inference": None}  # with these attributes, stock's `encode` stays in its process
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"  # a transformers layer's activation checkpoint
 GROWTH_TRACKER = "_growth_tracker"  # in the state of torch's GradScaler
@@ -43,8 +47,13 @@ MODULE_BOOKKEEPING = {*vars(nn.Module()), "_is_hf_initialized", "_hf_hook", "_co
 M = TypeVar("M", bound=nn.Module)
 
 
-def resolve_prompt(model: SentenceTransformer, prompt: str | None, prompt_name: str | None) -> str | None:
+def resolve_prompt(model: BaseModel, prompt: str | None, prompt_name: str | None) -> str | None:
     return model._resolve_prompt(prompt, prompt_name)
+
+
+def is_served_by_ranks(model: BaseModel) -> bool:
+    """Whether upstream's Trainer divides the model's `encode` calls among its ranks just now."""
+    return getattr(model, "_distributed_inference", None) is not None
 
 
 def input_length(item: Any) -> int:
@@ -125,9 +134,13 @@ def has_gradient_hooks(weight: torch.Tensor) -> bool:
     return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
 
 
-def onednn_linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+def onednn_linear(
+    rows: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool = False, residual: Tensor | None = None
+) -> Tensor:
     dense = weight if weight.T.is_contiguous() else weight.contiguous()
-    return torch.ops.mkldnn._linear_pointwise(rows, dense, bias, "none", [], "")
+    if residual is not None:
+        return torch.ops.mkldnn._linear_pointwise.binary(rows, residual, dense, bias, "add")
+    return torch.ops.mkldnn._linear_pointwise(rows, dense, bias, "gelu" if gelu else "none", [], "none" if gelu else "")
 
 
 def forget_model_card(model: SentenceTransformer) -> None:
@@ -166,9 +179,14 @@ def _function(owner: Any, name: str) -> Any:
     return getattr(method, "__func__", method)
 
 
-def overrides(model: SentenceTransformer, *names: str) -> bool:
+def stock_class(model: BaseModel) -> Any:
+    """Return the class of upstream's that the model is an instance of."""
+    return next(kind for kind in type(model).__mro__ if kind.__module__.startswith("sentence_transformers."))
+
+
+def overrides(model: BaseModel, *names: str) -> bool:
     """Whether a subclass or an instance attribute replaces one of these methods."""
-    return any(_function(model, name) is not _function(SentenceTransformer, name) for name in names)
+    return any(_function(model, name) is not _function(stock_class(model), name) for name in names)
 
 
 def text_route(router: Router, task: str | None) -> str:
@@ -262,6 +280,24 @@ def shallow_copy(module: M) -> M:
     other = object.__new__(type(module))
     vars(other).update(vars(module), _modules=dict(module._modules))
     return other
+
+
+def copy_replacing(root: M, forwards: Mapping[nn.Module, Any]) -> M:
+    """Return a shallow copy in which these modules have another `forward`. Only the modules above them are copied."""
+
+    def copied(module: Any) -> Any:
+        children = {name: copied(child) for name, child in module._modules.items() if child is not None}
+        if module not in forwards and all(child is module._modules[name] for name, child in children.items()):
+            return module
+        other = shallow_copy(module)
+        other._modules.update(children)
+        if module in forwards:
+            vars(other)["forward"] = forwards[module]
+        elif getattr(vars(other).get("forward"), "__func__", None) is type(module).forward:
+            del vars(other)["forward"]  # left behind by a loss, and bound to the original
+        return other
+
+    return copied(root)
 
 
 def zero3_flat_tensor(zero: Any, parameter: nn.Parameter) -> torch.Tensor:

@@ -10,11 +10,12 @@ from types import FunctionType
 from typing import Any
 
 from sentence_transformers import SentenceTransformer
+from sentence_transformers.base.model import BaseModel
 from sentence_transformers.sentence_transformer.modules import Transformer
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from .compat import INFERENCE_METHOD, forward_hooks, unsaved_buffers
+from .compat import INFERENCE_METHOD, forward_hooks, stock_class, unsaved_buffers
 from .hashing import digest_items, digest_tensors
 from .model_settings import describe, describe_code, is_from_library, is_tokenizer, settings_of
 
@@ -41,7 +42,7 @@ def fingerprint(model: nn.Module) -> Fingerprint:
             parts["weight order"].append(weights[id(tensor)])
         from_library = is_from_library(type(module))
         declared = ("config",) if isinstance(module, PreTrainedModel) else getattr(module, "config_keys", ())
-        all_known = from_library and not isinstance(module, SentenceTransformer | PreTrainedModel)
+        all_known = from_library and not isinstance(module, BaseModel | PreTrainedModel)
         for name, value in sorted(settings_of(module).items()) if _reads_its_settings(module) else ():
             if value is not None and not (from_library and _TRAINING_ONLY.search(name)):
                 if id(value) not in described:
@@ -119,9 +120,9 @@ def _library_versions() -> str:
 
 def _reads_its_settings(module: nn.Module) -> bool:
     """Whether the module's attributes can affect a batch. A subclass's `encode` runs in the caller's process."""
-    if not isinstance(module, SentenceTransformer) or _hooks(module):
+    if not isinstance(module, BaseModel) or _hooks(module):
         return True
-    kinds = type(module), SentenceTransformer
+    kinds = type(module), stock_class(module)
     return any(len({getattr(kind, name, None) for kind in kinds}) > 1 for name in _BATCH_METHODS)
 
 
@@ -140,7 +141,7 @@ def _for_inference(name: str, described: Any) -> Any:
 def _hooks(module: nn.Module) -> list[Any]:
     """Return the user's forward hooks on a module, and the methods that the user replaced on that instance."""
     own = {name: value for name, value in vars(module).items() if callable(value) and hasattr(type(module), name)}
-    replaced = [own[name] for name in own if name in _BATCH_METHODS or not isinstance(module, SentenceTransformer)]
+    replaced = [own[name] for name in own if name in _BATCH_METHODS or not isinstance(module, BaseModel)]
     found = [*forward_hooks(module), *replaced]
     return [hook for hook in found if not is_from_library(getattr(hook, "func", hook))]
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from sentence_transformers import SentenceTransformer
+from sentence_transformers.base.model import BaseModel
 from sentence_transformers.sentence_transformer.modules import Transformer
 from tokenizers import Tokenizer
 from torch import Tensor, nn
@@ -33,7 +33,7 @@ _DERIVED = {  # from other settings, or from the loading
 # Stock's attributes of the model itself. Those that bear on a vector are resolved into each call's options.
 _PER_CALL = {
     *("prompts", "default_prompt_name", "truncate_dim", "best_score", "model_card_data", "trust_remote_code"),
-    *("is_hpu_graph_enabled", "module_kwargs"),
+    *("is_hpu_graph_enabled", "module_kwargs", "activation_fn"),
 }
 _DEPTH = 8  # of containers and objects within each other
 
@@ -49,9 +49,9 @@ def is_from_library(thing: Any) -> bool:
 def settings_of(module: nn.Module) -> dict[str, Any]:
     """Return the module's own attributes and unsaved buffers, without caches and what belongs to this process."""
     from_library = is_from_library(type(module))
-    hides_private = from_library or isinstance(module, SentenceTransformer | Transformer | PreTrainedModel)
+    hides_private = from_library or isinstance(module, BaseModel | Transformer | PreTrainedModel)
     skipped = MODULE_BOOKKEEPING | (_DERIVED if hides_private else set())
-    if isinstance(module, SentenceTransformer):
+    if isinstance(module, BaseModel):
         skipped |= _PER_CALL
     if getattr(module, "rope_type", None) in ("dynamic", "longrope"):  # they follow the length of the last batch
         skipped.add("inv_freq")

@@ -19,11 +19,12 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.util import get_device_name
 
 from ...distributed.launcher import usable_cores
+from ...utils.checks import is_out_of_memory
 from ...utils.compat import is_dispatched, stock_stop_pool
 from ...utils.fingerprint import model_digest
 from ...utils.logging import logger
 from ..batching import Window
-from ..encoder import Encoded, Options, Runtime, encoder_for, is_out_of_memory, joined
+from ..encoder import Encoded, Options, Runtime, encoder_for, joined
 from .local import Engine, InProcess, Job, Results, in_order
 from .queues import InputQueue, ThisProcess
 from .transfer import Parcel

@@ -7,15 +7,16 @@ import os
 import queue
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 
-from ...utils.compat import INFERENCE_METHOD
+from ...utils.compat import INFERENCE_METHOD, stock_class
 from ..batching import Window
-from ..encoder import Options
+from ..encoder import VECTOR_OPTIONS, Options
 from .local import Engine, Job
 
 
@@ -76,17 +77,23 @@ class InputQueue(OutputQueue):
             self.output.put([name, answer])
 
     def _encode(self, engine: Engine, inputs: list[Any], arguments: dict[str, Any]) -> Any:
-        signature = inspect.signature(getattr(SentenceTransformer, INFERENCE_METHOD))
-        given = signature.bind(self._model, inputs, **arguments).arguments
-        names = ("prompt", "batch_size", "output_value", "normalize_embeddings", "truncate_dim")
-        options = Options(**{name: given[name] for name in names}, extra=given.get("kwargs", {}))
+        options = self._options(inputs, arguments)
         if not inputs:
             return torch.tensor([]) if options.output_value == "sentence_embedding" else []
         ((_, result),) = engine.run([Window(0, inputs)], Job(options, chunk_size=len(inputs)))
         if not isinstance(result, np.ndarray):
             return result
         vectors = torch.from_numpy(result)
-        return vectors.bfloat16() if self._model.dtype == torch.bfloat16 else vectors  # NumPy has no such type
+        in_bf16 = self._model.dtype == torch.bfloat16 and options.scoring is None  # NumPy has no such type
+        return vectors.bfloat16() if in_bf16 else vectors
+
+    def _options(self, inputs: list[Any], arguments: dict[str, Any]) -> Options:
+        signature = inspect.signature(getattr(stock_class(self._model), INFERENCE_METHOD))
+        given = signature.bind(self._model, inputs, **arguments).arguments
+        options = Options(given["prompt"], given["batch_size"], extra=given.get("kwargs", {}))
+        if isinstance(self._model, CrossEncoder):
+            return replace(options, scoring={name: given[name] for name in ("activation_fn", "apply_softmax")})
+        return replace(options, **{name: given[name] for name in VECTOR_OPTIONS})
 
 
 class ThisProcess:

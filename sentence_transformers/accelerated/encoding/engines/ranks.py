@@ -33,7 +33,7 @@ class OnRanks:
         self._model, self._encoder, self._quantization = model, encoder, quantization
 
     def run(self, windows: Iterable[Window], job: Job) -> Results:
-        call = [model_digest(self._model), repr(job.options), str(self._quantization)]
+        call = [model_digest(self._model), job.options.description(), str(self._quantization)]
         group: ProcessGroup | None = None
         for window in windows:
             finished: Finished = {}

@@ -69,7 +69,7 @@ class ThroughMethod:
     def run(self, windows: Iterable[Window], job: Job) -> Results:
         for window in windows:
             try:
-                vectors = _as_matrix(self.encode(list(window.texts), job), window)
+                vectors = _as_matrix(self.encode(list(window.texts), job), window, job.options.scoring is not None)
             except DelegatesError:
                 if self.fallback is None:
                     raise RuntimeError("The model's encode and encode_multi_process call each other.") from None
@@ -79,11 +79,15 @@ class ThroughMethod:
             yield window, vectors
 
 
-def _as_matrix(result: Any, window: Window) -> np.ndarray:
+def _as_matrix(result: Any, window: Window, scores: bool) -> np.ndarray:
     if isinstance(result, torch.Tensor):
         result = (result.float() if result.dtype == torch.bfloat16 else result).numpy(force=True)
     vectors = np.asarray(result)
-    if vectors.ndim != 2 or len(vectors) != len(window.texts) or vectors.dtype.kind not in "fiub":
+    if (
+        vectors.ndim not in ((1, 2) if scores else (2,))
+        or len(vectors) != len(window.texts)
+        or vectors.dtype.kind not in "fiub"
+    ):
         raise ValueError(
             f"The model's own encode returned {vectors.dtype}{vectors.shape} for {len(window.texts)} texts. "
             "Chunks and files need one vector a text; call encode itself for anything else."

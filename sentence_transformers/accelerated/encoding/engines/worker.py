@@ -16,13 +16,15 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NoReturn
 
+import cloudpickle
 import torch
 from sentence_transformers import SentenceTransformer
 
 from ...distributed.process_group import RemoteError, describe_error, restore_error
 from ...modeling.cpu.allocator import memory_kept
 from ...modeling.probe import Padding
-from ..encoder import encoder_for, is_out_of_memory
+from ...utils.checks import is_out_of_memory
+from ..encoder import encoder_for
 from .transfer import Parcel, load_model
 
 _FORK_PATIENCE = 60.0  # seconds; a fork can inherit a lock that another thread held, and then never gets ready
@@ -89,7 +91,7 @@ class Worker:
             self._channel, self._popen, self.pid, self.exitcode = channel, popen, pid, None
 
     def call(self, *request: Any) -> Any:
-        self._send(pickle.dumps(request))
+        self._send(cloudpickle.dumps(request))  # a cross-encoder's activation may be a lambda
         return self._receive()
 
     def _send(self, data: bytes | memoryview) -> None:

@@ -94,7 +94,7 @@ class Store:
                 _write_at(self._progress, index * _ENTRY.size, bytes(_ENTRY.size))
 
     def write(self, record: Record, index: int, window: Window, vectors: np.ndarray) -> None:
-        if vectors.shape != (len(window.texts), record.width) or vectors.dtype != record.dtype:
+        if vectors.shape != record.shape(len(window.texts)) or vectors.dtype != record.dtype:
             raise RuntimeError(f"The vectors of {window} are {vectors.dtype}{vectors.shape}, unlike the file's.")
         data = vectors.tobytes()
         _write_at(self._partial, HEADER_BYTES + window.first * record.row_bytes, data)
@@ -142,7 +142,7 @@ class Store:
 
 def _header(record: Record, rows: int) -> bytes:
     """Build a `.npy` 1.0 header of fixed size, so that rows can be placed before their number is known."""
-    text = repr({"descr": record.dtype, "fortran_order": False, "shape": (rows, record.width)})
+    text = repr({"descr": record.dtype, "fortran_order": False, "shape": record.shape(rows)})
     body = text.ljust(HEADER_BYTES - 11).encode("ascii") + b"\n"
     return b"\x93NUMPY\x01\x00" + struct.pack("<H", len(body)) + body
 

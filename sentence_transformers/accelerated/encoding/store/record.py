@@ -35,7 +35,7 @@ class Record:
     input_digest: str | None  # known beforehand only for input that is held in memory
     window_rows: list[int]  # of the first window, and of the largest
     dtype: str
-    width: int
+    width: int | None  # None for one score a row
     ranges: list[list[float]] | None = None
     finished: dict[str, Any] | None = None  # rows, and digests of the input and the vectors
     version: int = VERSION  # a file keeps the format in which it was begun
@@ -45,10 +45,10 @@ class Record:
         model, options = call.model, call.options
         if options.output_value != "sentence_embedding" or not model.supports("text"):
             raise ValueError("output_path takes sentence embeddings only, from a model that can encode text.")
-        probe = encode_now(call, engine, [_PROBE])
+        probe = encode_now(call, engine, [_PROBE if options.scoring is None else (_PROBE, _PROBE)])
         if call.ranges is not None and call.ranges.shape[1] != probe.shape[1]:
             raise ValueError(f"ranges has {call.ranges.shape[1]} dimensions, and the vectors have {probe.shape[1]}.")
-        stored = quantized(probe, call.precision, np.zeros((2, probe.shape[1])))
+        stored = quantized(probe, call.precision, np.zeros((2, *probe.shape[1:])))
         in_memory = isinstance(texts, list | tuple | np.ndarray) or hasattr(texts, "iloc")
         return cls(
             model=stored_fingerprint(model),
@@ -58,13 +58,14 @@ class Record:
                 "truncate_dim": options.truncate_dim and int(options.truncate_dim),
                 "precision": call.precision,
                 "runtime": call.runtime.quantization(),
+                **options.scoring_description(),
                 **json.loads(json.dumps({"task": None, **options.extra}, default=repr)),  # as they are read back
             },
-            probe=probe[0].tolist(),
+            probe=probe.ravel().tolist(),
             input_digest=digest_items(checked(text, row) for row, text in enumerate(texts)) if in_memory else None,
             window_rows=[call.first_window_rows, WINDOW_ROWS],
             dtype=stored.dtype.str,
-            width=stored.shape[1],
+            width=stored.shape[1] if stored.ndim > 1 else None,
             ranges=None if call.ranges is None else call.ranges.tolist(),
         )
 
@@ -89,7 +90,10 @@ class Record:
 
     @property
     def row_bytes(self) -> int:
-        return np.dtype(self.dtype).itemsize * self.width
+        return np.dtype(self.dtype).itemsize * (self.width or 1)
+
+    def shape(self, rows: int) -> tuple[int, ...]:
+        return (rows,) if self.width is None else (rows, self.width)
 
     def calibration(self) -> np.ndarray | None:
         return None if self.ranges is None else np.array(self.ranges, np.float32)

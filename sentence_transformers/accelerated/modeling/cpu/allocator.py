@@ -9,15 +9,17 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ...utils.switches import speedups_enabled
+
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3
 _MB = 1 << 20
 _MOST_KEPT = 2047 * _MB
 
 
 def _ours_to_tune() -> bool:
-    """Whether the allocator is glibc's, and the user has not tuned it."""
+    """Whether the allocator is glibc's, and the user has neither tuned it nor turned the speed-ups off."""
     tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
-    return platform.libc_ver()[0] == "glibc" and not tuned
+    return platform.libc_ver()[0] == "glibc" and not tuned and speedups_enabled()
 
 
 @contextmanager

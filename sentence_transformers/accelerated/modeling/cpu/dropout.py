@@ -55,7 +55,7 @@ class _Dropout(torch.autograd.Function):
 def attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
     """Compute `F.scaled_dot_product_attention`, with the faster dropout where that applies."""
     p, mask, scale = options.get("dropout_p", 0), options.get("attn_mask"), options.get("scale")
-    special = options.get("is_causal") or options.get("enable_gqa") or (mask is not None and mask.requires_grad)
+    special = options.get("is_causal") or options.get("enable_gqa")
     if special or not _is_plain(query, p) or torch.is_autocast_enabled("cpu"):
         return F.scaled_dot_product_attention(query, key, value, **options)
     return _Attention.apply(query, key, value, mask, query.shape[-1] ** -0.5 if scale is None else scale, p)
@@ -73,7 +73,7 @@ class _Attention(torch.autograd.Function):
             scores += mask if mask.is_floating_point() else torch.where(mask, 0.0, torch.finfo(scores.dtype).min)
         weights = scores.softmax(dim=-1)
         kept, keep = _dropped(weights, p, 1)
-        ctx.scale, ctx.factor = scale, 1 / (1 - p)
+        ctx.scale, ctx.factor, ctx.mask_shape = scale, 1 / (1 - p), None if mask is None else mask.shape
         ctx.save_for_backward(query, key, value, weights, keep)
         return (kept @ value).mul_(ctx.factor)
 
@@ -85,4 +85,5 @@ class _Attention(torch.autograd.Function):
         scores = (gradient @ value.mT).mul_(kept)
         scores.addcmul_(weights, scores.sum(dim=-1, keepdim=True), value=-1)
         to_query, to_key = (scores @ key).mul_(ctx.scale), (scores.mT @ query).mul_(ctx.scale)
-        return to_query, to_key, kept.mT @ gradient, None, None, None
+        to_mask = scores.sum_to_size(ctx.mask_shape) if ctx.needs_input_grad[3] else None
+        return to_query, to_key, kept.mT @ gradient, to_mask, None, None

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from ...utils.compat import onednn_linear
+from ...utils.switches import speedups_enabled
 
 _FEWEST_MULTIPLICATIONS = 1 << 23  # oneDNN prepares a kernel for each new shape
 
@@ -34,6 +35,7 @@ def _suits_onednn(left: Tensor, right: Tensor, columns: int) -> bool:
         and all(type(each) in (Tensor, nn.Parameter) and each.is_cpu for each in (left, right))
         and left.dtype == right.dtype == torch.float32
         and left.numel() * columns >= _FEWEST_MULTIPLICATIONS
+        and speedups_enabled()
     )
 
 
@@ -46,6 +48,19 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if weight.ndim == 2 and _suits_onednn(input, weight, len(weight)):
         return _Linear.apply(input.reshape(-1, input.shape[-1]), weight, bias).view(*input.shape[:-1], -1)
     return F.linear(input, weight, bias)
+
+
+def fused_linear(layer: Any, input: Tensor, gelu: bool = False, residual: Tensor | None = None) -> Tensor:
+    """Apply a linear layer, and then GELU or a residual. For inference on a plain layer, that is one kernel."""
+    if type(layer) is not nn.Linear or torch.is_grad_enabled():
+        output = layer(input)
+    elif _suits_onednn(input, layer.weight, layer.out_features):
+        return onednn_linear(input, layer.weight, layer.bias, gelu, residual)
+    else:
+        output = F.linear(input, layer.weight, layer.bias)
+    if gelu:
+        return F.gelu(output)
+    return output if residual is None else output + residual
 
 
 class _Linear(torch.autograd.Function):

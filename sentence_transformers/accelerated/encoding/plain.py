@@ -1,0 +1,68 @@
+"""Plain `encode` and `predict`: stock's own method, run on a shallow copy of the model that has the speed-ups."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sized
+from functools import wraps
+from itertools import accumulate
+from typing import Any
+
+import torch
+from sentence_transformers import SparseEncoder
+from sentence_transformers.base.model import BaseModel
+
+from ..modeling.cpu.streams import open_streams
+from ..modeling.optimize import optimize
+from ..modeling.stock_path import stock_reason
+from ..utils.checks import checked_count
+from ..utils.compat import input_length, is_served_by_ranks, stock_sparse_encode
+from .arguments import BUDGET_HELP, named_arguments, with_added_help
+
+# On fewer characters, checking the model would cost more than the speed-ups gain.
+_FEWEST_ON_CPU, _FEWEST_ON_GPU = 1000, 1 << 16
+
+
+def run_plain(stock: Callable[..., Any], model: BaseModel, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call a stock method, with the speed-ups where they apply. Its batches, options and outputs stay stock's."""
+    if (budget := kwargs.pop("max_batch_tokens", None)) is not None:
+        budget = checked_count("max_batch_tokens", budget)
+    given = named_arguments(stock, args, kwargs)
+    inputs = given.get("inputs", given.get("sentences"))
+    if not (_has_work(model, inputs, budget) and _is_usual(model, given)) or stock_reason(model):
+        return stock(model, *args, **kwargs)
+    pooled_only = given.get("output_value", "sentence_embedding") == "sentence_embedding"
+    optimizations = optimize(model.eval())
+    with open_streams(model.device) as streams:
+        fast = optimizations.for_inference(divide=True, pooled_only=pooled_only, max_tokens=budget, streams=streams)
+        return stock(fast, *args, **kwargs)
+
+
+def _has_work(model: BaseModel, inputs: Any, budget: int | None) -> bool:
+    if isinstance(inputs, str | Mapping) or not isinstance(inputs, Sized) or getattr(inputs, "ndim", 1) == 0:
+        return False
+    if len(inputs) < 2 or model.is_singular_input(inputs):
+        return False
+    if budget is not None or not isinstance(inputs, list | tuple):
+        return True
+    characters = next((total for total in accumulate(map(input_length, inputs)) if total >= _FEWEST_ON_CPU), 0)
+    if not characters or model.device.type == "cpu":
+        return characters > 0
+    return any(total >= _FEWEST_ON_GPU for total in accumulate(map(input_length, inputs)))
+
+
+def _is_usual(model: BaseModel, given: Mapping[str, Any]) -> bool:
+    """Whether the call runs here, on the model as it was probed, and returns nothing from padded positions."""
+    if given.get("pool") is not None or given.get("output_value", "") is None or is_served_by_ranks(model):
+        return False
+    if any(given.get(name) for name in ("processing_kwargs", "output_attentions")):
+        return False
+    device = given.get("device")
+    return device is None or (not isinstance(device, list) and torch.empty(0, device=device).device == model.device)
+
+
+@wraps(stock_sparse_encode)
+def sparse_encode(self: SparseEncoder, *args: Any, **kwargs: Any) -> Any:
+    return run_plain(stock_sparse_encode, self, args, kwargs)
+
+
+sparse_encode.__doc__ = with_added_help(stock_sparse_encode, BUDGET_HELP)

@@ -1,0 +1,46 @@
+"""`CrossEncoder.predict`: plain, on a pool, on ranks, and into a file."""
+
+from __future__ import annotations
+
+from functools import wraps
+from typing import Any
+
+import numpy as np
+import torch
+from sentence_transformers import CrossEncoder
+
+from ..utils.compat import stock_predict
+from .api import encoded, uses_our_pool
+from .arguments import BUDGET_HELP, inputs_and_options, named_arguments, with_added_help
+from .batching import is_single
+from .call import Call
+from .plain import run_plain
+
+
+@wraps(stock_predict)
+def predict(self: CrossEncoder, *args: Any, **kwargs: Any) -> Any:
+    added = {name: value for name in ("accelerator", "output_path") if (value := kwargs.pop(name, None)) is not None}
+    if not (added or uses_our_pool(self, named_arguments(stock_predict, args, kwargs))):
+        return run_plain(stock_predict, self, args, kwargs)
+    pairs, given = inputs_and_options(stock_predict, args, kwargs)
+    as_tensor, as_array = given.pop("convert_to_tensor", False), given.pop("convert_to_numpy", True)
+    given.pop("num_workers", None)  # this one and `activation_fct` are deprecated, and stock still takes them
+    activations = given.pop("activation_fn", None), given.pop("activation_fct", None), self.activation_fn
+    scoring = {
+        "activation_fn": next((each for each in activations if each is not None), None),
+        "apply_softmax": bool(given.pop("apply_softmax", False)),
+    }
+    single, output_path = is_single(self, pairs), added.pop("output_path", None)
+    scores = encoded(Call.checked(self, scoring=scoring, **given, **added), [pairs] if single else pairs, output_path)
+    if as_tensor or not as_array:
+        tensor = torch.from_numpy(np.array(scores))
+        scores = tensor if as_tensor else list(tensor)
+    return scores[0] if single else scores
+
+
+predict.__doc__ = with_added_help(
+    stock_predict,
+    "accelerator: Its ranks divide the pairs, and each gets all scores.",
+    "output_path: Write to this `.npy` file and return it memory-mapped. The same call resumes it.",
+    BUDGET_HELP,
+)

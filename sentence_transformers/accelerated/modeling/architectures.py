@@ -1,0 +1,60 @@
+"""The architectures that run without padding, by `config.model_type`. A probe still checks each model."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+# Tokens meet through `scaled_dot_product_attention` alone, and positions enter through `position_ids` alone.
+PACKABLE = {
+    *("albert", "bert", "camembert", "distilbert", "electra", "eurobert", "modernbert", "roberta", "xlm-roberta"),
+    *("gemma", "gemma3_text", "gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3"),
+}
+# Tokens meet through masked attention alone, at every length, so texts of like length can run together. A probe
+# cannot show that: BigBird, for one, changes its attention only in long batches.
+MASKED_ATTENTION = PACKABLE | {"deberta-v2", "gemma2", "mpnet", "t5", "mt5"}
+# These take one mask for each kind of layer in `config.layer_types`. Mistral's one mask has the window in all layers.
+MASK_PER_LAYER_TYPE = {"gemma3_text", "modernbert", "qwen2", "qwen3"}
+ONE_WINDOW = {"mistral"}
+# Their classification heads read the first token only.
+FIRST_TOKEN_HEADS = {"bert", "camembert", "distilbert", "electra", "mpnet", "roberta", "xlm-roberta"}
+
+
+class EncoderLayout(NamedTuple):
+    """The attribute paths of a BERT-like encoder's parts, for `fused_encoder`. All but the first start at a layer."""
+
+    layers: str = "encoder.layer"
+    attention: str = "attention.self"
+    projections: tuple[str, str, str] = ("query", "key", "value")  # within `attention`
+    attention_output: str = "attention.output.dense"
+    attention_output_dropout: str | None = "attention.output.dropout"
+    attention_norm: str = "attention.output.LayerNorm"
+    up: str = "intermediate.dense"
+    activation: str = "intermediate.intermediate_act_fn"
+    down: str = "output.dense"
+    output_dropout: str = "output.dropout"
+    output_norm: str = "output.LayerNorm"
+
+
+ENCODER_LAYOUTS = {
+    **dict.fromkeys(("bert", "camembert", "electra", "roberta", "xlm-roberta"), EncoderLayout()),
+    "mpnet": EncoderLayout(
+        attention="attention.attn",
+        projections=("q", "k", "v"),
+        attention_output="attention.attn.o",
+        attention_output_dropout="attention.dropout",
+        attention_norm="attention.LayerNorm",
+    ),
+    "distilbert": EncoderLayout(
+        layers="transformer.layer",
+        attention="attention",
+        projections=("q_lin", "k_lin", "v_lin"),
+        attention_output="attention.out_lin",
+        attention_output_dropout=None,
+        attention_norm="sa_layer_norm",
+        up="ffn.lin1",
+        activation="ffn.activation",
+        down="ffn.lin2",
+        output_dropout="ffn.dropout",
+        output_norm="output_layer_norm",
+    ),
+}

@@ -1,0 +1,53 @@
+"""Finding a user's hooks and replaced methods, which must see the batches that they see on stock."""
+
+from __future__ import annotations
+
+from functools import partial
+from types import MethodType
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from ..utils.compat import backward_hooks, forward_hooks, global_hooks, uncompiled
+
+OUTPUT_CAPTURE = "transformers.utils.output_capturing"
+# Their hooks and wrappers collect hidden states, cast, move or gather tensors, and work at any shape.
+_HARMLESS_ORIGINS = (
+    *(OUTPUT_CAPTURE, "transformers.modeling_utils", "peft.utils.other", "peft.peft_model"),
+    *("accelerate.", "deepspeed.", "torch.amp.", "torch.distributed.", "torch.nn.utils."),
+    *("sentence_transformers.accelerated.modeling.", "sentence_transformers.accelerated.training."),
+)
+
+
+def has_user_hooks(model: nn.Module) -> bool:
+    """Whether a module has a hook, or has had its `forward` replaced.
+
+    A forward pre-hook on the model itself does not count, since it runs before there is any activation.
+    """
+    hooks, modules = global_hooks(), list(model.modules())
+    # transformers puts in the hub's kernels by replacing `forward` too.
+    hub_kernels = any(
+        isinstance(module, PreTrainedModel) and getattr(module, "use_kernels", False) for module in modules
+    )
+    for module in modules:
+        hooks += [*forward_hooks(module, pre=module is not model), *backward_hooks(module)]
+        if has_own_forward(module) and not (hub_kernels and isinstance(module.forward, MethodType)):
+            hooks.append(module.forward)
+    return not all(origin(hook).startswith(_HARMLESS_ORIGINS) for hook in hooks)
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    forward = vars(module).get("forward")
+    if forward is None or uncompiled(forward) is not None:
+        return False
+    return getattr(forward, "__func__", None) is not type(module).forward
+
+
+def origin(hook: Any) -> str:
+    """Return the name of a hook's defining module. `functools.wraps` changes `__module__`, but not `__globals__`."""
+    while isinstance(hook, partial):
+        hook = hook.func
+    if (original := uncompiled(hook)) is not None:
+        return origin(original)
+    return getattr(hook, "__globals__", {}).get("__name__") or type(hook).__module__

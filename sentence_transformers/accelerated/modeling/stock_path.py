@@ -1,0 +1,91 @@
+"""Why a plain `encode`, `predict` or Trainer step runs a model as stock does, and `explain_speedups`."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from sentence_transformers import CrossEncoder, SentenceTransformer, SparseEncoder
+from sentence_transformers.base.model import BaseModel
+from torch import nn
+
+from ..utils.checks import check_is_model
+from ..utils.compat import INFERENCE_STEPS, forward_hooks, is_compiled, is_dispatched, is_sharded, overrides
+from ..utils.model_settings import is_from_library
+from ..utils.switches import SPEEDUPS, speedups_enabled
+from .branches import Branch, branches_of
+from .hooks import has_own_forward, has_user_hooks
+from .optimize import optimize
+from .packing import Packer
+from .probe import Padding, obstacle_in
+from .variants import is_plain_transformer
+
+_STATIC_SHAPES = ("hpu", "xla", "neuron", "meta")  # these devices compile a graph for each shape, or compute nothing
+_INPUT_METHODS = ("preprocess", "tokenize")
+
+
+class Explanation(NamedTuple):
+    path: Literal["packed", "grouped", "stock"]
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.reason}"
+
+
+def explain_speedups(model: BaseModel, loss: nn.Module | None = None) -> Explanation:
+    """Say which path a model takes in `encode` or `predict`, or with `loss` in a Trainer, and why.
+
+    The path is "packed" (no padding is computed), "grouped" (texts of like length run together) or "stock".
+    """
+    check_is_model("explain_speedups", model)
+    if reason := stock_reason(model) or (loss is not None and loss_reason(loss)):
+        return Explanation("stock", reason)
+    optimizations, branches = optimize(model), branches_of(model)
+    if optimizations.padding is Padding.ABSENT:
+        return Explanation("stock", "its batches have no padding to skip")
+    if optimizations.padding is Padding.MATTERS:
+        known = next(filter(None, map(obstacle_in, _with_transformer(branches) or branches)), None)
+        return Explanation("stock", known or "its output on probe texts depends on their padding, or it fails on them")
+    if optimizations.packs:
+        return Explanation("packed", "packing gave stock's output on probe texts")
+    known = next(filter(None, map(Packer.obstacle, _with_transformer(branches))), None)
+    return Explanation("grouped", known or "packing did not give stock's output on probe texts")
+
+
+def _with_transformer(branches: list[Branch]) -> list[Branch]:
+    return [branch for branch in branches if is_plain_transformer(branch.first)]
+
+
+def stock_reason(model: BaseModel) -> str | None:
+    """Name what rules out the speed-ups, without running the model or its tokenizer."""
+    if not speedups_enabled():
+        return f"{SPEEDUPS} turns the speed-ups off"
+    if not isinstance(model, SentenceTransformer | CrossEncoder | SparseEncoder):
+        return f"a {type(model).__name__} has no speed-ups"
+    if len(model) == 0 or not (branches := _with_transformer(branches_of(model))):
+        return "it does not begin with upstream's Transformer module"
+    if own := [name for name in INFERENCE_STEPS if overrides(model, name)]:
+        return f"it has its own {own[0]}"
+    inputs = [model[0], *(branch.first for branch in branches)]
+    if not all(is_from_library(getattr(each, name)) for each in inputs for name in _INPUT_METHODS):
+        return "its input module has its own preprocess"
+    if forward_hooks(model) or has_user_hooks(model):
+        return "it has hooks, or a module whose forward was replaced"
+    if not is_from_library(type(model).forward) or (has_own_forward(model) and not is_from_library(model.forward)):
+        return "it has its own forward"
+    if model.device.type in _STATIC_SHAPES:
+        return f"it is on {model.device.type}"
+    if is_compiled(model):
+        return "it is compiled"
+    if is_sharded(model) or is_dispatched(model):
+        return "its weights are spread over devices or ranks"
+    return next(filter(None, map(obstacle_in, branches)), None)
+
+
+def loss_reason(loss: nn.Module, outermost: bool = True) -> str | None:
+    """Name a part of the loss that is a user's own code, and so may read the outputs at padded positions."""
+    if isinstance(loss, BaseModel):
+        return None
+    is_own = not is_from_library(type(loss)) or not is_from_library(type(loss).forward) or has_own_forward(loss)
+    if is_own and (outermost or any(isinstance(module, BaseModel) for module in loss.modules())):
+        return f"the loss {type(loss).__name__} is not the library's, and may read the padding"
+    return next(filter(None, (loss_reason(child, False) for child in loss.children())), None)
