@@ -34,10 +34,10 @@ Ratios = dict[str, float]
 Contenders = dict[str, list[Callable[[], Result]]]
 
 
-def run(stock: bool, processes: int = 1, threads: int = 1, **job: Any) -> Result:
+def run(stock: bool, processes: int = 1, threads: int = 1, script: str = RUNS, **job: Any) -> Result:
     Path("job.json").write_text(json.dumps(job))
     with mock.patch.dict(os.environ, OMP_NUM_THREADS=str(threads)):
-        return measure(RUNS, ["job.json"], stock, processes)
+        return measure(script, ["job.json"], stock, processes)
 
 
 def race(title: str, contenders: Contenders, rounds: int) -> dict[str, Result]:
@@ -148,6 +148,9 @@ def parts_of(data: Path, rounds: int) -> dict[str, list[Callable[[], Ratios]]]:
         [row for row in scores.table(data / "stsbenchmark.tsv.gz") if row["split"] == "train"], 32 * BATCH
     )
     pairs = [[row["sentence1"], row["sentence2"], float(row["score"]) / 5] for row in sts]
+    nli = [row for row in scores.table(data / "AllNLI.tsv.gz") if row["split"] == "train"]
+    short = [[row["sentence1"], row["sentence2"], float(row["label"] == "entailment")] for row in nli]
+    short = [row for row in short if all(8 <= len(text.split()) <= 11 for text in row[:2])][: 32 * BATCH]
     texts = list(read_texts(data / "corpus.txt.gz"))[:4000]
     words = [
         word for word in speed_runs.load(MODEL).tokenizer.convert_ids_to_tokens(range(2000, 9000)) if word.isalpha()
@@ -158,9 +161,11 @@ def parts_of(data: Path, rounds: int) -> dict[str, list[Callable[[], Ratios]]]:
         "fit": [
             partial(fit_ratio, "fit, query, passage and negative", MODEL, triples, rounds),
             partial(fit_ratio, "fit, STS pairs", MODEL, pairs, rounds),
+            partial(fit_ratio, "fit, short pairs of about one length", MODEL, short, rounds),
             partial(scaling, triples, rounds),
         ],
         "pool": [partial(pool_ratios, texts, data, rounds)],
+        "mpnet": [partial(pool_ratio, "pool, mpnet", OTHERS["mpnet"], texts[:600], rounds, SIZES[:4])],
         "uniform": [
             partial(fit_ratio, "fit, uniform length", MODEL, uniform_pairs, rounds, trainer=False),
             partial(pool_ratio, "pool, uniform length", MODEL, uniform, rounds, SIZES[:4]),
@@ -170,7 +175,7 @@ def parts_of(data: Path, rounds: int) -> dict[str, list[Callable[[], Ratios]]]:
                 partial(fit_ratio, f"fit, {name}", OTHERS[name], pairs[: 4 * BATCH], 1, trainer=False)
                 for name in OTHERS
             ),
-            *(partial(pool_ratio, f"pool, {name}", OTHERS[name], texts[:400], 1, SIZES[1:4]) for name in OTHERS),
+            *(partial(pool_ratio, f"pool, {name}", OTHERS[name], texts[:400], 1, SIZES[1:4]) for name in [*OTHERS][1:]),
         ],
     }
 
@@ -190,7 +195,7 @@ def draw_chart(ratios: Ratios, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=os.path.abspath)
-    parser.add_argument("--only", nargs="+", choices=["fit", "pool", "uniform", "others"])
+    parser.add_argument("--only", nargs="+", choices=["fit", "pool", "mpnet", "uniform", "others"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", type=os.path.abspath)
     args, ratios = parser.parse_args(), {}

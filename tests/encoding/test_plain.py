@@ -305,7 +305,7 @@ def test_the_process_keeps_its_threads_and_allocator(model):
         model.encode(TEXTS)
     assert (c_library.mock_calls, threading.active_count(), torch.get_num_threads()) == ([], threads, 2)
     with open_streams(model.device) as streams, ThreadPoolExecutor(1) as new_thread:
-        assert streams is None or streams.map(lambda _: torch.get_num_threads(), [0, 1]) == [1, 1]
+        assert streams is None or list(streams.map(lambda _: torch.get_num_threads(), [0, 1])) == [1, 1]
         assert new_thread.submit(torch.get_num_threads).result() == 2
 
 

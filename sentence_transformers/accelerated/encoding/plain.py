@@ -17,13 +17,14 @@ from ..modeling.stock_path import stock_reason
 from ..utils.checks import checked_count
 from ..utils.compat import input_length, is_served_by_ranks, stock_sparse_encode
 from .arguments import BUDGET_HELP, named_arguments, with_added_help
+from .streamed import use_streams
 
 # On fewer characters, checking the model would cost more than the speed-ups gain.
 _FEWEST_ON_CPU, _FEWEST_ON_GPU = 1000, 1 << 16
 
 
 def run_plain(stock: Callable[..., Any], model: BaseModel, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Call a stock method, with the speed-ups where they apply. Its batches, options and outputs stay stock's."""
+    """Call a stock method, with the speed-ups where they apply. Its options and outputs stay stock's."""
     if (budget := kwargs.pop("max_batch_tokens", None)) is not None:
         budget = checked_count("max_batch_tokens", budget)
     given = named_arguments(stock, args, kwargs)
@@ -33,7 +34,10 @@ def run_plain(stock: Callable[..., Any], model: BaseModel, args: Any, kwargs: di
     pooled_only = given.get("output_value", "sentence_embedding") == "sentence_embedding"
     optimizations = optimize(model.eval())
     with open_streams(model.device) as streams:
-        fast = optimizations.for_inference(divide=True, pooled_only=pooled_only, max_tokens=budget, streams=streams)
+        count = 1 if streams is None else streams.count
+        fast = optimizations.for_inference(divide=True, pooled_only=pooled_only, max_tokens=budget, streams=count)
+        if streams is not None and fast is not model:
+            use_streams(fast, streams)
         return stock(fast, *args, **kwargs)
 
 

@@ -39,14 +39,14 @@ def length_groups(lengths: Sequence[int], overhead: float, max_tokens: int, max_
     return groups
 
 
-def token_groups(lengths: Sequence[int], max_tokens: int, max_rows: int, multiple: int = 1) -> list[list[int]]:
-    """Group rows, longest first, into about equal token counts, and if possible a `multiple` of groups.
+def token_groups(lengths: Sequence[int], max_tokens: int, max_rows: int) -> list[list[int]]:
+    """Group rows, longest first, into about equal token counts.
 
     A group holds at most `max_rows` rows and, unless it is a single row, `max_tokens` tokens.
     """
     order = sorted(range(len(lengths)), key=lambda row: -lengths[row])
-    fewest = max(1, math.ceil(sum(lengths) / max_tokens / multiple), math.ceil(len(lengths) / max_rows / multiple))
-    for count in (fewest * multiple, (fewest + 1) * multiple):
+    fewest = max(1, math.ceil(sum(lengths) / max_tokens), math.ceil(len(lengths) / max_rows))
+    for count in (fewest, fewest + 1):
         groups: list[list[int]] = []
         tokens, left, target = 0, sum(lengths), 0.0
         for row in order:

@@ -37,7 +37,6 @@ from .branches import Branch, branches_of
 from .checkpointing import safe_checkpointing
 from .cpu.kernels import large_tables, with_fast_kernels
 from .cpu.matmul import prefers_onednn
-from .cpu.streams import Streams
 from .features import Features, is_flat, repadded
 from .fused_encoder import FusedEncoder
 from .hooks import has_user_hooks
@@ -63,7 +62,7 @@ class _Use(NamedTuple):
     divide: bool
     pooled_only: bool
     max_tokens: int | None = None
-    streams: Streams | None = None
+    streams: int = 1
     sparse: Sequence[Tensor] = ()
 
 
@@ -150,8 +149,7 @@ class ModelOptimizations:
             forward = copy_replacing(part, {backbone: forwards.pop(backbone)}).forward
         if on_cpu and (use.training or prefers_onednn()):
             forward = with_fast_kernels(forward, branch.network, use.sparse)
-        streams = Streams.count if use.streams else 1
-        costs = MicroBatchCosts.on(self._device, backbone.config.hidden_size, use.training, streams)
+        costs = MicroBatchCosts.on(self._device, backbone.config.hidden_size, use.training, use.streams)
         pooling = branch.max_pooling if packs and use.pooled_only else None
         if pooling is not None:
             forwards[pooling] = partial(pooling_maxima, pooling.forward)
@@ -161,7 +159,6 @@ class ModelOptimizations:
             Packer(backbone) if packs else None,
             branch.pooler,
             text_maxima=pooling is not None,
-            streams=use.streams,
         )
         return forwards
 
@@ -211,7 +208,7 @@ class ModelOptimizations:
                 table.grad = table.grad.to_dense()
 
     def for_inference(
-        self, *, divide: bool, pooled_only: bool = False, max_tokens: int | None = None, streams: Streams | None = None
+        self, *, divide: bool, pooled_only: bool = False, max_tokens: int | None = None, streams: int = 1
     ) -> Any:
         """Return a shallow copy that has the speed-ups, so that other threads can go on using the model.
 

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .cpu.streams import Streams
 from .features import Features, padded_rows, spread, take
 from .microbatch import MicroBatchCosts, token_groups
 from .packing import Packer
@@ -30,7 +29,6 @@ class UnpaddedForward:
     packer: Packer | None
     pooler: Callable[[Tensor], Tensor] | None = None  # for a head that reads `pooler_output`
     text_maxima: bool = False  # the output may be [rows, 1, words]: each text's largest logit for each word
-    streams: Streams | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         inputs = {key: value for key, value in (*zip(["input_ids"], args), *kwargs.items()) if value is not None}
@@ -42,22 +40,21 @@ class UnpaddedForward:
 
     def _packed(self, packer: Packer, inputs: Features, lengths: list[int]) -> Any:
         real, costs = inputs["attention_mask"].bool(), self.costs
-        worth_dividing = self.streams is not None and sum(lengths) >= 4 * costs.overhead
-        groups = token_groups(lengths, costs.max_tokens, len(lengths), Streams.count if worth_dividing else 1)
+        groups = token_groups(lengths, costs.max_tokens, len(lengths))
         if len(groups) == 1 and real.numel() - sum(lengths) < costs.packing:
             return None
         inputs = inputs | {"position_ids": packer.positions(inputs["input_ids"])}
         indices = [torch.tensor(rows, device=real.device) for rows in groups]
         places = [_places(index, real.shape[1])[real[index]] for index in indices]
 
-        def run(number: int) -> Any:
-            own_lengths = [lengths[row] for row in groups[number]]
-            output = packer.run(self.forward, inputs, places[number], own_lengths)
+        def run(rows: list[int], own_places: Tensor) -> Any:
+            own_lengths = [lengths[row] for row in rows]
+            output = packer.run(self.forward, inputs, own_places, own_lengths)
             if self.text_maxima:
                 output["logits"] = torch.stack(list(map(_maxima, output["logits"].squeeze(0).split(own_lengths))))[None]
             return _per_token(output)
 
-        outputs = self._map(run, len(groups))
+        outputs = list(map(run, groups, places))
         maxima = partial(spread, places=indices, shape=(len(lengths), 1)) if self.text_maxima else None
         return self._joined(outputs, partial(spread, places=places, shape=real.shape), maxima)
 
@@ -65,14 +62,9 @@ class UnpaddedForward:
         mask = inputs["attention_mask"]
         if not self.costs.divides or len(groups := self.costs.split(inputs, len(mask))) == 1:
             return None
-        outputs = self._map(lambda number: _per_token(self.forward(**take(inputs, *groups[number]))), len(groups))
+        outputs = [_per_token(self.forward(**take(inputs, *group))) for group in groups]
         places = [_places(torch.tensor(rows, device=mask.device), mask.shape[1])[:, span] for rows, span in groups]
         return self._joined(outputs, partial(spread, places=[each.flatten() for each in places], shape=mask.shape))
-
-    def _map(self, run: Callable[[int], Any], count: int) -> list[Any]:
-        if self.streams is None or count == 1:
-            return list(map(run, range(count)))
-        return self.streams.map(run, range(count))
 
     def _joined(self, outputs: list[Any], join: Callable[..., Tensor], join_main: Any = None) -> Any:
         first = outputs[0]

@@ -1,4 +1,4 @@
-"""Running micro-batches side by side, on half of the caller's threads each.
+"""Running batches side by side, on half of the caller's threads each.
 
 Threads that share one small matmul wait for each other, and all but one wait for Python.
 """
@@ -26,11 +26,10 @@ class Streams:
     def __init__(self, threads: int) -> None:
         self._executor = ThreadPoolExecutor(self.count, "encoding-stream", _limit_threads, (threads // self.count,))
 
-    def map(self, function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
-        """Return the function's results, computed in inference mode."""
-        run = torch.inference_mode()(function)
-        futures = [self._executor.submit(copy_context().run, run, item) for item in items]
-        return [future.result() for future in futures]
+    def map(self, function: Callable[[Any], T], items: Sequence[Any]) -> Iterator[T]:
+        """Yield the function's results in order, computed in inference mode and with the caller's context variables."""
+        context, run = copy_context(), torch.inference_mode()(function)
+        return self._executor.map(lambda item: context.copy().run(run, item), items)
 
     def close(self) -> None:
         self._executor.shutdown(cancel_futures=True)

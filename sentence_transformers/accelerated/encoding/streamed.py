@@ -1,0 +1,63 @@
+"""Dividing one plain `encode` or `predict` between two streams on the CPU."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from sentence_transformers.base.model import BaseModel
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from ..modeling.cpu.streams import Streams
+from ..utils.compat import INFERENCE_METHOD, input_length
+
+_CHUNK_CHARACTERS = 8192
+_FEWEST_CHARACTERS = 4000  # below this, two threads on one matmul do better
+_ELEMENTWISE = (nn.Identity, nn.Sigmoid, nn.Tanh, type(None))
+
+
+def use_streams(fast: BaseModel, streams: Streams) -> None:
+    """Make a shallow copy, whose padding is inert, run its batches on the streams."""
+    if (stock := getattr(fast, INFERENCE_METHOD, None)) is not None:
+        longest = 5 * (fast.max_seq_length or np.inf)  # about the characters that truncation leaves
+        vars(fast)[INFERENCE_METHOD] = partial(_inference, stock, streams, longest)
+        vars(fast)["preprocess"] = partial(_in_turn, threading.Lock(), fast.preprocess)
+
+
+def _in_turn(lock: Any, preprocess: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with lock:  # each call sets the tokenizer's padding and truncation
+        return preprocess(*args, **kwargs)
+
+
+def _inference(stock: Callable[..., Any], streams: Streams, longest: float, inputs: list[Any], **options: Any) -> Any:
+    lengths = [int(max(1, min(input_length(item), longest))) for item in inputs]
+    # Any other activation, such as a softmax over the documents, must see stock's batches.
+    if sum(lengths) < _FEWEST_CHARACTERS or type(options.get("activation_fn")) not in _ELEMENTWISE:
+        return stock(inputs, **options)
+    chunks, rows = chunks_for_streams(lengths, options["batch_size"]), [None] * len(inputs)
+
+    def run(chunk: list[int]) -> Any:
+        own = {"batch_size": len(chunk), "show_progress_bar": False}
+        return stock([inputs[row] for row in chunk], **options | own)
+
+    parts = zip(chunks, streams.map(run, chunks))
+    for chunk, part in tqdm(parts, "Batches", len(chunks), disable=not options["show_progress_bar"]):
+        for row, item in zip(chunk, part, strict=True):
+            rows[row] = item
+    return torch.stack(rows) if isinstance(part, Tensor) else rows  # type: ignore[arg-type]
+
+
+def chunks_for_streams(lengths: Sequence[int], batch_size: int) -> list[list[int]]:
+    """Cut the rows, longest first, into chunks that are no larger with their padding than stock's first batch."""
+    order = sorted(range(len(lengths)), key=lambda row: -lengths[row])
+    most, left, start, chunks = min(_CHUNK_CHARACTERS, batch_size * max(lengths)), sum(lengths), 0, []
+    while start < len(order):
+        size = min(most, max(_FEWEST_CHARACTERS // 4, left // 3))  # small ones last, so that the streams end together
+        chunks.append(order[start : start + max(1, size // lengths[order[start]])])
+        start, left = start + len(chunks[-1]), left - sum(lengths[row] for row in chunks[-1])
+    return chunks
