@@ -13,6 +13,7 @@ from sentence_transformers.accelerated.utils import compat
 from sentence_transformers.sentence_transformer import losses
 
 METHODS = ["fit", "encode", "encode_multi_process", "start_multi_process_pool", "smart_batching_collate"]
+AFTER_6_0 = pytest.mark.skipif(upstream.__version__.startswith("6.0."), reason="6.0 lacks it, and needs none")
 
 
 @pytest.fixture
@@ -68,10 +69,10 @@ def test_other_encoders_keep_stocks_other_methods(kind, names):
     [
         "sentence_transformers:SentenceTransformer._resolve_prompt",
         "sentence_transformers:SentenceTransformer._input_length",
-        "sentence_transformers:SentenceTransformer._inference",
+        pytest.param("sentence_transformers:SentenceTransformer._inference", marks=AFTER_6_0),
         "sentence_transformers:SentenceTransformer._multi_process",
         "sentence_transformers:SentenceTransformer._multi_process_worker",
-        "sentence_transformers:SentenceTransformer._distributed_inference",
+        pytest.param("sentence_transformers:SentenceTransformer._distributed_inference", marks=AFTER_6_0),
         "sentence_transformers.sentence_transformer.modules:Router._resolve_route",
         "transformers.modeling_utils:_CAN_RECORD_REGISTRY",
         "transformers.utils.output_capturing:CompileableContextVar",
@@ -93,7 +94,7 @@ def test_other_encoders_keep_stocks_other_methods(kind, names):
         "torch.nn.modules.module:_global_forward_pre_hooks",
         "torch.nn.modules.module:_global_backward_hooks",
         "torch.nn.modules.module:_global_backward_pre_hooks",
-        "torch:ops.mkldnn._linear_pointwise",
+        "torch:ops.mkldnn._linear_pointwise.binary",
         "torch.cuda:_initialized",
         "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._shutdown_workers",
         "transformers:PreTrainedModel._no_split_modules",

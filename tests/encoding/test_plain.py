@@ -13,8 +13,10 @@ import torch
 import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer, SparseEncoder
 from sentence_transformers.accelerated import explain_speedups
+from sentence_transformers.accelerated.encoding.streamed import chunks_for_streams
 from sentence_transformers.accelerated.modeling import attention, optimize
 from sentence_transformers.accelerated.modeling.architectures import MASKED_ATTENTION, PACKABLE
+from sentence_transformers.accelerated.modeling.cpu import matmul
 from sentence_transformers.accelerated.modeling.cpu.streams import open_streams
 from sentence_transformers.accelerated.utils.fingerprint import fingerprint
 from sentence_transformers.accelerated.utils.switches import MAX_BATCH_TOKENS, SPEEDUPS
@@ -66,7 +68,9 @@ def test_other_known_architectures_run_by_length(zoo, tmp_path, name):
 
 
 @pytest.mark.parametrize("pooling", ["cls", "max", "weightedmean", "lasttoken", ("cls", "mean")])
-@pytest.mark.parametrize(("name", "side"), [("bert", "right"), ("mpnet", "right"), ("roberta", "left"), ("qwen3", "left")])
+@pytest.mark.parametrize(
+    ("name", "side"), [("bert", "right"), ("mpnet", "right"), ("roberta", "left"), ("qwen3", "left")]
+)
 def test_every_pooling(zoo, tmp_path, speedups, name, side, pooling):
     model = models.of_architecture(zoo, tmp_path, name, pooling, side=side)
     assert_packed_as_stock(speedups, model, lambda: model.encode(TEXTS))
@@ -104,6 +108,31 @@ def test_hidden_states_reach_a_layer_pooling(zoo, speedups):
     model[0].config.output_hidden_states = True
     model.insert(1, modules.WeightedLayerPooling(WIDTH, num_hidden_layers=2, layer_start=0))
     assert_packed_as_stock(speedups, model, lambda: model.encode(TEXTS))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("name", ["bert", "mpnet", "modernbert"])
+def test_onednn_gets_few_shapes_on_any_processor(zoo, tmp_path, speedups, monkeypatch, name):
+    for module in (matmul, optimize):
+        monkeypatch.setattr(module, "prefers_onednn", lambda: True)
+    dense = models.of_architecture(zoo, tmp_path / "dense", name, "cls")
+    cross, splade = models.cross_encoder(zoo, tmp_path / "cross", name), models.splade(zoo, tmp_path / "splade", name)
+    assert_packed_as_stock(speedups, cross, lambda: cross.predict(PAIRS))
+    assert_packed_as_stock(speedups, splade, lambda: splade.encode(TEXTS))
+    dense[0].config.output_hidden_states = True
+    assert_packed_as_stock(speedups, dense, lambda: dense.encode(TEXTS, output_value="token_embeddings"))
+    counts = [sum(call.args[-1]) for call in speedups.call_args_list]
+    assert all(count % 32 == 0 or 288 < count <= 300 for count in counts)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_streams_chunks_hold_each_row_once_and_outgrow_no_batch_of_stocks(seed):
+    draw = np.random.default_rng(seed)
+    lengths = draw.integers(1, draw.choice([3, 200, 20_000]), draw.integers(1, 400)).tolist()
+    batch_size = int(draw.integers(1, 65))
+    chunks = chunks_for_streams(lengths, batch_size)
+    assert sorted(row for chunk in chunks for row in chunk) == list(range(len(lengths)))
+    assert all(len(chunk) * max(lengths[row] for row in chunk) <= batch_size * max(lengths) for chunk in chunks)
 
 
 def test_texts_of_one_token(zoo, tmp_path, speedups):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from sentence_transformers import SentenceTransformer
+from sentence_transformers.accelerated.utils.compat import stock_encode
 
 from ..support import models
 from .test_pool import TEXTS, assert_close
@@ -59,6 +60,13 @@ def test_work_on_the_input_queue_is_answered_as_by_stocks_worker(zoo, kind):
         assert (name, type(error)) == ("bad", TypeError)
     with pytest.raises(ValueError, match="until it is stopped"):
         pool["input"].put([0, TEXTS, ARGUMENTS])
+
+
+def test_the_input_queue_takes_what_the_installed_release_sends(model):
+    """Stock's own sender makes the messages, whose arguments differ between releases."""
+    with model.start_multi_process_pool(["cpu"] * 2) as pool:
+        found = stock_encode(model, TEXTS, pool=dict(pool), prompt="bap ", normalize_embeddings=True)
+    assert_close(found, model.encode(TEXTS, prompt="bap ", normalize_embeddings=True))
 
 
 def test_a_ranks_default_pool_has_queues_too(two, zoo):

@@ -121,8 +121,7 @@ class TestOneProcess:
         model = models.load(zoo, "dropout")
         pairs = {name: TRIPLES[name] for name in ("query", "positive")}
         cached = train(model, lambda model: L.CachedMultipleNegativesRankingLoss(model, mini_batch_size=4), pairs)
-        with mock.patch("sentence_transformers.accelerated.modeling.columns._MOST_TOKENS", 0):
-            before, plain, _ = train(model, L.MultipleNegativesRankingLoss, pairs)
+        before, plain, _ = train(model, L.MultipleNegativesRankingLoss, pairs)
         assert_same_training([cached[1]], (before, plain))
 
 
@@ -135,7 +134,8 @@ def test_ddp(two, zoo, tmp_path, kind):
                 "cross": lambda: (models.cross_encoder(zoo, folder), cross.BinaryCrossEntropyLoss, SCORED),
                 "sparse": lambda: (models.splade(zoo, folder), splade_loss, TRIPLES),
             }[kind]()
-            return [train(model, *task, stock=stock, ddp_find_unused_parameters=True) for stock in (True, False)]
+            unused = kind != "cross"  # a cross-encoder has none, and stock fails if DDP looks for them
+            return [train(model, *task, stock=stock, ddp_find_unused_parameters=unused) for stock in (True, False)]
 
     ((before, expected, _), (_, first, packed)), (_, (_, second, _)) = two.run(run)
     assert_same_training([first, second], (before, expected))

@@ -36,7 +36,7 @@ from .autocast import AutocastForward, run_cast
 from .branches import Branch, branches_of
 from .checkpointing import safe_checkpointing
 from .cpu.kernels import large_tables, with_fast_kernels
-from .cpu.matmul import prefers_onednn
+from .cpu.matmul import ROW_MULTIPLE, prefers_onednn
 from .features import Features, is_flat, repadded
 from .fused_encoder import FusedEncoder
 from .hooks import has_user_hooks
@@ -159,6 +159,7 @@ class ModelOptimizations:
             Packer(backbone) if packs else None,
             branch.pooler,
             text_maxima=pooling is not None,
+            multiple=ROW_MULTIPLE if on_cpu and not use.training and prefers_onednn() else 1,
         )
         return forwards
 

@@ -29,6 +29,7 @@ class UnpaddedForward:
     packer: Packer | None
     pooler: Callable[[Tensor], Tensor] | None = None  # for a head that reads `pooler_output`
     text_maxima: bool = False  # the output may be [rows, 1, words]: each text's largest logit for each word
+    multiple: int = 1  # a made-up text fills each packed row up to a multiple of so many tokens
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         inputs = {key: value for key, value in (*zip(["input_ids"], args), *kwargs.items()) if value is not None}
@@ -49,10 +50,15 @@ class UnpaddedForward:
 
         def run(rows: list[int], own_places: Tensor) -> Any:
             own_lengths = [lengths[row] for row in rows]
-            output = packer.run(self.forward, inputs, own_places, own_lengths)
+            count = len(own_places)
+            if 0 < (filler := -count % self.multiple) <= costs.max_tokens - count:
+                filled = torch.cat([own_places, own_places[:1].expand(filler)])
+                output = _per_token(packer.run(self.forward, inputs, filled, [*own_lengths, filler]), count)
+            else:
+                output = _per_token(packer.run(self.forward, inputs, own_places, own_lengths))
             if self.text_maxima:
                 output["logits"] = torch.stack(list(map(_maxima, output["logits"].squeeze(0).split(own_lengths))))[None]
-            return _per_token(output)
+            return output
 
         outputs = list(map(run, groups, places))
         maxima = partial(spread, places=indices, shape=(len(lengths), 1)) if self.text_maxima else None
@@ -94,9 +100,14 @@ def _maxima(logits: Tensor) -> Tensor:
     return logits.max(dim=0).values if logits.requires_grad else logits.amax(dim=0)  # `max` saves only its indices
 
 
-def _per_token(output: Any) -> Any:
-    """Keep the outputs that go back into the batch. A decoder's cache, above all, is freed."""
-    return type(output)(**{name: output[name] for name in (next(iter(output)), "hidden_states") if name in output})
+def _per_token(output: Any, count: int | None = None) -> Any:
+    """Keep the outputs that go back into the batch, for the first `count` tokens. A decoder's cache is freed."""
+    fields = {name: output[name] for name in (next(iter(output)), "hidden_states") if name in output}
+    return type(output)(**{name: value if count is None else _first(value, count) for name, value in fields.items()})
+
+
+def _first(states: Any, count: int) -> Any:
+    return states[:, :count] if isinstance(states, Tensor) else tuple(layer[:, :count] for layer in states)
 
 
 def pooling_maxima(forward: Callable[[Features], Features], features: Features) -> Features:

@@ -268,7 +268,8 @@ class Pool(dict[str, Any], AbstractContextManager["Pool"]):
         self.workers, self.runtime, self.engine = workers, runtime, engine
         processes = [ThisProcess()] if workers is None else workers.processes
         new_engine = partial(in_process, model, runtime) if workers is None else partial(OnWorkers, workers, model)
-        self._input = InputQueue(model, new_engine if engine is None else lambda: engine, len(processes))
+        pool_of = partial(Pool, model, None, runtime)
+        self._input = InputQueue(model, new_engine if engine is None else lambda: engine, pool_of, len(processes))
         super().__init__(input=self._input, output=self._input.output, processes=processes)
 
     def stop(self) -> None:

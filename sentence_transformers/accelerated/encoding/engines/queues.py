@@ -32,11 +32,13 @@ class OutputQueue(queue.Queue[Any]):
 class InputQueue(OutputQueue):
     """Answers each `[id, inputs, keyword arguments]` with `[id, embeddings or the exception]` on `output`."""
 
-    def __init__(self, model: SentenceTransformer, engine: Callable[[], Engine], threads: int) -> None:
+    def __init__(
+        self, model: SentenceTransformer, engine: Callable[[], Engine], pool_of: Callable[[Engine], Any], threads: int
+    ) -> None:
         super().__init__()
         self.output = OutputQueue()
         self._model = model
-        self._new_engine = engine
+        self._new_engine, self._pool_of = engine, pool_of
         self._engine: Engine | None = None  # kept while there is work, since making one hashes the weights
         self._unanswered = 0
         self._spare_threads = threads
@@ -77,6 +79,9 @@ class InputQueue(OutputQueue):
             self.output.put([name, answer])
 
     def _encode(self, engine: Engine, inputs: list[Any], arguments: dict[str, Any]) -> Any:
+        if not hasattr(stock_class(self._model), INFERENCE_METHOD):  # in 6.0, the arguments are the public method's
+            method: Any = self._model.predict if isinstance(self._model, CrossEncoder) else self._model.encode
+            return method(inputs, pool=self._pool_of(engine), **arguments)
         options = self._options(inputs, arguments)
         if not inputs:
             return torch.tensor([]) if options.output_value == "sentence_embedding" else []

@@ -18,6 +18,7 @@ from ...utils.compat import onednn_linear
 from ...utils.switches import speedups_enabled
 
 _FEWEST_MULTIPLICATIONS = 1 << 23  # oneDNN prepares a kernel for each new shape
+ROW_MULTIPLE = 32  # it also keeps each, in about 0.25 MB, so inference gives it few shapes
 
 
 @cache
