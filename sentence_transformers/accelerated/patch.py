@@ -14,6 +14,7 @@ from . import losses
 from .data.collate import smart_batching_collate
 from .distributed.saving import save
 from .encoding import api, plain, scores
+from .modeling import columns
 from .training import cross_encoder, stock_trainer
 from .training.fit import fit
 from .utils.patching import override
@@ -35,6 +36,7 @@ PATCHES: list[tuple[Any, str, Any]] = [
     (SentenceTransformer, "encode_chunks", api.encode_chunks),
     (SentenceTransformer, "start_multi_process_pool", api.start_multi_process_pool),
     (SentenceTransformer, "stop_multi_process_pool", staticmethod(api.stop_multi_process_pool)),
+    *((module, "embed_columns", columns.embed_columns) for module in columns.modules_that_embed_columns()),
     *((upstream_losses, name, getattr(losses, name)) for name in losses.__all__),
     (upstream_losses, "__all__", [*upstream_losses.__all__, *losses.__all__]),
 ]

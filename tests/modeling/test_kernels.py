@@ -1,7 +1,7 @@
 import pytest
 import torch
 from sentence_transformers.accelerated.encoding import encoder
-from sentence_transformers.accelerated.modeling import optimize
+from sentence_transformers.accelerated.modeling import columns, optimize
 from sentence_transformers.accelerated.modeling.cpu import matmul
 from sentence_transformers.accelerated.modeling.cpu.dropout import attention, dropout
 from sentence_transformers.sentence_transformer import losses as L
@@ -112,7 +112,8 @@ def train(model, loss):
     return weights(model)
 
 
-def test_a_cached_loss_replays_the_masks(zoo):
+def test_a_cached_loss_replays_the_masks(zoo, monkeypatch):
+    monkeypatch.setattr(columns, "_MOST_TOKENS", 0)  # both losses then make a pass a column, and draw alike
     cached = train(models.load(zoo, "dropout"), L.CachedMultipleNegativesRankingLoss)
     plain = train(models.load(zoo, "dropout"), L.MultipleNegativesRankingLoss)
     assert_same_training([cached], (weights(models.load(zoo, "dropout")), plain))

@@ -72,14 +72,14 @@ def test_training_skips_the_padding_and_keeps_the_gradient(zoo, monkeypatch, kin
 
     model, loss = build()
     masks = []
-    table, look_up = model.transformers_model.get_input_embeddings(), torch.nn.Embedding.forward
+    table, look_up = model.transformers_model.get_input_embeddings(), torch.nn.functional.embedding
 
-    def spy(module, tokens):  # a hook would turn the speed-ups off
-        if module is table and module.training:
+    def spy(tokens, weight, *args, **kwargs):  # a hook or a replaced method would turn the speed-ups off
+        if weight is table.weight and table.training:
             masks.append(tokens.flatten() != 0)
-        return look_up(module, tokens)
+        return look_up(tokens, weight, *args, **kwargs)
 
-    monkeypatch.setattr(torch.nn.Embedding, "forward", spy)
+    monkeypatch.setattr(torch.nn.functional, "embedding", spy)
     model.fit([(DataLoader(rows, batch_size=32), loss)], **reference.SGD)
     reference.assert_same_training([reference.weights(model)], reference.train(*build(), [rows]))
     assert torch.cat(masks).float().mean() > 0.9999

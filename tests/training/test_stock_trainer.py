@@ -121,21 +121,31 @@ class TestOneProcess:
         model = models.load(zoo, "dropout")
         pairs = {name: TRIPLES[name] for name in ("query", "positive")}
         cached = train(model, lambda model: L.CachedMultipleNegativesRankingLoss(model, mini_batch_size=4), pairs)
-        before, plain, _ = train(model, L.MultipleNegativesRankingLoss, pairs)
+        with mock.patch("sentence_transformers.accelerated.modeling.columns._MOST_TOKENS", 0):  # a pass a column
+            before, plain, _ = train(model, L.MultipleNegativesRankingLoss, pairs)
         assert_same_training([cached[1]], (before, plain))
+
+    @pytest.mark.parametrize(("prompts", "passes"), [(None, 4), ({"query": "bap ", "positive": "gas dap "}, 8)])
+    @pytest.mark.parametrize(("name", "pooling", "side"), [("bert", "cls", "right"), ("qwen3", "lasttoken", "left")])
+    def test_small_columns_share_a_pass(self, zoo, tmp_path, name, pooling, side, prompts, passes):
+        model = models.of_architecture(zoo, tmp_path, name, pooling, side=side)
+        model[1].include_prompt = False
+        pairs = {"query": models.texts(16, 1, 6), "positive": models.texts(16, 2, 12)}
+        assert_trains_as_stock(model, L.MultipleNegativesRankingLoss, pairs, prompts=prompts)
+        assert train(model, L.MultipleNegativesRankingLoss, pairs, prompts=prompts)[2] == passes
 
 
 @pytest.mark.parametrize("kind", ["dense", "cross", "sparse"])
 def test_ddp(two, zoo, tmp_path, kind):
+    model, *task = {
+        "dense": lambda: (models.load(zoo, "mpnet"), L.MultipleNegativesRankingLoss, TRIPLES),
+        "cross": lambda: (models.cross_encoder(zoo, tmp_path), cross.BinaryCrossEntropyLoss, SCORED),
+        "sparse": lambda: (models.splade(zoo, tmp_path), splade_loss, TRIPLES),
+    }[kind]()
+
     def run():
-        with tempfile.TemporaryDirectory() as folder:
-            model, *task = {
-                "dense": lambda: (models.load(zoo, "mpnet"), L.MultipleNegativesRankingLoss, TRIPLES),
-                "cross": lambda: (models.cross_encoder(zoo, folder), cross.BinaryCrossEntropyLoss, SCORED),
-                "sparse": lambda: (models.splade(zoo, folder), splade_loss, TRIPLES),
-            }[kind]()
-            unused = kind != "cross"  # a cross-encoder has none, and stock fails if DDP looks for them
-            return [train(model, *task, stock=stock, ddp_find_unused_parameters=unused) for stock in (True, False)]
+        unused = kind != "cross"  # a cross-encoder has none, and stock fails if DDP looks for them
+        return [train(model, *task, stock=stock, ddp_find_unused_parameters=unused) for stock in (True, False)]
 
     ((before, expected, _), (_, first, packed)), (_, (_, second, _)) = two.run(run)
     assert_same_training([first, second], (before, expected))

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from ..distributed.process_group import ProcessGroup
 from ..modeling.autocast import at_least_fp32
+from ..modeling.columns import embed_columns
 from ..modeling.features import Features
 from ..utils.checks import checked_count, checked_number
-from ..utils.compat import embed_columns
 from .base import GlobalMeanLoss, text_ids
 from .chunked_ce import summed_cross_entropy
 from .grad_cache import embed_with_grad_cache

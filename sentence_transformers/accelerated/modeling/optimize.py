@@ -11,7 +11,8 @@ A forward pass is wrapped in this order, from the inside out:
 7. The whole model: autocast.
 
 Training may then divide each batch among the ranks (`training.global_batch`). Last, the loss adds its own: Matryoshka's
-cache, gradient caching beneath that cache (`losses.grad_cache`), and distillation's reuse of vectors.
+cache, gradient caching beneath that cache (`losses.grad_cache`), and distillation's reuse of vectors. A loss
+may also put its columns into one batch (`columns`).
 """
 
 from __future__ import annotations
@@ -35,6 +36,7 @@ from ..utils.switches import speedups_enabled
 from .autocast import AutocastForward, run_cast
 from .branches import Branch, branches_of
 from .checkpointing import safe_checkpointing
+from .columns import merging_columns
 from .cpu.kernels import large_tables, with_fast_kernels
 from .cpu.matmul import ROW_MULTIPLE, prefers_onednn
 from .features import Features, is_flat, repadded
@@ -196,6 +198,8 @@ class ModelOptimizations:
                 use = _Use(True, divide, pooled_only, sparse=tables)
                 for module, forward in self._fast_forwards(model, use).items():
                     stack.enter_context(override(module, "forward", forward))
+                if divide and pooled_only and self.packs and self._device.type == "cpu":
+                    stack.enter_context(merging_columns(model))
             # These two also undo what a loss assigns to them.
             forward = model[0].forward
             if self._may_get_flat_batches and not getattr(model[0], "can_flatten_inputs", True):

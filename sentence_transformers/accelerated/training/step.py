@@ -17,10 +17,11 @@ from torch import Tensor
 
 from ..data.collate import Batch, with_drawn_negatives
 from ..losses.base import GlobalMeanLoss
-from ..losses.traits import Scope, models_in, own_modules
+from ..losses.traits import Scope, models_in, own_modules, reads_tokens
 from ..modeling.features import to_device
 from ..modeling.optimize import ModelOptimizations, optimize
 from ..modeling.probe import Padding
+from ..modeling.stock_path import loss_reason
 from ..utils.hashing import item_id
 from ..utils.logging import logger
 from ..utils.patching import evaluating
@@ -118,6 +119,9 @@ class TrainStep:
         # A sparse gradient has a row for each token, which is too much for the batches of gradient caching.
         sparse = backend.takes_sparse_gradients and not traits.replays_forward
         options: dict[str, Any] = {"divide": not backend.lockstep, "autocast": self._precision.autocast}
+        # Ranks that divide each forward pass must make the same passes, whatever speed-ups each has.
+        loss = self.objective.loss
+        options["pooled_only"] = not (batch.is_global or reads_tokens(loss) or loss_reason(loss))
         with ExitStack() as stack:
             for model, optimizations in self._optimized.items():
                 stack.enter_context(optimizations.for_training(model, sparse_gradients=sparse, **options))

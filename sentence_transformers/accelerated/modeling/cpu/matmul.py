@@ -52,16 +52,14 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def fused_linear(layer: Any, input: Tensor, gelu: bool = False, residual: Tensor | None = None) -> Tensor:
-    """Apply a linear layer, and then GELU or a residual. For inference on a plain layer, that is one kernel."""
-    if type(layer) is not nn.Linear or torch.is_grad_enabled():
+    """Apply a linear layer, and then GELU or a residual. For inference on a plain layer, with no new tensor for it."""
+    if type(layer) is not nn.Linear or torch.is_grad_enabled() or torch.is_autocast_enabled(input.device.type):
         output = layer(input)
-    elif _suits_onednn(input, layer.weight, layer.out_features):
+        return F.gelu(output) if gelu else output if residual is None else output + residual
+    if _suits_onednn(input, layer.weight, layer.out_features):
         return onednn_linear(input, layer.weight, layer.bias, gelu, residual)
-    else:
-        output = F.linear(input, layer.weight, layer.bias)
-    if gelu:
-        return F.gelu(output)
-    return output if residual is None else output + residual
+    output = F.linear(input, layer.weight, layer.bias)
+    return torch.ops.aten.gelu_(output) if gelu else output if residual is None else output.add_(residual)
 
 
 class _Linear(torch.autograd.Function):
