@@ -139,7 +139,9 @@ def infinity_emb(texts: list[str], sizes: list[int]) -> None:
     """Its engine in this process, without the HTTP server. An engine has one batch size, so `sizes` holds one."""
     os.environ |= {"DO_NOT_TRACK": "1", "INFINITY_ANONYMOUS_USAGE_STATS": "0"}
     from infinity_emb import AsyncEmbeddingEngine, EngineArgs
+    from transformers import PreTrainedTokenizerBase
 
+    PreTrainedTokenizerBase.batch_encode_plus = PreTrainedTokenizerBase.__call__  # transformers 5 dropped this name
     options = {"engine": "torch", "device": "cpu", "dtype": "float32", "bettertransformer": False}
     engine = AsyncEmbeddingEngine.from_args(EngineArgs(model_name_or_path=MODEL, batch_size=sizes[0], **options))
     loop = asyncio.new_event_loop()
