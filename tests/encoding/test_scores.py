@@ -1,7 +1,9 @@
 """A cross-encoder's scores from a pool, from ranks and in a file."""
 
 import os
+import shutil
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -69,6 +71,21 @@ def test_a_file_resumes_and_refuses_another_call(zoo, tmp_path, labels):
             model.predict(PAIRS, output_path=path, **options)
     with pytest.raises(ValueError, match="input texts"):
         model.predict([pair[::-1] for pair in PAIRS], output_path=path)
+
+
+def by_formula(model):
+    """Give the model weights that are the same on every machine, for the file in `tests/stored`."""
+    for weight in model.parameters():
+        weight.data.copy_((torch.arange(weight.numel()) * 37 % 61 / 64 - 0.5).view_as(weight))
+    return model
+
+
+def test_a_stored_file_of_scores_opens(reranker, tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "stored" / "scores-2", tmp_path, dirs_exist_ok=True)
+    stored = (tmp_path / "finished").read_bytes()
+    scores = by_formula(reranker).predict(PAIRS[:20], output_path=tmp_path / "finished")
+    assert np.array(scores) == pytest.approx(reranker.predict(PAIRS[:20]), abs=1e-5)
+    assert (tmp_path / "finished").read_bytes() == stored
 
 
 def test_ranks_divide_the_pairs(two, reranker, tmp_path):
