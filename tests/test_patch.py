@@ -96,6 +96,8 @@ def test_other_encoders_keep_stocks_other_methods(kind, names):
         "torch.nn.modules.module:_global_backward_pre_hooks",
         "torch:ops.mkldnn._linear_pointwise.binary",
         "torch.cuda:_initialized",
+        "torch.autograd:_profiler_enabled",
+        "torch:_C._len_torch_dispatch_stack",
         "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._shutdown_workers",
         "transformers:PreTrainedModel._no_split_modules",
         "transformers:PreTrainedModel._can_record_outputs",

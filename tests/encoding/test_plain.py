@@ -1,6 +1,7 @@
 """Plain `encode` and `predict` skip the padding, give stock's results, and leave model and process as they were."""
 
 import copy
+import gc
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -86,6 +87,7 @@ def test_every_pooling(zoo, tmp_path, speedups, name, side, pooling):
         pytest.param({"output_value": None}, marks=pytest.mark.skipif(VERSION == "6.0.0", reason="stock fails")),
         {"convert_to_tensor": True, "normalize_embeddings": True, "truncate_dim": 8},
         {"convert_to_numpy": False, "batch_size": 5, "device": "cpu"},
+        {"output_value": "attention_mask", "convert_to_numpy": False},
         {"precision": "ubinary", "batch_size": 1},
         {"processing_kwargs": {"text": {"padding_side": "left"}}},
     ],
@@ -141,6 +143,7 @@ def test_texts_of_one_token(zoo, tmp_path, speedups):
     model[0].processing_kwargs = {"text": {"add_special_tokens": False}}
     assert_packed_as_stock(speedups, model, lambda: model.encode(["bap", "dap dar", "gas"] * 20, batch_size=1))
     assert_as_stock(lambda: model.encode(["bap", "", "dap dar"]))
+    assert_as_stock(lambda: model.encode([*["bap dap " * 100] * 3, "", " "]))  # the last two get a chunk of their own
 
 
 @pytest.mark.parametrize("change", [lambda model: model, with_lora], ids=["plain", "LoRA"])
@@ -186,9 +189,16 @@ def test_a_cross_encoder_that_runs_by_length(zoo, tmp_path):
     assert_as_stock(lambda: model.predict(PAIRS))
 
 
-def test_a_head_that_reads_left_padding_keeps_it(zoo, tmp_path):
-    model = models.cross_encoder(zoo, tmp_path, "roberta", side="left")
+@pytest.mark.parametrize(
+    ("name", "options"), [("roberta", {"side": "left"}), ("gpt2", {"side": "left"}), ("qwen3", {"pad_token_id": 4})]
+)
+def test_a_head_that_reads_padding_keeps_it_though_it_began_at_zero(zoo, tmp_path, name, options):
+    model = models.cross_encoder(zoo, tmp_path, name, **options)
+    trained = copy.deepcopy(model.state_dict())
+    for key, weight in model.named_parameters():
+        weight.data *= not any(part in key for part in ("classifier", "score"))
     assert explain_speedups(model).path == "stock"
+    model.load_state_dict(trained)
     assert_as_stock(lambda: model.predict(PAIRS))
 
 
@@ -231,6 +241,15 @@ def subclassed(name):
     return change
 
 
+def dense(model, activation=None):
+    model.append(head := modules.Dense(WIDTH, 8, activation_function=activation))
+    return head
+
+
+def scripted(owner, name="dense"):
+    setattr(owner, name, torch.jit.script(getattr(owner, name)))
+
+
 OWN = {
     **HOOKS,
     **{f"own {name}": subclassed(name) for name in ("forward", "preprocess", "__call__")},
@@ -241,6 +260,12 @@ OWN = {
         model[0].model.set_attn_implementation("eager"),
         setattr(model[0].config, "output_attentions", True),
     ],
+    "TorchScript layer": lambda model: scripted(model[0].model.encoder.layer[0].output),
+    "TorchScript head": lambda model: scripted(dense(model), "linear"),
+    "quantised head": lambda model: torch.ao.quantization.quantize_dynamic(dense(model), inplace=True),
+    "batch norm": lambda model: dense(model, torch.nn.BatchNorm1d(8, track_running_stats=False)),
+    "softmax over rows": lambda model: dense(model, torch.nn.Softmax(dim=0)),
+    "own activation": lambda model: dense(model, lambda rows: rows - rows.mean(dim=0)),
     "left padding": lambda model: setattr(model.tokenizer, "padding_side", "left"),
 }
 
@@ -255,6 +280,41 @@ def test_a_change_after_the_first_call_leads_to_stocks_path(model, speedups, cha
     assert not speedups.called
     with unpatched():
         assert np.array_equal(found, model.encode(TEXTS))
+
+
+def test_inputs_and_activations_that_need_stocks_batches(zoo, tmp_path):
+    router = modules.Router.for_query_document(list(models.load(zoo, "mpnet")), list(models.load(zoo)))
+    model, mixed = SentenceTransformer(modules=[router]), [{key: t} for t in TEXTS for key in ("query", "document")]
+    assert_as_stock(lambda: model.encode(mixed, batch_size=1))
+    reranker, hooked = models.cross_encoder(zoo, tmp_path), torch.nn.Sigmoid()
+    hooked.register_forward_hook(lambda _, __, scores: scores - scores.mean())
+    assert_as_stock(lambda: reranker.predict(PAIRS, activation_fn=hooked))
+
+
+def test_a_subclasss_finalizer_runs_once(model):
+    ended = []
+    own = type("Own", (SentenceTransformer,), {"__del__": lambda _: ended.append(1)})(modules=list(model))
+    own.encode(TEXTS)
+    gc.collect()
+    assert ended == []
+    del own
+    gc.collect()
+    assert ended == [1]
+
+
+def test_a_profiler_sees_the_work(model):
+    model.encode(TEXTS)
+    with torch.profiler.profile() as profile:
+        model.encode(TEXTS)
+    assert any("linear" in event.key for event in profile.key_averages())
+
+
+def test_a_window_that_reaches_too_far_fails_the_probe(zoo, tmp_path, monkeypatch):
+    of = attention.Pattern.of
+    monkeypatch.setattr(attention.Pattern, "of", lambda causal, window, *more: of(causal, window and window + 1, *more))
+    for name in ("modernbert", "gemma3_text", "mistral"):
+        model = models.of_architecture(zoo, tmp_path / name, name, sliding_window=64)
+        assert explain_speedups(model).path == "grouped"
 
 
 def test_new_weights_count_at_once(model):

@@ -37,7 +37,7 @@ def run_plain(stock: Callable[..., Any], model: BaseModel, args: Any, kwargs: di
         count = 1 if streams is None else streams.count
         fast = optimizations.for_inference(divide=True, pooled_only=pooled_only, max_tokens=budget, streams=count)
         if streams is not None and fast is not model:
-            use_streams(fast, streams)
+            use_streams(fast, model, streams)
         return stock(fast, *args, **kwargs)
 
 
@@ -56,7 +56,9 @@ def _has_work(model: BaseModel, inputs: Any, budget: int | None) -> bool:
 
 def _is_usual(model: BaseModel, given: Mapping[str, Any]) -> bool:
     """Whether the call runs here, on the model as it was probed, and returns nothing from padded positions."""
-    if given.get("pool") is not None or given.get("output_value", "") is None or is_served_by_ranks(model):
+    if given.get("pool") is not None or is_served_by_ranks(model):
+        return False
+    if given.get("output_value", "sentence_embedding") not in ("sentence_embedding", "token_embeddings"):
         return False
     if any(given.get(name) for name in ("processing_kwargs", "output_attentions")):
         return False

@@ -14,19 +14,21 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from ..modeling.cpu.streams import Streams
+from ..modeling.hooks import has_user_hooks
+from ..modeling.tokenizing import tokenize
 from ..utils.compat import INFERENCE_METHOD, input_length
 
 _CHUNK_CHARACTERS = 8192
 _FEWEST_CHARACTERS = 4000  # below this, two threads on one matmul do better
-_ELEMENTWISE = (nn.Identity, nn.Sigmoid, nn.Tanh, type(None))
+_ELEMENTWISE = (nn.Identity, nn.Sigmoid, nn.Tanh)
 
 
-def use_streams(fast: BaseModel, streams: Streams) -> None:
-    """Make a shallow copy, whose padding is inert, run its batches on the streams."""
+def use_streams(fast: BaseModel, model: BaseModel, streams: Streams) -> None:
+    """Make a shallow copy of a model, whose padding is inert, run its batches on the streams."""
     if (stock := getattr(fast, INFERENCE_METHOD, None)) is not None:
         longest = 5 * (fast.max_seq_length or np.inf)  # about the characters that truncation leaves
         vars(fast)[INFERENCE_METHOD] = partial(_inference, stock, streams, longest)
-        vars(fast)["preprocess"] = partial(_in_turn, threading.Lock(), fast.preprocess)
+        vars(fast)["preprocess"] = partial(_in_turn, threading.Lock(), partial(tokenize, model))
 
 
 def _in_turn(lock: Any, preprocess: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -36,8 +38,7 @@ def _in_turn(lock: Any, preprocess: Callable[..., Any], *args: Any, **kwargs: An
 
 def _inference(stock: Callable[..., Any], streams: Streams, longest: float, inputs: list[Any], **options: Any) -> Any:
     lengths = [int(max(1, min(input_length(item), longest))) for item in inputs]
-    # Any other activation, such as a softmax over the documents, must see stock's batches.
-    if sum(lengths) < _FEWEST_CHARACTERS or type(options.get("activation_fn")) not in _ELEMENTWISE:
+    if sum(lengths) < _FEWEST_CHARACTERS or not _may_be_regrouped(inputs, options.get("activation_fn")):
         return stock(inputs, **options)
     chunks, rows = chunks_for_streams(lengths, options["batch_size"]), [None] * len(inputs)
 
@@ -50,6 +51,15 @@ def _inference(stock: Callable[..., Any], streams: Streams, longest: float, inpu
         for row, item in zip(chunk, part, strict=True):
             rows[row] = item
     return torch.stack(rows) if isinstance(part, Tensor) else rows  # type: ignore[arg-type]
+
+
+def _may_be_regrouped(inputs: list[Any], activation: Any) -> bool:
+    """Dicts may name routes that cannot share a batch, and an activation may be a softmax over the documents."""
+    if activation is not None and (type(activation) not in _ELEMENTWISE or has_user_hooks(nn.Sequential(activation))):
+        return False
+    if all(isinstance(item, str) for item in inputs):
+        return True
+    return all(isinstance(item, list | tuple) and all(isinstance(text, str) for text in item) for item in inputs)
 
 
 def chunks_for_streams(lengths: Sequence[int], batch_size: int) -> list[list[int]]:

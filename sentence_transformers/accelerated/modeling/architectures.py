@@ -17,6 +17,8 @@ MASK_PER_LAYER_TYPE = {"gemma3_text", "modernbert", "qwen2", "qwen3"}
 ONE_WINDOW = {"mistral"}
 # Their classification heads read the first token only.
 FIRST_TOKEN_HEADS = {"bert", "camembert", "distilbert", "electra", "mpnet", "roberta", "xlm-roberta"}
+# Theirs read the last token that is not `config.pad_token_id`.
+LAST_TOKEN_HEADS = {"gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3"}
 
 
 class EncoderLayout(NamedTuple):

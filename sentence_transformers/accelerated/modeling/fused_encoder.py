@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers.activations import GELUActivation
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from ..utils.compat import backward_hooks, forward_hooks
+from ..utils.compat import backward_hooks, class_forward, forward_hooks
 from ..utils.model_settings import is_from_library
 from .architectures import ENCODER_LAYOUTS, EncoderLayout
 from .attention import PackedMask, Pattern, packed_attention
@@ -73,7 +73,7 @@ class FusedEncoder:
 def _is_untouched(module: nn.Module) -> bool:
     hooks = [*forward_hooks(module), *backward_hooks(module)]
     unhooked = not hooks or all(origin(hook) == OUTPUT_CAPTURE for hook in hooks)
-    return unhooked and not has_own_forward(module) and is_from_library(type(module).forward)
+    return unhooked and not has_own_forward(module) and is_from_library(class_forward(module))
 
 
 class _Layer:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..utils.compat import backward_hooks, forward_hooks, global_hooks, uncompiled
+from ..utils.compat import backward_hooks, class_forward, forward_hooks, global_hooks, uncompiled
 
 OUTPUT_CAPTURE = "transformers.utils.output_capturing"
 # Their hooks and wrappers collect hidden states, cast, move or gather tensors, and work at any shape.
@@ -41,7 +41,7 @@ def has_own_forward(module: nn.Module) -> bool:
     forward = vars(module).get("forward")
     if forward is None or uncompiled(forward) is not None:
         return False
-    return getattr(forward, "__func__", None) is not type(module).forward
+    return getattr(forward, "__func__", None) is not class_forward(module)
 
 
 def origin(hook: Any) -> str:

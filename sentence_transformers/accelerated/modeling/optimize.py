@@ -29,7 +29,7 @@ from sentence_transformers.base.model import BaseModel
 from torch import Tensor, nn
 
 from ..utils.checks import is_out_of_memory
-from ..utils.compat import attention_implementation, copy_replacing, is_compiled
+from ..utils.compat import attention_implementation, class_forward, copy_replacing, is_compiled
 from ..utils.model_settings import describe
 from ..utils.patching import override
 from ..utils.switches import speedups_enabled
@@ -230,7 +230,7 @@ class ModelOptimizations:
 
 def _conditions(model: BaseModel) -> list[Any]:
     """Return the settings that a probe's verdict depends on."""
-    layers = [(type(each), type(each).forward, vars(each).get("is_causal")) for each in model.modules()]
+    layers = [(type(each), class_forward(each), vars(each).get("is_causal")) for each in model.modules()]
     conditions = [model.device, model.dtype, layers, has_user_hooks(model)]
     for branch in branches_of(model):
         first = branch.first

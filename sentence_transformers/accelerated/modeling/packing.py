@@ -18,11 +18,10 @@ from .attention import PackedMask
 from .branches import Branch, branches_of
 from .features import Features
 from .fused_encoder import FusedEncoder
-from .probe import is_close, obstacle_in, probing, warn_once
+from .probe import backbone_inputs, is_close, obstacle_in, probing, warn_once
 
 _PROBE = ["This longer text makes the tokenizer pad the others by a good many positions.", "A text.", "One more text."]
 _PROBE_WINDOW = 2
-_MODEL_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
 
 class Packer:
@@ -34,7 +33,7 @@ class Packer:
         self._causal = causal and getattr(config, "is_causal", True) is not False
         self._per_layer_type = config.model_type in MASK_PER_LAYER_TYPE
         slides = "sliding_attention" in config.layer_types if self._per_layer_type else config.model_type in ONE_WINDOW
-        self._window = config.sliding_window if slides else None
+        self.window = config.sliding_window if slides else None
 
     @classmethod
     def checked(cls, model: BaseModel) -> list[bool] | None:
@@ -70,7 +69,7 @@ class Packer:
         """Run the tokens at these flat places of a padded batch, which has `position_ids`, as one row."""
         packed = {key: value.take(places)[None] for key, value in inputs.items() if isinstance(value, Tensor)}
         if len(places) > 1:  # transformers reshapes the mask of a single token
-            mask: Any = PackedMask.of(lengths, self._causal, places.device, self._window)
+            mask: Any = PackedMask.of(lengths, self._causal, places.device, self.window)
             if self._per_layer_type:
                 mask = {"sliding_attention": mask, "full_attention": PackedMask.of(lengths, self._causal, mask.device)}
             packed["attention_mask"] = mask
@@ -81,16 +80,9 @@ def _passes(branch: Branch) -> bool:
     """Compare packed and plain outputs, by the model's own layers and by the fused encoder, as far as each applies."""
     try:
         with probing(branch.model):
-            backbone, features = _with_narrow_window(branch.backbone), branch.features(_PROBE)
-            inputs: Features = {key: value for key, value in features.items() if key in _MODEL_INPUTS}
-            inputs |= {"output_hidden_states": False, "return_dict": True}
-            real, packer = features["attention_mask"].bool(), Packer(backbone)
-            plain = backbone.forward(**inputs)[0][real]
-            inputs["position_ids"] = packer.positions(inputs["input_ids"])
-            ways = [] if backbone.config.model_type == "mpnet" else [backbone.forward]
-            ways += [FusedEncoder(backbone)] if FusedEncoder.suits(backbone) else []
-            places, lengths = real.flatten().nonzero()[:, 0], real.sum(dim=1).tolist()
-            if all(is_close(packer.run(way, inputs, places, lengths)[0][0], plain) for way in ways):
+            backbone, inputs = branch.backbone, backbone_inputs(branch.features(_PROBE))
+            backbones = [backbone, _with_narrow_window(backbone)] if Packer(backbone).window else [backbone]
+            if all(_packs_alike(each, inputs) for each in backbones):
                 return True
         problem = "it changes the output on probe texts"
     except Exception as error:
@@ -101,11 +93,24 @@ def _passes(branch: Branch) -> bool:
     return False
 
 
+def _packs_alike(backbone: Any, inputs: Features) -> bool:
+    real, packer = inputs["attention_mask"].bool(), Packer(backbone)
+    plain = backbone.forward(**inputs)[0][real]
+    inputs = inputs | {"position_ids": packer.positions(inputs["input_ids"])}
+    ways = [] if backbone.config.model_type == "mpnet" else [backbone.forward]
+    ways += [FusedEncoder(backbone)] if FusedEncoder.suits(backbone) else []
+    places, lengths = real.flatten().nonzero()[:, 0], real.sum(dim=1).tolist()
+    return all(is_close(packer.run(way, inputs, places, lengths)[0][0], plain) for way in ways)
+
+
 def _with_narrow_window(backbone: Any) -> Any:
-    """Return the backbone, or a shallow copy whose sliding window is narrow enough to show on the probe texts."""
-    if not getattr(backbone.config, "sliding_window", None):
-        return backbone
-    narrow = shallow_copy(backbone)
+    """Return a shallow copy whose sliding window is narrow enough to show on the probe texts.
+
+    It ends after the first sliding layer. On such unfamiliar states, trained layers amplify rounding a hundredfold.
+    """
+    narrow, config = shallow_copy(backbone), backbone.config
+    first = config.layer_types.index("sliding_attention") if config.model_type in MASK_PER_LAYER_TYPE else 0
+    narrow.layers = backbone.layers[: first + 1]
     vars(narrow).pop("forward", None)
     narrow.config = copy.copy(backbone.config)
     narrow.config.sliding_window = _PROBE_WINDOW

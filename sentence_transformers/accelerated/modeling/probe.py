@@ -19,7 +19,7 @@ from ..utils.compat import stock_class
 from ..utils.logging import logger
 from ..utils.model_settings import is_from_library
 from ..utils.patching import evaluating
-from .architectures import MASKED_ATTENTION
+from .architectures import LAST_TOKEN_HEADS, MASKED_ATTENTION
 from .branches import Branch, branches_of
 from .fake_quant import fake_quant_disabled
 from .features import Features, padded_rows, real_span, take
@@ -36,6 +36,9 @@ _OUTPUTS = {  # by task: the network's output that the module reads, and the fea
     "sequence-classification": ("logits", "scores"),
     "text-generation": ("logits", "causal_logits"),
 }
+_MODEL_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+# Layers of torch that take statistics over a batch, or whose code cannot be seen.
+_MIXING_ROWS = ("torch.ao.", "torch.jit.", "torch.nn.modules.batchnorm", "torch.nn.modules.instancenorm")
 SAMPLE = ["A short text.", "This longer text makes the tokenizer pad the short one by a good many of its positions."]
 
 
@@ -100,15 +103,35 @@ def obstacle_in(branch: Branch) -> str | None:
         return "output_attentions is set"
     if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
         return "its rotary positions depend on the width of the batch"
-    if foreign := [module for module in first.model.modules() if not _is_known_layer(module)]:
-        return f"its network has a layer of the class {type(foreign[0]).__name__}"
+    if foreign := [layer for layer in _layers_of(branch) if not _is_known_layer(layer)]:
+        return f"it has a layer of the class {type(foreign[0]).__name__}"
+    if first.transformer_task == "sequence-classification" and _head_reads_padding(config, first.tokenizer):
+        return "its classification head may read a padding token"
     adapters = getattr(first.model, "peft_config", {}).values()
     if any(each.is_prompt_learning or getattr(each, "alora_invocation_tokens", None) for each in adapters):
         return "its PEFT adapter depends on the layout of the batch"
     return None
 
 
-def _is_known_layer(module: nn.Module) -> bool:
+def _layers_of(branch: Branch) -> Iterator[Any]:
+    for module in (branch.first.model, *branch.rest):
+        yield from module.modules()
+        if isinstance(module, modules.Dense):
+            yield module.activation_function  # which may be a plain function
+
+
+def _head_reads_padding(config: Any, tokenizer: Any) -> bool:
+    """Tell from the settings. A probe cannot, as long as a new head gives about 0 for any input."""
+    if config.model_type in LAST_TOKEN_HEADS:
+        return config.pad_token_id != tokenizer.pad_token_id
+    return tokenizer.padding_side == "left"
+
+
+def _is_known_layer(module: Any) -> bool:
+    if not isinstance(module, nn.Module):
+        return module is None or is_from_library(module)
+    if type(module).__module__.startswith(_MIXING_ROWS) or getattr(module, "dim", None) == 0:  # as in Softmax(0)
+        return False
     owner = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
     return is_from_library(owner) or owner.__module__.startswith(("bitsandbytes.", "torchao.", "deepspeed."))
 
@@ -116,13 +139,21 @@ def _is_known_layer(module: nn.Module) -> bool:
 def _passes_probe(branch: Branch, features: Features) -> bool:
     """Compare a text's output with and without padding. This catches absolute positions under left padding, say."""
     real, name = features["attention_mask"][0].bool(), branch.first.module_output_name
-    padded = branch.first(dict(features))[name][0]
-    bare = branch.first(take(features, [0], real_span(real[None])))[name][0]
+    batches = dict(features), take(features, [0], real_span(real[None]))
+    padded, bare = (branch.first(dict(each))[name][0] for each in batches)
     if name == "scores":  # which may be near 0, and so have no scale of their own
+        states, bare_states = (branch.backbone(**backbone_inputs(each))[0][0] for each in batches)
+        if not is_close(states[real], bare_states):
+            return False
         padded, bare = (torch.cat([each, each.new_ones(1)]) for each in (padded, bare))
     elif name == "causal_logits":
         padded, bare = padded[-1], bare[-1]
     return is_close(padded[real] if name == "token_embeddings" else padded, bare)
+
+
+def backbone_inputs(features: Features) -> Features:
+    inputs = {key: value for key, value in features.items() if key in _MODEL_INPUTS}
+    return inputs | {"output_hidden_states": False, "return_dict": True}
 
 
 def is_close(found: Tensor, expected: Tensor) -> bool:

@@ -9,7 +9,15 @@ from sentence_transformers.base.model import BaseModel
 from torch import nn
 
 from ..utils.checks import check_is_model
-from ..utils.compat import INFERENCE_STEPS, forward_hooks, is_compiled, is_dispatched, is_sharded, overrides
+from ..utils.compat import (
+    INFERENCE_STEPS,
+    class_forward,
+    forward_hooks,
+    is_compiled,
+    is_dispatched,
+    is_sharded,
+    overrides,
+)
 from ..utils.model_settings import is_from_library
 from ..utils.switches import SPEEDUPS, speedups_enabled
 from .branches import Branch, branches_of
@@ -85,7 +93,7 @@ def loss_reason(loss: nn.Module, outermost: bool = True) -> str | None:
     """Name a part of the loss that is a user's own code, and so may read the outputs at padded positions."""
     if isinstance(loss, BaseModel):
         return None
-    is_own = not is_from_library(type(loss)) or not is_from_library(type(loss).forward) or has_own_forward(loss)
+    is_own = not is_from_library(type(loss)) or not is_from_library(class_forward(loss)) or has_own_forward(loss)
     if is_own and (outermost or any(isinstance(module, BaseModel) for module in loss.modules())):
         return f"the loss {type(loss).__name__} is not the library's, and may read the padding"
     return next(filter(None, (loss_reason(child, False) for child in loss.children())), None)

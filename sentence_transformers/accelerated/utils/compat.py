@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -193,6 +194,16 @@ def text_route(router: Router, task: str | None) -> str:
     return router._resolve_route(task=task, modality="text")
 
 
+def class_forward(module: nn.Module) -> Any:
+    """Return the `forward` of the module's class, or None for TorchScript."""
+    return getattr(type(module), "forward", None)
+
+
+def is_thread_observed() -> bool:
+    """Whether a profiler or a dispatch mode is active, each of which sees its own thread only."""
+    return torch.autograd._profiler_enabled() or torch._C._len_torch_dispatch_stack() > 0
+
+
 def forward_hooks(module: nn.Module, pre: bool = True) -> list[Any]:
     return [*(module._forward_pre_hooks.values() if pre else ()), *module._forward_hooks.values()]
 
@@ -277,9 +288,16 @@ def forget_deepspeeds_ended_group() -> None:
 
 def shallow_copy(module: M) -> M:
     """Return a module with the same weights, hooks and children, whose own attributes can change independently."""
-    other = object.__new__(type(module))
+    kind: Any = type(module)
+    other = object.__new__(_without_finalizer(kind) if hasattr(kind, "__del__") else kind)
     vars(other).update(vars(module), _modules=dict(module._modules))
     return other
+
+
+@cache
+def _without_finalizer(kind: Any) -> Any:
+    """A copy's `__del__` would release what the original still uses."""
+    return type(kind.__name__, (kind,), {"__del__": lambda _: None, "__module__": kind.__module__})
 
 
 def copy_replacing(root: M, forwards: Mapping[nn.Module, Any]) -> M:

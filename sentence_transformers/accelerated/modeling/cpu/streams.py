@@ -17,6 +17,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from ...utils.compat import is_thread_observed
+
 T = TypeVar("T")
 
 
@@ -40,6 +42,7 @@ def open_streams(device: torch.device) -> Iterator[Streams | None]:
     """Yield streams for one call, or None where they would not help or would miss the calling thread's settings."""
     threads = torch.get_num_threads()
     thread_settings = torch.is_autocast_enabled("cpu") or torch.overrides.has_torch_function((torch.empty(0),))
+    thread_settings = thread_settings or is_thread_observed()
     shutting_down = not threading.main_thread().is_alive()  # executors then refuse work
     if device.type != "cpu" or threads % Streams.count or thread_settings or shutting_down or not _thread_setters():
         yield None
