@@ -5,7 +5,8 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
 import torch
 from sentence_transformers.base.model import BaseModel
@@ -139,16 +140,17 @@ def _is_known_layer(module: Any) -> bool:
 def _passes_probe(branch: Branch, features: Features) -> bool:
     """Compare a text's output with and without padding. This catches absolute positions under left padding, say."""
     real, name = features["attention_mask"][0].bool(), branch.first.module_output_name
+    agree = partial(is_close, strict=not real[0])  # left padding shifts positions, which may show only slightly
     batches = dict(features), take(features, [0], real_span(real[None]))
     padded, bare = (branch.first(dict(each))[name][0] for each in batches)
     if name == "scores":  # which may be near 0, and so have no scale of their own
         states, bare_states = (branch.backbone(**backbone_inputs(each))[0][0] for each in batches)
-        if not is_close(states[real], bare_states):
+        if not agree(states[real], bare_states):
             return False
         padded, bare = (torch.cat([each, each.new_ones(1)]) for each in (padded, bare))
     elif name == "causal_logits":
         padded, bare = padded[-1], bare[-1]
-    return is_close(padded[real] if name == "token_embeddings" else padded, bare)
+    return agree(padded[real] if name == "token_embeddings" else padded, bare)
 
 
 def backbone_inputs(features: Features) -> Features:
@@ -156,10 +158,11 @@ def backbone_inputs(features: Features) -> Features:
     return inputs | {"output_hidden_states": False, "return_dict": True}
 
 
-def is_close(found: Tensor, expected: Tensor) -> bool:
+def is_close(found: Tensor, expected: Tensor, strict: bool = False) -> bool:
     """Whether two outputs differ by no more than the rounding error of their dtype and of their device's matmul."""
     error = float((found - expected).float().norm() / expected.float().norm())
-    return error <= max(1e-5, 2 * torch.finfo(expected.dtype).eps) or error <= 8 * _matmul_error(expected.device)
+    steps = 2 if strict else 4  # in half precision, ModernBERT's 22 layers add up to two
+    return error <= max(1e-5, steps * torch.finfo(expected.dtype).eps) or error <= 8 * _matmul_error(expected.device)
 
 
 def _matmul_error(device: torch.device) -> float:
