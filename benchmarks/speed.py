@@ -93,7 +93,7 @@ class Encoding:
 
         def setting() -> Result:
             result = run(stock, texts=self._texts, sizes=sizes, **job)
-            sizes[:], vectors = [int(result["batch"])], np.load("last.npy")
+            sizes[:], vectors = [int(result["batch"])], np.atleast_2d(np.load("last.npy"))
             self._expected = self._expected if len(self._expected) else vectors
             cosine = (scores.unit(vectors) * scores.unit(self._expected)).sum(axis=1).mean()
             return {**result, "difference": float(np.abs(vectors - self._expected).max()), "cosine": float(cosine)}

@@ -36,7 +36,8 @@ def speedups(monkeypatch, plain_encode_is_the_reference):
     """Speed up plain calls of any size, on two streams, in micro-batches that suit a tiny model."""
     monkeypatch.setattr(plain, "_FEWEST_ON_CPU", 1)
     monkeypatch.setattr(plain, "_FEWEST_ON_GPU", 1)
-    monkeypatch.setattr(streamed, "_FEWEST_CHARACTERS", 1000)
+    monkeypatch.setattr(streamed, "_FEWEST_CHARACTERS", 1)
+    monkeypatch.setattr(streamed, "_SMALLEST_CHUNK", 250)
     monkeypatch.setattr(MicroBatchCosts, "on_cpu", lambda *_, **__: MicroBatchCosts(overhead=8, max_tokens=300))
     monkeypatch.setattr(matmul, "_FEWEST_MULTIPLICATIONS", 1 << 16)
     torch.set_num_threads(2)

@@ -18,8 +18,9 @@ from ..modeling.hooks import has_user_hooks
 from ..modeling.tokenizing import tokenize
 from ..utils.compat import INFERENCE_METHOD, input_length
 
-_CHUNK_CHARACTERS = 8192
-_FEWEST_CHARACTERS = 4000  # below this, two threads on one matmul do better
+_SMALLEST_CHUNK, _LARGEST_CHUNK = 1000, 8192  # in characters, like all sizes here
+# Each stream has a heap of its own. Together they need about the memory of one padded batch of this size.
+_FEWEST_CHARACTERS = 20_000
 _ELEMENTWISE = (nn.Identity, nn.Sigmoid, nn.Tanh)
 
 
@@ -38,7 +39,8 @@ def _in_turn(lock: Any, preprocess: Callable[..., Any], *args: Any, **kwargs: An
 
 def _inference(stock: Callable[..., Any], streams: Streams, longest: float, inputs: list[Any], **options: Any) -> Any:
     lengths = [int(max(1, min(input_length(item), longest))) for item in inputs]
-    if sum(lengths) < _FEWEST_CHARACTERS or not _may_be_regrouped(inputs, options.get("activation_fn")):
+    stocks_largest = min(len(inputs), options["batch_size"]) * max(lengths, default=0)
+    if stocks_largest < _FEWEST_CHARACTERS or not _may_be_regrouped(inputs, options.get("activation_fn")):
         return stock(inputs, **options)
     chunks, rows = chunks_for_streams(lengths, options["batch_size"]), [None] * len(inputs)
 
@@ -65,9 +67,9 @@ def _may_be_regrouped(inputs: list[Any], activation: Any) -> bool:
 def chunks_for_streams(lengths: Sequence[int], batch_size: int) -> list[list[int]]:
     """Cut the rows, longest first, into chunks that are no larger with their padding than stock's first batch."""
     order = sorted(range(len(lengths)), key=lambda row: -lengths[row])
-    most, left, start, chunks = min(_CHUNK_CHARACTERS, batch_size * max(lengths)), sum(lengths), 0, []
+    most, left, start, chunks = min(_LARGEST_CHUNK, batch_size * max(lengths)), sum(lengths), 0, []
     while start < len(order):
-        size = min(most, max(_FEWEST_CHARACTERS // 4, left // 3))  # small ones last, so that the streams end together
+        size = min(most, max(_SMALLEST_CHUNK, left // 3))  # small ones last, so that the streams end together
         chunks.append(order[start : start + max(1, size // lengths[order[start]])])
         start, left = start + len(chunks[-1]), left - sum(lengths[row] for row in chunks[-1])
     return chunks
