@@ -2,11 +2,12 @@
 
 import json
 import os
-import resource
+import re
 import statistics
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 Result = dict[str, float]
@@ -35,8 +36,8 @@ def report(**result: float) -> None:
 
 
 def peak_memory() -> float:
-    """This process's highest resident memory so far, in MB."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    """This process's highest resident memory so far, in MB. `getrusage` would begin at the parent's."""
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
 def show(name: str, results: Sequence[Result]) -> Result:

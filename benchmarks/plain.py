@@ -22,6 +22,7 @@ from speed import BATCH, SIZES, Contenders, Encoding, race, run
 from speed_runs import CORES
 
 HERE: dict[str, Any] = {"script": os.path.abspath(plain_runs.__file__), "threads": CORES}
+MODERNBERT = "answerdotai/ModernBERT-base"
 PEERS = {"ctranslate2": "ctranslate2", "openvino": "openvino", "infinity_emb": "infinity-emb"}
 
 
@@ -67,7 +68,7 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=lambda path: Path(path).absolute())
-    names = ["encode", "german", "query", "predict", "sparse", "trainer", "ddp", "modernbert", "peers"]
+    names = ["encode", "german", "query", "predict", "sparse", "trainer", "ddp", "modernbert", "modernbert-8", "peers"]
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
@@ -85,7 +86,8 @@ def main() -> None:
         "sparse": partial(splade, texts[:500], rounds),
         "trainer": partial(trainer, "Trainer", MODEL, triples[: 4 * BATCH], BATCH, rounds),
         "ddp": partial(trainer, "Trainer under DDP", MODEL, triples[: 4 * BATCH], BATCH, rounds, 2),
-        "modernbert": partial(trainer, "Trainer, ModernBERT", "answerdotai/ModernBERT-base", triples[:16], 8, rounds),
+        "modernbert": partial(trainer, "Trainer, ModernBERT", MODERNBERT, triples[: 2 * BATCH], BATCH, rounds),
+        "modernbert-8": partial(trainer, "Trainer, ModernBERT, batch 8", MODERNBERT, triples[:16], 8, rounds),
         "peers": partial(peers, texts, rounds),
     }
     with tempfile.TemporaryDirectory() as folder:
