@@ -38,7 +38,7 @@ test-oldest: $(READY)
 		'import sentence_transformers as s; assert s.__version__ == "$(OLDEST)" and s.accelerated.is_installed()'
 	$(ON_CPU) PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/pytest -k 'not three and not sharded' tests/test_patch.py \
 		tests/losses tests/training/test_fit.py tests/training/test_evaluation.py tests/encoding/test_pool.py \
-		tests/encoding/test_plain.py tests/encoding/test_scores.py \
+		tests/encoding/test_plain.py tests/encoding/test_plain_safety.py tests/encoding/test_scores.py \
 		tests/encoding/test_stock_pools.py::test_the_input_queue_takes_what_the_installed_release_sends
 
 lint: $(READY)
