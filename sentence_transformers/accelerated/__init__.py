@@ -1,5 +1,7 @@
 """Training and encoding on any number of processes. Importing this package patches `SentenceTransformer`."""
 
+from typing import TYPE_CHECKING, Any
+
 import sentence_transformers as _upstream
 
 __version__ = "0.3.0"
@@ -14,6 +16,18 @@ if _found.split(".")[0] != "6":
 from .modeling.stock_path import explain_speedups  # noqa: E402
 from .patch import install, is_installed, uninstall  # noqa: E402
 
-__all__ = ["explain_speedups", "install", "is_installed", "uninstall"]
+if TYPE_CHECKING:
+    from .training.hf_trainer import SentenceTransformerTrainer
+
+__all__ = ["SentenceTransformerTrainer", "explain_speedups", "install", "is_installed", "uninstall"]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "SentenceTransformerTrainer":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from .training.hf_trainer import SentenceTransformerTrainer
+
+    return SentenceTransformerTrainer
+
 
 install()

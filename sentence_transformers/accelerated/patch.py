@@ -8,6 +8,7 @@ from typing import Any
 from sentence_transformers import CrossEncoder, SentenceTransformer, SparseEncoder
 from sentence_transformers.base.model import BaseModel
 from sentence_transformers.base.trainer import BaseTrainer
+from sentence_transformers.base.training_args import BaseTrainingArguments
 from sentence_transformers.sentence_transformer import losses as upstream_losses
 
 from . import losses
@@ -15,13 +16,13 @@ from .data.collate import smart_batching_collate
 from .distributed.saving import save
 from .encoding import api, plain, scores
 from .modeling import columns
-from .training import cross_encoder, stock_trainer
+from .training import cross_encoder, stock_trainer, trainer_arguments
 from .training.fit import fit
 from .utils.patching import override
 
 PATCHES: list[tuple[Any, str, Any]] = [
-    # These two behave as stock in a single process.
-    (BaseModel, "save", save),
+    (BaseModel, "save", save),  # as stock in a single process
+    (BaseTrainingArguments, "__post_init__", trainer_arguments.post_init),
     (CrossEncoder, "fit", cross_encoder.fit),
     (BaseTrainer, "train", stock_trainer.train),
     (BaseTrainer, "training_step", stock_trainer.training_step),

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Router
 from torch import Tensor
 
 from ..modeling.features import Column, Features
-from ..modeling.tokenizing import tokenize
+from ..modeling.tokenizing import has_own_lengths, tokenize
 from ..utils.hashing import item_id
 
 
@@ -23,6 +23,15 @@ class Row(NamedTuple):
     label: Any
 
 
+class Roles(NamedTuple):
+    """How the first column, the queries, is tokenised otherwise than the documents in the other columns."""
+
+    query_prompt: str | None = None
+    document_prompt: str | None = None
+    own_lengths: bool = False  # follow the model's `query_length` and `document_length`
+
+
+NO_ROLES = Roles()
 Batch = list[list[Row]]  # a global batch, as the runs of rows that the loader made of it
 
 
@@ -41,19 +50,30 @@ def as_row(example: Any, where: str) -> Row:
     return Row(texts, label.detach().cpu() if isinstance(label, Tensor) else label)
 
 
-def columns_of(model: SentenceTransformer, rows: Sequence[Row], prompt: str | None = None) -> list[Column]:
-    """Tokenise column by column. A column holds the rows that are long enough to reach it; the first gets `prompt`."""
+def columns_of(model: Any, rows: Sequence[Row], roles: Roles = NO_ROLES) -> list[Column]:
+    """Tokenise column by column. A column holds the rows that are long enough to reach it."""
+    if isinstance(model, CrossEncoder):
+        return [_pairs_of(model, rows)] if rows else []
     columns = []
     for position in range(max((len(row.texts) for row in rows), default=0)):
         owners = [index for index, row in enumerate(rows) if position < len(row.texts)]
         texts = [rows[index].texts[position] for index in owners]
-        column = Column(features_of(model, texts, position == 0, prompt if position == 0 else None))
+        prompt = roles.document_prompt if position else roles.query_prompt
+        column = Column(features_of(model, texts, position == 0, prompt, roles.own_lengths))
         column.text_ids = torch.tensor([item_id(text) for text in texts])
-        column.texts, column.prompt = texts, prompt if position == 0 else None
+        column.texts, column.prompt = texts, prompt
         column.is_query = position == 0
         column.rows = torch.tensor(owners) if len(owners) < len(rows) else None
         columns.append(column)
     return columns
+
+
+def _pairs_of(model: Any, rows: Sequence[Row]) -> Column:
+    if odd := next((row.texts for row in rows if len(row.texts) != 2), None):
+        raise ValueError(f"A CrossEncoder trains on rows of two texts, but one has {len(odd)}: {odd!r:.200}.")
+    column = Column(model.preprocess(pairs := [row.texts for row in rows]))
+    column.texts, column.text_ids = pairs, torch.tensor([item_id(pair) for pair in pairs])
+    return column
 
 
 def labels_of(rows: Sequence[Row]) -> Tensor | None:
@@ -79,10 +99,10 @@ def with_drawn_negatives(batches: list[Batch], count: int | None, seed: int | No
     if count is None:
         return batches
     draws = None if seed is None else random.Random(seed)
-    return [[[_drawn(row, count, draws) for row in run] for run in batch] for batch in batches]
+    return [[[with_some_negatives(row, count, draws) for row in run] for run in batch] for batch in batches]
 
 
-def _drawn(row: Row, count: int, draws: random.Random | None) -> Row:
+def with_some_negatives(row: Row, count: int, draws: random.Random | None) -> Row:
     if len(row.texts) <= 2:
         return row
     if np.ndim(row.label):
@@ -98,16 +118,21 @@ def _drawn(row: Row, count: int, draws: random.Random | None) -> Row:
 
 
 def features_of(
-    model: SentenceTransformer, texts: Sequence[Any], is_query: bool, prompt: str | None = None
+    model: SentenceTransformer,
+    texts: Sequence[Any],
+    is_query: bool,
+    prompt: str | None = None,
+    own_lengths: bool = False,
 ) -> Features:
     """Tokenise one column. Where the model tells queries from documents, the features say which they are."""
-    if not any(map(_routes_queries, _routers(model))) or _name_their_route(model, texts):
+    by_task = any(map(_routes_queries, _routers(model))) or (own_lengths and has_own_lengths(model))
+    if not by_task or _name_their_route(model, texts):
         return tokenize(model, texts, prompt or None)
     task = "query" if is_query else "document"
     return {**tokenize(model, texts, prompt or None, task=task), "task": task}
 
 
-def check_routes(model: SentenceTransformer, texts: Sequence[Any]) -> None:
+def check_routes(model: Any, texts: Sequence[Any]) -> None:
     """Refuse texts that would all take a router's default branch, and leave the others untrained."""
     for router in _routers(model):
         by_modality = router.route_mappings or router.sub_modules.keys() & set(router.modalities)

@@ -16,8 +16,9 @@ from torch.utils.data import DataLoader
 from ..distributed.process_group import ProcessGroup
 from ..utils.hashing import item_id
 from ..utils.logging import logger
-from ..utils.rng import Stream
+from ..utils.rng import Stream, draw_seed
 from .collate import Batch, Row
+from .dataset_loader import DatasetBatches, DatasetLoader
 from .reader import Reader, listed_rows, row_id
 from .sources import Batching, Source, opened
 
@@ -41,6 +42,8 @@ class DistributedLoader:
         self._same_shape = len(set(seen)) == 1
         self._reads = self._sharded or group.is_main
         self._reader = Reader(source, name, stream, resumable and self._reads)
+        self.drop_last, self.columns = source.drop_last, ["texts", "label"]
+        self.row_count = self.length if source.by_rows and not source.sharded else None
 
     def compare_ranks(self) -> None:
         """Warn if the other ranks hold rows that the main process does not. This comes before the first pass.
@@ -178,6 +181,9 @@ class DistributedLoader:
             )
 
 
+Loader = DistributedLoader | DatasetLoader
+
+
 @contextmanager
 def open_loader(
     users_loader: Any,
@@ -188,8 +194,13 @@ def open_loader(
     *,
     resumable: bool = False,
     survives_signals: bool = False,
-) -> Iterator[DistributedLoader]:
+) -> Iterator[Loader]:
     """Open the user's loader for all ranks, with `stream` as its random state, and restore it after the block."""
+    if isinstance(users_loader, DatasetBatches):
+        with stream.active():
+            seed = group.broadcast_object(draw_seed)
+        yield DatasetLoader(users_loader, batching.factor_read(sharded=False), seed, group)
+        return
     with opened(users_loader, batching) as source:
         if survives_signals and isinstance(source.loader, DataLoader):
             source.loader.worker_init_fn = partial(_ignore_stop_signals, source.loader.worker_init_fn)

@@ -7,8 +7,7 @@ import random
 from collections.abc import Sequence
 from typing import Any
 
-from .collate import Batch
-from .loader import DistributedLoader
+from .loader import Loader
 
 
 def draw(weights: Sequence[float], seed: int, step: int) -> int:
@@ -26,7 +25,7 @@ class MultiTaskScheduler:
 
     def __init__(
         self,
-        loaders: list[DistributedLoader],
+        loaders: list[Loader],
         *,
         epochs: float,
         steps_per_epoch: int,
@@ -50,7 +49,7 @@ class MultiTaskScheduler:
             self._fixed_steps = self._epoch_steps
         self.step = 0
         self.total_steps = self._max_steps or math.ceil(round(self._epochs * self._epoch_steps, 6))
-        self.exhausted: DistributedLoader | None = None  # a loader that could not be started anew
+        self.exhausted: Loader | None = None  # a loader that could not be started anew
         self._epochs_done = 0
         self._steps_done = 0  # in this epoch
         self._turn = 0
@@ -77,7 +76,7 @@ class MultiTaskScheduler:
     def _in_steps(self, batches: list[int]) -> list[int]:
         return [math.ceil(count / self._accumulation) for count in batches]
 
-    def next_step(self) -> tuple[int, list[Batch]]:
+    def next_step(self) -> tuple[int, list[Any]]:
         """Return the next objective's index and global batches. There are none if its loader ended early."""
         if self._steps_done == 0 and (self.step == 0 or not self._fixed_steps):
             self._start_all()
@@ -114,7 +113,7 @@ class MultiTaskScheduler:
             self._turn = (self._turn + 1) % len(self.loaders)
         return self._turn
 
-    def _take_quota(self, index: int) -> list[Batch]:
+    def _take_quota(self, index: int) -> list[Any]:
         loader = self.loaders[index]
         if loader.batches_in(loader.units_left) <= min(self._accumulation, self._quota[index]):
             planned = self._steps_left()
@@ -129,7 +128,7 @@ class MultiTaskScheduler:
                 self._quota = [0] * len(self._quota)
         return batches
 
-    def _take_cycling(self, index: int) -> list[Batch]:
+    def _take_cycling(self, index: int) -> list[Any]:
         loader = self.loaders[index]
         if not (batches := loader.take(self._accumulation)):
             loader.start_pass()
@@ -170,11 +169,11 @@ class MultiTaskScheduler:
         self.total_steps = self.step + max(0, to_go)
 
 
-def _check_length(loader: DistributedLoader, steps_per_epoch: int, proportional: bool) -> None:
+def _check_length(loader: Loader, steps_per_epoch: int, proportional: bool) -> None:
     if loader.length is None and proportional:
         raise ValueError(f"The loader of {loader.name} has no length to be sampled by. Pass objective_weights.")
     if loader.length is None and not steps_per_epoch:
         raise ValueError(f"The loader of {loader.name} has no length, so fit needs steps_per_epoch or max_steps.")
     if loader.length == 0:
         hint = f", or drops its rows for not filling a global batch of {loader.global_batch}"
-        raise ValueError(f"The loader of {loader.name} is empty{hint if loader.source.drop_last else ''}.")
+        raise ValueError(f"The loader of {loader.name} is empty{hint if loader.drop_last else ''}.")

@@ -77,7 +77,7 @@ class Source:
         def ends(batches: Iterator[Any]) -> bool:
             return all(rows <= 2 * len(dataset) for rows in accumulate(map(len, batches)))
 
-        return _is_upstreams(getattr(sampler, "users", sampler)) or bool(_trial(sampler, dataset, ends))
+        return is_upstreams(getattr(sampler, "users", sampler)) or bool(_trial(sampler, dataset, ends))
 
     def parts(self) -> list[Any]:
         return _parts(self.loader)
@@ -210,7 +210,7 @@ def _unsharded(loader: Any) -> Any:
     loader = loader.base_dataloader if prepared else loader
     dataset, batches = loader.dataset, loader.batch_sampler
     if isinstance(dataset, IterableDatasetShard):
-        return _rebuilt(loader, dataset.dataset, batch_size=dataset.batch_size, drop_last=dataset.drop_last)
+        return rebuilt(loader, dataset.dataset, batch_size=dataset.batch_size, drop_last=dataset.drop_last)
     if isinstance(batches, BatchSamplerShard):
         batches = batches.batch_sampler
     if type(batches) is BatchSampler and type(batches.sampler) is DistributedSampler:
@@ -220,10 +220,10 @@ def _unsharded(loader: Any) -> Any:
         batches = BatchSampler(sampler, batches.batch_size, batches.drop_last)
     if batches is loader.batch_sampler or getattr(loader, "sharded", False):
         return copy.copy(loader)
-    return _rebuilt(loader, dataset, batch_sampler=batches)
+    return rebuilt(loader, dataset, batch_sampler=batches)
 
 
-def _rebuilt(loader: Any, dataset: Any, **batching: Any) -> DataLoader[Any]:
+def rebuilt(loader: Any, dataset: Any, **batching: Any) -> DataLoader[Any]:
     kept = ("num_workers", "timeout", "worker_init_fn", "multiprocessing_context", "generator", "prefetch_factor")
     options = {name: getattr(loader, name) for name in (*kept, "persistent_workers")}
     return DataLoader(dataset, **batching, **options)
@@ -266,14 +266,15 @@ class GlobalBatchSampler:
         """Test whether the sampler follows a new `batch_size`. It may only report one, or have planned its batches."""
         if not isinstance(getattr(self.users, "__dict__", {}).get("batch_size"), int):
             return False
-        if _is_upstreams(self.users):
+        if is_upstreams(self.users):
             return True
         first = _trial(self, dataset, lambda batches: len(next(batches)))
         before, now = length_of(self.users), length_of(self) if first else None
         return (first or 0) > self.users.batch_size and (before in (None, 1) or (now or 0) < (before or 0))
 
 
-def _is_upstreams(sampler: Any) -> bool:
+def is_upstreams(sampler: Any) -> bool:
+    """Whether a batch sampler, and each within it, is one of upstream's classes."""
     nested = sampler.batch_samplers if isinstance(sampler, MultiDatasetDefaultBatchSampler) else []
     return all(type(each).__module__ == DefaultBatchSampler.__module__ for each in (sampler, *nested))
 

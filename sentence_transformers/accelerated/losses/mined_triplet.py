@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from sentence_transformers import SentenceTransformer
 from torch import Tensor, nn
 
-from ..data.collate import features_of
+from ..data.collate import NO_ROLES, features_of
 from ..distributed.process_group import ProcessGroup
 from ..modeling.autocast import at_least_fp32
 from ..modeling.features import Column, Features, to_device
@@ -41,6 +41,8 @@ class MinedTripletLoss(GlobalMeanLoss):
         positive_term: Add softplus(d(q, p) - d(p, n)).
         temperature: What the differences of distances are divided by.
     """
+
+    roles = NO_ROLES  # `fit` sets them, so that the corpus is tokenised like the other documents
 
     def __init__(
         self,
@@ -108,7 +110,7 @@ class MinedTripletLoss(GlobalMeanLoss):
     def _column(self, rows: Sequence[int], by_text: bool) -> Column:
         texts = [self._corpus[row] for row in rows]
         with padded_inputs(self.model):
-            column = Column(features_of(self.model, texts, is_query=False))
+            column = Column(features_of(self.model, texts, False, self.roles.document_prompt, self.roles.own_lengths))
         column.text_ids = torch.tensor([item_id(text) for text in texts]) if by_text else None
         to_device(column, self.bank.vectors.device)
         return column

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import enum
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import losses
 from torch import nn
 
+from ..data.dataset_rows import RowNeeds
+from ..modeling.stock_path import loss_reason
+from ..utils.model_settings import is_from_library
 from .base import GlobalMeanLoss
 from .distillation import LayerwiseDistillationLoss, Teacher
 from .mined_triplet import MinedTripletLoss
+from .pair_scores import PairScoreLoss
 
 
 class Scope(enum.Enum):
@@ -27,6 +32,7 @@ class Scope(enum.Enum):
     UNKNOWN = enum.auto()  # a user's loss: treated as ROWS, with the loader's batches kept whole
 
 
+MODELS = (SentenceTransformer, CrossEncoder)
 _WRAPPERS = (losses.MatryoshkaLoss, losses.AdaptiveLayerLoss)
 _WITH_OWN_PASSES = (MinedTripletLoss, LayerwiseDistillationLoss)
 _ROW_MEANS = (
@@ -35,6 +41,25 @@ _ROW_MEANS = (
 )
 _EXACT_GATHERERS = (losses.MultipleNegativesRankingLoss, losses.CachedMultipleNegativesRankingLoss)
 _TENSION = (losses.ContrastiveTensionLoss, losses.ContrastiveTensionLossInBatchNegatives)
+# Their `forward` embeds each column and hands the vectors to `compute_loss_from_embeddings`.
+_FROM_EMBEDDINGS = (
+    *(losses.MultipleNegativesRankingLoss, losses.CoSENTLoss, losses.OnlineContrastiveLoss, losses.ContrastiveLoss),
+    losses.GlobalOrthogonalRegularizationLoss,
+)
+_BY_CLASS = (
+    *(losses.BatchAllTripletLoss, losses.BatchHardTripletLoss, losses.BatchSemiHardTripletLoss),
+    losses.BatchHardSoftMarginTripletLoss,
+)
+_LABELLED = (
+    *(losses.CosineSimilarityLoss, losses.CoSENTLoss, losses.SoftmaxLoss, losses.ContrastiveLoss, *_BY_CLASS),
+    *(losses.OnlineContrastiveLoss, losses.MarginMSELoss, losses.DistillKLDivLoss, losses.EmbedDistillLoss),
+    *(losses.MSELoss, losses.ContrastiveTensionLoss, PairScoreLoss),
+)
+_OF_ONE_TEXT = (
+    *(losses.EmbedDistillLoss, losses.MSELoss, losses.GlobalOrthogonalRegularizationLoss, *_BY_CLASS),
+    losses.ContrastiveTensionLossInBatchNegatives,
+)
+_MEAN_CRITERIA = (nn.BCEWithLogitsLoss, nn.BCELoss, nn.CrossEntropyLoss, nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss)
 _DECLARED = {"process": Scope.UNKNOWN, "global": Scope.WHOLE}
 
 
@@ -53,6 +78,10 @@ class LossTraits:
     scores_negatives: bool  # the labels belong to a row's own negatives
     ties_weights: bool  # the loss ties its decoder's weights to the model's
     steps_before_all_terms: int
+    takes_embeddings: nn.Module | None  # the loss within that reads only vectors and labels, which can be gathered
+    may_tokenize: bool  # while it runs
+    draws: bool  # from Python's or NumPy's generator, or may
+    needs: RowNeeds
 
     @property
     def replays_forward(self) -> bool:
@@ -71,11 +100,15 @@ def traits_of(loss: nn.Module) -> LossTraits:
     def of_kind(*kinds: type) -> list[Any]:
         return [part for part in parts if isinstance(part, kinds)]
 
+    fewest_texts = max((part.fewest_texts for part in of_kind(GlobalMeanLoss)), default=None)
+    is_users = loss_reason(loss) is not None
+    samples = any(vars(part).get(name, 0) > 0 for part in parts for name in ("n_dims_per_step", "n_layers_per_step"))
+    guides = [part.guide for part in parts if "GIST" in type(part).__name__]
     return LossTraits(
         scope=_scope_of(loss),
-        fewest_texts=max((part.fewest_texts for part in of_kind(GlobalMeanLoss)), default=None),
+        fewest_texts=fewest_texts,
         students=[part.model1 for part in of_kind(*_TENSION)],
-        guides=[part.guide for part in parts if "GIST" in type(part).__name__],
+        guides=guides,
         teachers=[part.teacher for part in of_kind(LayerwiseDistillationLoss)],
         miners=of_kind(MinedTripletLoss),
         own_backward=[part for part in parts if getattr(part, "uses_gradient_cache", False)],
@@ -83,19 +116,49 @@ def traits_of(loss: nn.Module) -> LossTraits:
         scores_negatives=bool(of_kind(losses.MarginMSELoss, losses.DistillKLDivLoss)),
         ties_weights=bool(of_kind(losses.DenoisingAutoEncoderLoss)),
         steps_before_all_terms=max(getattr(part, "steps_before_all_terms", 0) for part in parts),
+        takes_embeddings=None if is_users else _taking_embeddings(loss),
+        may_tokenize=is_users or bool(guides or of_kind(*_WITH_OWN_PASSES, losses.DenoisingAutoEncoderLoss)),
+        draws=is_users or samples,
+        needs=_needs(loss, fewest_texts),
     )
+
+
+def _taking_embeddings(loss: Any) -> nn.Module | None:
+    inner = loss.loss if type(loss) is losses.MatryoshkaLoss else loss
+    steps = {"embed_columns", "compute_loss_from_embeddings"}
+    is_plain = isinstance(inner, _FROM_EMBEDDINGS) and steps <= set(type(inner).forward.__code__.co_names)
+    return inner if is_plain else None
+
+
+def _needs(loss: Any, fewest_texts: int | None) -> RowNeeds:
+    while isinstance(loss, _WRAPPERS):
+        loss = loss.loss
+    name, even = type(loss).__name__, fewest_texts is None
+    if loss_reason(loss):
+        return RowNeeds(name, 1, False, even)
+    texts = (
+        3 if isinstance(loss, losses.TripletLoss | losses.MarginMSELoss) else 1 if isinstance(loss, _OF_ONE_TEXT) else 2
+    )
+    return RowNeeds(name, fewest_texts or texts, isinstance(loss, _LABELLED), even)
+
+
+def gathers_by_itself(loss: nn.Module) -> bool:
+    """Whether the code of a user's loss names a function such as `all_gather`."""
+    kinds = {kind for part in own_modules(loss) for kind in type(part).__mro__ if not is_from_library(kind)}
+    codes = [method.__code__ for kind in kinds for method in vars(kind).values() if hasattr(method, "__code__")]
+    return any(re.search("all_?gather|all_reduce|^gather_", name, re.I) for code in codes for name in code.co_names)
 
 
 def own_modules(loss: nn.Module) -> Iterator[nn.Module]:
     """Yield the loss and the modules that it holds, without looking inside embedding models."""
     yield loss
-    if not isinstance(loss, SentenceTransformer):
+    if not isinstance(loss, MODELS):
         for child in loss.children():
             yield from own_modules(child)
 
 
-def models_in(loss: nn.Module) -> list[SentenceTransformer]:
-    return list(dict.fromkeys(module for module in own_modules(loss) if isinstance(module, SentenceTransformer)))
+def models_in(loss: nn.Module) -> list[Any]:
+    return list(dict.fromkeys(module for module in own_modules(loss) if isinstance(module, MODELS)))
 
 
 def has_mini_batches(loss: nn.Module) -> bool:
@@ -126,6 +189,11 @@ def _scope_of(loss: nn.Module) -> Scope:
         return inner
     if isinstance(loss, LayerwiseDistillationLoss) and loss.task_loss and _scope_of(loss.task_loss) is not Scope.SELF:
         return Scope.WHOLE
+    if isinstance(loss, PairScoreLoss):
+        by_row = (
+            type(loss.activation_fn) in (nn.Identity, nn.Sigmoid, nn.Tanh) and type(loss.loss_fct) in _MEAN_CRITERIA
+        )
+        return Scope.ROWS if by_row and _averages(loss) else Scope.WHOLE
     if isinstance(loss, GlobalMeanLoss):
         return Scope.SELF if loss.gather_across_devices else Scope.WHOLE
     if isinstance(loss, (*_ROW_MEANS, losses.DenoisingAutoEncoderLoss)) and _is_rewritten(loss):
@@ -138,7 +206,7 @@ def _scope_of(loss: nn.Module) -> Scope:
     if any(base.__module__.startswith(losses.__name__) for base in type(loss).__mro__):
         return Scope.EVEN if gathers and isinstance(loss, _EXACT_GATHERERS) else Scope.WHOLE
     # A user's loss is as demanding as the losses it is made of.
-    inner_scopes = {_scope_of(child) for child in loss.children() if not isinstance(child, SentenceTransformer)}
+    inner_scopes = {_scope_of(child) for child in loss.children() if not isinstance(child, MODELS)}
     if Scope.WHOLE in inner_scopes:
         return Scope.WHOLE
     return Scope.EVEN if gathers or inner_scopes & {Scope.SELF, Scope.EVEN} else Scope.UNKNOWN

@@ -92,7 +92,8 @@ class ModelOptimizations:
         self._model = model
         compiled = is_compiled(within)
         self._compile_options = None if compiled else compile_options
-        self._compiles = compiled or compile_options is not None  # the compiler does best with the model's own code
+        self.compiles = compiled or compile_options is not None  # the compiler does best with the model's own code
+        self.keeps_padding = False  # set where a user's code may read the outputs at padded positions
         self._compiled: dict[BaseModel, Forward] = {}
         beside_flash = any(vars(each).get("can_flatten_inputs", False) for each in within.modules())
         self._may_get_flat_batches = beside_flash or within is model  # without the losses, the source is unknown
@@ -103,12 +104,12 @@ class ModelOptimizations:
         """Probe the model again if something that the verdict depends on has changed."""
         model, enabled = self._model, speedups_enabled()
         self._device = model.device  # noted now, because a sharded back end may move the user's weights away
-        conditions = [enabled, self._compiles, *_conditions(model)]
+        conditions = [enabled, self.compiles, *_conditions(model)]
         if conditions == self._verdict.conditions:
             return
         try:
             padding = padding_of(model, run=enabled)
-            packs = Packer.checked(model) if padding is Padding.INERT and not self._compiles else None
+            packs = Packer.checked(model) if padding is Padding.INERT and not self.compiles else None
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -127,7 +128,8 @@ class ModelOptimizations:
         return self._verdict.packs is not None
 
     def _skips_padding(self, model: BaseModel) -> bool:
-        return self._verdict.padding is Padding.INERT and not self._compiles and not has_user_hooks(model)
+        plain = self.compiles or self.keeps_padding
+        return self._verdict.padding is Padding.INERT and not plain and not has_user_hooks(model)
 
     def _fast_forwards(self, model: BaseModel, use: _Use) -> dict[nn.Module, Any]:
         """Return the `forward` of each module that steps 3 to 5 replace."""
@@ -186,7 +188,7 @@ class ModelOptimizations:
         """
         tables: list[Tensor] = []
         with ExitStack() as stack:
-            if not self._compiles:
+            if not self.compiles:
                 stack.enter_context(safe_checkpointing(model))
             elif self._compile_options is not None:
                 network = model if model.transformers_model is None else model.transformers_model

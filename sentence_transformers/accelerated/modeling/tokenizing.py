@@ -12,12 +12,18 @@ from sentence_transformers.sentence_transformer.modules import Router
 from torch import Tensor
 
 from ..utils.compat import input_length, padded_inputs, text_route
+from ..utils.model_settings import is_from_library
 from .variants import is_plain_transformer
 
 _LONG = 8192  # characters
 _SPARE_TOKENS = 64
 _COUNTED_AT_ONCE = 1 << 16  # characters
 _OVERLAP = 1024  # characters
+_INPUT_METHODS = ("preprocess", "tokenize")
+_SETTINGS = (
+    *("max_seq_length", "query_length", "document_length", "processing_kwargs", "do_lower_case"),
+    *("model_max_length", "padding_side", "truncation_side"),
+)
 
 
 def tokenize(
@@ -40,6 +46,29 @@ def tokenize(
             padding = getattr(tokenizer, fill.get(key, ""), None) or 0
             features[key] = torch.full((len(value), 1), padding, device=value.device)
     return features
+
+
+def _input_modules(model: Any) -> list[Any]:
+    first = model[0]
+    return [first, *(route[0] for route in first.sub_modules.values())] if isinstance(first, Router) else [first]
+
+
+def has_plain_preprocessing(model: Any) -> bool:
+    """Whether the libraries' own code tokenises, which gives a text the same tokens at any time and in any batch."""
+    methods = (getattr(each, name, None) for each in (model, *_input_modules(model)) for name in _INPUT_METHODS)
+    return all(method is None or is_from_library(method) for method in methods)
+
+
+def preprocessing_settings(model: Any) -> str:
+    """Describe the settings that decide a text's tokens."""
+    owners = [owner for each in _input_modules(model) for owner in (each, getattr(each, "tokenizer", None))]
+    stored = [getattr(owner, "__dict__", {}) for owner in owners]
+    return repr([*map(id, owners), *(each[name] for each in stored for name in _SETTINGS if name in each)])
+
+
+def has_own_lengths(model: Any) -> bool:
+    """Whether queries or documents have a maximum length of their own."""
+    return any(getattr(model[0], name, None) for name in ("query_length", "document_length"))
 
 
 def _input_module(model: SentenceTransformer, texts: list[Any], extra: Mapping[str, Any]) -> Any:

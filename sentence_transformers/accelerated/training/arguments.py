@@ -10,6 +10,8 @@ from typing import Any
 from sentence_transformers import SentenceTransformer
 from torch import nn
 
+from ..data.arrow import is_dataset
+from ..data.collate import NO_ROLES, Roles
 from ..losses.traits import LossTraits, traits_of
 from ..utils.checks import amount, checked_count, checked_number
 
@@ -52,6 +54,11 @@ class FitArguments:
     learning_rates: Mapping[str, float]
     logging_steps: int
     objective_sampling: str
+    batch_size: int  # of data sets, for each process
+    shuffle: bool
+    query_prompt: str | None
+    document_prompt: str | None
+    early_stopping_patience: int  # 0: off
 
     @property
     def uses_checkpoints(self) -> bool:
@@ -64,6 +71,9 @@ class FitArguments:
             raise ValueError(f"rollback_on_spike must be above 1, such as 1.5, got {self.rollback_on_spike!r}.")
         if self.objective_sampling not in _SAMPLINGS:
             raise ValueError(f"objective_sampling must be one of {_SAMPLINGS}, got {self.objective_sampling!r}.")
+        for name in ("query_prompt", "document_prompt"):
+            if not isinstance(prompt := getattr(self, name), str | None):
+                raise TypeError(f"{name} must be a text, such as 'query: ', got {prompt!r}.")
         if self.rollback_window < 1:
             raise ValueError("rollback_window must be at least 1.")
         if not isinstance(self.scheduler, str):
@@ -83,6 +93,7 @@ class Objective:
     prompt: str | None = None
     negatives: int | None = None  # how many to draw from a row's pool
     weight: float | None = None
+    roles: Roles = NO_ROLES
 
 
 def objectives_of(given: Any, model: SentenceTransformer, argument: str) -> list[Objective]:
@@ -99,6 +110,11 @@ def objectives_of(given: Any, model: SentenceTransformer, argument: str) -> list
         loader, loss = pair
         if not isinstance(loss, nn.Module) and callable(loss):  # as in stock: a function from the model to a loss
             loss = loss(model)
+        if is_dataset(loader, "DatasetDict", "IterableDatasetDict"):
+            raise TypeError(
+                f"The {title} has a {type(loader).__name__} with {list(loader)}. Pass one of its data sets, or one "
+                "(dataset, loss) pair for each."
+            )
         if not isinstance(loader, Iterable) or not isinstance(loss, nn.Module):
             found = f"({type(loader).__name__}, {type(loss).__name__})"
             raise TypeError(f"The {title} must be (loader, loss), with a torch.nn.Module as loss; got {found}.")
@@ -163,3 +179,14 @@ def _by_name(argument: str, given: Any, objectives: list[Objective]) -> dict[str
     if unknown := [key for key in given if not any(key in each for each in keys.values())]:
         raise ValueError(f"{argument} names {unknown}, but the objectives are {list(keys)}.")
     return {name: given[key] for name, each in keys.items() for key in each if key in given}
+
+
+def trained_prompts(objectives: list[Objective], args: FitArguments) -> dict[str, str]:
+    """Return the prompts to save with the model, under the names that `encode_query` and its like look up."""
+    prompts = {each.name: each.prompt for each in objectives if each.prompt}
+    for name, prompt in (("query", args.query_prompt), ("document", args.document_prompt)):
+        if prompt is not None and prompts.setdefault(name, prompt) != prompt:
+            raise ValueError(
+                f"{name}_prompt and prompts[{name!r}] would be saved under one name. Rename the objective."
+            )
+    return prompts

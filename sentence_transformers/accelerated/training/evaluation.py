@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from sentence_transformers import CrossEncoder
 from torch import Tensor
 
-from ..data.collate import with_drawn_negatives
-from ..data.loader import DistributedLoader, open_loader
+from ..data.loader import Loader, open_loader
 from ..data.sources import Batching
 from ..encoding.engines.ranks import with_shared_encoding
 from ..losses.traits import models_in
@@ -24,6 +24,7 @@ from ..utils.rng import Stream, seed_batch
 from .arguments import FitArguments, Objective
 from .backends.base import Backend
 from .checkpoint.best_model import Output
+from .early_stopping import EarlyStopping
 from .metrics import named
 from .model_sync import Key, copy_settings_from_main, setting_digests
 from .precision import Precision
@@ -56,7 +57,7 @@ class Validation:
                 length = loader.length
             if not length:
                 problem = "has no length, so it might never end" if length is None else "is empty"
-                raise ValueError(f"The loader of {objective.title} {problem}. Pass a DataLoader over a list of rows.")
+                raise ValueError(f"The loader of {objective.title} {problem}. Pass a Dataset or a DataLoader.")
         others = {each for objective in objectives for each in models_in(objective.loss)} - optimizations.keys()
         self.optimizations = {**optimizations, **{each: optimize(each) for each in others}}
         self._steps = [TrainStep(objective, self.optimizations, plain, precision) for objective in objectives]
@@ -73,14 +74,14 @@ class Validation:
         objective = step.objective
         sizes: list[int] = []
 
-        def summed(loader: DistributedLoader) -> Iterator[dict[str, Tensor]]:
+        def summed(loader: Loader) -> Iterator[dict[str, Tensor]]:
             if not self._compared:
                 loader.compare_ranks()
             loader.start_pass()
-            while batches := with_drawn_negatives(loader.take(1), objective.negatives, seed=None):
-                for batch in step.batcher.with_even_widths(batches):
+            while batches := loader.take(1):
+                for batch in step.global_batches(batches, seed=None):
                     seed_batch(self._device, self._group.rank, "validation", len(sizes))
-                    sizes.append(sum(map(len, batch)))
+                    sizes.append(len(batch))
                     yield step.evaluate(batch, weight=sizes[-1])
 
         stream = Stream.seeded("validation", self._group.rank)
@@ -123,6 +124,7 @@ class Evaluation:
         self.best_score: float | None = None
         self.best_step: int | None = None
         self._last_step = 0
+        self.early_stopping = EarlyStopping(self.args.early_stopping_patience, self.backend)
 
     @property
     def saved_a_model(self) -> bool:
@@ -137,7 +139,7 @@ class Evaluation:
             metrics = self.validation.run()
             with _syncing_changes(self.backend):
                 if self._has_evaluator:
-                    scores, sign = with_shared_encoding(self._model, self._group, lambda: self._scores(epoch, step))
+                    scores, sign = self._on_main(lambda: self._scores(epoch, step))
                     metrics |= scores
                     score = scores.get(_SCORE)
                 else:
@@ -146,7 +148,14 @@ class Evaluation:
                     self._report(score, sign, epoch, step)
             for optimizations in self.validation.optimizations.values():
                 optimizations.refresh()  # the callback may have changed the model
+        if score is not None:
+            self.early_stopping.observe(sign * score, step)
         return metrics
+
+    def _on_main(self, work: Callable[[], Any]) -> Any:
+        if isinstance(self._model, CrossEncoder):
+            return self._group.broadcast_object(work)
+        return with_shared_encoding(self._model, self._group, work)
 
     def _report(self, score: float, sign: int, epoch: float, step: int) -> None:
         if not math.isnan(score) and (self.best_score is None or sign * score > sign * self.best_score):
@@ -181,10 +190,12 @@ class Evaluation:
 
     def state_dict(self) -> dict[str, Any]:
         best = {"best_score": self.best_score, "best_step": self.best_step}
-        return {**best, "last_step": self._last_step, "output": self.output.state_dict()}
+        parts = {"output": self.output.state_dict(), "early_stopping": self.early_stopping.state_dict()}
+        return {**best, "last_step": self._last_step, **parts}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._last_step = state["last_step"]
+        self.early_stopping.load_state_dict(state.get("early_stopping"))
         if state["best_score"] is None:
             return
         if self.args.save_best_model and not self.output.take_over(state["output"]):

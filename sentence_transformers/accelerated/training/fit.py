@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,17 @@ from accelerate import Accelerator
 from sentence_transformers import SentenceTransformer
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
+from ..data.arrow import is_dataset
+from ..data.collate import Roles
+from ..data.dataset_loader import CheckedDataset, DatasetBatches
+from ..data.dataset_rows import StreamedRows
 from ..distributed.launcher import accelerator_or_default
 from ..distributed.process_group import ProcessGroup, world_group
 from ..utils.checks import amount, checked_count, count, interval
 from .arguments import FitArguments, Objective, objectives_of, rates_of, with_options
+from .local_batch import longest_text
 from .setup import Setup
 
 Objectives = Iterable[tuple[Any, nn.Module]] | Mapping[str, tuple[Any, nn.Module]]
@@ -59,14 +66,20 @@ def fit(
     rollback_on_spike: float | None = None,
     rollback_window: int = 20,
     max_rollbacks: int = 5,
+    batch_size: int = 32,
+    shuffle: bool = True,
+    query_prompt: str | None = None,
+    document_prompt: str | None = None,
+    early_stopping_patience: int | None = None,
 ) -> None:
     """Train on every process that the launcher started. All of them must call this.
 
-    A loader's batch size is per process, and N processes with batch b give the weights of one process with batch
+    The batch size is per process, and N processes with batch b give the weights of one process with batch
     N * b. A step is one optimizer update.
 
     Args:
-        train_objectives: (loader, loss) pairs, in a list or by name. A loader gives batches of `InputExample`s.
+        train_objectives: (data, loss) pairs, in a list or by name. The data is a `datasets.Dataset`, an
+            `IterableDataset`, or a loader that gives batches of `InputExample`s.
         evaluator: Runs on the main process after each epoch and every `evaluation_steps`; all ranks encode for it.
         epochs: How many passes over the data.
         steps_per_epoch: The steps in an epoch, all objectives together. By default, what the loaders give.
@@ -102,10 +115,17 @@ def fit(
             last good value.
         rollback_window: How many of each objective's steps that mean covers.
         max_rollbacks: One spike more than this ends the run with an error.
+        batch_size: For data sets. A loader has its own.
+        shuffle: Take a `Dataset`'s rows in a new order each epoch. An `IterableDataset` keeps its own order.
+        query_prompt: Goes before the first column's texts, and is saved for `encode_query`.
+        document_prompt: Goes before the other columns' texts, and is saved for `encode_document`.
+        early_stopping_patience: Stop after so many evaluations in a row without a better score. The model ends with
+            its best weights.
     """
     with accelerator_or_default(accelerator) as accelerator, (group := world_group()).guard(), ExitStack() as cleanup:
         is_path = isinstance(resume_from_checkpoint, str | os.PathLike)
         resume = _absolute(resume_from_checkpoint) if is_path else bool(resume_from_checkpoint)
+        patience = early_stopping_patience
         args = FitArguments(
             epochs=amount("epochs", epochs),
             steps_per_epoch=interval("steps_per_epoch", steps_per_epoch),
@@ -132,14 +152,39 @@ def fit(
             learning_rates=rates_of(learning_rates),
             logging_steps=interval("logging_steps", logging_steps),
             objective_sampling=objective_sampling,
+            batch_size=checked_count("batch_size", batch_size),
+            shuffle=bool(shuffle),
+            query_prompt=query_prompt,
+            document_prompt=document_prompt,
+            early_stopping_patience=0 if patience is None else checked_count("early_stopping_patience", patience),
         )
         training = objectives_of(train_objectives, self, "train_objectives")
         held_out = objectives_of(validation_objectives, self, "validation_objectives") if validation_objectives else []
         training, held_out = with_options(training, held_out, prompts, negatives_per_row, objective_weights)
         _check_agreement("train_objectives", training, group)
         _check_agreement("validation_objectives", held_out, group)
-        setup = Setup(self, training, held_out, evaluator, callback, _agreed(args, group), accelerator, group, cleanup)
-        setup.build_loop().train()
+        args = _agreed(args, group)
+        if args.early_stopping_patience and not group.broadcast_object(lambda: evaluator is not None or bool(held_out)):
+            raise ValueError("early_stopping_patience needs a score: pass an evaluator or validation_objectives.")
+        training = [_with_data(each, self, args, group, trains=True) for each in training]
+        held_out = [_with_data(each, self, args, group, trains=False) for each in held_out]
+        Setup(self, training, held_out, evaluator, callback, args, accelerator, group, cleanup).build_loop().train()
+
+
+def _with_data(
+    given: Objective, model: SentenceTransformer, args: FitArguments, group: ProcessGroup, trains: bool
+) -> Objective:
+    """Give the objective its prompts, and a loader if it has a data set."""
+    data, title, needs = given.loader, given.title, given.traits.needs
+    if is_dataset(data, "Dataset"):
+        rows = CheckedDataset(data, title, needs, given.negatives, longest_text(model), group)
+        data = DatasetBatches(rows, args.batch_size, shuffle=args.shuffle and trains, draws_negatives=trains)
+    elif is_dataset(data, "IterableDataset"):
+        data = DataLoader(StreamedRows(data, title, needs), args.batch_size)
+    # With `InputExample`s and no prompts, all columns are cut alike, as in stock's `fit`.
+    own_lengths = data is not given.loader or (args.query_prompt, args.document_prompt) != (None, None)
+    roles = Roles(args.query_prompt if given.prompt is None else given.prompt, args.document_prompt, own_lengths)
+    return replace(given, loader=data, roles=roles)
 
 
 def _absolute(path: Any) -> Path | None:
@@ -147,10 +192,14 @@ def _absolute(path: Any) -> Path | None:
 
 
 def _check_agreement(argument: str, objectives: list[Objective], group: ProcessGroup) -> None:
-    told = [(each.name, type(each.loss).__name__, each.prompt, each.negatives) for each in objectives]
+    told = [
+        (each.name, type(each.loss).__name__, each.prompt, each.negatives, is_dataset(each.loader, "Dataset"))
+        for each in objectives
+    ]
     if any(theirs != told for theirs in group.all_gather_object(told)):
         raise ValueError(
-            f"The ranks passed different {argument}; fit needs the same names, losses and options, in the same order."
+            f"The ranks passed different {argument}; fit needs the same names, kinds of data, losses and "
+            "options, in the same order."
         )
 
 

@@ -34,6 +34,19 @@ def dividing_forward_passes(loss: nn.Module, group: ProcessGroup, same_mini_batc
         yield
 
 
+@contextmanager
+def gathering_embeddings(loss: Any, group: ProcessGroup, order: Tensor) -> Iterator[None]:
+    """Give the loss all ranks' embeddings, in one exchange, in place of those of this rank's rows."""
+    compute = loss.compute_loss_from_embeddings
+
+    def gathered(embeddings: list[Tensor], *args: Any, **kwargs: Any) -> Any:
+        rows = group.gather_rows(torch.cat(embeddings, dim=1))[order]
+        return compute(list(rows.split([each.shape[1] for each in embeddings], dim=1)), *args, **kwargs)
+
+    with override(loss, "compute_loss_from_embeddings", gathered), override(loss, "gather_across_devices", False):
+        yield
+
+
 class _DividedForward:
     def __init__(self, forward: Callable[..., Features], group: ProcessGroup) -> None:
         self._forward, self._group = forward, group
@@ -64,7 +77,8 @@ class _GatheredOutput(Features):
     """A model's output for the whole batch. Each entry is gathered when the loss first asks for it."""
 
     def __init__(self, features: Features, local: Features, gather: Callable[[Tensor], Tensor]) -> None:
-        super().__init__(features, sentence_embedding=gather(local["sentence_embedding"]))
+        name = "sentence_embedding" if "sentence_embedding" in local else "scores"
+        super().__init__({**features, name: gather(local[name])})
         self._local, self._gather = local, gather
 
     def __missing__(self, key: str) -> Any:

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from itertools import chain
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
-from sentence_transformers import SentenceTransformer
+from sentence_transformers.base.model import BaseModel
 from torch import Tensor
 
+from ..data.batches import GlobalBatch, HeldBatch
 from ..data.collate import Batch, Row, check_routes, columns_of, labels_of
 from ..distributed.process_group import ProcessGroup
 from ..distributed.sharding import balanced_shares, even_shares
 from ..losses.traits import Scope
 from ..modeling.features import Column, padded_rows, take, token_count
-from ..utils.compat import input_length, padded_inputs
+from ..modeling.tokenizing import has_plain_preprocessing, preprocessing_settings
+from ..utils.compat import padded_inputs
 from .arguments import Objective
 
 
@@ -25,108 +30,152 @@ class LocalBatch:
 
     columns: list[Column]  # none if the rank has no row
     labels: Tensor | None
-    global_rows: int
-    weight: float  # of this rank's loss, so that the mean over the ranks is the loss of the global batch
-    tokens: int  # this rank's count; the sum over the ranks is that of the global batch
-    is_global: bool  # every rank holds all rows, and the ranks divide each forward pass instead
+    global_rows: int = 0
+    weight: float = 1.0  # of this rank's loss, so that the mean over the ranks is the loss of the global batch
+    tokens: int = 0  # this rank's count; the sum over the ranks is that of the global batch
+    is_global: bool = False  # every rank holds all rows, and the ranks divide each forward pass instead
+    order: Tensor | None = None  # the loss gets all ranks' embeddings, which this puts back in the batch's order
+    following: GlobalBatch | None = None
+    inputs: dict[str, Any] = field(default_factory=dict)  # the columns as a Trainer's collator made them
 
 
-@dataclass(frozen=True)
+def longest_text(model: BaseModel) -> float:
+    """Estimate how many characters of a text are left after truncation."""
+    return 5 * (model.max_seq_length or math.inf)
+
+
+@dataclass(eq=False)
 class LocalBatcher:
     """Divides an objective's global batches among the ranks, as its loss allows. All ranks call it together."""
 
     objective: Objective
-    model: SentenceTransformer
+    model: BaseModel
     group: ProcessGroup
     lockstep: bool  # every rank must make the same forward passes
     reads_padding: bool  # a trained model's output depends on padding, so rows are padded as in one process
 
-    def with_even_widths(self, batches: list[Batch]) -> list[Batch]:
+    def __post_init__(self) -> None:
+        self._ahead: tuple[GlobalBatch, Any, Future[LocalBatch]] | None = None
+        self._label_type = torch.float64 if self.model.dtype == torch.float64 else torch.float32
+        # A tokenizer cannot serve two threads, and a user's preprocessing may draw random numbers.
+        busy = self.objective.traits.may_tokenize or self.reads_padding
+        self.works_ahead = not busy and has_plain_preprocessing(self.model)
+        self._thread = ThreadPoolExecutor(1, "tokenize")
+
+    def with_even_widths(self, batches: list[Batch]) -> list[GlobalBatch]:
         """Separate a loader's batches of pairs from its batches of triplets, unless the loss takes both at once."""
         if self.objective.traits.fewest_texts is not None:
-            return batches
+            return list(map(HeldBatch, batches))
         parts: dict[tuple[int, int], Batch] = {}
         for number, batch in enumerate(batches):
             for run in batch:
                 parts.setdefault((number, len(run[0].texts)), []).append(run)
-        return list(parts.values())
+        return list(map(HeldBatch, parts.values()))
 
-    def local_batch(self, batch: Batch, global_padding: bool) -> LocalBatch:
+    def local_batch(self, batch: GlobalBatch, global_padding: bool) -> LocalBatch:
         """Tokenise this rank's rows. With `global_padding`, they are padded to the global batch's width."""
-        rows = list(chain.from_iterable(batch))
-        self._check_widths(rows)
-        check_routes(self.model, rows[0].texts)
-        is_global = self._needs_all_rows(rows)
-        mine = list(range(len(rows))) if is_global or self.group.size == 1 else self._own_rows(batch, rows)
-        columns = self._columns(rows, mine, is_global, global_padding or self.reads_padding)
-        for column in columns:
+        ahead, self._ahead = self._ahead, None
+        if ahead is not None and ahead[0] is batch and not global_padding and ahead[1] == self.settings():
+            return self._agreed(ahead[2].result(), batch)
+        return self._agreed(self._prepared(batch, global_padding or self.reads_padding), batch)
+
+    @contextmanager
+    def preparing(self, batch: GlobalBatch | None) -> Iterator[None]:
+        """Read and tokenise a later batch in a thread, during this block alone. An error waits for that batch."""
+        if batch is None or not self.works_ahead:
+            yield
+            return
+        self._ahead = batch, self.settings(), (job := self._thread.submit(self._prepared, batch, False))
+        try:
+            yield
+        finally:
+            job.exception()
+
+    def settings(self) -> Any:
+        """Return what tokenising depends on and a callback may change."""
+        return preprocessing_settings(self.model)
+
+    def _prepared(self, batch: GlobalBatch, global_padding: bool) -> LocalBatch:
+        """Do the part of the work that needs no other rank."""
+        size, scope = self.group.size, self.objective.traits.scope
+        uneven = batch.ragged or len(batch) % size > 0
+        interact = size > 1 and (scope is Scope.WHOLE or (scope is Scope.EVEN and uneven))
+        gathers = interact and self.objective.traits.takes_embeddings is not None
+        gathers = gathers and len(batch) >= size and not global_padding
+        is_global = size > 1 and ((interact and not gathers) or self.needs_all_rows(batch, global_padding))
+        shares = [list(range(len(batch)))] * size if is_global or size == 1 else self._shares(batch)
+        mine = shares[self.group.rank]
+        with padded_inputs(self.model) if is_global else nullcontext():
+            local = self.collated(batch, mine, global_padding)
+        for column in local.columns:
             column.keeps_padding = self.reads_padding and bool(padded_rows(column))
-        return LocalBatch(
-            columns=columns,
-            labels=self._labels(rows, mine),
-            global_rows=len(rows),
-            weight=1.0 if is_global else self._weight(columns, len(mine) / len(rows)),
-            tokens=sum(map(token_count, columns)) if self.group.is_main or not is_global else 0,
+        gathers = gathers and not is_global
+        return replace(
+            local,
+            global_rows=len(batch),
+            weight=1.0 if is_global or gathers or scope is Scope.SELF else size * len(mine) / len(batch),
+            tokens=sum(map(token_count, local.columns)) if self.group.is_main or not is_global else 0,
             is_global=is_global,
+            order=torch.tensor([row for share in shares for row in share]).argsort() if gathers else None,
+            following=batch.following,
         )
 
-    def _check_widths(self, rows: list[Row]) -> None:
+    def _agreed(self, local: LocalBatch, batch: GlobalBatch) -> LocalBatch:
+        """Add what depends on the other ranks' rows."""
+        group, traits = self.group, self.objective.traits
+        if group.size == 1 or local.is_global:
+            return local
+        if batch.ragged and traits.fewest_texts is None:
+            self._check_widths({width for (width,) in group.sync(len(local.columns)) if width})
+        if local.order is not None and local.labels is not None:
+            return replace(local, labels=torch.cat(group.all_gather_object(local.labels))[local.order])
+        if traits.scope is Scope.TOKENS:
+            tokens = int(local.columns[-1]["attention_mask"][:, 1:].sum()) if local.columns else 0
+            return replace(local, weight=group.size * tokens / max(1, sum(count for (count,) in group.sync(tokens))))
+        return local
+
+    def needs_all_rows(self, batch: GlobalBatch, global_padding: bool) -> bool:
+        """Whether something other than the loss's scope rules out that each rank tokenises only its own rows."""
+        size, traits, ragged = self.group.size, self.objective.traits, batch.ragged
+        out_of_step = self.lockstep and (ragged or len(batch) < size or (len(batch) % size > 0 and traits.grad_cache))
+        # Columns are merged, and so padded alike, only on a rank where none is ragged.
+        return out_of_step or (self.reads_padding and (traits.pads_own_batches or (ragged and not traits.grad_cache)))
+
+    def _shares(self, batch: GlobalBatch) -> list[list[int]]:
+        size = self.group.size
+        if self.objective.traits.scope is not Scope.UNKNOWN:  # any split gives the same result, so even out the work
+            return balanced_shares(batch.costs(longest_text(self.model)), size)
+        if len(batch.runs) != size:
+            return even_shares(len(batch), size)
+        return [list(range(sum(batch.runs[:rank]), sum(batch.runs[: rank + 1]))) for rank in range(size)]
+
+    def collated(self, batch: GlobalBatch, mine: list[int], global_padding: bool) -> LocalBatch:
+        """Return the columns and labels of the rows at the places `mine`."""
+        sees_all = global_padding or isinstance(batch, HeldBatch)
+        rows: list[Row] = batch.rows(range(len(batch)) if sees_all else mine)
+        if not rows:
+            return LocalBatch([], None)
+        self._check_widths({len(row.texts) for row in rows})
+        check_routes(self.model, rows[0].texts)
+        places = mine if sees_all else list(range(len(rows)))
+        labels = labels_of(rows)  # of all rows that are held, so that their type does not depend on the rank's
+        if labels is not None:
+            labels = (labels.to(self._label_type) if labels.dtype == torch.float64 else labels)[places]
+        if global_padding and 0 < len(places) < len(rows):
+            columns = columns_of(self.model, rows, self.objective.roles)
+            if all(padded_rows(column) for column in columns):
+                return LocalBatch([part for column in columns if (part := _part_of(column, places))], labels)
+        return LocalBatch(columns_of(self.model, [rows[place] for place in places], self.objective.roles), labels)
+
+    def _check_widths(self, widths: set[int]) -> None:
         title, fewest = self.objective.title, self.objective.traits.fewest_texts
-        widths = sorted({len(row.texts) for row in rows})
-        if widths[0] < (fewest or 0):
+        if min(widths) < (fewest or 0):
             raise ValueError(f"A row of {title} has one text; its loss needs [query, positive, negative, ...].")
         if len(widths) > 1 and fewest is None:
             raise ValueError(
-                f"All InputExamples of {title} must have the same number of texts for "
-                f"{type(self.objective.loss).__name__}, but one batch has rows of {widths} texts."
+                f"All rows of {title} must have the same number of texts for "
+                f"{type(self.objective.loss).__name__}, but one batch has rows of {sorted(widths)} texts."
             )
-
-    def _needs_all_rows(self, rows: list[Row]) -> bool:
-        size, traits = self.group.size, self.objective.traits
-        ragged = len({len(row.texts) for row in rows}) > 1
-        uneven = ragged or len(rows) % size > 0
-        rows_interact = traits.scope is Scope.WHOLE or (traits.scope is Scope.EVEN and uneven)
-        out_of_step = self.lockstep and (ragged or len(rows) < size or (uneven and traits.grad_cache))
-        # Columns are merged, and so padded alike, only on a rank where none is ragged.
-        other_padding = self.reads_padding and (traits.pads_own_batches or (ragged and not traits.grad_cache))
-        return size > 1 and (rows_interact or out_of_step or other_padding)
-
-    def _own_rows(self, batch: Batch, rows: list[Row]) -> list[int]:
-        rank, size = self.group.rank, self.group.size
-        if self.objective.traits.scope is not Scope.UNKNOWN:  # any split gives the same result, so even out the work
-            longest = 5 * (self.model.max_seq_length or math.inf)  # about the characters that truncation leaves
-            costs = [int(sum(min(input_length(text), longest) for text in row.texts)) for row in rows]
-            return balanced_shares(costs, size)[rank]
-        if len(batch) != size:
-            return even_shares(len(rows), size)[rank]
-        first = sum(map(len, batch[:rank]))
-        return list(range(first, first + len(batch[rank])))
-
-    def _columns(self, rows: list[Row], mine: list[int], is_global: bool, global_padding: bool) -> list[Column]:
-        prompt = self.objective.prompt
-        if is_global:
-            with padded_inputs(self.model):
-                return columns_of(self.model, rows, prompt)
-        if global_padding and 0 < len(mine) < len(rows):
-            columns = columns_of(self.model, rows, prompt)
-            if all(padded_rows(column) for column in columns):
-                return [part for column in columns if (part := _part_of(column, mine))]
-        return columns_of(self.model, [rows[index] for index in mine], prompt)
-
-    def _labels(self, rows: list[Row], mine: list[int]) -> Tensor | None:
-        labels = labels_of(rows)  # of the global batch, so that their type does not depend on the rank's rows
-        if labels is None:
-            return None
-        if labels.dtype == torch.float64 and self.model.dtype != torch.float64:
-            labels = labels.float()
-        return labels[mine]
-
-    def _weight(self, columns: list[Column], part_of_rows: float) -> float:
-        scope, size = self.objective.traits.scope, self.group.size
-        if scope is Scope.TOKENS and size > 1:
-            tokens = int(columns[-1]["attention_mask"][:, 1:].sum()) if columns else 0
-            return size * tokens / max(1, sum(count for (count,) in self.group.sync(tokens)))
-        return 1.0 if scope is Scope.SELF else size * part_of_rows
 
 
 def _part_of(column: Column, mine: list[int]) -> Column | None:

@@ -43,7 +43,7 @@ class TrainingLoop:
     def train(self) -> None:
         scheduler = self.scheduler
         self._evaluate_if_due()  # a stop by signal comes before that step's evaluation
-        while scheduler.running:
+        while scheduler.running and not self.evaluation.early_stopping.stops:
             self._step()
             step, last = scheduler.step, not scheduler.running
             if self.metrics.is_due(step, last):
@@ -72,6 +72,7 @@ class TrainingLoop:
     def _follow_unfreezing(self) -> None:
         self._set_learning_rates()
         self.rollback.add_unfrozen_weights()
+        self.evaluation.early_stopping.add_unfrozen_weights()
 
     def _evaluate_if_due(self) -> None:
         scheduler, every = self.scheduler, self.args.evaluation_steps
@@ -93,10 +94,12 @@ class TrainingLoop:
 
     def _finish(self) -> None:
         step, planned, exhausted = self.scheduler.step, self.scheduler.total_steps, self.scheduler.exhausted
-        if step < planned and self.backend.group.is_main:
+        early_stopping = self.evaluation.early_stopping
+        if step < planned and not early_stopping.stops and self.backend.group.is_main:
             cause = f"the loader of {exhausted.name} ran out" if exhausted else "a loader was short"
             logger.warning(f"Training ends after {step} of {planned} planned steps: {cause}.")
         self.checkpoints.save(step)
+        early_stopping.restore_best(step)
         self.backend.close()
         if not self.evaluation.saved_a_model:
             self.output.save(self.model.save)

@@ -16,12 +16,12 @@ from ..data.sources import Batching
 from ..distributed import launcher
 from ..distributed.process_group import ProcessGroup
 from ..distributed.saving import forget_saves
-from ..losses.traits import Scope, models_in
+from ..losses.traits import models_in
 from ..modeling.cpu.allocator import memory_kept
 from ..modeling.optimize import optimize
 from ..utils import rng
 from ..utils.logging import logger
-from .arguments import FitArguments, Objective
+from .arguments import FitArguments, Objective, trained_prompts
 from .backends.base import Backend
 from .backends.choice import backend_for
 from .checkpoint.best_model import Output
@@ -33,7 +33,7 @@ from .metrics import MetricsLogger, Progress, RunningMetrics
 from .optim import LRScheduler, frozen_by_pattern
 from .precision import Precision
 from .recovery import Rollback, StopRequest
-from .step import Optimizations, TrainStep, Updater
+from .step import Optimizations, TrainStep, Updater, warn_of_unknown_scopes
 from .weights import Weights, root_of
 
 
@@ -70,7 +70,7 @@ class Setup:
         LRScheduler.check(model, args)
         validation = Validation(self.held_out, optimizations, Backend(weights, group), precision, batching)
         metrics_logger = MetricsLogger(accelerator, output.path, group, self.objectives, self.held_out)
-        model.prompts.update({each.name: each.prompt for each in self.objectives if each.prompt})
+        model.prompts.update(trained_prompts(self.objectives, args))
         describe_run(model, weights.losses, scheduler.loaders, args)
 
         backend: Backend = make_backend(weights, group, accelerator, precision, args)
@@ -148,13 +148,7 @@ class Setup:
         return progress
 
     def _warn_of_losses(self, total_steps: int) -> None:
-        for each in (*self.held_out, *self.objectives):
-            if each.traits.scope is Scope.UNKNOWN and self.group.size > 1 and not hasattr(each.loss, "batch_scope"):
-                logger.warning(
-                    f"{type(each.loss).__name__} is taken to be a mean over independent rows, and sees one rank's "
-                    "rows. Set its `batch_scope` to 'global' if rows interact or are summed, or to 'process' to "
-                    "confirm."
-                )
+        warn_of_unknown_scopes((*self.held_out, *self.objectives), self.group)
         for wait in {each.traits.steps_before_all_terms for each in self.objectives}:
             if wait >= total_steps > 0:
                 logger.warning(f"The run ends before step {wait + 1}, at which progressive_steps adds the last layer.")

@@ -15,20 +15,22 @@ import torch
 from sentence_transformers import SentenceTransformer
 from torch import Tensor
 
-from ..data.collate import Batch, with_drawn_negatives
+from ..data.batches import GlobalBatch
+from ..data.collate import with_drawn_negatives
+from ..distributed.process_group import ProcessGroup
 from ..losses.base import GlobalMeanLoss
-from ..losses.traits import Scope, models_in, own_modules, reads_tokens
+from ..losses.traits import MODELS, Scope, models_in, own_modules, reads_tokens
 from ..modeling.features import to_device
 from ..modeling.optimize import ModelOptimizations, optimize
 from ..modeling.probe import Padding
 from ..modeling.stock_path import loss_reason
 from ..utils.hashing import item_id
 from ..utils.logging import logger
-from ..utils.patching import evaluating
+from ..utils.patching import evaluating, override
 from ..utils.rng import seed_batch
 from .arguments import Objective
 from .backends.base import Backend, Outcome
-from .global_batch import dividing_forward_passes
+from .global_batch import dividing_forward_passes, gathering_embeddings
 from .local_batch import LocalBatch, LocalBatcher
 from .precision import Precision
 
@@ -43,7 +45,12 @@ class TrainStep:
     """One objective's forward and backward pass. The mean over the ranks is the gradient of the global batch."""
 
     def __init__(
-        self, objective: Objective, optimizations: Optimizations, backend: Backend, precision: Precision
+        self,
+        objective: Objective,
+        optimizations: Optimizations,
+        backend: Backend,
+        precision: Precision,
+        batcher: type[LocalBatcher] = LocalBatcher,
     ) -> None:
         model = backend.weights.model
         self.objective, self._backend, self._precision = objective, backend, precision
@@ -54,24 +61,34 @@ class TrainStep:
         modules = dict.fromkeys((*self._model.modules(), *self._loss.modules()))
         self._step_followers: list[Any] = [module for module in modules if hasattr(type(module), "begin_step")]
         teachers = [optimize(teacher.model) for teacher in objective.traits.teachers]
+        self._pooled_only = not (reads_tokens(objective.loss) or loss_reason(objective.loss))
         self._teacher_reads_padding = _any_reads_padding(teachers)
         # The ranks agree on this, because a hook on one rank alone must not send them down different paths.
         reads_padding = any(backend.group.all_gather_object(_any_reads_padding(self._optimized.values())))
-        self.batcher = LocalBatcher(objective, self._model, backend.group, backend.lockstep, reads_padding)
+        self.batcher = batcher(objective, self._model, backend.group, backend.lockstep, reads_padding)
 
     def begin(self, steps_done: int) -> None:
-        """Tell the modules that follow the step count, and put the trained ones in training mode."""
+        self.tell_step(steps_done)
+        self._train_mode()
+
+    def tell_step(self, steps_done: int) -> None:
+        """Tell the modules that follow the step count."""
         for follower in self._step_followers:
             follower.begin_step(steps_done)
-        self._train_mode()
 
     def _train_mode(self) -> None:
         for module in own_modules(self._loss):
-            module.training = module.training or not isinstance(module, SentenceTransformer)
+            module.training = module.training or not isinstance(module, MODELS)
         for student in self._students:  # any other model in a loss is a teacher, and keeps its mode
             student.train()
 
-    def local_batch(self, batch: Batch) -> LocalBatch:
+    def global_batches(self, batches: list[Any], seed: int | None) -> list[GlobalBatch]:
+        """Draw the negatives of a loader's batches, unless the loader has done so."""
+        if isinstance(batches[0], GlobalBatch):
+            return batches
+        return self.batcher.with_even_widths(with_drawn_negatives(batches, self.objective.negatives, seed))
+
+    def local_batch(self, batch: GlobalBatch) -> LocalBatch:
         reads_padding = self._optimized[self._model].padding is Padding.MATTERS
         return self.batcher.local_batch(batch, global_padding=reads_padding or self._teacher_reads_padding)
 
@@ -81,7 +98,7 @@ class TrainStep:
         with torch.enable_grad():
             return self._run(batch, weight * batch.weight, partial(self._backend.backward, last=last))
 
-    def evaluate(self, batch: Batch, weight: float) -> dict[str, Tensor]:
+    def evaluate(self, batch: GlobalBatch, weight: float) -> dict[str, Tensor]:
         """Return this rank's weighted loss terms in eval mode."""
         with evaluating(self._loss), evaluating(self._model):
             local = self.local_batch(batch)
@@ -105,7 +122,7 @@ class TrainStep:
             terms["loss"] = loss
             return loss * weight
 
-        with self._wrapped_models(batch):
+        with self.wrapped_models(batch), self.batcher.preparing(batch.following):
             if self._backend.lockstep:
                 self._backend.group.sync()  # the last chance to tell of a failure before the library's own collectives
             loss = self._backend.forward(weighted_loss)
@@ -114,21 +131,37 @@ class TrainStep:
         return {str(name): term.detach().float().reshape(()) * weight for name, term in terms.items()}
 
     @contextmanager
-    def _wrapped_models(self, batch: LocalBatch) -> Iterator[None]:
+    def wrapped_models(self, batch: LocalBatch) -> Iterator[None]:
+        """Install the speed-ups, and whatever lets the loss see the other ranks' rows."""
         backend, traits = self._backend, self.objective.traits
         # A sparse gradient has a row for each token, which is too much for the batches of gradient caching.
         sparse = backend.takes_sparse_gradients and not traits.replays_forward
         options: dict[str, Any] = {"divide": not backend.lockstep, "autocast": self._precision.autocast}
         # Ranks that divide each forward pass must make the same passes, whatever speed-ups each has.
-        loss = self.objective.loss
-        options["pooled_only"] = not (batch.is_global or reads_tokens(loss) or loss_reason(loss))
+        options["pooled_only"] = self._pooled_only and not batch.is_global
         with ExitStack() as stack:
             for model, optimizations in self._optimized.items():
                 stack.enter_context(optimizations.for_training(model, sparse_gradients=sparse, **options))
             if batch.is_global:
                 same_mini_batches = self.batcher.reads_padding and traits.pads_own_batches
                 stack.enter_context(dividing_forward_passes(self._loss, backend.group, same_mini_batches))
+            if batch.order is not None:
+                order = to_device({"order": batch.order}, backend.weights.device)["order"]
+                stack.enter_context(
+                    gathering_embeddings(backend.working(traits.takes_embeddings), backend.group, order)
+                )
+            for miner in traits.miners:
+                stack.enter_context(override(backend.working(miner), "roles", self.objective.roles))
             yield
+
+
+def warn_of_unknown_scopes(objectives: Iterable[Objective], group: ProcessGroup) -> None:
+    for each in objectives if group.is_main and group.size > 1 else ():
+        if each.traits.scope is Scope.UNKNOWN and not hasattr(each.loss, "batch_scope"):
+            logger.warning(
+                f"{type(each.loss).__name__} is taken to be a mean over independent rows, and sees one rank's rows. "
+                "Set its `batch_scope` to 'global' if rows interact or are summed, or to 'process' to confirm."
+            )
 
 
 def _any_reads_padding(optimizations: Iterable[ModelOptimizations]) -> bool:
@@ -158,7 +191,7 @@ class Updater:
         self._backend, self._steps, self._seed = backend, steps, seed
         self._skips_in_a_row = [0] * len(steps)
 
-    def update(self, objective: int, batches: list[Batch], step: int, on_unfreeze: Callable[[], None]) -> Update:
+    def update(self, objective: int, batches: list[Any], step: int, on_unfreeze: Callable[[], None]) -> Update:
         """Train on these global batches. `on_unfreeze` runs before a newly unfrozen parameter's first update."""
         backend, train_step = self._backend, self._steps[objective]
         loss_scale = backend.loss_scale_state()
@@ -181,11 +214,10 @@ class Updater:
         rows = sum(batch.global_rows for batch in local_batches)
         return Update(losses, rows, tokens, backend.gradient_norm, backend.loss_scale_state().get("scale", 1.0))
 
-    def _local_batches(self, train_step: TrainStep, batches: list[Batch], step: int) -> list[LocalBatch]:
+    def _local_batches(self, train_step: TrainStep, batches: list[Any], step: int) -> list[LocalBatch]:
         draws = item_id(f"negatives {self._seed} {step}")
-        batches = with_drawn_negatives(batches, train_step.objective.negatives, draws)
         local_batches = []
-        for number, batch in enumerate(train_step.batcher.with_even_widths(batches)):
+        for number, batch in enumerate(train_step.global_batches(batches, draws)):
             self._seed_batch(step, number)  # a model's own preprocessing may draw too
             local_batches.append(train_step.local_batch(batch))
         return local_batches

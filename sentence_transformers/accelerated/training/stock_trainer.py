@@ -81,6 +81,7 @@ def _is_usual(trainer: Any, wrapped: nn.Module, losses: list[Any]) -> bool:
     is_plain = wrapped is trainer.model or isinstance(wrapped, nn.parallel.DistributedDataParallel)
     return (
         is_plain
+        and "training_step" not in vars(trainer)  # our subclass installs the speed-ups itself
         and trainer.accelerator.distributed_type.name not in _SHARDED
         and not trainer.args.torch_compile
         and all(is_from_library(getattr(trainer, name)) for name in _OWN_CODE)

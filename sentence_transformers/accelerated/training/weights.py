@@ -22,7 +22,9 @@ def root_of(model: SentenceTransformer, losses: Sequence[nn.Module]) -> nn.Modul
 
 
 class Weights:
-    def __init__(self, model: SentenceTransformer, objectives: Sequence[Objective], device: torch.device) -> None:
+    def __init__(
+        self, model: SentenceTransformer, objectives: Sequence[Objective], device: torch.device, trains: bool = True
+    ) -> None:
         self.model, self.device = model, device
         self.losses = losses = [each.loss for each in objectives]
         self.root = root_of(model, losses)
@@ -34,8 +36,10 @@ class Weights:
         self.candidates = {name: p for name, p in self.root.named_parameters() if id(p) not in guiding}
         # `trainable` grows when a layer is unfrozen. A layer that is frozen later stays, and gets no gradient.
         self.trainable = {name: p for name, p in self.candidates.items() if p.requires_grad}
-        if not self.trainable:
-            raise ValueError("Nothing to train: every parameter of the model and the losses is frozen.")
+        if trains and not self.trainable:
+            raise ValueError(
+                f"Nothing to train: every parameter of the model and the losses is frozen. {_remedy(model)}"
+            )
         if empty := next((name for name, p in self.trainable.items() if p.numel() == 0), None):
             raise ValueError(
                 f"The parameter {empty} is empty. If a sharded run failed, load the model again. Under ZeRO-3, build "
@@ -43,7 +47,7 @@ class Weights:
             )
         in_losses = {id(p) for loss in losses for p in loss.parameters()}
         if in_losses and list(model.parameters()) and not any(id(p) in in_losses for p in model.parameters()):
-            raise ValueError("No loss holds this model. Build the losses with the model on which fit is called.")
+            raise ValueError("No loss holds this model. Build the losses with the model that is trained.")
 
     def buffers(self) -> dict[str, Tensor]:
         """Return the buffers that are part of a module's state, such as batch norm's running means."""
@@ -64,7 +68,7 @@ class Weights:
         layout: list[Any] = [(name, tuple(p.shape), p.dtype, p.requires_grad) for name, p in parameters]
         layout += [(name, type(module).__name__) for name, module in self.model.named_modules()]
         if len(set(group.all_gather_object(digest_items(map(repr, layout))))) > 1:
-            raise ValueError("The ranks built different models or losses; fit needs the same layers on all of them.")
+            raise ValueError("The ranks built different models or losses; training needs the same layers on all.")
         copy_settings_from_main(self.root, differing_settings(self.root, group), group)
         # Quantised weights are not floating point, and come from a file.
         floats = [p for p in self.root.parameters() if p.is_floating_point()]
@@ -102,6 +106,15 @@ class Weights:
                 raise FloatingPointError(
                     f"The model is not saved, because {name} is not finite. Earlier saves are kept."
                 )
+
+
+def _remedy(model: SentenceTransformer) -> str:
+    if adapters := list(getattr(model.transformers_model, "peft_config", None) or ()):
+        return (
+            "A saved adapter is loaded frozen. To train it further, unfreeze it first: "
+            f"for name, p in model.named_parameters(): p.requires_grad_({f'.{adapters[0]}'!r} in name)"
+        )
+    return "Unfreeze some with requires_grad_(True), or add an adapter with model.add_adapter."
 
 
 def broadcast(tensors: Iterable[Tensor], group: ProcessGroup) -> None:

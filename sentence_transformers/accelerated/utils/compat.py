@@ -15,6 +15,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer, SparseEncod
 from sentence_transformers.base.losses import gradcache
 from sentence_transformers.base.losses.merged_forward import embed_columns
 from sentence_transformers.base.model import BaseModel
+from sentence_transformers.base.training_args import BaseTrainingArguments
 from sentence_transformers.sentence_transformer.losses.matryoshka import ForwardDecorator
 from sentence_transformers.sentence_transformer.modules import Router, Transformer
 from torch import Tensor, nn
@@ -30,7 +31,7 @@ stock_encode = SentenceTransformer.encode
 stock_predict = CrossEncoder.predict
 stock_sparse_encode = SparseEncoder.encode
 stock_save = BaseModel.save
-stock_cross_encoder_fit = CrossEncoder.fit
+stock_arguments_post_init = BaseTrainingArguments.__post_init__
 stock_start_pool = SentenceTransformer.start_multi_process_pool
 stock_stop_pool = SentenceTransformer.stop_multi_process_pool
 # What stock's pool calls in the parent and in a worker, and what a worker's `_inference` does with each batch.
@@ -41,6 +42,8 @@ BATCH_METHODS = (INFERENCE_METHOD, "preprocess")
 INFERENCE_STEPS = (*BATCH_METHODS, "__call__", "tokenize", "eval", "train", "_input_length", "_resolve_prompt")
 LOCAL_INFERENCE = {"_distributed_inference": None}  # with these attributes, stock's `encode` stays in its process
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"  # a transformers layer's activation checkpoint
+# The Trainer's methods that write into a checkpoint's folder. Our subclass overrides further private ones.
+CHECKPOINT_WRITERS = ("save_model", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
 GROWTH_TRACKER = "_growth_tracker"  # in the state of torch's GradScaler
 # The attributes that torch, transformers and Accelerate give every module.
 MODULE_BOOKKEEPING = {*vars(nn.Module()), "_is_hf_initialized", "_hf_hook", "_compiled_call_impl"}
@@ -80,7 +83,9 @@ def untruncated_width(model: SentenceTransformer) -> int:
 
 
 def make_scheduler(model: SentenceTransformer, optimizer: Optimizer, name: str, warmup: float, total: int) -> LambdaLR:
-    return model._get_scheduler(optimizer, scheduler=name, warmup_steps=warmup, t_total=total)
+    return getattr(model, "_get_scheduler", SentenceTransformer._get_scheduler)(
+        optimizer, scheduler=name, warmup_steps=warmup, t_total=total
+    )
 
 
 def is_dispatched(model: SentenceTransformer) -> bool:
@@ -161,6 +166,15 @@ def forget_workers(loader: Any) -> None:
 def is_split_by_node(dataset: Any) -> bool:
     """Whether `datasets.distributed.split_dataset_by_node` made this streaming data set."""
     return getattr(getattr(dataset, "_distributed", None), "world_size", 1) > 1
+
+
+def table_rows(dataset: Any) -> Any:
+    """Return each row's place in a `Dataset`'s table as an array, or None if they are in the table's order."""
+    return None if dataset._indices is None else dataset._indices.column(0).to_numpy().astype("int64")
+
+
+def dataset_fingerprint(dataset: Any) -> str:
+    return dataset._fingerprint
 
 
 def stop_workers(batches: Any) -> None:

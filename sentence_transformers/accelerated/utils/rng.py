@@ -64,9 +64,13 @@ def draw_seed() -> int:
 
 def seed_batch(device: torch.device, rank: int, *key: Any) -> None:
     """Seed torch per rank, for dropout. Seed Python and NumPy alike on all ranks, for losses that sample."""
-    shared, own = item_id(repr(key)), item_id(repr((key, rank)))
-    random.seed(shared)
+    random.seed(shared := item_id(repr(key)))
     np.random.seed(shared % 2**32)
+    seed_torch(device, rank, *key)
+
+
+def seed_torch(device: torch.device, rank: int, *key: Any) -> None:
+    own = item_id(repr((key, rank)))
     torch.default_generator.manual_seed(own)
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(own)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -22,29 +23,57 @@ class DDPBackend(TorchOptimizerBackend):
         self, weights: Weights, group: ProcessGroup, accelerator: Accelerator, precision: Precision, args: FitArguments
     ) -> None:
         super().__init__(weights, group)
-        self._accelerator = accelerator
         self.takes_sparse_gradients = weights.device.type == "cpu"
         self.start_optimizer(weights.trainable, precision, args)
+        self._replicas = Replicas(weights, group, accelerator)
+
+    def add_parameters(self, names: Sequence[str]) -> None:
+        self.extend_optimizer(self._replicas.add_parameters(names))
+
+    def has_gradients(self) -> bytes:
+        return self._replicas.has_gradients()
+
+    def step(self, objective: int, used: Sequence[bool], finite_loss: bool) -> Outcome:
+        self._replicas.average(used)
+        return super().step(objective, used, finite_loss)
+
+
+class Replicas:
+    """Keeps the ranks' copies of the weights alike, by averaging their gradients."""
+
+    def __init__(self, weights: Weights, group: ProcessGroup, accelerator: Accelerator) -> None:
+        self._weights, self._group, self._accelerator = weights, group, accelerator
         self._start_sync()
 
     def _start_sync(self) -> None:
-        self.group.sync()
-        self._sync = GradientSync(list(self.parameters.values()), self._accelerator) if self.group.size > 1 else None
-        self._shares_buffers = self._sync is not None and self._sync.shares_buffers and bool(self.weights.buffers())
+        self._group.sync()
+        parameters = list(self._weights.trainable.values())
+        self._sync = GradientSync(parameters, self._accelerator) if self._group.size > 1 else None
+        self._shares_buffers = self._sync is not None and self._sync.shares_buffers and bool(self._weights.buffers())
 
-    def add_parameters(self, names: Sequence[str]) -> None:
-        self.extend_optimizer(self.weights.add_trainable(names))
+    def add_parameters(self, names: Sequence[str]) -> dict[str, nn.Parameter]:
+        added = self._weights.add_trainable(names)
         self._start_sync()
+        return added
 
     def has_gradients(self) -> bytes:
-        return bytes(parameter.grad is not None for parameter in self.parameters.values())
+        return bytes(parameter.grad is not None for parameter in self._weights.trainable.values())
 
-    def step(self, objective: int, used: Sequence[bool], finite_loss: bool) -> Outcome:
+    def average(self, used: Sequence[bool]) -> None:
         if self._sync is not None:
             self._sync.average(used)
             if self._shares_buffers:
-                broadcast(self.weights.buffers().values(), self.group)
-        return super().step(objective, used, finite_loss)
+                broadcast(self._weights.buffers().values(), self._group)
+
+    def average_all(self) -> None:
+        """Agree on which parameters are trained and were used, and average their gradients."""
+        if self._sync is None:
+            return
+        reached, unfrozen = zip(*self._group.all_gather_object((self.has_gradients(), self._weights.newly_unfrozen())))
+        if any(unfrozen):
+            self.add_parameters(list(dict.fromkeys(chain.from_iterable(unfrozen))))
+            reached = tuple(self._group.all_gather_object(self.has_gradients()))
+        self.average([any(flags) for flags in zip(*reached)])
 
 
 class GradientSync:
@@ -60,6 +89,7 @@ class GradientSync:
         self._stand_ins = _StandIns(parameters)
         handler = accelerator.ddp_handler
         options = {"gradient_as_bucket_view": True} if handler is None else handler.to_kwargs()
+        options["find_unused_parameters"] = False  # every stand-in is used
         self.shares_buffers = options.get("broadcast_buffers", True)
         self._ddp = DistributedDataParallel(self._stand_ins, **options)
         if handler is not None:

@@ -16,7 +16,7 @@ from ...utils.fingerprint import differing_parts, format1_vocabulary_digest, sto
 from ...utils.hashing import digest_tensors
 from ...utils.io import file_lock, require_writable
 from ...utils.logging import logger
-from ..arguments import FitArguments, Objective
+from ..arguments import FitArguments, Objective, trained_prompts
 from ..backends.base import Backend
 from ..evaluation import Evaluation
 from ..metrics import MetricsLogger, RunningMetrics
@@ -78,7 +78,7 @@ class Checkpoints:
                 "optimizer": getattr(self._args.optimizer_class, "__name__", "custom"),
                 "data length": [loader.size for loader in scheduler.loaders],
                 "order or names of objectives": [each.name for each in objectives if each.is_named],
-                "prompts": [[each.name, each.prompt] for each in objectives if each.prompt],
+                "prompts": [list(pair) for pair in trained_prompts(objectives, self._args).items() if pair[1]],
                 "teacher": [teacher.digest for each in objectives for teacher in each.traits.teachers],
                 "mining corpus": [miner.data_digest for miner in miners],
             }
@@ -152,7 +152,8 @@ class Checkpoints:
             states = self._group.broadcast_object(lambda: stored["parts"])
             for name, part in parts._asdict().items():
                 part.load_state_dict(states[PART_KEYS[name]])
-            backend.load_state_dict(stored.get("backend", {}))  # only the main process holds these two
+            backend.load_state_dict(stored.get("backend", {}))  # only the main process holds these three
+            parts.evaluation.early_stopping.copies = stored.get("best_weights", {})
             parts.rollback.copies.update(stored.get("rollback_copies", {}))
             self._last_step = parts.scheduler.step
 
@@ -173,6 +174,7 @@ class Checkpoints:
             "parts": {PART_KEYS[name]: part.state_dict() for name, part in self._parts._asdict().items()},
             "backend": self._backend.state_dict(),
             "rollback_copies": self._parts.rollback.copies,
+            "best_weights": self._parts.evaluation.early_stopping.copies,
         }
         with self._backend.whole_model():
             self._group.broadcast_object(lambda: self._write(step, state))

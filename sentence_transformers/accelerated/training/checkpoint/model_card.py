@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
+import html
 import json
 import textwrap
 from collections.abc import Sequence
 from typing import Any
 
 from sentence_transformers import SentenceTransformer
+from sentence_transformers.base.model import BaseModel
 from torch import nn
 
-from ...data.loader import DistributedLoader
+from ...data.loader import Loader
 from ...losses.traits import own_modules
 from ..arguments import FitArguments
 
 
 def describe_run(
-    model: SentenceTransformer, losses: Sequence[nn.Module], loaders: Sequence[DistributedLoader], args: FitArguments
+    model: SentenceTransformer, losses: Sequence[nn.Module], loaders: Sequence[Loader], args: FitArguments
 ) -> None:
     card = model.model_card_data
     card.add_tags("generated_from_trainer")  # without it, saving copies the base model's card
     parts = [part for loss in losses for part in own_modules(loss) if part is loss or hasattr(part, "get_config_dict")]
-    card.set_losses([part for part in parts if not isinstance(part, SentenceTransformer)])
+    card.set_losses([part for part in parts if not isinstance(part, BaseModel)])
     named = card.train_datasets if len(card.train_datasets) == len(loaders) else [{}] * len(loaders)
     card.train_datasets = [
         {"name": None, **given, **found} for given, found in zip(named, map(_data_set, loaders, losses))
@@ -35,12 +37,12 @@ def describe_run(
     }
 
 
-def _data_set(loader: DistributedLoader, loss: nn.Module) -> dict[str, Any]:
+def _data_set(loader: Loader, loss: nn.Module) -> dict[str, Any]:
     kind = type(loss)
     upstream = kind.__module__.startswith("sentence_transformers.sentence_transformer.")  # those get a link
     about = {"fullname": f"{kind.__module__}.{kind.__name__}" if upstream else kind.__name__}
     if callable(config := getattr(loss, "get_config_dict", None)):
         text = json.dumps(config(), indent=4, default=lambda value: type(value).__name__, skipkeys=True)
         about["config_code"] = textwrap.indent(f"```json\n{text}\n```", "  ")
-    size = loader.length if loader.source.by_rows and not loader.source.sharded else None
-    return {"size": size, "columns": ["<code>texts</code>", "<code>label</code>"], "loss": about}
+    columns = [f"<code>{html.escape(' '.join(name.split()))}</code>" for name in loader.columns]
+    return {"size": loader.row_count, "columns": columns, "loss": about}

@@ -1,0 +1,176 @@
+"""The loader for a `datasets.Dataset`, from which each rank reads its own rows."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..distributed.process_group import ProcessGroup
+from ..utils.hashing import digest_items, item_id
+from ..utils.logging import logger
+from ..utils.rng import Stream
+from .arrow import has_transform, is_same_on_all_ranks, list_lengths, row_costs
+from .batches import GlobalBatch, HeldBatch, IndexedBatch, linked
+from .collate import Row, with_some_negatives
+from .dataset_rows import ColumnRules, RowNeeds, with_records
+
+_SAMPLED_ROWS = 16
+
+
+class CheckedDataset:
+    """A `Dataset` that has been compared among the ranks and searched for bad rows. All ranks make it together."""
+
+    def __init__(
+        self, dataset: Any, title: str, needs: RowNeeds, negatives: int | None, longest: float, group: ProcessGroup
+    ) -> None:
+        self._dataset, self.title, self.negatives = with_records(dataset), title, negatives
+        self.length, transformed, longest = group.broadcast_object(
+            lambda: (len(dataset), has_transform(dataset), longest)
+        )
+        same = transformed or is_same_on_all_ranks([self._dataset], group)
+        self.read_by_all, self.ragged = same and not transformed, negatives is not None
+        if not same and group.is_main:
+            logger.warning(
+                f"The ranks hold different data for {title}, so the main process reads its own for all, which is "
+                "slower. Give every rank the whole data set, and seed whatever shuffles or samples it."
+            )
+        if not self.length:
+            raise ValueError(f"The data set of {title} is empty.")
+        if self.read_by_all or group.is_main:
+            with Stream.seeded(title).active():
+                self._rules = ColumnRules(list(self._dataset[0]), title, needs, warn=group.is_main)
+                self.read([0])
+            if not transformed:
+                self._scan(needs, longest)
+        self.columns: list[str] = group.broadcast_object(lambda: self._rules.columns)
+
+    def _scan(self, needs: RowNeeds, longest: float) -> None:
+        """Find a bad row now, and not hours into the run."""
+        self.costs = row_costs(self._dataset, self._rules.columns, longest)
+        self.read([int(self.costs.argmin())])
+        lists = [found for name in self._rules.texts if (found := list_lengths(self._dataset, name)) is not None]
+        if lists and len(self._rules.texts) > 2:
+            counts = sum(lists[1:], lists[0]) + len(self._rules.texts) - len(lists) - 2
+            counts = counts.clip(max=self.negatives)
+            fewest, most = int(counts.argmin()), int(counts.argmax())
+            self.read([fewest])
+            self.ragged = self.ragged or counts[fewest] != counts[most]
+            if needs.even and counts[fewest] != counts[most]:
+                raise ValueError(
+                    f"Row {fewest} of {self.title} has {counts[fewest]} negatives and row {most} has {counts[most]}, "
+                    f"but {needs.loss} needs equally many in all rows. Pass negatives_per_row={counts[fewest]}, or "
+                    "use GatheredInBatchNegativesLoss(model, include_hard_negatives=True)."
+                )
+
+    def read(self, indices: list[int]) -> list[Row]:
+        columns = self._dataset[indices]
+        records = (dict(zip(columns, values)) for values in zip(*columns.values()))
+        return [self._rules.row(record, index) for record, index in zip(records, indices, strict=True)]
+
+    def sample_digest(self) -> str:
+        with Stream.seeded(self.title).active():
+            rows = self.read(np.linspace(0, self.length - 1, _SAMPLED_ROWS, dtype=int).tolist())
+        return digest_items(text for row in rows for text in row.texts if isinstance(text, str))
+
+
+@dataclass(frozen=True)
+class DatasetBatches:
+    """A data set with `fit`'s `batch_size` and `shuffle`."""
+
+    rows: CheckedDataset
+    batch_size: int
+    shuffle: bool
+    draws_negatives: bool  # at random; otherwise a row keeps its first ones
+
+
+class DatasetLoader:
+    """Gives every rank the same global batches, as row numbers. It has `DistributedLoader`'s interface.
+
+    The order and all draws follow from the seed and the pass, so any position is reached without reading a row.
+    """
+
+    drop_last = False
+
+    def __init__(self, given: DatasetBatches, factor: int, seed: int, group: ProcessGroup) -> None:
+        self._given, self._rows, self._group = given, given.rows, group
+        self.name, self.columns = given.rows.title, given.rows.columns
+        self.per_batch = self.global_batch = given.batch_size * factor
+        self.length = self.row_count = given.rows.length
+        self.size = f"{self.length} rows of a Dataset"
+        self._seed, self._shuffles, self._pass, self._taken = seed, given.shuffle, -1, 0
+        self._batches: Iterator[GlobalBatch] = iter(())
+
+    def compare_ranks(self) -> None:
+        """Do nothing: `CheckedDataset` has compared them."""
+
+    @property
+    def untouched(self) -> bool:
+        return self._taken == 0
+
+    @property
+    def units_left(self) -> int:
+        return self.length - self._taken
+
+    def batches_in(self, units: int) -> int:
+        return math.ceil(units / self.per_batch)
+
+    def count_surplus(self) -> int:
+        return 0
+
+    def start_pass(self) -> None:
+        self._go_to(self._pass + 1, 0)
+
+    def _go_to(self, number: int, taken: int) -> None:
+        self._pass, self._taken = number, taken
+        batches = self._from_here(item_id(repr((self._seed, number))))
+        self._batches = linked(batches) if self._rows.read_by_all else batches
+
+    def _from_here(self, seed: int) -> Iterator[GlobalBatch]:
+        # NumPy keeps the stream of `RandomState` the same in all releases.
+        order = np.random.RandomState(seed % 2**32).permutation(self.length) if self._shuffles else None
+        for start in range(self._taken, self.length, self.per_batch):
+            stop = min(start + self.per_batch, self.length)
+            indices = np.arange(start, stop) if order is None else order[start:stop]
+            if self._rows.read_by_all:
+                yield IndexedBatch(indices, partial(self._read, seed), self._rows.costs, self._rows.ragged)
+            else:
+                yield HeldBatch([self._group.broadcast_object(partial(self._read_for_all, seed, indices.tolist()))])
+
+    def _read_for_all(self, seed: int, indices: list[int]) -> list[Row]:
+        with Stream.seeded(seed, indices[0]).active():  # for a transform that draws
+            return self._read(seed, indices)
+
+    def _read(self, seed: int, indices: list[int]) -> list[Row]:
+        rows, count = self._rows.read(indices), self._rows.negatives
+        if count is None:
+            return rows
+        draws = (random.Random(seed + index) if self._given.draws_negatives else None for index in indices)
+        return [with_some_negatives(row, count, each) for row, each in zip(rows, draws)]
+
+    def take(self, count: int) -> list[GlobalBatch]:
+        """Return up to `count` global batches of this pass."""
+        batches = [batch for _, batch in zip(range(count), self._batches)]
+        self._taken += sum(map(len, batches))
+        return batches
+
+    def state_dict(self) -> dict[str, Any]:
+        sample = self._group.broadcast_object(self._rows.sample_digest)
+        position = {"pass": self._pass, "taken": self._taken}
+        return {"seed": self._seed, "shuffles": self._shuffles, "sample": sample, **position}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["shuffles"] != self._shuffles:
+            raise ValueError(f"The checkpoint's run had shuffle={state['shuffles']}; resume with the same value.")
+        self._seed = state["seed"]
+        self._go_to(state["pass"], state["taken"])
+        if self._group.is_main and state["sample"] != self._rows.sample_digest():
+            logger.warning(
+                f"The data set of {self.name} has other rows than before the checkpoint. If the data has changed, use "
+                "a new checkpoint_path. If it is shuffled at random, seed that: rows may now be repeated or missed."
+            )

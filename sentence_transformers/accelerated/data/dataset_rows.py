@@ -1,0 +1,121 @@
+"""Turning the records of a `Dataset` or `IterableDataset` into training rows, by the Trainer's column rules."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Number
+from typing import Any
+
+import numpy as np
+from sentence_transformers.base.data_collator import BaseDataCollator
+from torch import Tensor
+from torch.utils.data import IterableDataset
+
+from ..utils.compat import is_split_by_node
+from ..utils.logging import logger
+from .collate import Row
+
+_TABLE_FORMATS = ("arrow", "pandas", "polars")
+
+
+@dataclass(frozen=True)
+class RowNeeds:
+    """What a loss needs of each row."""
+
+    loss: str
+    texts: int  # at least
+    label: bool
+    even: bool  # all rows must have the same number of texts
+
+
+class ColumnRules:
+    """The label is the first of `label`, `labels`, `score` and `scores`. All other columns are texts, in order.
+
+    A column after the first two may hold a list of texts, which join the row's negatives.
+    """
+
+    def __init__(self, names: Sequence[str], title: str, needs: RowNeeds, warn: bool) -> None:
+        upstream, self._title, self._needs = BaseDataCollator(dict), title, needs
+        self.label = next((name for name in upstream.valid_label_columns if name in names), None)
+        self.texts = [name for name in names if name not in (self.label, "dataset_name")]
+        if needs.label and self.label is None:
+            raise ValueError(
+                f"Row 0 of {title} has no label column, which {needs.loss} needs. Name it one of "
+                f"{upstream.valid_label_columns}; the columns are {list(names)}."
+            )
+        if warn:
+            upstream.maybe_warn_about_column_order(self.texts)
+            if ids := [name for name in self.texts if name == "id" or name.endswith(("_id", "_ids", "_idx"))]:
+                logger.warning(f"The columns {ids} of {title} are trained on as texts. If they hold ids, remove them.")
+
+    @property
+    def columns(self) -> list[str]:
+        return self.texts if self.label is None else [*self.texts, self.label]
+
+    def row(self, record: Mapping[str, Any], number: int) -> Row:
+        where = f"Row {number} of {self._title}"
+        if missing := [name for name in self.columns if name not in record]:
+            raise ValueError(f"{where} lacks the column {missing[0]!r}; it has {list(record)}.")
+        texts: list[Any] = []
+        for position, name in enumerate(self.texts):
+            texts += _texts_in(record[name], where, name, position)
+        if len(texts) < self._needs.texts:
+            raise ValueError(
+                f"{where} has {len(texts)} text(s), in the columns {self.texts}, and {self._needs.loss} needs at "
+                f"least {self._needs.texts}. A column is missing."
+            )
+        label = None if self.label is None else record[self.label]
+        if self.label is not None and not _is_label(label):
+            raise ValueError(f"{where} has {label!r:.80} in place of numbers, in the column {self.label!r}.")
+        return Row(tuple(texts), label)
+
+
+def _texts_in(value: Any, where: str, column: str, position: int) -> list[Any]:
+    if isinstance(value, str):
+        return [value]
+    is_flat = isinstance(value, list | tuple) or getattr(value, "ndim", None) == 1
+    # A list of dicts is one conversation, and an array of floats is one recording.
+    is_list = is_flat and not any(isinstance(item, dict) for item in value[:1]) and not _is_signal(value)
+    for text in (texts := list(value) if is_list else [value]):
+        if text is None or isinstance(text, Number | bytes) or (isinstance(text, Tensor) and text.ndim == 0):
+            remedy = "" if text is None else " Every column but the label is a text: remove the others."
+            raise ValueError(f"{where} has {text!r:.80} in place of a text, in the column {column!r}.{remedy}")
+    if is_list and position < 2:
+        raise ValueError(
+            f"{where} has a list in the column {column!r}. The first two columns hold one text each, and only later "
+            "ones may hold a list of negatives."
+        )
+    return texts
+
+
+def _is_signal(value: Any) -> bool:
+    return "float" in str(getattr(value, "dtype", ""))
+
+
+def _is_label(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return set(map(type, value)) <= {float, int} or all(map(_is_label, value))
+    return isinstance(value, Number | np.bool_ | np.ndarray | Tensor)
+
+
+def with_records(dataset: Any) -> Any:
+    """Return the data set in a format whose rows are dicts."""
+    return dataset.with_format(None) if getattr(dataset, "format", {}).get("type") in _TABLE_FORMATS else dataset
+
+
+class StreamedRows(IterableDataset[Row]):
+    """The rows of an `IterableDataset`, in its own order."""
+
+    def __init__(self, stream: Any, title: str, needs: RowNeeds) -> None:
+        self._stream, self._title, self._needs = stream, title, needs
+        self._rules: ColumnRules | None = None
+        self.sharded = is_split_by_node(stream)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._stream.set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[Row]:
+        for number, record in enumerate(self._stream):
+            self._rules = self._rules or ColumnRules(list(record), self._title, self._needs, warn=True)
+            yield self._rules.row(record, number)

@@ -1,0 +1,5 @@
+"""Upstream's `SentenceTransformerTrainer`, made to give the same weights on any number of processes."""
+
+from .trainer import SentenceTransformerTrainer
+
+__all__ = ["SentenceTransformerTrainer"]

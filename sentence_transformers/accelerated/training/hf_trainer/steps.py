@@ -1,0 +1,144 @@
+"""Running the Trainer's own training and prediction steps on this rank's part of each global batch."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...data.batches import GlobalBatch
+from ...distributed import launcher
+from ...distributed.process_group import ProcessGroup
+from ...distributed.saving import forget_saves
+from ...losses.traits import Scope, gathers_by_itself, models_in, traits_of
+from ...modeling.cpu.allocator import memory_kept
+from ...modeling.features import Column, to_device
+from ...modeling.optimize import optimize
+from ...modeling.stock_path import loss_reason, stock_reason
+from ...utils import rng
+from ...utils.model_settings import is_from_library
+from ..arguments import Objective
+from ..backends.base import Backend
+from ..backends.ddp import Replicas
+from ..local_batch import LocalBatch, LocalBatcher
+from ..precision import Precision
+from ..step import TrainStep, warn_of_unknown_scopes
+from ..weights import Weights
+from .loader import CollatedBatch
+
+# A subclass's version of one of these sees the whole global batch, as it would in one process.
+_OWN_CODE = ("training_step", "prediction_step", "compute_loss", "collect_features", "_prepare_inputs")
+
+
+def losses_of(trainer: Any) -> dict[str | None, nn.Module]:
+    return dict(trainer.loss) if isinstance(trainer.loss, Mapping) else {None: trainer.loss}
+
+
+def has_own_code(trainer: Any) -> bool:
+    return not all(is_from_library(getattr(trainer, name)) for name in _OWN_CODE)
+
+
+class CollatorBatcher(LocalBatcher):
+    """Makes local batches with the Trainer's collator."""
+
+    trainer: Any
+    own_code: bool
+
+    def settings(self) -> Any:
+        collator = self.trainer.data_collator
+        options = (getattr(collator, name, None) for name in ("prompts", "router_mapping", "max_length"))
+        return super().settings(), id(collator), repr([*options])
+
+    def needs_all_rows(self, batch: GlobalBatch, global_padding: bool) -> bool:
+        return self.own_code or global_padding or isinstance(batch, CollatedBatch) or len(batch) < self.group.size
+
+    def collated(self, batch: GlobalBatch, mine: list[int], global_padding: bool) -> LocalBatch:
+        inputs = batch.inputs if isinstance(batch, CollatedBatch) else self.trainer.data_collator(batch.rows(mine))
+        columns = [] if self.own_code else self.trainer.collect_features(inputs)[0]
+        return LocalBatch(list(map(Column, columns)), inputs.get("label"), inputs=inputs)
+
+
+class TrainerSteps:
+    """What one call of `train` or `evaluate` needs for its steps. `cleanup` undoes what it does to the model."""
+
+    def __init__(self, trainer: Any, own_code: bool, group: ProcessGroup, cleanup: ExitStack) -> None:
+        accelerator, self._trainer, self._group = trainer.accelerator, trainer, group
+        self.model = model = accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+        objectives = {name: _objective(name, loss) for name, loss in losses_of(trainer).items()}
+        device, self._own_code = launcher.device_of(accelerator), own_code
+        self.weights = weights = Weights(model, list(objectives.values()), device, trains=trainer.is_in_train)
+        weights.copy_from_main(group)
+        forget_saves()
+        warn_of_unknown_scopes(objectives.values(), group)
+        self._replicas = Replicas(weights, group, accelerator) if trainer.is_in_train else None
+        backend, precision = Backend(weights, group), Precision(accelerator, use_amp=False)
+        backend.takes_sparse_gradients = device.type == "cpu"
+        within, compiling = nn.ModuleList([weights.root, trainer.model]), launcher.compile_options_of(accelerator)
+        optimizations = {each: optimize(each, within, compiling) for each in models_in(weights.root)}
+        for each, found in optimizations.items():
+            found.keeps_padding = own_code or any(loss_reason(loss) for loss in weights.losses)
+            found.keeps_padding = found.keeps_padding or (bool(stock_reason(each)) and not found.compiles)
+        cleanup.enter_context(precision.evaluating(model))  # for the whole run, as Accelerate casts a prepared model
+        precision.autocast = None
+        if device.type == "cpu":
+            cleanup.enter_context(memory_kept(huge_pages=True))
+        self._steps = {
+            name: TrainStep(each, optimizations, backend, precision, CollatorBatcher)
+            for name, each in objectives.items()
+        }
+        for step in self._steps.values():
+            vars(step.batcher).update(trainer=trainer, own_code=own_code)
+            step.batcher.works_ahead &= not own_code
+        self.batches_trained = 0
+        self.weight = 1.0  # of this rank's loss in the running step
+
+    def train(self, batch: GlobalBatch, training_step: Callable[[dict[str, Any]], Tensor]) -> Tensor:
+        """Add to the gradients, and average them over the ranks if an update follows."""
+        assert self._replicas is not None
+        step, device = self._step_for(batch), self.weights.device
+        step.tell_step(self.batches_trained)
+        with self._running(step, batch) as inputs, torch.random.fork_rng(devices=[]):
+            rng.seed_torch(device, self._group.rank, self._trainer.args.seed, self.batches_trained)
+            loss = training_step(inputs)
+        self.batches_trained += 1
+        if self._trainer.accelerator.sync_gradients:
+            self._replicas.average_all()
+        return loss
+
+    def evaluate(self, batch: GlobalBatch, prediction_step: Callable[[dict[str, Any]], Any]) -> Any:
+        with torch.no_grad(), self._running(self._step_for(batch), batch) as inputs:
+            return prediction_step(inputs)
+
+    def _step_for(self, batch: GlobalBatch) -> TrainStep:
+        if None in self._steps:
+            return self._steps[None]
+        name = (batch.inputs if isinstance(batch, CollatedBatch) else batch.rows([0])[0]).get("dataset_name")
+        if name not in self._steps:
+            raise ValueError(f"The losses are for the data sets {list(self._steps)}, but a batch comes from {name!r}.")
+        return self._steps[name]
+
+    @contextmanager
+    def _running(self, step: TrainStep, batch: GlobalBatch) -> Iterator[dict[str, Any]]:
+        local = step.local_batch(batch)
+        ahead = self._step_for(local.following) if local.following and step.batcher.works_ahead else step
+        if self._group.size > 1 and (self._own_code or step.objective.traits.draws):
+            rng.restore(self._group.broadcast_object(rng.capture))  # the main process draws as one process would
+        inputs = copy.copy(local.inputs) | ({} if local.labels is None else {"label": local.labels})
+        self.weight = local.weight
+        try:
+            with step.wrapped_models(local), ahead.batcher.preparing(local.following):
+                yield to_device(inputs, self.weights.device)
+        finally:
+            self.weight = 1.0
+
+
+def _objective(name: str | None, loss: nn.Module) -> Objective:
+    traits = traits_of(loss)
+    if traits.scope is Scope.UNKNOWN and not hasattr(loss, "batch_scope") and not gathers_by_itself(loss):
+        traits = replace(traits, scope=Scope.WHOLE)
+    return Objective(name or "loss", f"the data set {name!r}" if name else "the data set", None, loss, traits, False)

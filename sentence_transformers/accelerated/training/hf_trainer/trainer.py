@@ -1,0 +1,234 @@
+"""The Trainer subclass. Its loop is stock's, with our batches, gradient exchange and way of writing checkpoints."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, pairwise
+from pathlib import Path
+from typing import Any
+
+import sentence_transformers
+import torch
+import transformers.trainer
+from torch import Tensor, nn
+
+from ...distributed import launcher
+from ...distributed.process_group import ProcessGroup, world_group
+from ...utils.checks import length_of
+from ...utils.patching import override
+from .. import trainer_arguments as arguments
+from ..local_batch import longest_text
+from . import checkpoints
+from .loader import BATCH, GlobalBatchLoader
+from .steps import TrainerSteps, has_own_code, losses_of
+
+
+@dataclass
+class _Call:
+    """What lasts for the outermost call of `train` or `evaluate`."""
+
+    group: ProcessGroup
+    own_code: bool
+    cleanup: ExitStack = field(default_factory=ExitStack)
+    steps: TrainerSteps | None = None
+    train_loader: GlobalBatchLoader | None = None
+    resumed_from: str | None = None
+    resumed: dict[str, Any] | None = None
+
+
+class SentenceTransformerTrainer(sentence_transformers.SentenceTransformerTrainer):
+    """Upstream's Trainer, with the weights of one process with batch N * b on N processes with batch b.
+
+    It takes upstream's arguments. Every loss and batch sampler sees the global batch, the last batch of an epoch is
+    kept, and a checkpoint resumes on any number of processes. DeepSpeed and FSDP are refused: use `model.fit`.
+    """
+
+    _call: _Call | None = None
+
+    def create_accelerator_and_postprocess(self) -> None:
+        arguments.refuse_sharding(self.args)
+        super().create_accelerator_and_postprocess()
+        launcher.check_sees_all_processes(self.accelerator)
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """Train on every process that the launcher started. The arguments are those of upstream's `train`."""
+        with self._on_global_batches():
+            output = super().train(*args, **kwargs)
+            if self._call and self._call.steps and self.args.load_best_model_at_end:
+                self._call.steps.weights.copy_from_main(self._call.group)  # another machine has no checkpoint to load
+            return output
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        """Evaluate on every process. The arguments are those of upstream's `evaluate`."""
+        with self._on_global_batches():
+            return super().evaluate(*args, **kwargs)
+
+    @contextmanager
+    def _on_global_batches(self) -> Iterator[None]:
+        obstacle = arguments.needs_stocks_step(self)
+        if obstacle and self.accelerator.num_processes > 1:
+            raise ValueError(f"On several processes, this SentenceTransformerTrainer does not support {obstacle}.")
+        if obstacle or self._call is not None:
+            yield
+            return
+        with launcher.accelerator_or_default(self.accelerator), (group := world_group()).guard():
+            call = _Call(group, has_own_code(self))
+            replaced = [
+                (self, "_call", call),
+                (self, "training_step", partial(self._training_step, call, self.training_step)),
+                (self, "prediction_step", partial(self._prediction_step, call, self.prediction_step)),
+                (self.args, "dataloader_drop_last", arguments.drops_last(self.args)),
+                (self.accelerator, "prepare_model", partial(self._prepare_model, call)),
+                (transformers.trainer, "skip_first_batches", partial(_skip, transformers.trainer.skip_first_batches)),
+            ]
+            with call.cleanup:
+                for owner, name, value in replaced:
+                    call.cleanup.enter_context(override(owner, name, value))
+                call.cleanup.callback(self._forget_loaders)
+                yield
+
+    def _forget_loaders(self) -> None:
+        getattr(self, "_eval_dataloaders", {}).clear()
+
+    def _prepare_model(self, call: _Call, model: nn.Module, *_: Any, **__: Any) -> nn.Module:
+        """Stand in for Accelerate's, whose DDP wrapper misses a loss's own weights and replayed forward passes."""
+        if call.steps is None:
+            call.steps = TrainerSteps(self, call.own_code, call.group, call.cleanup)
+            call.steps.batches_trained = (call.resumed or {}).get("batches_trained", 0)
+        return model
+
+    def _build_dataloader(self, dataset: Any, batch_size: int, dataset_kind: str) -> Any:
+        if (call := self._call) is None:
+            return super()._build_dataloader(dataset, batch_size, dataset_kind)
+        size = arguments.global_batch(self.args, batch_size, call.group.size)
+        stocks = super()._build_dataloader(dataset, size, dataset_kind)
+        loader = GlobalBatchLoader(stocks, self.accelerator, longest_text(self.model), call.group)
+        if dataset_kind == "train" and call.train_loader is None:
+            call.train_loader = loader
+            if call.resumed_from is not None and not self.args.ignore_data_skip:
+                checkpoints.check_batches(call.resumed, self._batches(call), call.resumed_from, call.group)
+                if call.resumed is not None:
+                    loader.load_state_dict(call.resumed["loader"])
+        return loader
+
+    def _batches(self, call: _Call) -> dict[str, int]:
+        """Describe what gives a step its place in the data. The keys are stored, and shown in an error."""
+        return {
+            "a global batch of": arguments.global_batch(self.args, self.args.train_batch_size, call.group.size),
+            "gradient_accumulation_steps": self.args.gradient_accumulation_steps,
+            "batches in an epoch:": length_of(call.train_loader) or 0,
+        }
+
+    def _training_step(
+        self, call: _Call, step: Callable[..., Tensor], model: nn.Module, inputs: Any, *rest: Any
+    ) -> Any:
+        if BATCH in inputs and call.steps is not None:
+            return call.steps.train(inputs[BATCH], lambda local: step(model, local, *rest))
+        if call.group.size > 1:
+            raise ValueError(
+                "On several processes, this SentenceTransformerTrainer cannot divide the batches of your own "
+                "get_train_dataloader. Pass a batch_sampler in the arguments, or a data_collator, in its place."
+            )
+        return step(model, inputs, *rest)
+
+    def _prediction_step(
+        self, call: _Call, step: Callable[..., Any], model: nn.Module, inputs: Any, *rest: Any, **options: Any
+    ) -> Any:
+        if BATCH in inputs and call.steps is not None:
+            return call.steps.evaluate(inputs[BATCH], lambda local: step(model, local, *rest, **options))
+        return step(model, inputs, *rest, **options)
+
+    @property
+    def _weight(self) -> float:
+        return self._call.steps.weight if self._call and self._call.steps else 1.0
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """Return this rank's loss, weighted so that the mean over the ranks is the loss of the global batch."""
+        result = super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        if self._weight == 1:
+            return result
+        return (result[0] * self._weight, *result[1:]) if return_outputs else result * self._weight
+
+    def track_loss_components(self, loss: dict[str, Tensor]) -> None:
+        super().track_loss_components({name: term.detach() * self._weight for name, term in loss.items()})
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        """Evaluate on global batches, each of which counts for the loss as it does in one process."""
+        if self._call is None or not isinstance(dataloader, GlobalBatchLoader):
+            return self._without_preparation_time(super().evaluation_loop(dataloader, *args, **kwargs))
+        size = arguments.global_batch(self.args, self.args.eval_batch_size, self._call.group.size)
+        counted = _CountedBatches(dataloader, size, self.args.dataloader_drop_last, self._call.group)
+        self.gather_function = counted.repeated  # stock puts its own back after the loop
+        output = self._without_preparation_time(super().evaluation_loop(counted, *args, **kwargs))
+        return output._replace(num_samples=output.num_samples or counted.rows)
+
+    def _without_preparation_time(self, output: Any) -> Any:
+        for key in [key for key in output.metrics if self.is_in_train and key.endswith("_model_preparation_time")]:
+            del output.metrics[key]
+        return output
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        call, state = self._call, None
+        if call and call.steps and call.train_loader is not None and not self.args.save_only_model:
+            state = {
+                "batches": self._batches(call),
+                "batches_trained": call.steps.batches_trained,
+                "loader": call.train_loader.state_dict(),
+                "loss_weights": {name: tensor.detach() for name, tensor in self._loss_tensors().items()},
+            }
+        final = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
+        with checkpoints.written_atomically(self, final, state, world_group()):
+            super()._save_checkpoint(model, trial)
+
+    def _loss_tensors(self) -> dict[str, Tensor]:
+        return checkpoints.own_tensors(list(losses_of(self).values()), self.model)
+
+    def _load_from_checkpoint(self, checkpoint_path: str) -> None:
+        state = checkpoints.read_state(checkpoint_path)
+        if state is not None:
+            checkpoints.load_own_tensors(state, self._loss_tensors(), str(checkpoint_path))
+        super()._load_from_checkpoint(checkpoint_path)
+        if (call := self._call) and call.steps is None:  # later, it is the best model that is loaded
+            call.resumed_from, call.resumed = str(checkpoint_path), state
+            if len(set(call.group.all_gather_object(Path(checkpoint_path).name))) > 1:
+                raise ValueError("The ranks found different checkpoints to resume from. Pass the path of one.")
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        if not (self._call and self._call.resumed) or self.args.ignore_data_skip:  # else the loader has done it
+            super()._load_rng_state(checkpoint)
+
+    def _checkpoint_push_skip_names(self, checkpoint_folder: str) -> set[str]:
+        return super()._checkpoint_push_skip_names(checkpoint_folder) | {checkpoints.STATE}
+
+
+def _skip(stocks: Callable[..., Any], loader: Any, count: int) -> Any:
+    return loader.skipping(count) if isinstance(loader, GlobalBatchLoader) else stocks(loader, count)
+
+
+class _CountedBatches:
+    """An evaluation's batches. As in stock, a loss counts once a row, and all batches but the last count as full."""
+
+    def __init__(self, loader: GlobalBatchLoader, size: int, drop_last: bool, group: ProcessGroup) -> None:
+        self._loader, self.dataset, self._size, self._group = loader, loader.dataset, size, group
+        self._drop_last, self._count, self.rows = drop_last, size, 0
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        total = self._group.broadcast_object(partial(length_of, self.dataset))
+        for inputs, following in pairwise(chain(self._loader, [None])):
+            assert inputs is not None
+            self.rows += len(inputs[BATCH])
+            if following is None and not self._drop_last:
+                self._count = (total or self.rows) % self._size or self._size
+            yield inputs
+
+    def repeated(self, losses: Tensor) -> Tensor:
+        by_rank = self._group.all_gather_object(float(losses[0]))
+        return torch.full((self._count,), sum(by_rank) / len(by_rank))
