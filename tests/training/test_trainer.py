@@ -183,10 +183,10 @@ def test_the_log_and_the_best_model_are_stocks(two, zoo, tmp_path, name):
     options = {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 1, "save_steps": 1, "logging_steps": 1}
     options |= {"load_best_model_at_end": True, "greater_is_better": True, "save_total_limit": 2}
     found, expected = compare(two, building(zoo, CASES[name][0], SCORED, **more), folder=str(tmp_path), **options)
-    for ours, stocks in zip(found, expected, strict=True):
+    for logs, stocks in zip(found, expected, strict=True):
         timeless = {key: value for key, value in stocks.items() if not key.endswith(("_second", "_runtime"))}
-        assert ours.keys() == stocks.keys()
-        assert {key: ours[key] for key in timeless} == pytest.approx(timeless, abs=2e-4, rel=1e-3)
+        assert logs.keys() == stocks.keys()
+        assert {key: logs[key] for key in timeless} == pytest.approx(timeless, abs=2e-4, rel=1e-3)
     card = next(tmp_path.glob("checkpoint-*/README.md")).read_text()
     assert name in card
     assert "`dataloader_drop_last`: False" in card
