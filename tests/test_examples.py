@@ -1,4 +1,5 @@
 import contextlib
+import copy
 import io
 import json
 import re
@@ -10,10 +11,12 @@ import numpy as np
 import pytest
 from sentence_transformers.accelerated.curves import read_curves
 from sentence_transformers.accelerated.distributed.launcher import join_process_group
+from sentence_transformers.accelerated.losses import HardNegativesLoss
 
 from .support import models
 from .support.ranks import ROOT
-from .support.reference import weights
+from .support.reference import SGD, weights
+from .support.trainers import dataset_of
 
 ROWS = [row.texts for row in models.examples(24, 3)]
 FILES = {
@@ -145,3 +148,21 @@ def test_the_corpus_example(request, zoo, model, tmp_path, group):
         example("encode_corpus", tmp_path / "corpus.txt", tmp_path / "x.npy", "--model", zoo / "bert")
     )
     np.testing.assert_allclose(np.load(tmp_path / "x.npy"), model.encode(texts), atol=1e-5)
+
+
+def test_the_lora_example_merges_its_adapter_which_can_be_trained_further(two, zoo, model, tmp_path):
+    rows = dataset_of(models.examples(24, 3), labelled=False)
+    rows.to_parquet(tmp_path / "pairs.parquet")
+    two.run(example("train_lora", tmp_path / "pairs.parquet", tmp_path, "--model", zoo / "bert", "--batch-size", 2))
+    adapter, merged, texts = models.load(tmp_path, "adapter"), models.load(tmp_path, "merged"), models.texts(5)
+    assert weights(merged).shape == weights(model).shape
+    np.testing.assert_allclose(merged.encode(texts), adapter.encode(texts), atol=1e-5)
+    assert np.abs(merged.encode(texts) - model.encode(texts)).max() > 1e-3
+
+    objectives, before = [(rows, HardNegativesLoss(adapter))], copy.deepcopy(adapter.state_dict())
+    with pytest.raises(ValueError, match="Nothing to train") as refusal:
+        adapter.fit(objectives, **SGD)
+    exec(str(refusal.value).split("first: ")[1], {"model": adapter})
+    adapter.fit(objectives, **SGD)
+    changed = [name for name, weight in adapter.state_dict().items() if not weight.equal(before[name])]
+    assert changed and all("lora_" in name for name in changed)
