@@ -15,6 +15,7 @@ from . import losses
 from .data.collate import smart_batching_collate
 from .distributed.saving import save
 from .encoding import api, plain, scores
+from .encoding.arguments import marking_the_default
 from .modeling import columns
 from .training import cross_encoder, stock_trainer, trainer_arguments
 from .training.fit import fit
@@ -33,6 +34,8 @@ PATCHES: list[tuple[Any, str, Any]] = [
     (SentenceTransformer, "fit", fit),
     (SentenceTransformer, "smart_batching_collate", smart_batching_collate),
     (SentenceTransformer, "encode", api.encode),
+    (SentenceTransformer, "encode_query", marking_the_default(SentenceTransformer.encode_query)),
+    (SentenceTransformer, "encode_document", marking_the_default(SentenceTransformer.encode_document)),
     (SentenceTransformer, "encode_multi_process", api.encode_multi_process),
     (SentenceTransformer, "encode_chunks", api.encode_chunks),
     (SentenceTransformer, "start_multi_process_pool", api.start_multi_process_pool),

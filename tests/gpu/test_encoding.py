@@ -14,7 +14,7 @@ from ..onnx.test_runtimes import cosines, encode
 from ..support import models
 from ..support.devices import GPU, needs_cuda
 from ..support.reference import SGD, weights
-from .test_training import accelerator, always_packed, fit
+from .test_training import accelerator, fit, packing
 
 TEXTS = [*models.texts(700 if GPU == "cuda" else 150, longest=150), ""]
 
@@ -72,7 +72,7 @@ def test_ranks_write_one_file(pair, zoo, model, tmp_path):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("kind", ["bert", "roberta", "llama"])
 def test_packed_batches(zoo, kind, dtype):
-    with always_packed() as run:
+    with packing() as run:
         vectors = Encoder(models.load(zoo, kind).to(GPU, dtype)).encode(TEXTS, Options())
     assert run.call_count > 3
     least = {torch.float32: 1 - 1e-6, torch.float16: 0.9999, torch.bfloat16: 0.99}[dtype]

@@ -2,11 +2,11 @@ import contextlib
 from unittest import mock
 
 import pytest
+import sentence_transformers as st
 import torch
 from accelerate import Accelerator
 from accelerate.utils import GradScalerKwargs
 from sentence_transformers import SentenceTransformer
-from sentence_transformers.accelerated.modeling.microbatch import MicroBatchCosts
 from sentence_transformers.accelerated.modeling.packing import Packer
 from sentence_transformers.accelerated.performer import use_performer_attention
 from sentence_transformers.sentence_transformer import losses as L
@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 from ..losses import test_contrastive as ours
 from ..losses import test_distillation as distillation
 from ..losses import test_mined_triplet as mined
-from ..support import models, reference
+from ..support import models, reference, trainers
 from ..support.accelerators import fresh_state
 from ..support.devices import GPU, needs_cuda, needs_standin
 from ..support.models import examples
@@ -25,6 +25,7 @@ from ..support.reference import SGD, assert_same_training, batches, contrastive,
 from ..training import test_upstream_losses as upstream
 from ..training.test_bad_batches import with_nan
 from ..training.test_checkpoints import ADAM, two_objectives
+from ..training.test_trainer import building
 
 ROWS = examples(24, 3)
 
@@ -53,12 +54,9 @@ def expected_in_batch(zoo, kind="bert"):
 
 
 @contextlib.contextmanager
-def always_packed():
+def packing():
     """The calls of the packer, whose probe is one."""
-    with (
-        mock.patch.object(MicroBatchCosts, "on", lambda *_, **__: MicroBatchCosts(1 << 40, 1 << 40, packing=0)),
-        mock.patch.object(Packer, "run", autospec=True, side_effect=Packer.run) as run,
-    ):
+    with mock.patch.object(Packer, "run", autospec=True, side_effect=Packer.run) as run:
         yield run
 
 
@@ -127,7 +125,7 @@ def test_other_architectures(gpus, zoo, kind):
 @pytest.mark.parametrize("precision", ["no", "bf16"])
 @pytest.mark.parametrize("kind", ["bert", "roberta", "llama"])
 def test_packed_batches(zoo, kind, precision):
-    with always_packed() as run:
+    with packing() as run:
         result = in_batch(zoo, 8, kind, {"mixed_precision": precision})
     assert run.call_count > 3
     assert_same_training([result], expected_in_batch(zoo, kind), tolerance=2e-3 if precision == "no" else 0.1)
@@ -194,7 +192,7 @@ def test_activation_checkpointing_on_packed_batches_replays_dropout(zoo, reentra
 
     def train(load):
         torch.manual_seed(0)
-        with always_packed() as run:
+        with packing() as run:
             result = in_batch(zoo, 24, "dropout", load=load)
         assert run.call_count > 1
         return result
@@ -271,3 +269,13 @@ def test_an_error_on_one_rank_reaches_both_and_leaves_them_usable(pair, zoo):
     pair.run(lambda: in_batch(zoo, 4))
     assert all("out of memory" in str(error) for error in pair.errors(train))
     assert_same_training(pair.run(lambda: in_batch(zoo, 4)), expected_in_batch(zoo))
+
+
+@pytest.mark.parametrize("name", ["MultipleNegativesRankingLoss", "CachedMultipleNegativesRankingLoss", "SoftmaxLoss"])
+def test_the_trainer_reaches_and_logs_what_stocks_does_on_a_cpu(gpus, zoo, name):
+    build = building(zoo, *upstream.CASES[name])
+    with fresh_state(device_too=True):
+        before, after, expected = trainers.run(build, st.SentenceTransformerTrainer, logging_steps=1)
+    results = gpus.run(lambda: trainers.run(build, logging_steps=1, use_cpu=False))
+    assert_same_training([found for _, found, _ in results], (before, after))
+    assert [line["loss"] for line in results[0][2][:3]] == pytest.approx([line["loss"] for line in expected[:3]], 1e-3)

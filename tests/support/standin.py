@@ -1,7 +1,7 @@
 """A stand-in for a GPU: the torch device "standin", which computes in CPU memory and keeps CUDA's rules.
 
 Its tensors do not mix with CPU tensors and have no `.numpy()`. It has its own random generator, CUDA's autocast
-policy, TF32 and a memory limit. It shows nothing about CUDA's kernels, streams or speed.
+policy, TF32, variable-length attention and a memory limit. It shows nothing about CUDA's kernels, streams or speed.
 
 A device cannot be removed from a process. So put `SITE` on the PYTHONPATH of a new interpreter, as `environment`
 does, and that interpreter and its children have the device. This builds on an experimental interface of torch 2.13.
@@ -16,6 +16,8 @@ from functools import partial
 from pathlib import Path
 
 import torch
+
+from . import standin_attention
 
 NAME = "standin"
 SITE = Path(__file__).with_name("standin_site")
@@ -171,6 +173,17 @@ def _convolution_backward(gradient, inputs, weight, *options):
     return _run(aten.convolution_backward.default, gradient, inputs, weight, [channels], *options)
 
 
+def _on_host(function):
+    """Make a kernel of a function on CPU tensors, which draws from the device's generator."""
+
+    def kernel(*args, **kwargs):
+        args, kwargs = _map(lambda value: host_view(value) if on_device(value) else value, (args, kwargs))
+        with _own_generator():
+            return _map(lambda each: _device_view(each) if torch.is_tensor(each) else each, function(*args, **kwargs))
+
+    return kernel
+
+
 def _autocast(operation, dtype, /, *args, **kwargs):
     def cast(value):
         eligible = on_device(value) and value.is_floating_point() and value.dtype != torch.float64
@@ -194,6 +207,7 @@ def _register_kernels():
     for name in composed.intersection(kernels("CPU")):  # torch would compose these from several slower calls
         named.impl(name, partial(_run, _operation(name)), "PrivateUse1")
     named.impl("_fused_sdp_choice", lambda *_, **__: int(torch.nn.attention.SDPBackend.MATH), "PrivateUse1")
+    standin_attention.register(named, _on_host)
     named.impl("convolution_overrideable", partial(_run, aten.convolution.default), "PrivateUse1")
     named.impl("convolution_backward_overrideable", _convolution_backward, "PrivateUse1")
     for key in ("PrivateUse1", "AutogradPrivateUse1"):  # so `Module.to` keeps the Parameter objects, as on CUDA

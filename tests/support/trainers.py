@@ -28,8 +28,9 @@ def dataset_of(rows, labelled=True):
 def run(build, kind=SentenceTransformerTrainer, batch=8, folder=None, resume=None, **options):
     """`build` gives the Trainer's own arguments. Returns the weights before and after, and the log."""
     stock = kind is st.SentenceTransformerTrainer
+    on_gpu = options.get("use_cpu") is False
     kept = accelerate_state_kept() if world_size() == 1 else nullcontext()
-    with tempfile.TemporaryDirectory() as scratch, unpatched() if stock else nullcontext(), kept, fresh_state():
+    with tempfile.TemporaryDirectory() as scratch, unpatched() if stock else nullcontext(), kept, fresh_state(on_gpu):
         torch.manual_seed(rank())  # new layers start differently on each rank
         given = build()
         losses = given["loss"].values() if isinstance(given["loss"], dict) else [given["loss"]]

@@ -121,18 +121,18 @@ class TestOneProcess:
         model = models.load(zoo, "dropout")
         pairs = {name: TRIPLES[name] for name in ("query", "positive")}
         cached = train(model, lambda model: L.CachedMultipleNegativesRankingLoss(model, mini_batch_size=4), pairs)
-        with mock.patch("sentence_transformers.accelerated.modeling.columns._MOST_TOKENS", 0):  # a pass a column
+        with mock.patch("sentence_transformers.accelerated.modeling.columns.merges_columns", lambda _: False):
             before, plain, _ = train(model, L.MultipleNegativesRankingLoss, pairs)
         assert_same_training([cached[1]], (before, plain))
 
-    @pytest.mark.parametrize(("prompts", "passes"), [(None, 4), ({"query": "bap ", "positive": "gas dap "}, 8)])
+    @pytest.mark.parametrize("prompts", [None, {"query": "bap ", "positive": "gas dap "}])
     @pytest.mark.parametrize(("name", "pooling", "side"), [("bert", "cls", "right"), ("qwen3", "lasttoken", "left")])
-    def test_small_columns_share_a_pass(self, zoo, tmp_path, name, pooling, side, prompts, passes):
+    def test_columns_share_a_pass(self, zoo, tmp_path, name, pooling, side, prompts):
         model = models.of_architecture(zoo, tmp_path, name, pooling, side=side)
         model[1].include_prompt = False
         pairs = {"query": models.texts(16, 1, 6), "positive": models.texts(16, 2, 12)}
         assert_trains_as_stock(model, L.MultipleNegativesRankingLoss, pairs, prompts=prompts)
-        assert train(model, L.MultipleNegativesRankingLoss, pairs, prompts=prompts)[2] == passes
+        assert train(model, L.MultipleNegativesRankingLoss, pairs, prompts=prompts)[2] == 4
 
 
 @pytest.mark.parametrize("kind", ["dense", "cross", "sparse"])

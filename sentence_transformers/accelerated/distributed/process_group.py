@@ -168,6 +168,17 @@ def world_group() -> ProcessGroup:
     return _world[1]
 
 
+_gradients: tuple[Any, Any] | None = None
+
+
+def gradient_group() -> Any:
+    """Return a torch group of all ranks for gradients alone, whose exchanges run beside a loss's. Call it together."""
+    global _gradients
+    if _gradients is None or _gradients[0] is not dist.group.WORLD:
+        _gradients = dist.group.WORLD, dist.new_group()
+    return _gradients[1]
+
+
 class RemoteError(RuntimeError):
     """The traceback of a failure in another process."""
 

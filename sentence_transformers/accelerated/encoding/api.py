@@ -19,7 +19,7 @@ from ..distributed import launcher
 from ..utils.checks import length_of
 from ..utils.compat import POOL_METHODS, overrides, stock_encode, stock_start_pool, stock_stop_pool
 from ..utils.logging import logger
-from .arguments import BUDGET_HELP, inputs_and_options, named_arguments, with_added_help
+from .arguments import BUDGET_HELP, DEFAULT_BATCH_SIZE, inputs_and_options, named_arguments, with_added_help
 from .batching import is_single, windows_of
 from .call import Call
 from .encoder import Runtime
@@ -117,7 +117,7 @@ def encode_multi_process(
     pool: dict[str, Any] | None = None,
     prompt_name: str | None = None,
     prompt: str | None = None,
-    batch_size: int = 32,
+    batch_size: int = DEFAULT_BATCH_SIZE,
     chunk_size: int | None = None,
     show_progress_bar: bool | None = None,
     precision: str = "float32",
@@ -136,7 +136,7 @@ def encode_multi_process(
         pool: From `start_multi_process_pool`. Without one, a default pool serves this call.
         prompt_name: As for `encode`.
         prompt: As for `encode`.
-        batch_size: The most texts in one pass through the model.
+        batch_size: The most texts in one pass through the model. Left out, a GPU's batches are sized by tokens.
         chunk_size: The most texts that go to a worker at a time.
         show_progress_bar: Show a bar that counts texts. By default, when logging is at INFO or below.
         precision: float32, int8, uint8, binary or ubinary.

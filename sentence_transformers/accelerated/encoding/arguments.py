@@ -4,10 +4,37 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
 BUDGET_HELP = "max_batch_tokens: The most tokens in one forward pass. A longer text runs alone."
+
+
+class _Default(int):
+    """Stock's default batch size, told apart from the same number that a user has passed."""
+
+
+DEFAULT_BATCH_SIZE: int = _Default(32)
+
+
+def is_default(batch_size: int) -> bool:
+    return isinstance(batch_size, _Default)
+
+
+def with_default_batch_size(stock: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return (
+        kwargs if "batch_size" in named_arguments(stock, args, kwargs) else {**kwargs, "batch_size": DEFAULT_BATCH_SIZE}
+    )
+
+
+def marking_the_default(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a stock method that hands its `batch_size` on to `encode`."""
+
+    @wraps(stock)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return stock(self, *args, **with_default_batch_size(stock, args, kwargs))
+
+    return method
 
 
 @cache

@@ -88,7 +88,7 @@ def windows_of(texts: Iterable[Any], rows: int = WINDOW_ROWS, first_rows: int | 
         yield window
 
 
-def chunks_of(window: Window, batch_size: int, most_rows: int, whole_batches: bool) -> list[list[int]]:
+def chunks_of(window: Window, batch_size: int, most_rows: int, whole_batches: bool, scale: int = 1) -> list[list[int]]:
     """Split the window's positions into chunks of similar work, longest texts first.
 
     With `whole_batches` every chunk begins where one of stock's batches would.
@@ -97,7 +97,7 @@ def chunks_of(window: Window, batch_size: int, most_rows: int, whole_batches: bo
     order = np.argsort([-length for length in lengths]).tolist()  # stock's own order, ties included
     chunks, start = [], 0
     while start < len(order):
-        fitting = min(_CHUNK_ROWS, _CHUNK_CHARACTERS // max(1, lengths[order[start]]))
+        fitting = scale * min(_CHUNK_ROWS, _CHUNK_CHARACTERS // max(1, lengths[order[start]]))
         rows = min(most_rows, math.ceil(max(1, fitting) / batch_size) * batch_size)
         if whole_batches:
             rows = math.ceil(rows / batch_size) * batch_size

@@ -20,6 +20,7 @@ from ..distributed import launcher
 from ..utils.compat import POOL_METHODS, is_dispatched, overrides, resolve_prompt, stock_encode, stock_predict
 from ..utils.logging import logger
 from ..utils.model_settings import is_pool
+from .arguments import DEFAULT_BATCH_SIZE
 from .batching import WINDOW_ROWS
 from .encoder import Options, Runtime
 from .engines.local import Engine, Job
@@ -55,7 +56,7 @@ class Call:
         *,
         prompt_name: str | None = None,
         prompt: str | None = None,
-        batch_size: int = 32,
+        batch_size: int = DEFAULT_BATCH_SIZE,
         show_progress_bar: bool | None = None,
         output_value: str | None = "sentence_embedding",
         precision: str | None = "float32",

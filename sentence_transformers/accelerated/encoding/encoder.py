@@ -38,6 +38,8 @@ from ..utils.compat import (
 )
 from ..utils.hashing import digest_bytes
 from ..utils.model_settings import describe
+from .arguments import DEFAULT_BATCH_SIZE
+from .pipeline import Pipeline
 
 # A matrix of sentence embeddings; for other output values, a list with one item for each text.
 Encoded = Any
@@ -50,7 +52,7 @@ class Options:
     """The options that decide the vectors, before quantisation."""
 
     prompt: str | None = None
-    batch_size: int = 32
+    batch_size: int = DEFAULT_BATCH_SIZE
     output_value: str | None = "sentence_embedding"
     normalize_embeddings: bool = False
     truncate_dim: int | None = None
@@ -75,6 +77,8 @@ class Options:
 
 
 class Encoder:
+    on_gpu = False  # and with inert padding, so that large chunks suit it
+
     def __init__(self, model: SentenceTransformer) -> None:
         self._model = model.eval()
         # A user's own handling of a batch gets the batches that stock makes.
@@ -83,13 +87,18 @@ class Encoder:
         if optimizations is not None and self.padding is Padding.INERT:
             self._optimized = optimizations.for_inference(divide=False, pooled_only=True)
             self._costs = MicroBatchCosts.on(model.device, hidden_size(model), training=False)
-            self._packs = optimizations.packs
+            self._packs, self.on_gpu = optimizations.packs, model.device.type != "cpu"
 
     @torch.inference_mode()
     def encode(self, texts: list[Any], options: Options) -> Encoded:
         regroup = self.padding is Padding.INERT and options.output_value == "sentence_embedding"
         if regroup and not has_user_hooks(self._model) and all(isinstance(text, str) for text in texts):
             places = {text: place for place, text in enumerate(dict.fromkeys(texts))}  # a repeated text is run once
+            if self.on_gpu:
+                settings = options.max_batch_tokens, options.prompt, options.truncate_dim, options.normalize_embeddings
+                pipeline = Pipeline(self._model, self._optimized, options.batch_size, *settings, dict(options.extra))
+                vectors = _as_array(pipeline.run(list(places), to_host=True))
+                return vectors if len(places) == len(texts) else vectors[[places[text] for text in texts]]
             features = self._features(list(places), options)
             if padded_rows(features):
                 return self._by_length(features, options)[[places[text] for text in texts]]

@@ -8,7 +8,7 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-from sentence_transformers import SparseEncoder
+from sentence_transformers import SentenceTransformer, SparseEncoder
 from sentence_transformers.base.model import BaseModel
 
 from ..modeling.cpu.streams import open_streams
@@ -16,11 +16,13 @@ from ..modeling.optimize import optimize
 from ..modeling.stock_path import stock_reason
 from ..utils.checks import checked_count
 from ..utils.compat import input_length, is_served_by_ranks, stock_sparse_encode
-from .arguments import BUDGET_HELP, named_arguments, with_added_help
+from .arguments import BUDGET_HELP, named_arguments, with_added_help, with_default_batch_size
+from .pipeline import use_pipeline
 from .streamed import use_streams
 
 # On fewer characters, checking the model would cost more than the speed-ups gain.
 _FEWEST_ON_CPU, _FEWEST_ON_GPU = 1000, 1 << 16
+_TWO_BATCHES = 64
 
 
 def run_plain(stock: Callable[..., Any], model: BaseModel, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -35,9 +37,14 @@ def run_plain(stock: Callable[..., Any], model: BaseModel, args: Any, kwargs: di
     optimizations = optimize(model.eval())
     with open_streams(model.device) as streams:
         count = 1 if streams is None else streams.count
-        fast = optimizations.for_inference(divide=True, pooled_only=pooled_only, max_tokens=budget, streams=count)
+        fast = optimizations.for_inference(
+            divide=True, pooled_only=pooled_only, max_tokens=budget, streams=count, measures=True
+        )
         if streams is not None and fast is not model:
             use_streams(fast, model, streams)
+        if model.device.type != "cpu" and fast is not model and isinstance(model, SentenceTransformer):
+            use_pipeline(fast, model, budget)
+            kwargs = with_default_batch_size(stock, args, kwargs)
         return stock(fast, *args, **kwargs)
 
 
@@ -51,7 +58,7 @@ def _has_work(model: BaseModel, inputs: Any, budget: int | None) -> bool:
     characters = next((total for total in accumulate(map(input_length, inputs)) if total >= _FEWEST_ON_CPU), 0)
     if not characters or model.device.type == "cpu":
         return characters > 0
-    return any(total >= _FEWEST_ON_GPU for total in accumulate(map(input_length, inputs)))
+    return len(inputs) > _TWO_BATCHES or any(total >= _FEWEST_ON_GPU for total in accumulate(map(input_length, inputs)))
 
 
 def _is_usual(model: BaseModel, given: Mapping[str, Any]) -> bool:

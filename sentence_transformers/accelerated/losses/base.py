@@ -9,7 +9,7 @@ from sentence_transformers import SentenceTransformer
 from torch import Tensor, nn
 
 from ..distributed.process_group import SINGLE_PROCESS, ProcessGroup, world_group
-from ..modeling.features import Features, is_flat
+from ..modeling.features import Features, is_flat, on_host, sent
 from ..utils.hashing import digest_tensors, item_id
 
 
@@ -63,7 +63,7 @@ def text_ids(column: Features, vectors: Tensor) -> Tensor:
         if rows is None or len(rows) != len(vectors):
             rows = list(vectors)
         ids = torch.tensor([item_id(digest_tensors([row])) for row in rows], dtype=torch.int64)
-    return ids.to(vectors.device)
+    return sent(ids, vectors.device)
 
 
 def _token_rows(column: Features) -> list[Tensor] | None:
@@ -72,11 +72,11 @@ def _token_rows(column: Features) -> list[Tensor] | None:
         return None
     if any(key.startswith(("pixel_values", "input_features", "input_values")) for key in column):
         return None
-    tokens = column["input_ids"].cpu()
+    tokens = on_host(column["input_ids"])
     if is_flat(column):
-        return list(tokens.flatten().tensor_split(column["cu_seq_lens_q"][1:-1].tolist()))
+        return list(tokens.flatten().tensor_split(on_host(column["cu_seq_lens_q"])[1:-1].tolist()))
     if "offsets" in column:  # static embeddings
-        return list(tokens.tensor_split(column["offsets"][1:].tolist()))
+        return list(tokens.tensor_split(on_host(column["offsets"])[1:].tolist()))
     if "attention_mask" in column:
-        return [row[real] for row, real in zip(tokens, column["attention_mask"].cpu().bool())]
+        return [row[real] for row, real in zip(tokens, on_host(column["attention_mask"]).bool())]
     return list(tokens)

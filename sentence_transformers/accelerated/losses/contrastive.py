@@ -13,8 +13,8 @@ from torch import Tensor
 
 from ..distributed.process_group import ProcessGroup
 from ..modeling.autocast import at_least_fp32
-from ..modeling.columns import embed_columns
-from ..modeling.features import Features
+from ..modeling.columns import embed_columns, embed_each
+from ..modeling.features import Features, sent
 from ..utils.checks import checked_count, checked_number
 from .base import GlobalMeanLoss, text_ids
 from .chunked_ce import summed_cross_entropy
@@ -78,7 +78,7 @@ class ContrastiveBase(GlobalMeanLoss):
         if self.mini_batch_size:
             vectors = [embed_with_grad_cache(self.model, column, self.mini_batch_size) for column in columns]
         elif any(getattr(column, "rows", None) is not None for column in columns):
-            vectors = [self.model(column)["sentence_embedding"] for column in columns]
+            vectors = embed_each(self.model, columns)
         else:
             vectors = embed_columns(self.model, columns)
         return [F.normalize(at_least_fp32(vector), dim=1) for vector in vectors]
@@ -97,7 +97,7 @@ def _local_embeddings(
     owners = []
     for column, vector in zip(columns[2:], negatives):
         rows = getattr(column, "rows", None)
-        owners.append(every_row if rows is None else rows.to(queries.device))
+        owners.append(every_row if rows is None else sent(rows, queries.device))
         if len(owners[-1]) != len(vector):
             raise ValueError(
                 f"A column has {len(vector)} negatives for {len(queries)} rows. Rows with different numbers of "

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..modeling.checkpointing import replaying_dropout
 from ..modeling.cpu.allocator import release_gaps
-from ..modeling.features import Features
+from ..modeling.features import Features, host_features, to_device
 from ..utils.compat import ForwardDecorator, row_count, row_range
 from ..utils.patching import override
 
@@ -39,16 +39,20 @@ def _forward_in_mini_batches(forward: Callable[[Features], Features], size: int,
     """
     # A checkpoint saves the random state of its tensor arguments' devices.
     on_device = next(value for value in column.values() if isinstance(value, Tensor))
+    on_host = None if getattr(column, "keeps_padding", False) else host_features(column)  # cutting it needs no wait
 
     def embed(start: int, _: Tensor) -> Tensor:
         # Each mini-batch leaves small graph nodes all over the heap, and later activations do not fit in the gaps.
         if on_device.is_cpu and start and start % (_MINI_BATCHES_BETWEEN_RELEASES * size) == 0:
             release_gaps()
-        return forward(row_range(column, start, start + size))["sentence_embedding"].clone()  # a view holds all tokens
+        rows = row_range(column if on_host is None else on_host, start, start + size)
+        return forward(to_device(rows, on_device.device))["sentence_embedding"].clone()  # a view holds all tokens
 
     def checkpointed(start: int) -> Tensor:
         if not torch.is_grad_enabled():
             return embed(start, on_device)
         return checkpoint(replaying_dropout(embed, on_device.device), start, on_device, use_reentrant=False)
 
-    return {"sentence_embedding": torch.cat([checkpointed(start) for start in range(0, row_count(column), size)])}
+    return {
+        "sentence_embedding": torch.cat([checkpointed(start) for start in range(0, row_count(on_host or column), size)])
+    }

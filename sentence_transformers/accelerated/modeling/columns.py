@@ -1,4 +1,4 @@
-"""Embedding all columns of a small training batch in one forward pass."""
+"""Embedding all columns of a training batch in one pass through the backbone."""
 
 from __future__ import annotations
 
@@ -6,22 +6,39 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import wraps
 from types import ModuleType
+from typing import Any
 
 from torch import Tensor, nn
 
 from ..utils.compat import embed_columns as stock_embed_columns
-from .features import Features
+from .features import Features, padded_rows
 
-_MOST_TOKENS = 2048  # with padding. Larger columns fill a forward pass each.
 _UPSTREAM_LOSSES = "sentence_transformers.sentence_transformer.losses."
+
+
+@dataclass
+class Together:
+    """The columns that the model is about to get, one after the other.
+
+    With the first, the backbone packs and runs them all. It keeps their outputs, each in its own column's shape, so
+    that prompts and pooling stay each column's own.
+    """
+
+    columns: list[Features]
+    current: int = 0
+    outputs: list[Any] | None = None
+
+
+together: ContextVar[Together | None] = ContextVar("together", default=None)
 _merging: ContextVar[tuple[nn.Module, ...]] = ContextVar("merging", default=())
 
 
 @contextmanager
 def merging_columns(model: nn.Module) -> Iterator[None]:
-    """Merge columns for this model, which packs. A DDP wrapper is left out: its ranks must make equally many passes."""
+    """Merge columns for this model, which packs. A DDP wrapper is left out: it expects a pass for each call."""
     token = _merging.set((*_merging.get(), model))
     try:
         yield
@@ -29,25 +46,30 @@ def merging_columns(model: nn.Module) -> Iterator[None]:
         _merging.reset(token)
 
 
+def merges_columns(model: nn.Module) -> bool:
+    return any(model is each for each in _merging.get())
+
+
 @wraps(stock_embed_columns)
 def embed_columns(model: nn.Module, features_list: Iterable[Features], separate_first: bool = True) -> list[Tensor]:
     columns = list(features_list)
-    merge = any(model is each for each in _merging.get()) and _are_small_and_alike(columns)
-    return stock_embed_columns(model, columns, separate_first and not merge)
+    if merges_columns(model) and len(columns) > 1 and all(map(padded_rows, columns)):
+        return embed_each(model, columns)
+    return stock_embed_columns(model, columns, separate_first)
 
 
-def _are_small_and_alike(columns: list[Features]) -> bool:
-    if len(columns) < 2 or not all(isinstance(column.get("attention_mask"), Tensor) for column in columns):
-        return False
-    masks = [column["attention_mask"] for column in columns]
-    if len(masks) * max(mask.numel() for mask in masks) > _MOST_TOKENS or len({len(mask) for mask in masks}) > 1:
-        return False
-    first, *others = settings = [
-        {key: None if getattr(value, "shape", None) == mask.shape else value for key, value in column.items()}
-        for column, mask in zip(columns, masks)
-    ]
-    plain = all(isinstance(value, str | int | None) for each in settings for value in each.values())
-    return plain and all(each == first for each in others)
+def embed_each(model: nn.Module, columns: list[Features]) -> list[Tensor]:
+    """Call the model on each column. They may have different numbers of rows."""
+    keys = {frozenset(key for key, value in column.items() if isinstance(value, Tensor)) for column in columns}
+    merge = merges_columns(model) and len(keys) == 1 and all(map(padded_rows, columns))
+    announced, vectors = Together(list(map(dict, columns))), []
+    token = together.set(announced if merge else None)
+    try:
+        for announced.current, column in enumerate(columns):
+            vectors.append(model(column)["sentence_embedding"])
+    finally:
+        together.reset(token)
+    return vectors
 
 
 def modules_that_embed_columns() -> list[ModuleType]:

@@ -8,7 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..utils.compat import changes_of
+
 Features = dict[str, Any]
+_ORIGINAL = "original_on_host"
 _FLAT_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "position_ids")
 
 
@@ -42,7 +45,10 @@ def token_count(features: Mapping[str, Any]) -> int:
 
 def take(features: Mapping[str, Any], rows: Sequence[int], tokens: slice = slice(None)) -> Features:
     """Select rows and token positions from features that `padded_rows` accepts."""
-    index = torch.as_tensor(rows, dtype=torch.int64, device=features["attention_mask"].device)
+    device = features["attention_mask"].device
+    if device.type != "cpu" and (originals := host_features(features)):
+        return to_device(take(originals, rows, tokens), device)
+    index = sent(torch.as_tensor(rows, dtype=torch.int64, device="cpu"), device)
     return {key: value[index, tokens] if isinstance(value, Tensor) else value for key, value in features.items()}
 
 
@@ -79,13 +85,51 @@ def repadded(features: Mapping[str, Any], pad_id: int | None, side: str) -> Feat
     return padded | {"attention_mask": mask.long()}
 
 
+def pinned(features: Features, device: torch.device) -> Features:
+    """Put the features, in place, in memory from which they can be copied to the device without waiting for it."""
+    if device.type == "cuda":
+        with torch.cuda.device(device):  # another thread's default device would get a context of its own
+            for key, value in features.items():
+                if isinstance(value, Tensor) and value.is_cpu and not value.is_sparse:
+                    features[key] = value.pin_memory()
+    return features
+
+
+def sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy a tensor to a device. A copy to CUDA goes through pinned memory, and does not wait for queued work."""
+    if device.type == "cuda" and tensor.is_cpu and not tensor.is_sparse:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
 def to_device(features: Features, device: torch.device) -> Features:
-    """Move the features in place, through pinned memory, so that a copy to a GPU does not wait for queued work."""
+    """Move the features in place. Each moved tensor keeps its original for `on_host`."""
     for key, value in features.items():
         if isinstance(value, Tensor):
-            pinned = device.type == "cuda" and value.is_cpu and not value.is_sparse
-            features[key] = value.pin_memory().to(device, non_blocking=True) if pinned else value.to(device)
+            features[key] = moved = sent(value, device)
+            if value.is_cpu and not moved.is_cpu:
+                _keep_original(moved, value)
     return features
+
+
+def _keep_original(moved: Tensor, original: Tensor) -> None:
+    setattr(moved, _ORIGINAL, (original, changes_of(moved)))
+
+
+def _original(tensor: Tensor) -> Tensor | None:
+    original, changes = getattr(tensor, _ORIGINAL, (None, None))
+    return original if original is not None and changes == changes_of(tensor) else None
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """Return a feature's values on the CPU, without waiting for the device if `to_device` brought it there."""
+    return tensor.cpu() if (original := _original(tensor)) is None else original
+
+
+def host_features(features: Mapping[str, Any]) -> Features | None:
+    """Return the features as they were before `to_device`, or None if that did not bring them all."""
+    originals = {key: _original(value) for key, value in features.items() if isinstance(value, Tensor)}
+    return None if any(each is None for each in originals.values()) else {**features, **originals}
 
 
 def spread(parts: Sequence[Tensor], places: Sequence[Tensor], shape: Sequence[int]) -> Tensor:

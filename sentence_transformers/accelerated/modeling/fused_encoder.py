@@ -14,7 +14,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from ..utils.compat import backward_hooks, class_forward, forward_hooks
 from ..utils.model_settings import is_from_library
 from .architectures import ENCODER_LAYOUTS, EncoderLayout
-from .attention import PackedMask, Pattern, packed_attention
+from .attention import Lengths, PackedMask, Pattern, packed_attention
 from .cpu.dropout import attention
 from .cpu.kernels import repeats_layers
 from .cpu.matmul import fused_linear
@@ -102,7 +102,7 @@ class _Layer:
         drops = attention.training and attention.dropout.training if hasattr(attention, "q") else attention.training
         return {"dropout_p": attention.dropout.p if drops else 0.0, "scale": getattr(attention, "scaling", None)}
 
-    def all_tokens(self, states: Tensor, lengths: list[int], pattern: Pattern) -> Tensor:
+    def all_tokens(self, states: Tensor, lengths: Lengths, pattern: Pattern) -> Tensor:
         heads = tuple(self._heads(projection, states) for projection in (self._query, self._key, self._value))
         context = packed_attention(heads, lengths, pattern, **self._options())
         del heads

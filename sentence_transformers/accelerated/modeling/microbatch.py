@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ..utils.switches import default_max_batch_tokens
-from .features import real_span
+from .features import on_host, real_span
 
 _UNLIMITED = 1 << 40
 
@@ -46,6 +46,8 @@ def token_groups(lengths: Sequence[int], max_tokens: int, max_rows: int) -> list
     """
     order = sorted(range(len(lengths)), key=lambda row: -lengths[row])
     fewest = max(1, math.ceil(sum(lengths) / max_tokens), math.ceil(len(lengths) / max_rows))
+    if fewest == 1:
+        return [order]
     for count in (fewest, fewest + 1):
         groups: list[list[int]] = []
         tokens, left, target = 0, sum(lengths), 0.0
@@ -75,9 +77,7 @@ class MicroBatchCosts:
         """Estimate the costs for a network with this hidden size."""
         if device.type == "cpu":
             return cls.on_cpu(width, training, streams)
-        # A GPU needs as long for a small batch as for a full one. Packing adds a dozen small kernels to each layer,
-        # taken to cost as much as 10 GFLOP; a token costs a layer 24 times its width squared.
-        return cls(_UNLIMITED, _UNLIMITED, 1e10 / (24 * width**2))
+        return cls(_UNLIMITED, _UNLIMITED)  # a GPU needs as long for a small batch as for a full one
 
     @classmethod
     def on_cpu(cls, width: int, training: bool, streams: int = 1) -> MicroBatchCosts:
@@ -104,7 +104,7 @@ class MicroBatchCosts:
 
     def split(self, features: Mapping[str, Any], max_rows: int, packed: bool = False) -> list[tuple[list[int], slice]]:
         """Return the rows and token positions of each micro-batch."""
-        mask = features["attention_mask"]
+        mask = on_host(features["attention_mask"])
         lengths = mask.sum(dim=1).tolist()
         if packed:
             groups = token_groups(lengths, self.max_tokens, max_rows)

@@ -14,11 +14,13 @@ from transformers.models.mpnet.modeling_mpnet import create_position_ids_from_in
 from ..utils.checks import is_out_of_memory
 from ..utils.compat import attention_implementation, shallow_copy
 from .architectures import MASK_PER_LAYER_TYPE, ONE_WINDOW, PACKABLE
-from .attention import PackedMask
+from .attention import Lengths, PackedMask, attention_dtype
 from .branches import Branch, branches_of
+from .compiling import reading_offsets, with_plain_masks
 from .features import Features
 from .fused_encoder import FusedEncoder
 from .probe import backbone_inputs, is_close, obstacle_in, probing, warn_once
+from .varlen import Use, kernel_for
 
 _PROBE = ["This longer text makes the tokenizer pad the others by a good many positions.", "A text.", "One more text."]
 _PROBE_WINDOW = 2
@@ -33,12 +35,15 @@ class Packer:
         self._causal = causal and getattr(config, "is_causal", True) is not False
         self._per_layer_type = config.model_type in MASK_PER_LAYER_TYPE
         slides = "sliding_attention" in config.layer_types if self._per_layer_type else config.model_type in ONE_WINDOW
+        self._options = {"use_cache": False} if causal and getattr(config, "use_cache", False) else {}
         self.window = config.sliding_window if slides else None
 
     @classmethod
-    def checked(cls, model: BaseModel) -> list[bool] | None:
+    def checked(cls, model: BaseModel, compiles: bool = False) -> list[bool] | None:
         """Return which branches give their plain output when packed, or None if none does. Padding must be inert."""
-        passed = [not obstacle_in(each) and not cls.obstacle(each) and _passes(each) for each in branches_of(model)]
+        passed = [
+            not obstacle_in(each) and not cls.obstacle(each) and _passes(each, compiles) for each in branches_of(model)
+        ]
         return passed if any(passed) else None
 
     @staticmethod
@@ -67,22 +72,35 @@ class Packer:
 
     def run(self, forward: Callable[..., Any], inputs: Features, places: Tensor, lengths: list[int]) -> Any:
         """Run the tokens at these flat places of a padded batch, which has `position_ids`, as one row."""
-        packed = {key: value.take(places)[None] for key, value in inputs.items() if isinstance(value, Tensor)}
+        tensors = {key: value for key, value in inputs.items() if isinstance(value, Tensor)}
         if len(places) > 1:  # transformers reshapes the mask of a single token
+            del tensors["attention_mask"]
+        packed: Features = {key: value.take(places)[None] for key, value in tensors.items()}
+        if len(places) > 1:
+            lengths = Lengths(lengths, places.device)
             mask: Any = PackedMask.of(lengths, self._causal, places.device, self.window)
             if self._per_layer_type:
                 mask = {"sliding_attention": mask, "full_attention": PackedMask.of(lengths, self._causal, mask.device)}
             packed["attention_mask"] = mask
-        return forward(**{**inputs, **packed})
+        return forward(**{**inputs, **packed, **self._options})
+
+    def has_kernel(self) -> bool:
+        """Whether attention needs no padding in inference on this GPU."""
+        config, weight = self._backbone.config, next(self._backbone.parameters())
+        width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        use = Use(weight.device, attention_dtype(weight), width, 1, self._causal, bool(self.window), False, False)
+        return config.model_type != "mpnet" and kernel_for(use) is not None
 
 
-def _passes(branch: Branch) -> bool:
+def _passes(branch: Branch, compiles: bool) -> bool:
     """Compare packed and plain outputs, by the model's own layers and by the fused encoder, as far as each applies."""
+    if compiles and branch.backbone.config.model_type == "mpnet":  # it packs only in the fused encoder
+        return False
     try:
         with probing(branch.model):
             backbone, inputs = branch.backbone, backbone_inputs(branch.features(_PROBE))
             backbones = [backbone, _with_narrow_window(backbone)] if Packer(backbone).window else [backbone]
-            if all(_packs_alike(each, inputs) for each in backbones):
+            if all(_packs_alike(each, inputs, compiles) for each in backbones):
                 return True
         problem = "it changes the output on probe texts"
     except Exception as error:
@@ -93,13 +111,17 @@ def _passes(branch: Branch) -> bool:
     return False
 
 
-def _packs_alike(backbone: Any, inputs: Features) -> bool:
+def _packs_alike(backbone: Any, inputs: Features, compiles: bool) -> bool:
     real, packer = inputs["attention_mask"].bool(), Packer(backbone)
     plain = backbone.forward(**inputs)[0][real]
     inputs = inputs | {"position_ids": packer.positions(inputs["input_ids"])}
     ways = [] if backbone.config.model_type == "mpnet" else [backbone.forward]
     ways += [FusedEncoder(backbone)] if FusedEncoder.suits(backbone) else []
     places, lengths = real.flatten().nonzero()[:, 0], real.sum(dim=1).tolist()
+    if compiles:
+        with reading_offsets(backbone):
+            output = packer.run(with_plain_masks(backbone.forward, backbone), inputs, places, lengths)
+        return is_close(output[0][0], plain)
     return all(is_close(packer.run(way, inputs, places, lengths)[0][0], plain) for way in ways)
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..utils.compat import input_length, padded_inputs, text_route
 from ..utils.model_settings import is_from_library
+from .token_arrays import token_arrays
 from .variants import is_plain_transformer
 
 _LONG = 8192  # characters
@@ -32,6 +33,8 @@ def tokenize(
     """Return `model.preprocess(texts)`, shortening very long texts first and padding a batch that has no tokens."""
     texts = shortened(model, list(texts), prompt, extra)
     options = extra if prompt is None else {"prompt": prompt, **extra}
+    if has_plain_preprocessing(model) and (arrays := token_arrays(model, texts, options)) is not None:
+        return arrays
     features = dict(model.preprocess(texts, **options))
     tokens = features.get("input_ids")
     if not (isinstance(tokens, Tensor) and tokens.ndim == 2 and tokens.shape[1] == 0):
@@ -89,7 +92,7 @@ def _input_module(model: SentenceTransformer, texts: list[Any], extra: Mapping[s
 
 def shortened(model: SentenceTransformer, texts: list[Any], prompt: str | None, extra: Mapping[str, Any]) -> list[Any]:
     """Cut off what truncation would drop from very long texts, before the tokenizer spends memory on it."""
-    if not any(input_length(text) > 2 * _LONG for text in texts):
+    if max(map(len if set(map(type, texts)) == {str} else input_length, texts), default=0) <= 2 * _LONG:
         return texts
     module = _input_module(model, texts, extra)
     if not is_plain_transformer(module) or module.tokenizer is None:

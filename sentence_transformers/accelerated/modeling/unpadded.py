@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .features import Features, padded_rows, spread, take
+from .columns import together
+from .features import Features, on_host, padded_rows, sent, spread, take
 from .microbatch import MicroBatchCosts, token_groups
 from .packing import Packer
 
@@ -35,18 +37,34 @@ class UnpaddedForward:
         inputs = {key: value for key, value in (*zip(["input_ids"], args), *kwargs.items()) if value is not None}
         usual = len(args) < 2 and all(inputs.get(name, False) is False for name in _NEEDS_WHOLE_BATCH)
         output = None
-        if usual and padded_rows(inputs) and (lengths := _lengths(inputs["attention_mask"])):
-            output = self._by_length(inputs) if self.packer is None else self._packed(self.packer, inputs, lengths)
+        if usual and padded_rows(inputs):
+            output = self._by_length(inputs) if self.packer is None else self._packed(self.packer, inputs)
         return self.forward(*args, **kwargs) if output is None else output
 
-    def _packed(self, packer: Packer, inputs: Features, lengths: list[int]) -> Any:
-        real, costs = inputs["attention_mask"].bool(), self.costs
-        groups = token_groups(lengths, costs.max_tokens, len(lengths))
-        if len(groups) == 1 and real.numel() - sum(lengths) < costs.packing:
+    def _packed(self, packer: Packer, inputs: Features) -> Any:
+        announced = together.get()
+        if announced is not None and announced.columns[announced.current]["input_ids"] is inputs["input_ids"]:
+            if announced.current == 0 and not self.text_maxima:
+                names = [key for key, value in inputs.items() if isinstance(value, Tensor)]
+                columns = [inputs | {key: column[key] for key in names} for column in announced.columns]
+                announced.outputs = self._all_packed(packer, columns)
+            if announced.outputs:
+                return announced.outputs[announced.current]
+        return (self._all_packed(packer, [inputs]) or [None])[0]
+
+    def _all_packed(self, packer: Packer, batches: list[Features]) -> list[Any] | None:
+        """Run the real tokens of several padded batches together. The host works out where each token belongs."""
+        masks, costs = [on_host(each["attention_mask"]).numpy() != 0 for each in batches], self.costs
+        if (spans := _spans(masks)) is None:
             return None
-        inputs = inputs | {"position_ids": packer.positions(inputs["input_ids"])}
-        indices = [torch.tensor(rows, device=real.device) for rows in groups]
-        places = [_places(index, real.shape[1])[real[index]] for index in indices]
+        (starts, counts), size, device = spans, sum(mask.size for mask in masks), batches[0]["input_ids"].device
+        lengths = counts.tolist()
+        groups = token_groups(lengths, costs.max_tokens, len(lengths))
+        if len(groups) == 1 and size - sum(lengths) < costs.packing:
+            return None
+        batches = [each | {"position_ids": packer.positions(each["input_ids"])} for each in batches]
+        inputs = batches[0] if len(batches) == 1 else _end_to_end(batches)
+        places = [sent(torch.from_numpy(_runs(starts[rows], counts[rows])), device) for rows in groups]
 
         def run(rows: list[int], own_places: Tensor) -> Any:
             own_lengths = [lengths[row] for row in rows]
@@ -60,40 +78,64 @@ class UnpaddedForward:
                 output["logits"] = torch.stack(list(map(_maxima, output["logits"].squeeze(0).split(own_lengths))))[None]
             return output
 
-        outputs = list(map(run, groups, places))
-        maxima = partial(spread, places=indices, shape=(len(lengths), 1)) if self.text_maxima else None
-        return self._joined(outputs, partial(spread, places=places, shape=real.shape), maxima)
+        outputs, maxima = list(map(run, groups, places)), None
+        if self.text_maxima:
+            indices = [sent(torch.tensor(rows, device="cpu"), device) for rows in groups]
+            maxima = partial(_spread, places=indices, shapes=[(len(lengths), 1)])
+        return self._joined(outputs, partial(_spread, places=places, shapes=[mask.shape for mask in masks]), maxima)
 
     def _by_length(self, inputs: Features) -> Any:
         mask = inputs["attention_mask"]
-        if not self.costs.divides or len(groups := self.costs.split(inputs, len(mask))) == 1:
+        if not self.costs.divides or _spans([on_host(mask).numpy() != 0]) is None:
+            return None
+        if len(groups := self.costs.split(inputs, len(mask))) == 1:
             return None
         outputs = [_per_token(self.forward(**take(inputs, *group))) for group in groups]
-        places = [_places(torch.tensor(rows, device=mask.device), mask.shape[1])[:, span] for rows, span in groups]
-        return self._joined(outputs, partial(spread, places=[each.flatten() for each in places], shape=mask.shape))
+        everywhere = torch.arange(mask.numel(), device="cpu").view(mask.shape)
+        places = [sent(everywhere[rows, span].flatten(), mask.device) for rows, span in groups]
+        return self._joined(outputs, partial(_spread, places=places, shapes=[mask.shape]))[0]
 
-    def _joined(self, outputs: list[Any], join: Callable[..., Tensor], join_main: Any = None) -> Any:
+    def _joined(self, outputs: list[Any], join: Callable[..., list[Tensor]], join_main: Any = None) -> list[Any]:
+        """Turn the micro-batches' outputs into one output for each padded batch."""
         first = outputs[0]
         name = next(iter(first))
         fields: dict[str, Any] = {name: (join_main or join)([output[name].flatten(0, 1) for output in outputs])}
         if self.pooler is not None:
-            fields["pooler_output"] = self.pooler(fields[name])
+            fields["pooler_output"] = list(map(self.pooler, fields[name]))
         if "hidden_states" in first:
             layers = zip(*(output["hidden_states"] for output in outputs))
-            fields["hidden_states"] = tuple(join([part.flatten(0, 1) for part in layer]) for layer in layers)
-        return type(first)(**fields)
+            fields["hidden_states"] = list(zip(*(join([part.flatten(0, 1) for part in layer]) for layer in layers)))
+        return [type(first)(**dict(zip(fields, values))) for values in zip(*fields.values())]
 
 
-def _lengths(mask: Tensor) -> list[int] | None:
-    """Return the number of tokens in each row, or None unless each row's tokens are one unbroken run."""
-    real = mask.bool()
-    runs = real[:, :1].sum(dim=1) + (real[:, 1:] & ~real[:, :-1]).sum(dim=1)
-    lengths = (real.sum(dim=1) * (runs == 1)).tolist()
-    return lengths if min(lengths) > 0 else None
+def _spans(masks: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray] | None:
+    """Return each row's first flat place and its number of tokens, or None unless its tokens are one unbroken run."""
+    starts, counts, offset = [], [], 0
+    for real in masks:
+        first, count = real.argmax(axis=1), real.sum(axis=1)
+        if not np.array_equal(first + count, real.shape[1] - real[:, ::-1].argmax(axis=1)):
+            return None
+        starts.append(offset + real.shape[1] * np.arange(len(real)) + first)
+        counts.append(count)
+        offset += real.size
+    return np.concatenate(starts), np.concatenate(counts)
 
 
-def _places(rows: Tensor, width: int) -> Tensor:
-    return rows[:, None] * width + torch.arange(width, device=rows.device)
+def _runs(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    return np.repeat(starts - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
+
+
+def _end_to_end(batches: list[Features]) -> Features:
+    names = (key for key, value in batches[0].items() if isinstance(value, Tensor))
+    return batches[0] | {key: torch.cat([each[key].flatten() for each in batches]) for key in names}
+
+
+def _spread(parts: list[Tensor], places: list[Tensor], shapes: list[Any]) -> list[Tensor]:
+    if len(shapes) == 1:
+        return [spread(parts, places, shapes[0])]
+    sizes = [rows * width for rows, width in shapes]
+    flat = spread(parts, places, (1, sum(sizes))).squeeze(0)
+    return [each.unflatten(0, shape) for each, shape in zip(flat.split(sizes), shapes)]
 
 
 def _maxima(logits: Tensor) -> Tensor:

@@ -28,7 +28,8 @@ from .early_stopping import EarlyStopping
 from .metrics import named
 from .model_sync import Key, copy_settings_from_main, setting_digests
 from .precision import Precision
-from .step import Losses, Optimizations, TrainStep, added, mean_over_ranks
+from .step import Optimizations, TrainStep
+from .step_losses import Losses, StepLosses
 from .weights import Weights
 
 _SCORE = "evaluator/score"
@@ -52,7 +53,7 @@ class Validation:
         self._group, self._device = plain.group, plain.weights.device
         for objective in objectives:
             _check_loss(objective, plain.weights)
-            objective.loss.to(self._device)
+            objective.loss.to(plain.weights.model.device)
             with open_loader(objective.loader, objective.title, batching, Stream.seeded(), self._group) as loader:
                 length = loader.length
             if not length:
@@ -66,6 +67,8 @@ class Validation:
         return bool(self._steps)
 
     def run(self) -> dict[str, float]:
+        for step in self._steps:
+            step.objective.loss.to(self._device)
         losses = {step.objective.name: self._losses(step) for step in self._steps}
         self._compared = True
         return named("validation", losses)
@@ -89,10 +92,10 @@ class Validation:
             open_loader(objective.loader, objective.title, self._batching, stream, self._group) as loader,
             torch.no_grad(),
         ):
-            sums = mean_over_ranks(self._group.all_gather_object(added(summed(loader))))
+            (sums := StepLosses(summed(loader), self._group)).fetch()
         if not sizes:
             raise ValueError(f"The loader of {objective.title} gave no rows. It must be readable more than once.")
-        return {key: value / sum(sizes) for key, value in sums.items()}
+        return {key: value / sum(sizes) for key, value in sums.means.items()}
 
 
 def _check_loss(objective: Objective, weights: Weights) -> None:
@@ -135,7 +138,9 @@ class Evaluation:
         if not (self._has_evaluator or self.validation) or step == self._last_step:
             return {}
         self._last_step = step
-        with self.backend.whole_model(), self.precision.evaluating(self._model):
+        with self.backend.whole_model(runs=True), self.precision.evaluating(self._model):
+            if self.validation and self._model.device.type != self.backend.weights.device.type:
+                raise ValueError("validation_objectives need the whole model on one device, which has no room for it.")
             metrics = self.validation.run()
             with _syncing_changes(self.backend):
                 if self._has_evaluator:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..distributed.process_group import ProcessGroup
 from ..distributed.sharding import balanced_shares
 from ..losses.traits import models_in, own_modules
-from ..modeling.features import Features, padded_rows, take
+from ..modeling.features import Features, on_host, padded_rows, sent, take
 from ..utils.patching import override
 
 
@@ -56,7 +56,7 @@ class _DividedForward:
     def __call__(self, features: Features, **kwargs: Any) -> Features:
         if padded_rows(features) is None:  # rows cannot be told apart, so every rank embeds them all
             return self._forward(features, **kwargs)
-        by_rank = balanced_shares(features["attention_mask"].sum(dim=1).tolist(), self._group.size)
+        by_rank = balanced_shares(on_host(features["attention_mask"]).sum(dim=1).tolist(), self._group.size)
         mine = by_rank[self._group.rank]
         # A rank without a row runs the first one and drops it: all ranks then go through the same code.
         local = take(features, mine or [0])
@@ -68,7 +68,7 @@ class _DividedForward:
         restore = torch.tensor([row for rows in by_rank for row in rows]).argsort()
 
         def gather(rows: Tensor) -> Tensor:
-            return self._group.gather_rows(rows[: len(mine)])[restore.to(rows.device)]
+            return self._group.gather_rows(rows[: len(mine)])[sent(restore, rows.device)]
 
         return _GatheredOutput(features, output, gather)
 

@@ -24,7 +24,8 @@ from ..utils.checks import install_hint
 from ..utils.io import atomic_write, flush, write_json
 from ..utils.logging import logger
 from .arguments import FitArguments, Objective, groups_of
-from .step import Losses, Update
+from .step import Update
+from .step_losses import Losses
 
 FORMAT = "sentence-transformers-accelerated run"
 VERSION = 1  # of both files

@@ -23,7 +23,7 @@ from ..utils import rng
 from ..utils.logging import logger
 from .arguments import FitArguments, Objective, trained_prompts
 from .backends.base import Backend
-from .backends.choice import backend_for
+from .backends.choice import backend_for, shards_weights
 from .checkpoint.best_model import Output
 from .checkpoint.manager import Checkpoints, ResumableParts
 from .checkpoint.model_card import describe_run
@@ -100,7 +100,9 @@ class Setup:
     def _weights(self) -> Weights:
         root = root_of(self.model, [each.loss for each in self.objectives])
         self.cleanup.enter_context(frozen_by_pattern(root, self.args.learning_rates))
-        return Weights(self.model, self.objectives, launcher.device_of(self.accelerator))
+        return Weights(
+            self.model, self.objectives, launcher.device_of(self.accelerator), shards=shards_weights(self.accelerator)
+        )
 
     def _scheduler(self, batching: Batching) -> MultiTaskScheduler:
         args, group = self.args, self.group
@@ -130,7 +132,9 @@ class Setup:
         self.cleanup.callback(self.model.eval)
         self.cleanup.callback(weights.root.zero_grad)
         compile_options = launcher.compile_options_of(self.accelerator)
-        optimizations = {each: optimize(each, weights.root, compile_options) for each in models_in(weights.root)}
+        optimizations = {
+            each: optimize(each, weights.root, compile_options, weights.device) for each in models_in(weights.root)
+        }
         if weights.device.type == "cpu":
             self.cleanup.enter_context(memory_kept(huge_pages=True))
         return optimizations

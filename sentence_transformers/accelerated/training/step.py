@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -20,7 +20,7 @@ from ..data.collate import with_drawn_negatives
 from ..distributed.process_group import ProcessGroup
 from ..losses.base import GlobalMeanLoss
 from ..losses.traits import MODELS, Scope, models_in, own_modules, reads_tokens
-from ..modeling.features import to_device
+from ..modeling.features import sent, to_device
 from ..modeling.optimize import ModelOptimizations, optimize
 from ..modeling.probe import Padding
 from ..modeling.stock_path import loss_reason
@@ -33,8 +33,8 @@ from .backends.base import Backend, Outcome
 from .global_batch import dividing_forward_passes, gathering_embeddings
 from .local_batch import LocalBatch, LocalBatcher
 from .precision import Precision
+from .step_losses import Losses, StepLosses
 
-Losses = dict[str, float]  # "loss", and the terms that it is made of
 Optimizations = Mapping[SentenceTransformer, ModelOptimizations]
 
 MAX_SKIPS_IN_A_ROW = 5
@@ -95,8 +95,12 @@ class TrainStep:
     def backward(self, batch: LocalBatch, weight: float, last: bool) -> dict[str, Tensor]:
         """Add to the gradients, and return this rank's weighted loss terms. An update follows the `last` batch."""
         self._train_mode()
-        with torch.enable_grad():
+        with torch.enable_grad(), self._backend.overlapping(self) if last and self.overlaps(batch) else nullcontext():
             return self._run(batch, weight * batch.weight, partial(self._backend.backward, last=last))
+
+    def overlaps(self, batch: LocalBatch) -> bool:
+        """Whether gradients may be exchanged during the backward pass: each must arrive once, after all gathering."""
+        return not (batch.is_global or self.objective.traits.own_backward)
 
     def evaluate(self, batch: GlobalBatch, weight: float) -> dict[str, Tensor]:
         """Return this rank's weighted loss terms in eval mode."""
@@ -113,7 +117,7 @@ class TrainStep:
         def weighted_loss() -> Tensor:
             # Copies, since the model writes its outputs into them and an fp16 overflow runs the batch again.
             columns = [to_device(copy.copy(column), device) for column in batch.columns]
-            loss = self._loss(columns, None if batch.labels is None else batch.labels.to(device))
+            loss = self._loss(columns, None if batch.labels is None else sent(batch.labels, device))
             if isinstance(loss, Mapping):
                 terms.update(loss)
                 loss = torch.stack(list(loss.values())).sum()
@@ -146,7 +150,7 @@ class TrainStep:
                 same_mini_batches = self.batcher.reads_padding and traits.pads_own_batches
                 stack.enter_context(dividing_forward_passes(self._loss, backend.group, same_mini_batches))
             if batch.order is not None:
-                order = to_device({"order": batch.order}, backend.weights.device)["order"]
+                order = sent(batch.order, backend.weights.device)
                 stack.enter_context(
                     gathering_embeddings(backend.working(traits.takes_embeddings), backend.group, order)
                 )
@@ -194,25 +198,25 @@ class Updater:
     def update(self, objective: int, batches: list[Any], step: int, on_unfreeze: Callable[[], None]) -> Update:
         """Train on these global batches. `on_unfreeze` runs before a newly unfrozen parameter's first update."""
         backend, train_step = self._backend, self._steps[objective]
-        loss_scale = backend.loss_scale_state()
+        backend.scale_before_failing = None
         train_step.begin(step - 1)
         local_batches = self._local_batches(train_step, batches, step)
         for _ in range(_MAX_ATTEMPTS):
-            losses, tokens, used = self._gradients(train_step, local_batches, step, on_unfreeze)
-            outcome = backend.step(objective, used, math.isfinite(losses["loss"]))
+            pending, tokens, used = self._gradients(train_step, local_batches, step, on_unfreeze)
+            outcome, losses = backend.step(objective, used, pending), pending.means
             if outcome is not Outcome.OVERFLOW:
                 break
         if outcome is Outcome.APPLIED:
             self._skips_in_a_row[objective] = 0
         else:
-            backend.load_loss_scale_state(loss_scale)  # the scale was not at fault
+            backend.load_loss_scale_state(backend.scale_before_failing or {})  # the scale was not at fault
             self._skips_in_a_row[objective] += 1
             if backend.group.is_main:
                 what = "gradient" if math.isfinite(losses["loss"]) else "loss"
                 logger.warning(f"Skipping step {step}: the {what} of {train_step.title} is not finite.")
             losses = {"loss": math.nan}
         rows = sum(batch.global_rows for batch in local_batches)
-        return Update(losses, rows, tokens, backend.gradient_norm, backend.loss_scale_state().get("scale", 1.0))
+        return Update(losses, rows, tokens, backend.gradient_norm, backend.loss_scale)
 
     def _local_batches(self, train_step: TrainStep, batches: list[Any], step: int) -> list[LocalBatch]:
         draws = item_id(f"negatives {self._seed} {step}")
@@ -227,7 +231,7 @@ class Updater:
 
     def _gradients(
         self, train_step: TrainStep, batches: list[LocalBatch], step: int, on_unfreeze: Callable[[], None]
-    ) -> tuple[Losses, int, list[bool]]:
+    ) -> tuple[StepLosses, int, list[bool]]:
         """Return the step's losses and tokens, and which parameters got a gradient on some rank."""
         backend, group = self._backend, self._backend.group
         rows = sum(batch.global_rows for batch in batches)
@@ -236,13 +240,13 @@ class Updater:
             self._seed_batch(step, number)
             parts.append(train_step.backward(batch, batch.global_rows / rows, last=number == len(batches) - 1))
         own_tokens = sum(batch.tokens for batch in batches)
-        mine = (added(parts), own_tokens, backend.has_gradients(), backend.weights.newly_unfrozen())
-        losses, tokens, reached, unfrozen = zip(*group.all_gather_object(mine))
+        mine = (own_tokens, backend.has_gradients(), backend.weights.newly_unfrozen())
+        tokens, reached, unfrozen = zip(*group.all_gather_object(mine))
         if any(unfrozen):
             backend.add_parameters(list(dict.fromkeys(chain.from_iterable(unfrozen))))
             on_unfreeze()
             reached = tuple(group.all_gather_object(backend.has_gradients()))
-        return mean_over_ranks(list(losses)), sum(tokens), [any(flags) for flags in zip(*reached)]
+        return StepLosses(parts, group), sum(tokens), [any(flags) for flags in zip(*reached)]
 
     def abort_reason(self, step: int, last: bool) -> Exception | None:
         """Return the error to stop with, if an objective's updates keep being skipped."""
@@ -261,17 +265,3 @@ class Updater:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._seed, self._skips_in_a_row = state["seed"], state["skips"]
         self._backend.load_loss_scale_state(state["loss_scale"])
-
-
-def added(parts: Iterable[Mapping[str, Tensor]]) -> Losses:
-    """Add up the losses on the device, and fetch the sums in one transfer."""
-    sums: dict[str, Tensor] = {}
-    for part in parts:
-        for key, value in part.items():
-            sums[key] = sums[key] + value if key in sums else value
-    return dict(zip(sums, torch.stack(list(sums.values())).tolist())) if sums else {}
-
-
-def mean_over_ranks(parts: list[Losses]) -> Losses:
-    keys = dict.fromkeys(["loss", *(key for part in parts for key in part)])
-    return {key: sum(part.get(key, 0.0) for part in parts) / len(parts) for key in keys}

@@ -23,13 +23,20 @@ def root_of(model: SentenceTransformer, losses: Sequence[nn.Module]) -> nn.Modul
 
 class Weights:
     def __init__(
-        self, model: SentenceTransformer, objectives: Sequence[Objective], device: torch.device, trains: bool = True
+        self,
+        model: SentenceTransformer,
+        objectives: Sequence[Objective],
+        device: torch.device,
+        trains: bool = True,
+        shards: bool = False,
     ) -> None:
+        """Move everything to the device, unless the back end `shards` the weights and the model is on the CPU."""
         self.model, self.device = model, device
         self.losses = losses = [each.loss for each in objectives]
         self.root = root_of(model, losses)
-        if any(tensor.device != device for tensor in (*self.root.parameters(), *self.root.buffers())):
-            self.root.to(device)
+        home = model.device if shards and model.device.type == "cpu" else device
+        if any(tensor.device != home for tensor in (*self.root.parameters(), *self.root.buffers())):
+            self.root.to(home)
         # A guide never gets a gradient, so it need not be synchronised or saved.
         guides = [guide for each in objectives for guide in each.traits.guides]
         guiding = {id(p) for guide in guides for p in guide.parameters()} - {id(p) for p in model.parameters()}
@@ -72,7 +79,7 @@ class Weights:
         copy_settings_from_main(self.root, differing_settings(self.root, group), group)
         # Quantised weights are not floating point, and come from a file.
         floats = [p for p in self.root.parameters() if p.is_floating_point()]
-        broadcast([*floats, *self.buffers().values()], group)
+        broadcast([*floats, *self.buffers().values()], group, self.device)
 
     def frozen_digest(self) -> str:
         """Hash the frozen weights that a vector depends on."""
@@ -117,11 +124,11 @@ def _remedy(model: SentenceTransformer) -> str:
     return "Unfreeze some with requires_grad_(True), or add an adapter with model.add_adapter."
 
 
-def broadcast(tensors: Iterable[Tensor], group: ProcessGroup) -> None:
+def broadcast(tensors: Iterable[Tensor], group: ProcessGroup, device: torch.device) -> None:
+    """Send the main process's tensors by way of `device`, one at a time."""
     group.sync()
     with torch.no_grad():
         for tensor in tensors:
-            sent = tensor.detach().contiguous()
-            dist.broadcast(sent, src=0)
-            if not tensor.is_contiguous():
+            dist.broadcast(sent := tensor.detach().to(device).contiguous(), src=0)
+            if not tensor.is_contiguous() or tensor.device != sent.device:
                 tensor.copy_(sent)

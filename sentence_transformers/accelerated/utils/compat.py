@@ -44,6 +44,7 @@ LOCAL_INFERENCE = {"_distributed_inference": None}  # with these attributes, sto
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"  # a transformers layer's activation checkpoint
 # The Trainer's methods that write into a checkpoint's folder. Our subclass overrides further private ones.
 CHECKPOINT_WRITERS = ("save_model", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
+TOKENIZER_METHODS = ("__call__", "_encode_plus", "_convert_encoding")  # from a batch of texts to its tokens
 GROWTH_TRACKER = "_growth_tracker"  # in the state of torch's GradScaler
 # The attributes that torch, transformers and Accelerate give every module.
 MODULE_BOOKKEEPING = {*vars(nn.Module()), "_is_hf_initialized", "_hf_hook", "_compiled_call_impl"}
@@ -147,6 +148,47 @@ def onednn_linear(
     if residual is not None:
         return torch.ops.mkldnn._linear_pointwise.binary(rows, residual, dense, bias, "add")
     return torch.ops.mkldnn._linear_pointwise(rows, dense, bias, "gelu" if gelu else "none", [], "none" if gelu else "")
+
+
+def flash_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    offsets: Tensor,
+    longest: int,
+    p: float,
+    causal: bool,
+    scale: float | None,
+    window: tuple[int, int],
+) -> Tensor:
+    options = {"scale": scale, "window_size_left": window[0], "window_size_right": window[1]}
+    sizes = offsets, offsets, longest, longest
+    return torch.ops.aten._flash_attention_forward(query, key, value, *sizes, p, causal, False, **options)[0]
+
+
+def efficient_attention(
+    query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int, causal: bool, scale: float | None
+) -> Tensor:
+    inputs, sizes = (query[None], key[None], value[None]), (offsets, offsets, longest, longest)
+    learns = any(each.requires_grad for each in inputs)
+    return torch.ops.aten._efficient_attention_forward(*inputs, None, *sizes, 0.0, int(causal), learns, scale=scale)[0][
+        0
+    ]
+
+
+def mark_dynamic(tensor: Tensor, dimension: int) -> None:
+    torch._dynamo.maybe_mark_dynamic(tensor, dimension)
+
+
+def mean_loss_since_log(trainer: Any) -> Tensor | None:
+    """Return what transformers' Trainer logs in place of a loss that is not finite, if it shows that."""
+    total = getattr(trainer, "_tr_loss", None)
+    return None if total is None else total / (1 + trainer.state.global_step - trainer._globalstep_last_logged)
+
+
+def changes_of(tensor: Tensor) -> int:
+    """Return how often the tensor was changed in place. Inference tensors keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def forget_model_card(model: SentenceTransformer) -> None:

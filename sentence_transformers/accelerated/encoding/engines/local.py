@@ -19,6 +19,7 @@ from ..encoder import Encoded, Encoder, Options
 
 Results = Generator[tuple[Window, Encoded], None, None]
 Finished = dict[tuple[int, ...], Encoded]  # by the chunk's positions in its window
+_GPU_CHUNK = 16  # times a CPU's
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,12 @@ class Job:
     # Rounding depends on a text's neighbours in its batch. With this set, the worker count does not change them.
     reproducible: bool = False
 
-    def chunks(self, window: Window, workers: int, padding: Padding) -> list[list[int]]:
-        most = self.chunk_size or math.ceil(len(window.texts) / (16 if self.reproducible else 4 * workers))
+    def chunks(self, window: Window, workers: int, padding: Padding, on_gpus: bool) -> list[list[int]]:
+        # A GPU idles at the start of each chunk, while its first texts are tokenised.
+        count = (4 if on_gpus else 16) if self.reproducible else (1 if on_gpus else 4) * workers
+        most = self.chunk_size or math.ceil(len(window.texts) / count)
         by_batch = padding is Padding.MATTERS or self.options.output_value is None  # None returns padded rows
-        return chunks_of(window, self.options.batch_size, most, by_batch)
+        return chunks_of(window, self.options.batch_size, most, by_batch, _GPU_CHUNK if on_gpus else 1)
 
 
 class Engine(Protocol):
@@ -63,7 +66,7 @@ def encode_together(
         known.update(theirs)
     workers = launcher.world_size() if known else group.size
     # One rank plans, because machines may sort ties differently.
-    planned = group.broadcast_object(lambda: job.chunks(window, workers, encoder.padding))
+    planned = group.broadcast_object(lambda: job.chunks(window, workers, encoder.padding, encoder.on_gpu))
     early = [chunk for chunk in planned if tuple(chunk) in known]
     chunks = [chunk for chunk in planned if tuple(chunk) not in known]
     costs = [sum(map(input_length, window.at(chunk))) for chunk in chunks]

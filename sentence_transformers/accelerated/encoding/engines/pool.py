@@ -19,6 +19,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.util import get_device_name
 
 from ...distributed.launcher import usable_cores
+from ...modeling.probe import Padding
 from ...utils.checks import is_out_of_memory
 from ...utils.compat import is_dispatched, stock_stop_pool
 from ...utils.fingerprint import model_digest
@@ -212,6 +213,7 @@ class OnWorkers:
     def run(self, windows: Iterable[Window], job: Job) -> Results:
         pending: deque[tuple[Window, list[list[int]], list[Future[Encoded]]]] = deque()
         processes = self._workers.processes
+        on_gpus = all(each.device != "cpu" for each in processes) and processes[0].padding is Padding.INERT
 
         def finish_oldest() -> tuple[Window, Encoded]:
             window, chunks, futures = pending[0]
@@ -231,7 +233,7 @@ class OnWorkers:
                     if pending:
                         yield finish_oldest()
                     raise
-                chunks = job.chunks(window, len(processes), processes[0].padding)
+                chunks = job.chunks(window, len(processes), processes[0].padding, on_gpus)
                 futures: list[Future[Encoded]] = []
                 pending.append((window, chunks, futures))
                 futures.extend(self._workers.submit(self._snapshot, window, chunk, job.options) for chunk in chunks)

@@ -42,7 +42,7 @@ class OnRanks:
                 try:
                     rendezvous.wait(idle_seconds(window.last) if group is None else patience())
                     # Begin alone. Ranks that arrive before the window is done divide what is left of it.
-                    for chunk in job.chunks(window, launcher.world_size(), self._encoder.padding):
+                    for chunk in job.chunks(window, launcher.world_size(), self._encoder.padding, self._encoder.on_gpu):
                         if rendezvous.is_over():
                             break
                         finished[tuple(chunk)] = self._encoder.encode(window.at(chunk), job.options)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +16,7 @@ from ...distributed.process_group import ProcessGroup
 from ..arguments import FitArguments
 from ..optim import make_optimizer, parameter_groups
 from ..precision import Precision
+from ..step_losses import StepLosses
 from ..weights import Weights
 
 T = TypeVar("T")
@@ -40,6 +41,8 @@ class Backend:
     takes_sparse_gradients = False  # it reads gradients only after the backward pass, when they are dense again
     optimizer: Optimizer
     gradient_norm: float | None = None  # of the last step, before clipping
+    loss_scale = 1.0  # of the last step
+    scale_before_failing: dict[str, Any] | None = None  # the loss scaler's state before a step's first failed attempt
 
     def __init__(self, weights: Weights, group: ProcessGroup) -> None:
         self.weights, self.group = weights, group
@@ -54,8 +57,12 @@ class Backend:
     def backward(self, loss: Tensor, last: bool) -> None:
         raise NotImplementedError
 
-    def step(self, objective: int, used: Sequence[bool], finite_loss: bool) -> Outcome:
-        """Apply the gradients if they and the loss are finite, and clear them."""
+    def overlapping(self, objective: Hashable) -> AbstractContextManager[None]:
+        """Return a context for a step's last batch, in which gradients may be exchanged as they arrive."""
+        return nullcontext()
+
+    def step(self, objective: int, used: Sequence[bool], losses: StepLosses) -> Outcome:
+        """Fetch the losses, apply the gradients if both are finite, and clear them."""
         raise NotImplementedError
 
     def has_gradients(self) -> bytes:
@@ -70,8 +77,8 @@ class Backend:
         """Apply changes in the user's modules to the back end's copy of them, if it trains one."""
 
     @contextmanager
-    def whole_model(self) -> Iterator[None]:
-        """Give the user's model the current weights on every rank, for the length of a block."""
+    def whole_model(self, runs: bool = False) -> Iterator[None]:
+        """Give the user's model the current weights on every rank, for a block in which it is saved or `runs`."""
         yield
 
     def close(self) -> None:
@@ -158,37 +165,40 @@ class TorchOptimizerBackend(Backend):
     def backward(self, loss: Tensor, last: bool) -> None:
         self._precision.backward(loss)
 
-    def step(self, objective: int, used: Sequence[bool], finite_loss: bool) -> Outcome:
+    def step(self, objective: int, used: Sequence[bool], losses: StepLosses) -> Outcome:
         try:
-            return self._apply() if finite_loss else Outcome.NOT_FINITE
+            return self._apply(losses)
         finally:
             self.optimizer.zero_grad(set_to_none=True)
 
-    def _apply(self) -> Outcome:
+    def _apply(self, losses: StepLosses) -> Outcome:
         parameters, scaler = [p for p in self.parameters.values() if p.grad is not None], self._precision.scaler
         if not parameters:
-            return Outcome.APPLIED
+            losses.fetch()
+            return Outcome.APPLIED if losses.is_finite else Outcome.NOT_FINITE
         if any(parameter.grad is not None for parameter in self._fragile):
             raise ValueError(
                 f"The model has fp16 weights, which {type(self.optimizer).__name__} would ruin: squared gradients "
                 "round to 0 in that type. Call model.float() first. For speed, use the Accelerator's mixed_precision."
             )
+        scale = torch.ones((), device=self.weights.device)
         if scaler is not None:
-            scaler.scale(torch.ones((), device=parameters[0].device))  # starts the scaler on a rank without rows
+            scale = scaler.scale(scale)  # which also starts the scaler on a rank without rows
             scaler.unscale_(self.optimizer)
         grads = (parameter.grad for parameter in parameters if parameter.grad is not None)
         gradients = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
         norm = self.whole(torch.nn.utils.get_total_norm(gradients))
-        self.gradient_norm = float(norm)
-        finite = math.isfinite(self.gradient_norm)  # the same on all ranks, whose gradients have been averaged
+        self.gradient_norm, self.loss_scale = losses.fetch(norm, scale)
+        finite = losses.is_finite and math.isfinite(self.gradient_norm)  # the same on all ranks
         if finite:
             if 0 < self._args.max_grad_norm < self.gradient_norm:
                 torch.nn.utils.clip_grads_with_norm_(parameters, self._args.max_grad_norm, norm)
             self.optimizer.step()
+        elif self.scale_before_failing is None:
+            self.scale_before_failing = self.loss_scale_state()
         if scaler is not None and scaler.is_enabled():
-            scale = scaler.get_scale()
             scaler.update()
-            if not finite and scaler.get_scale() < scale:
+            if not finite and losses.is_finite and scaler.get_scale() < self.loss_scale:
                 return Outcome.OVERFLOW
         return Outcome.APPLIED if finite else Outcome.NOT_FINITE
 

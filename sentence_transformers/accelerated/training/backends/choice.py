@@ -40,7 +40,7 @@ def backend_for(
 
         teachers = [teacher.model for each in objectives for teacher in each.traits.teachers]
         undo_partitioned_loading([model, *(each.loss for each in objectives), *teachers])
-        _check_sharded("DeepSpeed", objectives, args, accelerator.state.deepspeed_plugin.zero_stage == 3)
+        _check_sharded("DeepSpeed", objectives, args, shards_weights(accelerator))
         return DeepSpeedBackend
     if kind == "FSDP":
         if accelerator.state.fsdp_plugin.fsdp_version != 2:
@@ -50,6 +50,11 @@ def backend_for(
         _check_sharded("FSDP", objectives, args, shards_weights=True)
         return FSDPBackend
     raise ValueError(f"fit does not support Accelerate's {kind} back end. Use DDP, DeepSpeed or FSDP2.")
+
+
+def shards_weights(accelerator: Accelerator) -> bool:
+    kind = accelerator.distributed_type.value
+    return kind == "FSDP" or (kind == "DEEPSPEED" and accelerator.state.deepspeed_plugin.zero_stage == 3)
 
 
 def _check_sharded(name: str, objectives: Sequence[Objective], args: FitArguments, shards_weights: bool) -> None:

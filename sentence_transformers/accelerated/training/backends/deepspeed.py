@@ -22,6 +22,7 @@ from ...utils.patching import evaluating
 from ..arguments import FitArguments
 from ..optim import make_optimizer
 from ..precision import Precision
+from ..step_losses import StepLosses
 from ..weights import Weights
 from .base import OptimizerState, Outcome, step_on_its_device
 from .sharded import ShardedBackend
@@ -45,6 +46,10 @@ class DeepSpeedBackend(ShardedBackend):
             precision.use_cast_weights(half)
         self._objectives = _objectives_by_parameter(weights, precision)
         root = self.make_working_copy()
+        group.sync()
+        forget_deepspeeds_ended_group()
+        if self._stage == 3 and weights.model.device.type != weights.device.type:
+            _shard_one_by_one(root, config, half, weights.device)
         self._parameters = self.working_parameters()
         self.optimizer = make_optimizer(self._parameters, args, group.is_main, kinds=self._objectives)
         names = {id(parameter): name for name, parameter in self._parameters.items()}
@@ -57,7 +62,6 @@ class DeepSpeedBackend(ShardedBackend):
         self.optimizer.register_step_pre_hook(self._rest_idle_groups)
         self.optimizer.register_step_post_hook(self._wake_idle_groups)
         group.sync()
-        forget_deepspeeds_ended_group()
         self._engine, self._zero, _, _ = deepspeed.initialize(model=root, optimizer=self.optimizer, config=config)
         # Stage 1 with bf16 and fp32 accumulation gets an optimizer that has no loss scaler.
         scaler: Any = getattr(self._zero, "loss_scaler", None)
@@ -67,7 +71,7 @@ class DeepSpeedBackend(ShardedBackend):
         if half is not None:  # DeepSpeed has made its fp32 weights from the rounded ones
             with torch.no_grad():
                 for name, parameter in weights.trainable.items():
-                    self.set_weight(name, parameter.detach())
+                    self.set_weight(name, parameter.detach().to(weights.device))
         self.empty_the_users_model()
 
     def _rest_idle_groups(self, optimizer: Any, *_: Any) -> None:
@@ -90,13 +94,18 @@ class DeepSpeedBackend(ShardedBackend):
         # Handed the very tensor that it returned, an engine without a loss scaler divides by the accumulation steps.
         self._engine.backward(loss.clone(), scale_wrt_gas=False)
 
-    def step(self, objective: int, used: Sequence[bool], finite_loss: bool) -> Outcome:
+    def step(self, objective: int, used: Sequence[bool], losses: StepLosses) -> Outcome:
+        losses.fetch()
+        finite_loss = losses.is_finite
         self._due = objective if finite_loss else None
         before = self.loss_scale_state()
+        self.loss_scale = before.get("scale", 1.0)
         self._engine.step()
         self.gradient_norm = None if (norm := self._engine.get_global_grad_norm()) is None else float(norm)
         if finite_loss and not self._zero.overflow:
             return Outcome.APPLIED
+        if self.scale_before_failing is None:
+            self.scale_before_failing = before
         if not finite_loss:
             self.load_loss_scale_state(before)
         return Outcome.OVERFLOW if finite_loss and before else Outcome.NOT_FINITE
@@ -170,6 +179,16 @@ class DeepSpeedBackend(ShardedBackend):
         self._engine.destroy()
 
 
+def _shard_one_by_one(root: nn.Module, config: dict[str, Any], half: str | None, device: torch.device) -> None:
+    """Shard a model that is on the CPU, which `deepspeed.initialize` would first move to the device whole."""
+    if half is not None:
+        root.to(torch.float16 if half == "fp16" else torch.bfloat16)
+    for module in root.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(device))
+    deepspeed.zero.Init(module=root, config_dict_or_path=config)
+
+
 def _is_elementwise(key: str, value: Any) -> bool:
     return key != "step" and isinstance(value, Tensor) and value.ndim > 0
 
@@ -210,11 +229,11 @@ def undo_partitioned_loading(modules: Sequence[nn.Module]) -> None:
             if hasattr(parameter, "ds_id"):
                 if id(parameter) not in plain:
                     with deepspeed.zero.GatheredParameters(parameter):
-                        whole = nn.Parameter(parameter.detach().clone(), parameter.requires_grad)
+                        whole = nn.Parameter(parameter.detach().to("cpu", copy=True), parameter.requires_grad)
                     plain[id(parameter)] = parameter, whole
                 setattr(module, name, plain[id(parameter)][1])
     for module in modules if plain else ():
-        module.float()  # layers made after the load followed the rounded type
+        module.cpu().float()  # layers made after the load followed the rounded type
 
 
 def completed(given: dict[str, Any], args: FitArguments, accumulation: int) -> dict[str, Any]:

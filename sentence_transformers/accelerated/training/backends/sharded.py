@@ -12,9 +12,11 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 from torch import Tensor, nn
 
+from ...utils.checks import is_out_of_memory
+from ...utils.logging import logger
 from ..model_sync import assign_setting, setting_at
 from .base import Backend
 
@@ -34,13 +36,14 @@ class Root(nn.Module):
 
 class ShardedBackend(Backend):
     lockstep = True
+    _too_large = False  # for one device
 
     def make_working_copy(self) -> Root:
         users = self.weights.root
         self._check_frozen_as_planned()
         trained = set(map(id, self.weights.trainable.values()))
         self._copies: dict[int, Any] = {id(p): nn.Parameter(p.detach(), id(p) in trained) for p in users.parameters()}
-        for model in (module for module in users.modules() if isinstance(module, SentenceTransformer)):
+        for model in (module for module in users.modules() if isinstance(module, SentenceTransformer | CrossEncoder)):
             for shared in (model.model_card_data, getattr(model[0], "processor", None)):
                 self._copies[id(shared)] = shared
         self.root = Root(copy.deepcopy(users, self._copies))
@@ -76,26 +79,42 @@ class ShardedBackend(Backend):
 
     def empty_the_users_model(self) -> None:
         for parameter in self.weights.trainable.values():
-            parameter.data = parameter.new_empty(0)
-        for parameter in self.weights.frozen():
-            parameter.data = parameter.data.cpu()
+            parameter.data = parameter.new_empty(0, device="cpu")
+        self.weights.root.cpu()
 
     def _fill_the_users_model(self) -> None:
-        device = self.weights.device
+        """Gather the weights into host memory, one at a time."""
         for name, parameter in self.weights.trainable.items():
-            parameter.data = self.weight(name).to(device, parameter.dtype, copy=True)
-        for parameter in self.weights.frozen():
-            parameter.data = parameter.data.to(device)
+            parameter.data = self.weight(name).to("cpu", parameter.dtype, copy=True)
         for buffer, trained in zip(self.weights.buffers().values(), self.buffers().values()):
             if not torch.equal(buffer.to(trained), trained):  # a constant keeps its full precision
                 buffer.copy_(trained)
 
+    def _move_the_users_model(self) -> None:
+        """Move the whole model to the device, if that has room for it on every rank."""
+        root, fits = self.weights.root, False
+        try:
+            if not self._too_large:
+                root.to(self.weights.device)
+                fits = True
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        if not all(self.group.all_gather_object(fits)):
+            root.cpu()
+            if self.group.is_main and not self._too_large:
+                logger.warning("One device has no room for the whole model, so it is evaluated and left on the CPU.")
+            self._too_large = True
+
     @contextmanager
-    def whole_model(self) -> Iterator[None]:
+    def whole_model(self, runs: bool = False) -> Iterator[None]:
         self.group.sync()
         self._fill_the_users_model()
+        if runs:
+            self._move_the_users_model()
         yield  # after an error the model stays filled
         self.empty_the_users_model()
 
     def close(self) -> None:
         self._fill_the_users_model()
+        self._move_the_users_model()

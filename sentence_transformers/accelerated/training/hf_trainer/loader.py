@@ -51,7 +51,7 @@ class GlobalBatchLoader:
         if is_split_by_node(self.dataset):
             raise ValueError("The Trainer divides each batch among the ranks. Remove split_dataset_by_node.")
         self._group, self._longest, collator = group, longest, loader.collate_fn
-        self._collates = not (is_from_library(type(collator)) and _is_plain(getattr(collator, "preprocess_fn", None)))
+        self._collates = not tokenises_plainly(collator)
         loader.collate_fn = partial(_collated, collator) if self._collates else raw
         loader.pin_memory = False
         config = accelerator.dataloader_config
@@ -173,9 +173,12 @@ class GlobalBatchLoader:
             self._epochs_before, self._to_skip = state["epoch"], state["taken"]
 
 
-def _is_plain(preprocess: Any) -> bool:
+def tokenises_plainly(collator: Any) -> bool:
+    """Whether this is upstream's collator, on the libraries' own `preprocess` of a model."""
+    preprocess = getattr(collator, "preprocess_fn", None)
     model = getattr(preprocess, "__self__", None)
-    return isinstance(model, torch.nn.Sequential) and has_plain_preprocessing(model)
+    is_models = isinstance(model, torch.nn.Sequential) and preprocess == getattr(model, "preprocess", None)
+    return is_from_library(type(collator)) and is_models and has_plain_preprocessing(model)
 
 
 def _collated(collator: Callable[[list[Record]], Record], rows: list[Record]) -> CollatedBatch:

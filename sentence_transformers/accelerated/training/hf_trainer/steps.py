@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +21,9 @@ from ...modeling.cpu.allocator import memory_kept
 from ...modeling.features import Column, to_device
 from ...modeling.optimize import optimize
 from ...modeling.stock_path import loss_reason, stock_reason
+from ...modeling.tokenizing import tokenize
 from ...utils import rng
+from ...utils.compat import mean_loss_since_log
 from ...utils.model_settings import is_from_library
 from ..arguments import Objective
 from ..backends.base import Backend
@@ -29,7 +32,7 @@ from ..local_batch import LocalBatch, LocalBatcher
 from ..precision import Precision
 from ..step import TrainStep, warn_of_unknown_scopes
 from ..weights import Weights
-from .loader import CollatedBatch
+from .loader import CollatedBatch, tokenises_plainly
 
 # A subclass's version of one of these sees the whole global batch, as it would in one process.
 _OWN_CODE = ("training_step", "prediction_step", "compute_loss", "collect_features", "_prepare_inputs")
@@ -58,9 +61,25 @@ class CollatorBatcher(LocalBatcher):
         return self.own_code or global_padding or isinstance(batch, CollatedBatch) or len(batch) < self.group.size
 
     def collated(self, batch: GlobalBatch, mine: list[int], global_padding: bool) -> LocalBatch:
-        inputs = batch.inputs if isinstance(batch, CollatedBatch) else self.trainer.data_collator(batch.rows(mine))
+        if isinstance(batch, CollatedBatch):
+            inputs = batch.inputs
+        else:
+            collator = copy.copy(self.trainer.data_collator)
+            if tokenises_plainly(collator):
+                collator.preprocess_fn = partial(tokenize, collator.preprocess_fn.__self__)
+            inputs = collator(batch.rows(mine))
         columns = [] if self.own_code else self.trainer.collect_features(inputs)[0]
         return LocalBatch(list(map(Column, columns)), inputs.get("label"), inputs=inputs)
+
+
+class _Filtered(Tensor):
+    """A loss that has been through `logging_nan_inf_filter` on the device, so that the Trainer need not wait for it."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.isnan, torch.isinf):
+            return False
+        return func(*(each.as_subclass(Tensor) if isinstance(each, cls) else each for each in args), **kwargs or {})
 
 
 class TrainerSteps:
@@ -102,16 +121,24 @@ class TrainerSteps:
         assert self._replicas is not None
         step, device = self._step_for(batch), self.weights.device
         step.tell_step(self.batches_trained)
-        with self._running(step, batch) as inputs, torch.random.fork_rng(devices=[]):
+        updates, local = self._trainer.accelerator.sync_gradients, step.local_batch(batch)
+        with (
+            self._replicas.overlapping(step) if updates and step.overlaps(local) else nullcontext(),
+            self._running(step, local) as inputs,
+            torch.random.fork_rng(devices=[]),
+        ):
             rng.seed_torch(device, self._group.rank, self._trainer.args.seed, self.batches_trained)
             loss = training_step(inputs)
         self.batches_trained += 1
-        if self._trainer.accelerator.sync_gradients:
+        if updates:
             self._replicas.average_all()
-        return loss
+        filters = self._trainer.args.logging_nan_inf_filter and not loss.is_cpu
+        mean = mean_loss_since_log(self._trainer) if filters else None
+        return loss if mean is None else loss.where(loss.isfinite(), mean).as_subclass(_Filtered)
 
     def evaluate(self, batch: GlobalBatch, prediction_step: Callable[[dict[str, Any]], Any]) -> Any:
-        with torch.no_grad(), self._running(self._step_for(batch), batch) as inputs:
+        step = self._step_for(batch)
+        with torch.no_grad(), self._running(step, step.local_batch(batch)) as inputs:
             return prediction_step(inputs)
 
     def _step_for(self, batch: GlobalBatch) -> TrainStep:
@@ -123,8 +150,7 @@ class TrainerSteps:
         return self._steps[name]
 
     @contextmanager
-    def _running(self, step: TrainStep, batch: GlobalBatch) -> Iterator[dict[str, Any]]:
-        local = step.local_batch(batch)
+    def _running(self, step: TrainStep, local: LocalBatch) -> Iterator[dict[str, Any]]:
         ahead = self._step_for(local.following) if local.following and step.batcher.works_ahead else step
         if self._group.size > 1 and (self._own_code or step.objective.traits.draws):
             rng.restore(self._group.broadcast_object(rng.capture))  # the main process draws as one process would
