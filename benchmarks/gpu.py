@@ -1,36 +1,39 @@
-"""The speed of `fit` and of encoding on one GPU, as ratios to stock in the same run.
+"""The speed of `fit`, the Trainer and `encode` on one GPU in bf16, as ratios to stock's best in the same run.
 
-python benchmarks/gpu.py data/ --model sentence-transformers/all-MiniLM-L6-v2
+python benchmarks/gpu.py
 
-The contenders take turns in one process, with the patch put on and taken off. Each is warmed up first.
+Nothing is downloaded: the models have random weights, and the texts are made up. Results are checked against stock's
+first. The contenders then take turns in one process, with the patch put on and taken off.
 """
 
 import argparse
+import copy
 import gc
 import io
-import os
-import random
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import scores
+import sentence_transformers as st
+import synthetic
 import torch
+import transformers
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
-from common import MODEL, Result, in_turns
-from sentence_transformers import InputExample, SentenceTransformer, accelerated
-from sentence_transformers.accelerated.data.readers import read_texts
-from sentence_transformers.sentence_transformer import losses
-from torch.utils.data import DataLoader
+from common import Result, in_turns
+from datasets import Dataset
+from sentence_transformers import SentenceTransformer, accelerated
+from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+from sentence_transformers.util import get_device_name
 
-WARM_STEPS, STEPS = 5, 20
-SIZES = [32, 128, 512, 2048]
+DEVICE = get_device_name().partition(":")[0]
+BATCH_SIZES = (128, 512, 2048)
 
 
 @contextmanager
@@ -44,98 +47,153 @@ def as_stock(stock: bool = True) -> Iterator[None]:
 
 
 def now() -> float:
-    torch.cuda.synchronize()
+    torch.get_device_module(DEVICE).synchronize()
     return time.perf_counter()
 
 
-def train(name: str, rows: list[InputExample], batch: int, amp: bool, stock: bool) -> Result:
-    """Whole steps, from one call of the loss to a later one. The device is waited for at those two only."""
+def train(
+    way: str,
+    model: SentenceTransformer,
+    rows: Dataset,
+    batch: int,
+    half: bool = True,
+    sgd: bool = False,
+    on_step: Any = None,
+    workers: int = 0,
+) -> SentenceTransformer:
+    """Train a copy of the model for one epoch. `on_step` is called at the start of each step's loss."""
     AcceleratorState._reset_state(reset_partial_state=True)
+    loss = MultipleNegativesRankingLoss(model := copy.deepcopy(model))
+    if on_step is not None:
+        loss.register_forward_pre_hook(lambda *_: on_step())
+    with tempfile.TemporaryDirectory() as folder, as_stock(way == "stock"), redirect_stdout(io.StringIO()):
+        if way == "fit":
+            options = {"optimizer_class": torch.optim.SGD, "optimizer_params": {"lr": 1.0}} if sgd else {}
+            options |= {"accelerator": Accelerator(mixed_precision="bf16" if half else "no"), "weight_decay": 0}
+            model.fit([(rows, loss)], batch_size=batch, scheduler="constantlr", show_progress_bar=False, **options)
+        else:
+            options = {"optim": "sgd", "learning_rate": 1.0} if sgd else {}
+            options |= {"num_train_epochs": 1, "lr_scheduler_type": "constant", "dataloader_num_workers": workers}
+            options |= {"save_strategy": "no", "disable_tqdm": True, "report_to": "none", "bf16": half}
+            options |= {"dataloader_pin_memory": DEVICE == "cuda"}
+            arguments = st.SentenceTransformerTrainingArguments(folder, per_device_train_batch_size=batch, **options)
+            kind = st.SentenceTransformerTrainer if way == "stock" else accelerated.SentenceTransformerTrainer
+            kind(model, arguments, rows, loss=loss).train()
+    AcceleratorState._reset_state(reset_partial_state=True)
+    return model
+
+
+def check(model: SentenceTransformer, texts: list[str]) -> None:
+    """Compare one update without dropout, and some vectors, with stock's in fp32. bf16 may be as far off as stock's."""
+    model, rows, errors = copy.deepcopy(model), synthetic.rows(8), {}
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+
+    def update(way: str, half: bool) -> torch.Tensor:
+        trained = train(way, model, rows, len(rows), half, sgd=True)
+        return torch.cat([(new - old).detach().flatten() for new, old in zip(trained.parameters(), model.parameters())])
+
+    def vectors(way: str, half: bool) -> torch.Tensor:
+        with as_stock(way == "stock"):
+            return (copy.deepcopy(model).bfloat16() if half else model).encode(texts, convert_to_tensor=True).float()
+
+    for result, ways in ((update, ("Trainer", "fit")), (vectors, ("encode",))):
+        exact = result("stock", False)
+        stocks = float((result("stock", True) - exact).norm() / exact.norm())
+        for way, half in ((way, half) for way in ways for half in (False, True)):
+            errors[way, half] = error = float((result(way, half) - exact).norm() / exact.norm())
+            if not error <= (2 * stocks if half else 2e-3):
+                sys.exit(f"{way} is off by {error:.1e} in {'bf16' if half else 'fp32'}; stock in bf16 by {stocks:.1e}.")
+        found = ", ".join(f"{way} {errors[way, False]:.0e} and {errors[way, True]:.1e}" for way in ways)
+        print(f"Relative error in fp32 and bf16: {found} (stock in bf16: {stocks:.1e})", flush=True)
+
+
+@contextmanager
+def memory_of(result: Result) -> Iterator[None]:
     gc.collect()
-    held = torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    model, starts, last = SentenceTransformer(name, device="cuda"), [], WARM_STEPS + STEPS
-    loss = (losses.MultipleNegativesRankingLoss if len(rows[0].texts) > 2 else losses.CosineSimilarityLoss)(model)
-    loss.register_forward_pre_hook(lambda *_: starts.append(now() if len(starts) in (WARM_STEPS, last) else 0))
-    loader = DataLoader(random.Random(0).choices(rows, k=(last + 1) * batch), batch)
-    with as_stock(stock), redirect_stdout(io.StringIO()):
-        model.fit([(loader, loss)], warmup_steps=0, use_amp=amp, show_progress_bar=False)
-    AcceleratorState._reset_state(reset_partial_state=True)
-    peak = torch.cuda.max_memory_allocated() - held
-    return {"ms": 1000 * (starts[last] - starts[WARM_STEPS]) / STEPS, "MB": peak / 1e6}
+    if DEVICE == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        held = torch.cuda.memory_allocated()
+    yield
+    if DEVICE == "cuda":
+        result["MB"] = (torch.cuda.max_memory_allocated() - held) / 1e6
 
 
-def compare_training(name: str, data: Path, rounds: int) -> None:
-    pairs, draw = scores.table(data / "retrieval/train.jsonl.gz"), random.Random(0)
-    triples = [InputExample(texts=[row["query"], row["positive"], draw.choice(pairs)["positive"]]) for row in pairs]
-    sts = [row for row in scores.table(data / "stsbenchmark.tsv.gz") if row["split"] == "train"]
-    scored = [InputExample(texts=[row["sentence1"], row["sentence2"]], label=float(row["score"]) / 5) for row in sts]
-    for title, rows, batch, amp in (
-        ("triples", triples, 32, True),
-        ("triples", triples, 256, True),
-        ("triples", triples, 64, False),
-        ("STS pairs", scored, 32, True),
-        ("STS pairs", scored, 512, True),
-    ):
-        print(f"\nfit on {title}, batch {batch}, {'fp16' if amp else 'fp32'}", flush=True)
-        ways = {way: partial(train, name, rows, batch, amp, way == "stock") for way in ("stock", "ours")}
-        stock, ours = in_turns(ways, rounds).values()
-        print(f"{stock['ms'] / ours['ms']:.2f} times as fast, in {ours['MB'] / stock['MB']:.2f} of the memory")
+def compare_training(model: SentenceTransformer, batch: int, warm: int, steps: int, rounds: int) -> None:
+    rows = synthetic.rows((warm + steps + 1) * batch)
+
+    def timed(way: str, workers: int = 0) -> Result:
+        """Whole steps, from one call of the loss to a later one. The device is waited for at those two only."""
+        starts: list[float] = []
+        with memory_of(result := {}):
+            train(
+                way,
+                model,
+                rows,
+                batch,
+                workers=workers,
+                on_step=lambda: starts.append(now() if len(starts) in (warm, warm + steps) else 0),
+            )
+        return {"ms a step": 1000 * (starts[warm + steps] - starts[warm]) / steps, **result}
+
+    ways = {"stock's Trainer": partial(timed, "stock")}
+    if DEVICE == "cuda":
+        ways["stock's Trainer, 4 workers"] = partial(timed, "stock", 4)
+    ways |= {"our Trainer": partial(timed, "Trainer"), "fit": partial(timed, "fit")}
+    print(f"Training on {batch} rows of query, passage and negative")
+    show_ratios(in_turns(ways, rounds), "ms a step")
 
 
-def compare_encoding(name: str, data: Path, rounds: int, dtype: torch.dtype) -> None:
-    texts = list(dict.fromkeys(read_texts(data / "corpus.txt.gz")))  # we would encode a repeated text only once
-    model = SentenceTransformer(name, device="cuda", model_kwargs={"dtype": dtype})
-    expected = model.encode(texts, batch_size=512)
+def compare_encoding(model: SentenceTransformer, texts: list[str], rounds: int) -> None:
+    model = copy.deepcopy(model).bfloat16()
 
-    def timed(stock: bool, size: int, part: slice = slice(None), **options: Any) -> Result:
-        with as_stock(stock):
+    def timed(stock: bool, texts: list[str] = texts, **options: Any) -> Result:
+        with as_stock(stock), memory_of(result := {}):
             began = now()
-            vectors = model.encode(texts[part], batch_size=size, **options)
+            vectors = model.encode(texts, **options)
             seconds = now() - began
-        return {"seconds": seconds, "batch": size, "difference": float(np.abs(vectors - expected[part]).max())}
+        assert np.isfinite(vectors).all()
+        return {"seconds": seconds, **result}
 
-    with ExitStack() as stack:
-        with as_stock():
-            sent = SentenceTransformer(name, device="cuda", model_kwargs={"dtype": dtype})  # its pool moves the model
-            stack.callback(sent.stop_multi_process_pool, theirs := sent.start_multi_process_pool(["cuda:0"]))
-        pool = stack.enter_context(model.start_multi_process_pool(["cuda:0"]))
-        ways: dict[str, Callable[..., Result]] = {
-            "stock encode": partial(timed, True),
-            "stock pool": partial(timed, True, pool=theirs, chunk_size=len(texts)),
-            "our pool": partial(timed, False, pool=pool),
-            "our rank": lambda *given: timed(False, *given, accelerator=Accelerator()),
-        }
-        contenders = {}
-        for way, run in ways.items():
-            run(SIZES[-1], slice(None, None, 8))
-            best = min(SIZES[1:], key=lambda size, run=run: run(size, slice(None, None, 2))["seconds"])
-            contenders |= {f"{way}, default": partial(run, SIZES[0]), f"{way}, best": partial(run, best)}
-        print(f"\n{len(texts)} texts in {dtype}", flush=True)
-        found = {way: result["seconds"] for way, result in in_turns(contenders, rounds).items()}
-    for setting in ("default", "best"):
-        stock = min(found[f"stock {way}, {setting}"] for way in ("encode", "pool"))
-        ratios = (f"{way} {stock / found[f'our {way}, {setting}']:.2f}" for way in ("pool", "rank"))
-        print(f"At the {setting} batch size, as multiples of stock's faster way:", ", ".join(ratios), flush=True)
+    def tried(size: int) -> float:
+        try:
+            return timed(True, batch_size=size)["seconds"]
+        except torch.OutOfMemoryError:
+            return np.inf
+
+    timed(True, texts[::8], batch_size=128)
+    best = min(BATCH_SIZES, key=tried)
+    timed(False, texts[::8])
+    ways: dict[str, Callable[[], Result]] = {f"stock, batch {best}": partial(timed, True, batch_size=best)}
+    print(f"Encoding {len(texts)} texts")
+    show_ratios(in_turns(ways | {"our encode": partial(timed, False)}, rounds), "seconds")
+
+
+def show_ratios(results: dict[str, Result], figure: str) -> None:
+    best = min(result[figure] for way, result in results.items() if way.startswith("stock"))
+    ratios = (f"{way} {best / result[figure]:.2f}x" for way, result in results.items() if not way.startswith("stock"))
+    print("Against stock's best:", ", ".join(ratios), flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=lambda path: Path(path).resolve())
-    parser.add_argument("--model", default=MODEL, help="a name, or a folder's absolute path")
-    parser.add_argument("--only", nargs="+", choices=["fit", "fp16", "fp32"], default=["fit", "fp16", "fp32"])
+    parser.add_argument("--shapes", nargs="+", choices=synthetic.SHAPES, default=list(synthetic.SHAPES))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--small", action="store_true", help="tiny models, to test this script; the times mean nothing")
     args = parser.parse_args()
-    if torch.cuda.device_count() != 1:
-        parser.error("This needs exactly one CUDA device. Choose one with CUDA_VISIBLE_DEVICES.")
-    print(torch.cuda.get_device_name(), "with torch", torch.__version__)
-    with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)  # stock's fit leaves a folder behind
-        for part in args.only:
-            if part == "fit":
-                compare_training(args.model, args.data, args.rounds)
-            else:
-                compare_encoding(args.model, args.data, args.rounds, torch.half if part == "fp16" else torch.float)
+    if DEVICE == "cpu" or torch.get_device_module(DEVICE).device_count() != 1:
+        parser.error("This needs exactly one GPU. Choose one with CUDA_VISIBLE_DEVICES.")
+    transformers.logging.disable_progress_bar()
+    print(torch.cuda.get_device_name() if DEVICE == "cuda" else DEVICE, "with torch", torch.__version__)
+    for name in args.shapes:
+        shape = synthetic.small(synthetic.SHAPES[name]) if args.small else synthetic.SHAPES[name]
+        print(f"\n{name}", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            model, texts = synthetic.build(shape, Path(folder), DEVICE), synthetic.corpus(shape.texts)
+            check(model, texts[:200])
+            compare_training(model, shape.batch, *((1, 1) if args.small else (5, 20)), args.rounds)
+            compare_encoding(model, texts, args.rounds)
 
 
 if __name__ == "__main__":

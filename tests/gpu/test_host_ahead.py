@@ -16,7 +16,7 @@ from ..support.counting import counted
 from ..support.devices import GPU
 from ..support.ranks import logged
 from ..support.reference import SGD, assert_same_training, batches
-from .test_training import ROWS, accelerator, fit, packing
+from .test_training import ROWS, accelerator, fit
 
 HALF = torch.bfloat16
 
@@ -134,12 +134,13 @@ def test_a_wrong_kernel_is_found_before_its_first_use(broken):
 
 
 def test_without_a_kernel_only_a_plain_call_lets_a_measurement_decide(zoo, speedups):
-    model, texts = models.load(zoo, "mpnet"), models.texts(100)
+    model, texts, run = models.load(zoo, "mpnet"), models.texts(100), speedups
     expected = model.encode(texts)
     assert 0 <= optimize.least_padding_to_pack(torch.device(GPU, 0), torch.float32, 32) < float("inf")
     model.to(GPU).encode(texts)
     for least, packs in ((10**9, False), (0, True)):
-        with mock.patch.object(optimize, "least_padding_to_pack", return_value=least), packing() as run:
+        with mock.patch.object(optimize, "least_padding_to_pack", return_value=least):
+            run.reset_mock()
             np.testing.assert_allclose(model.encode(texts), expected, atol=1e-4)
             assert run.called == packs
             run.reset_mock()

@@ -261,6 +261,7 @@ def install():
     torch.utils.backend_registration._setup_privateuseone_for_python_backend(NAME, _DeviceModule())
     _register_kernels()
     _support_storages()
+    torch.accelerator.empty_cache = lambda: None  # it would ask the allocator too
     from . import standin_libraries
 
     standin_libraries.install()

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ...distributed.process_group import ProcessGroup
+from ...utils.model_settings import is_from_library
 from ..arguments import FitArguments
 from ..precision import Precision
 from ..step_losses import StepLosses
@@ -64,7 +65,7 @@ class Replicas:
         self._group.sync()
         if self._group.size == 1:
             return
-        if handler is not None and handler.comm_hook is not DDPCommunicationHookType.NO:
+        if handler is not None and _has_hook(handler):
             self._hooked = HookedExchange(list(weights.trainable.values()), handler)
             return
         tables = (each.weight for each in weights.root.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))
@@ -104,6 +105,10 @@ class Replicas:
             self.add_parameters(list(dict.fromkeys(chain.from_iterable(unfrozen))))
             reached = tuple(self._group.all_gather_object(self.has_gradients()))
         self.average([any(flags) for flags in zip(*reached)])
+
+
+def _has_hook(handler: DistributedDataParallelKwargs) -> bool:
+    return handler.comm_hook is not DDPCommunicationHookType.NO or not is_from_library(handler.register_comm_hook)
 
 
 class HookedExchange:
