@@ -98,6 +98,16 @@ def _tell_sentence_transformers():
     get_device_name.__code__ = (lambda: "standin:0").__code__  # many modules have imported the function by name
 
 
+def _tell_transformers():
+    from transformers import TrainingArguments, training_args
+
+    training_args.is_torch_bf16_gpu_available = lambda: True
+    stocks = TrainingArguments.device.fget
+    TrainingArguments.device = property(
+        lambda args: stocks(args) and torch.device("cpu" if args.use_cpu else f"{NAME}:0")
+    )
+
+
 def tell_deepspeed():
     """Apart from `install`, because DeepSpeed is slow to import."""
     import deepspeed
@@ -133,4 +143,5 @@ def install():
     os.environ["USE_HUB_KERNELS"] = "NO"  # the hub has none for this device
     dist.Backend.register_backend(BACKEND, _Group, devices=[NAME])
     _tell_accelerate()
+    _tell_transformers()
     _tell_sentence_transformers()
