@@ -27,18 +27,19 @@ def dataset_of(rows, labelled=True):
 
 def run(build, kind=SentenceTransformerTrainer, batch=8, folder=None, resume=None, **options):
     """`build` gives the Trainer's own arguments. Returns the weights before and after, and the log."""
-    stock = kind is st.SentenceTransformerTrainer
+    stock = not issubclass(kind, SentenceTransformerTrainer)
     on_gpu = options.get("use_cpu") is False
     kept = accelerate_state_kept() if world_size() == 1 else nullcontext()
     with tempfile.TemporaryDirectory() as scratch, unpatched() if stock else nullcontext(), kept, fresh_state(on_gpu):
         torch.manual_seed(rank())  # new layers start differently on each rank
         given = build()
         losses = given["loss"].values() if isinstance(given["loss"], dict) else [given["loss"]]
+        parts = [given["model"], *losses] if "model" in given else [torch.nn.Linear(1, 1)]
         sizes = {f"per_device_{use}_batch_size": batch // world_size() for use in ("train", "eval")}
         arguments = st.SentenceTransformerTrainingArguments(folder or scratch, **PLAIN | QUIET | sizes | options)
-        before = weights(given["model"], *losses)
+        before = weights(*parts)
         (trainer := kind(args=arguments, **given)).train(resume_from_checkpoint=resume)
-        return before, weights(given["model"], *losses), trainer.state.log_history
+        return before, weights(*parts), trainer.state.log_history
 
 
 def compare(ranks, build, **options):

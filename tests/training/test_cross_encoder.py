@@ -30,6 +30,8 @@ def ranking(scores, labels):
 CASES = {
     "one label": (1, SCORED, {}, F.binary_cross_entropy_with_logits),
     "classes": (3, CLASSES, {}, F.cross_entropy),
+    "ignored rows": (3, examples(13, label=lambda row: row % 3 or -100 * (row < 7)), {}, F.cross_entropy),
+    "a target a class": (3, examples(13, label=lambda _: [0.2, 0.7, 0.1]), {"loss_fct": nn.MSELoss()}, F.mse_loss),
     "own criterion": (
         *(1, SCORED, {"loss_fct": nn.MSELoss(), "activation_fct": nn.Sigmoid()}),
         lambda scores, labels: F.mse_loss(scores.sigmoid(), labels),

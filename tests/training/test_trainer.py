@@ -3,6 +3,7 @@
 import random
 from unittest import mock
 
+import numpy as np
 import pytest
 import sentence_transformers as st
 import torch
@@ -21,7 +22,7 @@ from transformers import TrainerCallback
 from ..support import models
 from ..support.models import WIDTH, examples, texts
 from ..support.ranks import logged, rank
-from ..support.reference import assert_same_training
+from ..support.reference import assert_same_training, weights
 from ..support.trainers import compare, dataset_of, run
 from .test_upstream_losses import CASES, MNRL, NLI, SCORED, TRIPLES
 
@@ -84,6 +85,7 @@ DATA = {
     "unseedable": (lambda: repeating().take(16), {"accelerator_config": {"use_seedable_sampler": False}}),
     "stream": (lambda: repeating().to_iterable_dataset(3).shuffle(1, buffer_size=5), {"max_steps": 7}),
     "transform": (lambda: repeating().with_transform(noisy), {}),
+    "transform, no_duplicates": (lambda: repeating().with_transform(noisy), {"batch_sampler": "no_duplicates"}),
     "other data on a rank": (lambda: repeating().shuffle(seed=rank()), {}),
     "prompts": (repeating, {"prompts": {"anchor": "bap: ", "positive": "dor kit: "}}),
 }
@@ -201,6 +203,67 @@ def test_each_rank_reads_only_its_own_rows(two, zoo, name):
 
     first, second = two.run(train)
     assert (len(first), sorted(first + second)) == (11, list(range(21)))
+
+
+def test_a_trial_of_a_search_gets_a_new_model_and_accelerator(two, zoo):
+    def as_trial(base):
+        class Trial(base):
+            def _hp_search_setup(self, trial):
+                self.create_accelerator_and_postprocess()
+
+        return Trial
+
+    def train(base):
+        made = []
+        given = {"model_init": lambda: made.append(models.load(zoo)) or made[-1], "loss": MNRL}
+        run(lambda: {"train_dataset": repeating(), **given}, as_trial(base))
+        return weights(made[-1])
+
+    expected = weights(models.load(zoo)), train(st.SentenceTransformerTrainer)
+    assert_same_training(two.run(lambda: train(SentenceTransformerTrainer)), expected)
+
+
+def test_a_callback_may_replace_the_loss_add_parameters_and_look_at_a_batch(two, zoo):
+    def with_curriculum(base):
+        class Curriculum(base, TrainerCallback):
+            def train(self, **options):
+                self.add_callback(self)
+                return super().train(**options)
+
+            def on_step_end(self, args, state, control, model, optimizer, train_dataloader, **_):
+                if state.global_step == 1:
+                    self.loss, words = L.CoSENTLoss(model), model[0].auto_model.embeddings.word_embeddings
+                    words.weight = torch.nn.Parameter(words.weight.detach() * 2)
+                    optimizer.add_param_group({"params": [words.weight]})
+                    self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1)
+                if state.global_step == 3 and state.is_world_process_zero:
+                    assert len(next(iter(train_dataloader))["text0_input_ids"]) == 8
+
+        return Curriculum
+
+    build = building(zoo, L.CosineSimilarityLoss, SCORED)
+    before, after, _ = run(build, with_curriculum(st.SentenceTransformerTrainer))
+    assert_same_training(two.run(lambda: run(build, with_curriculum(SentenceTransformerTrainer))[1]), (before, after))
+
+
+def test_a_subclass_s_predictions_reach_compute_metrics_also_before_training(two, zoo):
+    def metrics(base):
+        found = {}
+
+        class Predicting(base):
+            def prediction_step(self, model, inputs, *_, **__):
+                first, second = (model(column)["sentence_embedding"] for column in self.collect_features(inputs)[0])
+                return first.mean().detach(), torch.cosine_similarity(first, second).detach(), inputs["label"]
+
+            def train(self, **_):
+                found.update(self.evaluate())
+
+        given = {"model_init": lambda: models.load(zoo), "loss": MNRL, "eval_dataset": dataset_of(SCORED)}
+        run(lambda: given | {"compute_metrics": lambda seen: {"error": np.abs(seen[0] - seen[1]).sum()}}, Predicting)
+        return found["eval_loss"], found["eval_error"]
+
+    expected = metrics(st.SentenceTransformerTrainer)
+    assert two.run(lambda: metrics(SentenceTransformerTrainer)) == [pytest.approx(expected, abs=1e-4)] * 2
 
 
 def test_differing_data_is_warned_of(two, zoo):

@@ -21,7 +21,10 @@ SAVING = {**ADAM, "save_strategy": "steps", "save_steps": 1}
 RUNS = {
     "several losses": (several_losses, several_datasets, {"gradient_accumulation_steps": 2}),
     **{name: (*ALL[name], {}) for name in ("mined", "sampled-layers")},
-    **{name: (MNRL, *DATA[name]) for name in ("stream", "transform", "own sampler", "unseedable")},
+    **{
+        name: (MNRL, *DATA[name])
+        for name in ("stream", "transform", "transform, no_duplicates", "own sampler", "unseedable")
+    },
 }
 
 

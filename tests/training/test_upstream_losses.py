@@ -68,6 +68,7 @@ CASES = {
         lambda m: L.SoftmaxLoss(m, WIDTH, 3, loss_fct=nn.CrossEntropyLoss(torch.tensor([1.0, 5.0, 0.2]))),
         NLI,
     ),
+    "SoftmaxLoss-ignored": (lambda m: L.SoftmaxLoss(m, WIDTH, 3), examples(ROWS, label=lambda row: row % 3 or -100)),
     "TripletLoss": (L.TripletLoss, TRIPLES),
 }
 

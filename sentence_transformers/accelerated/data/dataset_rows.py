@@ -101,14 +101,14 @@ def _is_label(value: Any) -> bool:
 
 def with_records(dataset: Any) -> Any:
     """Return the data set in a format whose rows are dicts."""
-    return dataset.with_format(None) if getattr(dataset, "format", {}).get("type") in _TABLE_FORMATS else dataset
+    return dataset.with_format(None) if dataset.format["type"] in _TABLE_FORMATS else dataset
 
 
 class StreamedRows(IterableDataset[Row]):
     """The rows of an `IterableDataset`, in its own order."""
 
     def __init__(self, stream: Any, title: str, needs: RowNeeds) -> None:
-        self._stream, self._title, self._needs = stream, title, needs
+        self._stream, self._title, self._needs = stream.with_format(None), title, needs
         self._rules: ColumnRules | None = None
         self.sharded = is_split_by_node(stream)
 

@@ -18,7 +18,6 @@ class PairScoreLoss(nn.Module):
     def __init__(self, model: CrossEncoder, loss_fct: Any, activation_fn: Callable[[Tensor], Tensor] | None) -> None:
         super().__init__()
         self.model, self.activation_fn = model, nn.Identity() if activation_fn is None else activation_fn
-        self._is_default = loss_fct is None
         default = nn.BCEWithLogitsLoss if model.num_labels == 1 else nn.CrossEntropyLoss
         self.loss_fct = default() if loss_fct is None else loss_fct
 
@@ -28,7 +27,9 @@ class PairScoreLoss(nn.Module):
         scores = at_least_fp32(self.model(features[0])["scores"])
         if scores.numel() == len(scores):
             scores, labels = scores.view(-1), labels.to(scores.dtype).view(-1)
-        elif not (self._is_default and labels.shape == scores.shape):  # those are each class's probability
+        elif labels.shape == scores.shape:  # a target for each score
+            labels = labels.to(scores.dtype)
+        else:
             labels = labels.long().squeeze(1) if labels.shape[1:] == (1,) else labels.long()
         return self.loss_fct(self.activation_fn(scores), labels)
 

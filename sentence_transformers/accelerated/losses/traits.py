@@ -81,6 +81,7 @@ class LossTraits:
     takes_embeddings: nn.Module | None  # the loss within that reads only vectors and labels, which can be gathered
     may_tokenize: bool  # while it runs
     draws: bool  # from Python's or NumPy's generator, or may
+    ignored_label: int | None  # rows with this label do not count towards its mean
     needs: RowNeeds
 
     @property
@@ -119,6 +120,7 @@ def traits_of(loss: nn.Module) -> LossTraits:
         takes_embeddings=None if is_users else _taking_embeddings(loss),
         may_tokenize=is_users or bool(guides or of_kind(*_WITH_OWN_PASSES, losses.DenoisingAutoEncoderLoss)),
         draws=is_users or samples,
+        ignored_label=next((part.ignore_index for part in of_kind(nn.CrossEntropyLoss, nn.NLLLoss)), None),
         needs=_needs(loss, fewest_texts),
     )
 

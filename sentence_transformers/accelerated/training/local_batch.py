@@ -75,9 +75,21 @@ class LocalBatcher:
     def local_batch(self, batch: GlobalBatch, global_padding: bool) -> LocalBatch:
         """Tokenise this rank's rows. With `global_padding`, they are padded to the global batch's width."""
         ahead, self._ahead = self._ahead, None
+        global_padding = global_padding or self.reads_padding
         if ahead is not None and ahead[0] is batch and not global_padding and ahead[1] == self.settings():
-            return self._agreed(ahead[2].result(), batch)
-        return self._agreed(self._prepared(batch, global_padding or self.reads_padding), batch)
+            local = ahead[2].result()
+        else:
+            local = self._prepared(batch, global_padding)
+        if self._has_ignored_rows(local):
+            return self._prepared(batch, global_padding, whole=True)
+        return self._agreed(local, batch)
+
+    def _has_ignored_rows(self, local: LocalBatch) -> bool:
+        traits = self.objective.traits
+        if traits.ignored_label is None or traits.scope is not Scope.ROWS or local.is_global or self.group.size == 1:
+            return False
+        mine = local.labels is not None and bool((local.labels == traits.ignored_label).any())
+        return any(flag for (flag,) in self.group.sync(mine))
 
     @contextmanager
     def preparing(self, batch: GlobalBatch | None) -> Iterator[None]:
@@ -95,14 +107,14 @@ class LocalBatcher:
         """Return what tokenising depends on and a callback may change."""
         return preprocessing_settings(self.model)
 
-    def _prepared(self, batch: GlobalBatch, global_padding: bool) -> LocalBatch:
+    def _prepared(self, batch: GlobalBatch, global_padding: bool, whole: bool = False) -> LocalBatch:
         """Do the part of the work that needs no other rank."""
         size, scope = self.group.size, self.objective.traits.scope
         uneven = batch.ragged or len(batch) % size > 0
         interact = size > 1 and (scope is Scope.WHOLE or (scope is Scope.EVEN and uneven))
         gathers = interact and self.objective.traits.takes_embeddings is not None
         gathers = gathers and len(batch) >= size and not global_padding
-        is_global = size > 1 and ((interact and not gathers) or self.needs_all_rows(batch, global_padding))
+        is_global = size > 1 and (whole or (interact and not gathers) or self.needs_all_rows(batch, global_padding))
         shares = [list(range(len(batch)))] * size if is_global or size == 1 else self._shares(batch)
         mine = shares[self.group.rank]
         with padded_inputs(self.model) if is_global else nullcontext():

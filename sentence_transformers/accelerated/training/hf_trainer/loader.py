@@ -14,6 +14,7 @@ import torch
 from accelerate import Accelerator
 from accelerate.data_loader import prepare_data_loader
 from sentence_transformers.base.data_collator import DEFAULT_LABEL_COLUMNS
+from sentence_transformers.base.sampler import DefaultBatchSampler
 from torch.utils.data import ConcatDataset, DataLoader
 
 from ...data.arrow import has_transform, is_dataset, is_same_on_all_ranks, row_costs
@@ -46,7 +47,11 @@ class GlobalBatchLoader:
     the same result: from a stream, through a transform, with a user's sampler or collator, or if the data differs.
     """
 
-    def __init__(self, loader: DataLoader[Any], accelerator: Accelerator, longest: float, group: ProcessGroup) -> None:
+    def __init__(
+        self, build: Callable[[], DataLoader[Any]], accelerator: Accelerator, longest: float, group: ProcessGroup
+    ) -> None:
+        self.build_stocks, loader = build, build()
+        self._begins_epoch = False
         self.dataset: Any = loader.dataset
         if is_split_by_node(self.dataset):
             raise ValueError("The Trainer divides each batch among the ranks. Remove split_dataset_by_node.")
@@ -95,7 +100,7 @@ class GlobalBatchLoader:
         return self._length
 
     def set_epoch(self, epoch: int) -> None:
-        self._epoch = epoch + self._epochs_before
+        self._epoch, self._begins_epoch = epoch + self._epochs_before, True
         self._prepared.set_epoch(self._epoch)
 
     def skipping(self, count: int) -> GlobalBatchLoader:
@@ -105,6 +110,11 @@ class GlobalBatchLoader:
         return self
 
     def __iter__(self) -> Iterator[Record]:
+        """Serve the training loop, which has just set the epoch. A callback gets stock's batches, on any rank alone."""
+        for_loop, self._begins_epoch = self._begins_epoch, False
+        return self.on_all_ranks() if for_loop else iter(self.build_stocks())
+
+    def on_all_ranks(self) -> Iterator[Record]:
         skip, resumed, self._to_skip, self._resumed = self._to_skip, self._resumed, 0, None
         if resumed:
             self._restore(resumed["at_start" if skip else "now"])
@@ -120,11 +130,7 @@ class GlobalBatchLoader:
         batches = iter(self.batch_sampler)
         deque(islice(batches, skip), maxlen=0)
         after_skipping()
-        for number, indices in enumerate(batches, skip + 1):
-            if number == self._length:  # stock reads one ahead, which lets the sampler make its last draws
-                yield from [indices, *islice(batches, 1)]
-            else:
-                yield indices
+        yield from batches
 
     def _by_index(self, skip: int, after_skipping: Callable[[], None]) -> Iterator[GlobalBatch]:
         assert self._costs is not None
@@ -143,16 +149,18 @@ class GlobalBatchLoader:
             yield batch if self._collates else HeldBatch([batch], _texts_of)
 
     def _read_for_all(self, skip: int, after_skipping: Callable[[], None]) -> Iterator[Any]:
-        if self.is_stream:
+        samplers = getattr(self.batch_sampler, "batch_samplers", [self.batch_sampler])
+        looks_at_rows = any(type(each) is not DefaultBatchSampler for each in samplers)
+        if self.is_stream or not skip or (looks_at_rows and self._has_transform()):  # it sees what that draws
             batches = iter(self._loader)
             deque(islice(batches, skip), maxlen=0)
             after_skipping()
-            yield from batches
-        elif self._loader.num_workers and not skip:  # the workers may be persistent
-            yield from self._loader
         else:
-            sampler = self._indices(skip, after_skipping)
-            yield from rebuilt(self._loader, self.dataset, batch_sampler=sampler, collate_fn=self._loader.collate_fn)
+            sampler, collate = self._indices(skip, after_skipping), self._loader.collate_fn
+            batches = iter(rebuilt(self._loader, self.dataset, batch_sampler=sampler, collate_fn=collate))
+        for number, batch in enumerate(batches, skip + 1):
+            # Stock reads one batch ahead, which after the last one lets the sampler make its final draws.
+            yield from [batch, *islice(batches, number == self._length)]
 
     def _random_state(self) -> dict[str, Any]:
         generator = getattr(self.batch_sampler, "generator", None)

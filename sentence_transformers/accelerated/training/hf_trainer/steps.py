@@ -86,38 +86,57 @@ class TrainerSteps:
     """What one call of `train` or `evaluate` needs for its steps. `cleanup` undoes what it does to the model."""
 
     def __init__(self, trainer: Any, own_code: bool, group: ProcessGroup, cleanup: ExitStack) -> None:
-        accelerator, self._trainer, self._group = trainer.accelerator, trainer, group
-        self.model = model = accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+        self._trainer, self._own_code, self._group = trainer, own_code, group
+        self._model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+        self._precision = precision = Precision(trainer.accelerator, use_amp=False)
+        precision.autocast = None  # the model is cast for the whole run, as Accelerate casts a prepared one
+        self._build()
+        cleanup.enter_context(precision.evaluating(self._model))
+        if self.weights.device.type == "cpu":
+            cleanup.enter_context(memory_kept(huge_pages=True))
+        self.batches_trained = 0
+        self.weight = 1.0  # of this rank's loss in the running step
+
+    def _build(self) -> None:
+        trainer, group, accelerator = self._trainer, self._group, self._trainer.accelerator
+        for loss in () if trainer.is_in_train else losses_of(trainer).values():
+            if hasattr(loss, "model"):  # as stock does: after `model_init`, a loss may hold an earlier model
+                trainer.override_model_in_loss(loss, self._model)
         objectives = {name: _objective(name, loss) for name, loss in losses_of(trainer).items()}
-        device, self._own_code = launcher.device_of(accelerator), own_code
-        self.weights = weights = Weights(model, list(objectives.values()), device, trains=trainer.is_in_train)
+        device = launcher.device_of(accelerator)
+        self.weights = weights = Weights(self._model, list(objectives.values()), device, trains=trainer.is_in_train)
         weights.copy_from_main(group)
         forget_saves()
         warn_of_unknown_scopes(objectives.values(), group)
         self._replicas = Replicas(weights, group, accelerator) if trainer.is_in_train else None
-        backend, precision = Backend(weights, group), Precision(accelerator, use_amp=False)
+        backend = Backend(weights, group)
         backend.takes_sparse_gradients = device.type == "cpu"
         within, compiling = nn.ModuleList([weights.root, trainer.model]), launcher.compile_options_of(accelerator)
         optimizations = {each: optimize(each, within, compiling) for each in models_in(weights.root)}
+        may_read_padding = self._own_code or any(loss_reason(loss) for loss in weights.losses)
         for each, found in optimizations.items():
-            found.keeps_padding = own_code or any(loss_reason(loss) for loss in weights.losses)
-            found.keeps_padding = found.keeps_padding or (bool(stock_reason(each)) and not found.compiles)
-        cleanup.enter_context(precision.evaluating(model))  # for the whole run, as Accelerate casts a prepared model
-        precision.autocast = None
-        if device.type == "cpu":
-            cleanup.enter_context(memory_kept(huge_pages=True))
+            found.keeps_padding = may_read_padding or (bool(stock_reason(each)) and not found.compiles)
         self._steps = {
-            name: TrainStep(each, optimizations, backend, precision, CollatorBatcher)
+            name: TrainStep(each, optimizations, backend, self._precision, CollatorBatcher)
             for name, each in objectives.items()
         }
         for step in self._steps.values():
-            vars(step.batcher).update(trainer=trainer, own_code=own_code)
-            step.batcher.works_ahead &= not own_code
-        self.batches_trained = 0
-        self.weight = 1.0  # of this rank's loss in the running step
+            vars(step.batcher).update(trainer=trainer, own_code=self._own_code)
+            step.batcher.works_ahead &= not self._own_code
+        self._built_for = self._parts()
+
+    def _parts(self) -> list[Any]:
+        return [*losses_of(self._trainer).values(), *self.weights.root.parameters()]
+
+    def _follow_callbacks(self) -> None:
+        """Build anew if a loss has been replaced, or a parameter added or replaced."""
+        changed = list(map(id, self._parts())) != list(map(id, self._built_for))
+        if any(flag for (flag,) in self._group.sync(changed)):
+            self._build()
 
     def train(self, batch: GlobalBatch, training_step: Callable[[dict[str, Any]], Tensor]) -> Tensor:
         """Add to the gradients, and average them over the ranks if an update follows."""
+        self._follow_callbacks()
         assert self._replicas is not None
         step, device = self._step_for(batch), self.weights.device
         step.tell_step(self.batches_trained)
@@ -137,6 +156,7 @@ class TrainerSteps:
         return loss if mean is None else loss.where(loss.isfinite(), mean).as_subclass(_Filtered)
 
     def evaluate(self, batch: GlobalBatch, prediction_step: Callable[[dict[str, Any]], Any]) -> Any:
+        self._follow_callbacks()
         step = self._step_for(batch)
         with torch.no_grad(), self._running(step, step.local_batch(batch)) as inputs:
             return prediction_step(inputs)

@@ -37,6 +37,7 @@ class _Call:
     train_loader: GlobalBatchLoader | None = None
     resumed_from: str | None = None
     resumed: dict[str, Any] | None = None
+    has_new_loss: bool = False  # from a prediction step, and not yet gathered
 
 
 class SentenceTransformerTrainer(sentence_transformers.SentenceTransformerTrainer):
@@ -52,6 +53,8 @@ class SentenceTransformerTrainer(sentence_transformers.SentenceTransformerTraine
         arguments.refuse_sharding(self.args)
         super().create_accelerator_and_postprocess()
         launcher.check_sees_all_processes(self.accelerator)
+        if (call := self._call) is not None:  # each trial of a hyperparameter search gets a new Accelerator
+            call.cleanup.enter_context(override(self.accelerator, "prepare_model", partial(self._prepare_model, call)))
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         """Train on every process that the launcher started. The arguments are those of upstream's `train`."""
@@ -104,7 +107,7 @@ class SentenceTransformerTrainer(sentence_transformers.SentenceTransformerTraine
         if (call := self._call) is None:
             return super()._build_dataloader(dataset, batch_size, dataset_kind)
         size = arguments.global_batch(self.args, batch_size, call.group.size)
-        stocks = super()._build_dataloader(dataset, size, dataset_kind)
+        stocks = partial(super()._build_dataloader, dataset, size, dataset_kind)
         loader = GlobalBatchLoader(stocks, self.accelerator, longest_text(self.model), call.group)
         if dataset_kind == "train" and call.train_loader is None:
             call.train_loader = loader
@@ -138,7 +141,9 @@ class SentenceTransformerTrainer(sentence_transformers.SentenceTransformerTraine
         self, call: _Call, step: Callable[..., Any], model: nn.Module, inputs: Any, *rest: Any, **options: Any
     ) -> Any:
         if BATCH in inputs and call.steps is not None:
-            return call.steps.evaluate(inputs[BATCH], lambda local: step(model, local, *rest, **options))
+            output = call.steps.evaluate(inputs[BATCH], lambda local: step(model, local, *rest, **options))
+            call.has_new_loss = output[0] is not None
+            return output
         return step(model, inputs, *rest, **options)
 
     @property
@@ -162,8 +167,8 @@ class SentenceTransformerTrainer(sentence_transformers.SentenceTransformerTraine
         if self._call is None or not isinstance(dataloader, GlobalBatchLoader):
             return self._without_preparation_time(super().evaluation_loop(dataloader, *args, **kwargs))
         size = arguments.global_batch(self.args, self.args.eval_batch_size, self._call.group.size)
-        counted = _CountedBatches(dataloader, size, self.args.dataloader_drop_last, self._call.group)
-        self.gather_function = counted.repeated  # stock puts its own back after the loop
+        counted = _CountedBatches(dataloader, size, self.args.dataloader_drop_last, self._call)
+        self.gather_function = counted.gathered  # stock puts its own back after the loop
         output = self._without_preparation_time(super().evaluation_loop(counted, *args, **kwargs))
         return output._replace(num_samples=output.num_samples or counted.rows)
 
@@ -213,22 +218,29 @@ def _skip(stocks: Callable[..., Any], loader: Any, count: int) -> Any:
 class _CountedBatches:
     """An evaluation's batches. As in stock, a loss counts once a row, and all batches but the last count as full."""
 
-    def __init__(self, loader: GlobalBatchLoader, size: int, drop_last: bool, group: ProcessGroup) -> None:
-        self._loader, self.dataset, self._size, self._group = loader, loader.dataset, size, group
+    def __init__(self, loader: GlobalBatchLoader, size: int, drop_last: bool, call: _Call) -> None:
+        self._loader, self.dataset, self._size, self._call = loader, loader.dataset, size, call
         self._drop_last, self._count, self.rows = drop_last, size, 0
 
     def __len__(self) -> int:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Any]:
-        total = self._group.broadcast_object(partial(length_of, self.dataset))
-        for inputs, following in pairwise(chain(self._loader, [None])):
+        return iter(self._loader) if self.rows else self._counted()  # the first to ask is the loop
+
+    def _counted(self) -> Iterator[Any]:
+        total = self._call.group.broadcast_object(partial(length_of, self.dataset))
+        for inputs, following in pairwise(chain(self._loader.on_all_ranks(), [None])):
             assert inputs is not None
             self.rows += len(inputs[BATCH])
             if following is None and not self._drop_last:
                 self._count = (total or self.rows) % self._size or self._size
             yield inputs
 
-    def repeated(self, losses: Tensor) -> Tensor:
-        by_rank = self._group.all_gather_object(float(losses[0]))
+    def gathered(self, values: Any) -> Any:
+        """Average a step's loss over the ranks. A subclass's predictions and labels are of the global batch already."""
+        is_loss, self._call.has_new_loss = self._call.has_new_loss, False
+        if not is_loss:
+            return values
+        by_rank = self._call.group.all_gather_object(float(values[0]))
         return torch.full((self._count,), sum(by_rank) / len(by_rank))

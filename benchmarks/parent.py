@@ -1,0 +1,70 @@
+"""How many texts a pool's parent handles for each second of its own CPU time, when the model costs nothing.
+
+python benchmarks/parent.py
+
+The workers answer with 768 constant numbers a text. The peer is stock's pool with the same model.
+"""
+
+import argparse
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import sentence_transformers as st
+import synthetic
+import torch
+from common import in_turns, measure, report
+from sentence_transformers.sentence_transformer.modules import InputModule
+
+WIDTH = 768
+
+
+class Constant(InputModule):
+    max_seq_length = 256
+
+    def preprocess(self, inputs: list[str], **_: Any) -> dict[str, torch.Tensor]:
+        return {"input_ids": torch.zeros(len(inputs), 1)}
+
+    def forward(self, features: dict[str, torch.Tensor], **_: Any) -> dict[str, torch.Tensor]:
+        return {**features, "sentence_embedding": torch.ones(len(features["input_ids"]), WIDTH)}
+
+    def get_embedding_dimension(self) -> int:
+        return WIDTH
+
+    def save(self, *_: Any, **__: Any) -> None:
+        raise NotImplementedError
+
+
+def rate(count: int, to_file: bool) -> None:
+    model, some = st.SentenceTransformer(modules=[Constant()], device="cpu"), synthetic.corpus(20_000)
+    texts, pool = (
+        [f"{some[row % len(some)]} {row}" for row in range(count)],
+        model.start_multi_process_pool(["cpu"] * 2),
+    )
+    model.encode(texts[:1000], pool=pool)
+    with tempfile.TemporaryDirectory() as folder:
+        options, began = {"output_path": Path(folder, "vectors.npy")} if to_file else {}, time.process_time()
+        vectors = model.encode(texts, pool=pool, batch_size=512, **options)
+        report(**{"thousand texts a CPU second": len(vectors) / (time.process_time() - began) / 1000})
+    model.stop_multi_process_pool(pool)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--texts", type=int, default=500_000)
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    ways = {"stock": (0, True), "ours": (0, False), "ours, to a file": (1, False)}
+    in_turns(
+        {way: partial(measure, __file__, [args.texts, file], stock) for way, (file, stock) in ways.items()}, args.rounds
+    )
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--measure"]:
+        rate(int(sys.argv[2]), sys.argv[3] == "1")
+    else:
+        main()
