@@ -72,8 +72,9 @@ def test_ranks_write_one_file(pair, zoo, model, tmp_path):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("kind", ["bert", "roberta", "llama"])
 def test_packed_batches(zoo, kind, dtype):
+    encoder = Encoder(models.load(zoo, kind).to(GPU, dtype))
     with packing() as run:
-        vectors = Encoder(models.load(zoo, kind).to(GPU, dtype)).encode(TEXTS, Options())
+        vectors = encoder.encode(TEXTS, Options(batch_size=32))
     assert run.call_count > 3
     least = {torch.float32: 1 - 1e-6, torch.float16: 0.9999, torch.bfloat16: 0.99}[dtype]
     assert cosines(vectors.astype(np.float64), models.load(zoo, kind).encode(TEXTS)).min() > least

@@ -1,5 +1,8 @@
+from unittest import mock
+
 import pytest
 import torch
+from sentence_transformers import InputExample
 from sentence_transformers.accelerated.encoding.encoder import Encoder, Options
 from sentence_transformers.accelerated.modeling import attention
 from sentence_transformers.accelerated.modeling.architectures import PACKABLE
@@ -98,4 +101,24 @@ def test_a_compiled_model_trains_alike_and_comes_back_plain(zoo, by):
     assert "forward" not in vars(model.transformers_model)
     plain = models.load(zoo)
     expected = reference.train(plain, L.CosineSimilarityLoss(plain), reference.batches(rows, 4))
+    reference.assert_same_training([reference.weights(model)], expected)
+
+
+@pytest.mark.parametrize("name", ["bert", "roberta", "modernbert", "qwen3"])
+def test_compiling_packs_with_one_graph_for_all_lengths(zoo, tmp_path, name):
+    model, plain = (models.of_architecture(zoo, tmp_path, name) for _ in range(2))
+    rows = [*models.examples(22), *(InputExample(texts=models.texts(2, row, 60), label=0.5) for row in range(4))]
+    if name == "qwen3":
+        model.gradient_checkpointing_enable()
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    with (
+        accelerator(dynamo_backend="aot_eager") as made,
+        mock.patch.object(Packer, "run", autospec=True, side_effect=Packer.run) as run,
+    ):
+        model.fit([(DataLoader(rows, 6), L.CosineSimilarityLoss(model))], accelerator=made, **reference.SGD)
+    assert sum(call.args[2]["input_ids"].ndim == 1 for call in run.mock_calls) == 5  # both columns at once
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+    assert model.transformers_model.config._attn_implementation == "sdpa"
+    expected = reference.train(plain, L.CosineSimilarityLoss(plain), reference.batches(rows, 6))
     reference.assert_same_training([reference.weights(model)], expected)

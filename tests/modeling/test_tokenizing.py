@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from hypothesis import given, settings, strategies
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.accelerated.modeling import tokenizing
+from sentence_transformers.accelerated.modeling.token_arrays import token_arrays
 from sentence_transformers.accelerated.modeling.tokenizing import shortened, tokenize
 from sentence_transformers.sentence_transformer import modules
 from tokenizers.pre_tokenizers import ByteLevel
@@ -117,3 +119,26 @@ def test_a_subclass_preprocesses_the_whole_text_and_needs_no_prompt_argument(zoo
 def test_a_tokenizer_without_a_length_limit(model):
     model.max_seq_length = int(1e30)
     assert_stocks_tokens(model, [words(9000, 0)])
+
+
+@pytest.mark.parametrize("kind", ["bert", "llama"])
+def test_token_arrays_are_stocks_features(zoo, kind):
+    model = models.load(zoo, kind)
+    model[0].query_length = 5
+    if kind == "bert":
+        model.tokenizer.model_input_names = ["input_ids", "token_type_ids", "attention_mask"]
+    pieces = strategies.sampled_from(["bap", "DOR", " ", "\n", "[PAD]", "[SEP]", "é", "漢", ".", "kit " * 70])
+    text = strategies.lists(pieces, max_size=6).map("".join)
+    options = strategies.sampled_from([{}, {"prompt": "bap: "}, {"task": "query"}, {"prompt": "d", "max_length": 9}])
+
+    @settings(max_examples=30, deadline=None, derandomize=True)
+    @given(strategies.lists(text, min_size=16, max_size=20), options)
+    def check(texts, options):
+        found, expected = token_arrays(model, texts, options), model.preprocess(texts, **options)
+        assert list(found) == list(expected)
+        for key, value in expected.items():
+            assert torch.equal(found[key], value) if torch.is_tensor(value) else found[key] == value
+
+    check()
+    model[0].processing_kwargs = {"text": {"add_special_tokens": False}}
+    assert token_arrays(model, models.texts(20), {}) is None

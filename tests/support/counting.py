@@ -3,9 +3,12 @@
 import collections
 import contextlib
 import warnings
+from unittest import mock
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+import torch.nn.functional as F
+from sentence_transformers.accelerated.modeling import attention
+from torch.overrides import TorchFunctionMode
 
 from . import standin
 from .devices import GPU
@@ -29,25 +32,37 @@ def _waits():
     waits.update(f"{each.filename}:{each.lineno}" for each in caught if "called a synchronizing" in str(each.message))
 
 
-class _Operations(TorchDispatchMode):
+class _Calls(TorchFunctionMode):
     def __init__(self, counts, words):
         super().__init__()
         self._counts, self._words = counts, words
 
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        name = operation._schema.name.partition("::")[2]
-        if args and torch.is_tensor(args[0]) and args[0].device.type == GPU:
-            if name == "embedding" and len(args[0]) == self._words:
-                self._counts.update({"passes": 1, "tokens": args[1].numel()})
-            if "scaled_dot_product" in name or name == "_safe_softmax":
-                self._counts["padded attention"] += not name.endswith("backward")
-        return operation(*args, **kwargs or {})
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is F.embedding and len(args[1]) == self._words:
+            self._counts.update({"passes": 1, "tokens": args[0].numel()})
+        if function is F.scaled_dot_product_attention and attention.PackedMask not in types:
+            self._counts["padded attention"] += 1
+        return function(*args, **kwargs or {})
 
 
 @contextlib.contextmanager
 def counted(words=None):
     """Count the host's waits, the look-ups in a table of so many `words` with their tokens, and padded attention."""
     counts = collections.Counter()
-    with _waits() as waits, _Operations(counts, words or len(VOCABULARY)):
+    padding_again = mock.patch.object(attention, "padded_again", wraps=attention.padded_again)
+    with _waits() as waits, _Calls(counts, words or len(VOCABULARY)), padding_again as padded:
         yield counts
+    counts["padded attention"] += padded.call_count
     counts["waits"], counts.places = sum(waits.values()), waits
+
+
+@contextlib.contextmanager
+def device_memory():
+    """Yield a function that returns the most bytes that the block has held on the GPU so far."""
+    if GPU != "cuda":
+        with standin.allocations() as held:
+            yield lambda: held["peak"]
+        return
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    yield lambda: torch.cuda.max_memory_allocated() - before

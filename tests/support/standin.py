@@ -12,6 +12,7 @@ import contextlib
 import math
 import os
 import traceback
+import weakref
 from functools import partial
 from pathlib import Path
 
@@ -38,6 +39,7 @@ _AUTOCAST_TO_FP32 = [
 _generator = torch.Generator()
 _libraries = []  # a registration lasts as long as its library
 _counters = []
+_ledgers = []
 
 
 def is_installed():
@@ -58,6 +60,24 @@ def host_waits():
         yield counter
     finally:
         _counters.pop()
+
+
+@contextlib.contextmanager
+def allocations():
+    """Count the bytes that the block's tensors hold "now", and their "peak"."""
+    _ledgers.append(held := collections.Counter())
+    try:
+        yield held
+    finally:
+        _ledgers.pop()
+
+
+def _allocated(host):
+    for held in _ledgers:
+        held["now"] += (size := host.untyped_storage().nbytes())
+        held["peak"] = max(held["peak"], held["now"])
+        weakref.finalize(host.untyped_storage(), held.subtract, {"now": size})
+    return host
 
 
 def _note_wait(operation):
@@ -156,7 +176,7 @@ def _run(operation, /, *args, **kwargs):
 
     def to_device(value):
         if id(value) not in originals:
-            return _device_view(value) if isinstance(value, torch.Tensor) else value
+            return _device_view(_allocated(value)) if isinstance(value, torch.Tensor) else value
         original = originals[id(value)][1]  # written in place, and perhaps resized
         resized = (original.shape, original.stride()) != (value.shape, value.stride())
         return _device_view(value, original) if resized else original

@@ -30,6 +30,7 @@ class _Group(dist.ProcessGroup):
     def __init__(self, store, rank, size, timeout):
         super().__init__(rank, size)
         self._gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
+        self._is_default = not dist.is_initialized()
 
     @property
     def group_name(self):
@@ -46,8 +47,11 @@ class _Group(dist.ProcessGroup):
         return _finished(tensors)
 
     def allreduce(self, tensors, opts):
-        for tensor in _hosted(tensors):
-            self._gloo.allreduce([tensor], opts).wait()
+        works = [self._gloo.allreduce([tensor], opts) for tensor in _hosted(tensors)]
+        if opts.asyncOp and len(works) == 1 and not self._is_default:  # the host goes on, as with NCCL
+            return works[0]
+        for work in works:
+            work.wait()
         return _finished(tensors)
 
     def allgather(self, outputs, inputs, opts=None):
@@ -69,7 +73,7 @@ class _Group(dist.ProcessGroup):
 
     def reduce_scatter_single(self, output, whole, opts):
         total, reduction = whole.clone(), dist.AllreduceOptions()
-        reduction.reduceOp = opts.reduceOp
+        reduction.reduceOp, reduction.asyncOp = opts.reduceOp, False
         self.allreduce([total], reduction)
         return _finished([output.copy_(total.view(self.size(), *output.shape)[self.rank()])])
 

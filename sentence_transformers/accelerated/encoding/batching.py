@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import filterfalse, islice
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from torch import Tensor
 
 from ..utils.compat import input_length
-from ..utils.hashing import digest_items
+from ..utils.hashing import digest_batches
 
 WINDOW_ROWS = 8192
 _WINDOW_CHARACTERS = 1 << 25
@@ -29,10 +31,10 @@ class Window:
 
     @cached_property
     def digest(self) -> str:
-        return digest_items(self.texts)
+        return digest_batches([self.texts])
 
     def at(self, positions: Iterable[int]) -> list[Any]:
-        return [self.texts[position] for position in positions]
+        return list(map(self.texts.__getitem__, positions))
 
     def __str__(self) -> str:
         return f"rows {self.first} to {self.first + len(self.texts) - 1}"
@@ -74,10 +76,26 @@ def checked(item: Any, row: int) -> Any:
     return item
 
 
+def _are_short_texts(items: list[Any]) -> bool:
+    """Whether these are valid texts that one window can hold. It takes no Python call for each."""
+    if set(map(type, items)) != {str} or sum(map(len, items)) >= _WINDOW_CHARACTERS:
+        return False
+    try:
+        deque(map(str.encode, filterfalse(str.isascii, items)), maxlen=0)
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
 def windows_of(texts: Iterable[Any], rows: int = WINDOW_ROWS, first_rows: int | None = None) -> Iterator[Window]:
     """Yield windows of `rows` texts, or of fewer long ones. With `first_rows`, the windows start small and double."""
     window, characters, limit = Window(0, []), 0, min(first_rows or rows, rows)
-    for row, item in enumerate(texts):
+    if type(texts) in (list, tuple):
+        while _are_short_texts(part := list(texts[window.first : window.first + limit])):  # type: ignore[index]
+            yield Window(window.first, part, last=len(part) < limit)
+            window, limit = Window(window.first + len(part), []), min(2 * limit, rows)
+        texts = islice(texts, window.first, None)
+    for row, item in enumerate(texts, window.first):
         window.texts.append(text := checked(item, row))
         characters += len(text) if isinstance(text, str) else 0
         if len(window.texts) >= limit or characters >= _WINDOW_CHARACTERS:
@@ -93,11 +111,12 @@ def chunks_of(window: Window, batch_size: int, most_rows: int, whole_batches: bo
 
     With `whole_batches` every chunk begins where one of stock's batches would.
     """
-    lengths = [input_length(text) for text in window.texts]
-    order = np.argsort([-length for length in lengths]).tolist()  # stock's own order, ties included
+    measure = len if set(map(type, window.texts)) == {str} else input_length
+    lengths = np.fromiter(map(measure, window.texts), np.int64, len(window.texts))
+    order = np.argsort(-lengths).tolist()  # stock's own order, ties included
     chunks, start = [], 0
     while start < len(order):
-        fitting = scale * min(_CHUNK_ROWS, _CHUNK_CHARACTERS // max(1, lengths[order[start]]))
+        fitting = scale * min(_CHUNK_ROWS, _CHUNK_CHARACTERS // max(1, int(lengths[order[start]])))
         rows = min(most_rows, math.ceil(max(1, fitting) / batch_size) * batch_size)
         if whole_batches:
             rows = math.ceil(rows / batch_size) * batch_size

@@ -93,4 +93,7 @@ def _generate(
         quantize = Quantizer(call.precision, calibration[0])
         with closing(engine.run(windows_of(texts, call.window_rows, call.first_window_rows), job)) as results:
             for window, vectors in results:
-                yield window.first, quantize(window, vectors)
+                yield (
+                    window.first,
+                    np.require(quantize(window, vectors), requirements="O"),
+                )  # not a pool's shared memory

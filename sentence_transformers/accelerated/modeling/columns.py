@@ -53,9 +53,8 @@ def merges_columns(model: nn.Module) -> bool:
 @wraps(stock_embed_columns)
 def embed_columns(model: nn.Module, features_list: Iterable[Features], separate_first: bool = True) -> list[Tensor]:
     columns = list(features_list)
-    if merges_columns(model) and len(columns) > 1 and all(map(padded_rows, columns)):
-        return embed_each(model, columns)
-    return stock_embed_columns(model, columns, separate_first)
+    # MatryoshkaLoss repeats this call and replays the model's outputs by their order, so the features must not decide.
+    return embed_each(model, columns) if merges_columns(model) else stock_embed_columns(model, columns, separate_first)
 
 
 def embed_each(model: nn.Module, columns: list[Features]) -> list[Tensor]:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor
@@ -25,9 +26,34 @@ def _bytes_of(item: Any) -> bytes:
 def digest_items(items: Iterable[Any]) -> str:
     digest = xxhash.xxh3_128()
     for item in items:
-        data = _bytes_of(item)
-        digest.update(len(data).to_bytes(8, "little"))
-        digest.update(data)
+        digest.update(_framed(item))
+    return digest.hexdigest()
+
+
+def _framed(item: Any) -> bytes:
+    return len(data := _bytes_of(item)).to_bytes(8, "little") + data
+
+
+def _all_framed(items: Sequence[Any]) -> bytes:
+    """Return the bytes that `digest_items` hashes, without a Python call for each of many texts."""
+    if set(map(type, items)) != {str}:
+        return b"".join(map(_framed, items))
+    try:
+        texts = list(map(str.encode, items))
+    except UnicodeEncodeError:
+        return b"".join(map(_framed, items))
+    heads = np.empty(len(texts), [("size", "<u8"), ("kind", "S1")])
+    heads["size"], heads["kind"] = np.fromiter(map(len, texts), np.uint64, len(texts)) + 1, b"s"
+    parts = texts * 2
+    parts[::2], parts[1::2] = heads.view("V9").tolist(), texts
+    return b"".join(parts)
+
+
+def digest_batches(batches: Iterable[Sequence[Any]]) -> str:
+    """Return the `digest_items` of all the batches' items."""
+    digest = xxhash.xxh3_128()
+    for batch in batches:
+        digest.update(_all_framed(batch))
     return digest.hexdigest()
 
 

@@ -12,8 +12,9 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.util import get_device_name
@@ -28,10 +29,12 @@ from ..batching import Window
 from ..encoder import Encoded, Options, Runtime, encoder_for, joined
 from .local import Engine, InProcess, Job, Results, in_order
 from .queues import InputQueue, ThisProcess
+from .shared_rows import IS_AVAILABLE, Places, SharedRows
 from .transfer import Parcel
 from .worker import Worker, WorkerDiedError
 
 _STOPPED = "The pool has been stopped. Start another with model.start_multi_process_pool()."
+_FEWEST_SHARED = 64  # rows, for which shared memory is quicker than a pickle
 _ATTEMPTS = 3  # for a single text
 
 
@@ -48,6 +51,15 @@ class Snapshot:
     def of(cls, model: SentenceTransformer, runtime: Runtime) -> Snapshot:
         digest = model_digest(model)
         return cls(model, digest, runtime.graph(model, digest), Parcel(model))
+
+
+class Request(NamedTuple):
+    """What the chunks of one window have in common."""
+
+    snapshot: Snapshot
+    window: Window
+    options: Options
+    shared: SharedRows | None
 
 
 class WorkerSupervisor:
@@ -85,25 +97,24 @@ class WorkerSupervisor:
                 raise RuntimeError("The model changed while it was encoding, so its vectors would not match.")
             self._loaded = snapshot.digest
 
-    def _encode(
-        self, snapshot: Snapshot, texts: list[Any], rows: list[int], options: Options, deaths: int = 0
-    ) -> Encoded:
+    def _encode(self, request: Request, positions: np.ndarray, deaths: int = 0) -> list[Any]:
         """Encode a chunk. If its worker dies, redo it whole, and after that in halves, to find the text at fault."""
-        if deaths >= 2 and len(texts) > 1:
-            halves = (slice(None, len(texts) // 2), slice(len(texts) // 2, None))
-            return joined([self._encode(snapshot, texts[half], rows[half], options, deaths=1) for half in halves])
+        if deaths >= 2 and len(positions) > 1:
+            return [part for half in np.array_split(positions, 2) for part in self._encode(request, half, deaths=1)]
+        snapshot, window, options, shared = request
         self._load(snapshot)
+        texts = window.at(positions.tolist())
         try:
-            return self.worker.call(texts, options)
+            return [self.worker.call(texts, options, Places(positions, len(window.texts)), shared)]
         except WorkerDiedError as death:
             if self._stopped.is_set():
                 raise RuntimeError(_STOPPED) from None
             if deaths + 1 >= _ATTEMPTS:
                 raise RuntimeError(
-                    f"The text in row {rows[0]} keeps killing workers ({texts[0]!r:.80}): {death}."
+                    f"The text in row {window.first + positions[0]} keeps killing workers ({texts[0]!r:.80}): {death}."
                 ) from None
             logger.warning(f"Replacing a worker and redoing its {len(texts)} texts: {death}.")
-        return self._encode(snapshot, texts, rows, options, deaths + 1)
+        return self._encode(request, positions, deaths + 1)
 
 
 def _settle(future: Future[Any], work: Callable[[], Any]) -> None:
@@ -162,15 +173,14 @@ class Workers:
             self.stop()
             raise
 
-    def submit(self, snapshot: Snapshot, window: Window, chunk: list[int], options: Options) -> Future[Encoded]:
+    def submit(self, request: Request, chunk: list[int]) -> Future[list[Any]]:
         if os.getpid() != self._owner:
             raise RuntimeError("A pool works only in the process that started it.")
-        future: Future[Encoded] = Future()
-        texts, rows = window.at(chunk), [window.first + position for position in chunk]
+        future: Future[list[Any]] = Future()
         with self._submitting:
             if self._stopped.is_set():
                 raise RuntimeError(_STOPPED)
-            self._work.put((future, snapshot, texts, rows, options))
+            self._work.put((future, request, np.array(chunk)))
         return future
 
 
@@ -211,17 +221,19 @@ class OnWorkers:
         self._workers, self._snapshot = workers, Snapshot.of(model, workers.runtime)
 
     def run(self, windows: Iterable[Window], job: Job) -> Results:
-        pending: deque[tuple[Window, list[list[int]], list[Future[Encoded]]]] = deque()
+        pending: deque[tuple[Request, list[list[int]], list[Future[list[Any]]]]] = deque()
         processes = self._workers.processes
         on_gpus = all(each.device != "cpu" for each in processes) and processes[0].padding is Padding.INERT
 
         def finish_oldest() -> tuple[Window, Encoded]:
-            window, chunks, futures = pending[0]
+            (_, window, _, shared), chunks, futures = pending[0]
             for chunk, future in zip(chunks, futures):
                 future.result()
                 job.on_done(len(chunk))
             pending.popleft()
-            return window, in_order(chunks, [future.result() for future in futures])
+            if shared is not None:
+                return window, shared.vectors({layout for future in futures for layout in future.result()})
+            return window, in_order(chunks, [joined(future.result()) for future in futures])
 
         try:
             unread = iter(windows)
@@ -234,9 +246,13 @@ class OnWorkers:
                         yield finish_oldest()
                     raise
                 chunks = job.chunks(window, len(processes), processes[0].padding, on_gpus)
-                futures: list[Future[Encoded]] = []
-                pending.append((window, chunks, futures))
-                futures.extend(self._workers.submit(self._snapshot, window, chunk, job.options) for chunk in chunks)
+                is_large = len(window.texts) >= _FEWEST_SHARED and job.options.output_value == "sentence_embedding"
+                request = Request(
+                    self._snapshot, window, job.options, SharedRows() if is_large and IS_AVAILABLE else None
+                )
+                futures: list[Future[list[Any]]] = []
+                pending.append((request, chunks, futures))
+                futures.extend(self._workers.submit(request, chunk) for chunk in chunks)
                 if len(pending) > 1:
                     yield finish_oldest()
             while pending:

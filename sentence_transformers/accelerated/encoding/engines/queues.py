@@ -88,7 +88,7 @@ class InputQueue(OutputQueue):
         ((_, result),) = engine.run([Window(0, inputs)], Job(options, chunk_size=len(inputs)))
         if not isinstance(result, np.ndarray):
             return result
-        vectors = torch.from_numpy(result)
+        vectors = torch.from_numpy(np.require(result, requirements="O"))  # not a pool's shared memory
         in_bf16 = self._model.dtype == torch.bfloat16 and options.scoring is None  # NumPy has no such type
         return vectors.bfloat16() if in_bf16 else vectors
 

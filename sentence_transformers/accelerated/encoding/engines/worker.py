@@ -14,6 +14,7 @@ import time
 import warnings
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
+from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any, NoReturn
 
 import cloudpickle
@@ -24,7 +25,8 @@ from ...distributed.process_group import RemoteError, describe_error, restore_er
 from ...modeling.cpu.allocator import memory_kept
 from ...modeling.probe import Padding
 from ...utils.checks import is_out_of_memory
-from ..encoder import encoder_for
+from ..encoder import Options, encoder_for
+from .shared_rows import Places, SharedRows, put
 from .transfer import Parcel, load_model
 
 _FORK_PATIENCE = 60.0  # seconds; a fork can inherit a lock that another thread held, and then never gets ready
@@ -90,14 +92,19 @@ class Worker:
         with self._reaping:
             self._channel, self._popen, self.pid, self.exitcode = channel, popen, pid, None
 
-    def call(self, *request: Any) -> Any:
-        self._send(cloudpickle.dumps(request))  # a cross-encoder's activation may be a lambda
+    def call(self, texts: list[Any], options: Options, places: Places, shared: SharedRows | None) -> Any:
+        """Return the chunk's vectors or, if they have been put in `shared`, their `Layout`."""
+        # A cross-encoder's activation may be a lambda.
+        self._send(cloudpickle.dumps((texts, options)))
+        self._send(pickle.dumps(shared and places), shared)
         return self._receive()
 
-    def _send(self, data: bytes | memoryview) -> None:
-        assert self._channel is not None
+    def _send(self, data: bytes | memoryview, shared: SharedRows | None = None) -> None:
+        assert self._channel is not None and self.pid is not None
         try:
             self._channel.send_bytes(data)
+            if shared is not None:
+                send_handle(self._channel, shared.descriptor, self.pid)
         except OSError:
             self._died()
 
@@ -211,11 +218,15 @@ def _work(
             return
         channel.send_bytes(pickle.dumps((True, encoder.padding)))
         while True:
-            request = channel.recv_bytes()
+            request, places = channel.recv_bytes(), channel.recv()
+            descriptor = recv_handle(channel) if places else None
             try:
-                answer = pickle.dumps((True, encoder.encode(*pickle.loads(request))))
+                vectors = encoder.encode(*pickle.loads(request))
+                answer = pickle.dumps((True, vectors if descriptor is None else put(vectors, places, descriptor)))
             except Exception as error:
                 answer = pickle.dumps((False if _still_works(device) else None, describe_error(error)))
+            if descriptor is not None:
+                os.close(descriptor)
             channel.send_bytes(answer)
     except (EOFError, OSError):  # the parent is gone
         return

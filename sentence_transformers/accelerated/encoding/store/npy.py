@@ -96,7 +96,7 @@ class Store:
     def write(self, record: Record, index: int, window: Window, vectors: np.ndarray) -> None:
         if vectors.shape != record.shape(len(window.texts)) or vectors.dtype != record.dtype:
             raise RuntimeError(f"The vectors of {window} are {vectors.dtype}{vectors.shape}, unlike the file's.")
-        data = vectors.tobytes()
+        data = np.ascontiguousarray(vectors).data.cast("B")
         _write_at(self._partial, HEADER_BYTES + window.first * record.row_bytes, data)
         digests = (bytes.fromhex(window.digest), bytes.fromhex(digest_bytes(data)))
         _write_at(self._progress, index * _ENTRY.size, _ENTRY.pack(window.first, len(vectors), *digests))
@@ -147,7 +147,7 @@ def _header(record: Record, rows: int) -> bytes:
     return b"\x93NUMPY\x01\x00" + struct.pack("<H", len(body)) + body
 
 
-def _write_at(path: Path, offset: int, data: bytes) -> None:
+def _write_at(path: Path, offset: int, data: bytes | memoryview) -> None:
     """Write durably at an offset. O_DSYNC also keeps NFS from widening the write into another machine's rows."""
     try:
         with io.FileIO(os.open(path, os.O_WRONLY | os.O_DSYNC), "w") as file:

@@ -13,9 +13,9 @@ import numpy as np
 from sentence_transformers import SentenceTransformer
 
 from ...utils.fingerprint import differing_parts, format1_vocabulary_digest, parameters_digest, stored_fingerprint
-from ...utils.hashing import digest_items
+from ...utils.hashing import digest_batches
 from ...utils.io import write_json
-from ..batching import WINDOW_ROWS, checked
+from ..batching import WINDOW_ROWS, windows_of
 from ..call import Call
 from ..engines.local import Engine
 from ..quantization import quantized
@@ -62,7 +62,7 @@ class Record:
                 **json.loads(json.dumps({"task": None, **options.extra}, default=repr)),  # as they are read back
             },
             probe=probe.ravel().tolist(),
-            input_digest=digest_items(checked(text, row) for row, text in enumerate(texts)) if in_memory else None,
+            input_digest=digest_batches(window.texts for window in windows_of(texts)) if in_memory else None,
             window_rows=[call.first_window_rows, WINDOW_ROWS],
             dtype=stored.dtype.str,
             width=stored.shape[1] if stored.ndim > 1 else None,

@@ -1,0 +1,50 @@
+"""A window's vectors in shared memory, where workers put their rows, so that the parent need not copy them."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import weakref
+from typing import NamedTuple
+
+import numpy as np
+
+IS_AVAILABLE = hasattr(os, "memfd_create")
+
+
+class Places(NamedTuple):
+    """Where a chunk's vectors belong among a window's `total` rows."""
+
+    rows: np.ndarray
+    total: int
+
+
+class Layout(NamedTuple):
+    """A worker's answer once it has put its vectors in their places."""
+
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class SharedRows:
+    """An anonymous file in memory, which ends with its last user. Unlike `/dev/shm`, it has no size limit."""
+
+    def __init__(self) -> None:
+        self.descriptor = os.memfd_create("vectors")
+        weakref.finalize(self, os.close, self.descriptor)
+
+    def vectors(self, layouts: set[Layout]) -> np.ndarray:
+        if len(layouts) > 1:
+            raise RuntimeError(f"The model returned vectors of different shapes or types: {sorted(layouts)}.")
+        flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+        return np.ndarray(*layouts.pop(), mmap.mmap(self.descriptor, 0, flags))
+
+
+def put(vectors: np.ndarray, places: Places, descriptor: int) -> Layout:
+    if len(vectors) != len(places.rows):
+        raise RuntimeError(f"The model returned {len(vectors)} vectors for {len(places.rows)} texts.")
+    layout = Layout((places.total, *vectors.shape[1:]), vectors.dtype.str)
+    size = max(1, places.total * vectors[:1].nbytes)
+    os.posix_fallocate(descriptor, size - 1, 1)  # which, unlike truncating, never shrinks the file
+    np.ndarray(*layout, mmap.mmap(descriptor, size))[places.rows] = vectors
+    return layout
