@@ -65,7 +65,7 @@ def test_training_skips_the_padding_and_keeps_the_gradient(zoo, monkeypatch, kin
     monkeypatch.setattr(MicroBatchCosts, "on_cpu", lambda *_, **__: MicroBatchCosts(overhead=8, max_tokens=300))
     monkeypatch.setattr(attention, "_SHORT", 12)
     if way == "attention as on a GPU":
-        monkeypatch.setattr(attention, "_on_cpu", attention._padded_again)
+        monkeypatch.setattr(attention, "_on_cpu", attention.padded_again)
     rows = models.examples(32, 3)
 
     def build():
