@@ -41,14 +41,18 @@ setup(
         "numpy",
         "cloudpickle>=3",
         "xxhash>=3",
+        "typer>=0.15",
     ],
     extras_require={
+        "corpus": ["pyarrow>=19", "fsspec>=2024.12", "duckdb>=1.4"],
         "deepspeed": ["deepspeed>=0.20,<0.21"],
         "onnx": ["onnx>=1.17", "onnxruntime>=1.20"],
         "parquet": ["pyarrow"],
         "plots": ["matplotlib>=3.6"],
+        "s3": ["s3fs>=2024.12"],
         "tensorboard": ["tensorboard"],
         "train": ["datasets>=3"],
     },
+    entry_points={"console_scripts": [f"st-accelerated = {SUBPACKAGE}.cli:main"]},
     cmdclass={"build_py": BuildWithHook},
 )

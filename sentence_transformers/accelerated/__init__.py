@@ -1,5 +1,6 @@
 """Training and encoding on any number of processes. Importing this package patches `SentenceTransformer`."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import sentence_transformers as _upstream
@@ -17,17 +18,25 @@ from .modeling.stock_path import explain_speedups  # noqa: E402
 from .patch import install, is_installed, uninstall  # noqa: E402
 
 if TYPE_CHECKING:
+    from .corpus import Embedder, encode_corpus
     from .training.hf_trainer import SentenceTransformerTrainer
 
-__all__ = ["SentenceTransformerTrainer", "explain_speedups", "install", "is_installed", "uninstall"]
+__all__ = [
+    "Embedder",
+    "SentenceTransformerTrainer",
+    "encode_corpus",
+    "explain_speedups",
+    "install",
+    "is_installed",
+    "uninstall",
+]
+_LAZY = {"Embedder": ".corpus", "encode_corpus": ".corpus", "SentenceTransformerTrainer": ".training.hf_trainer"}
 
 
 def __getattr__(name: str) -> Any:
-    if name != "SentenceTransformerTrainer":
+    if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from .training.hf_trainer import SentenceTransformerTrainer
-
-    return SentenceTransformerTrainer
+    return getattr(import_module(_LAZY[name], __name__), name)
 
 
 install()

@@ -1,31 +1,62 @@
-"""Reading records lazily from lines, CSV, TSV, JSON Lines and Parquet, gzipped or not.
+"""Reading records lazily from lines, CSV, TSV, JSON Lines and Parquet, compressed or not.
 
 A file that could be read in two ways with different rows is refused. The error names the line and the option to set.
 """
 
 from __future__ import annotations
 
+import bz2
 import codecs
 import csv
 import gzip
 import io
 import json
+import lzma
 import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache, partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from ..utils.checks import require
 
-_FORMATS = {"": "lines", ".txt": "lines", ".csv": "csv", ".tsv": "tsv", ".parquet": "parquet"}
-_FORMATS |= {".jsonl": "jsonl", ".ndjson": "jsonl"}
+FORMATS = {"": "lines", ".txt": "lines", ".csv": "csv", ".tsv": "tsv", ".parquet": "parquet"}
+FORMATS |= {".jsonl": "jsonl", ".ndjson": "jsonl"}
+_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd", ".lz4": "lz4"}
+DAMAGE = (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError)
+_TITLE_LINES = 20  # the most lines above a table's header
 _DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;|"}
 _NO_DELIMITER = "\uffff"  # Unicode keeps it out of texts
-_Rows = Iterator[tuple[int, list[Any] | None]]  # a line number, and the values or None for a blank record
+# A line number, and the record's values, or None if it is blank, or what is wrong with it alone.
+_Rows = Iterator[tuple[int, list[Any] | ValueError | None]]
+
+
+class Source(NamedTuple):
+    """A file that may be opened more than once, and how to read it. The options are those of `read_records`."""
+
+    name: str
+    open: Callable[[], Any]  # gives a buffered binary file
+    format: str | None = None
+    encoding: str | None = None
+    quoted: bool | None = None
+    header: bool = True
+    is_pipe: bool = False
+    longest_line: int = -1  # in characters
+
+
+def suffix_of(name: str) -> str:
+    """Return the suffix that tells a file's format, in lower case and without that of its compression."""
+    path = Path(name.lower())
+    return (Path(path.stem) if path.suffix in _COMPRESSIONS else path).suffix
+
+
+def format_of(source: Source) -> str:
+    if (format := source.format or FORMATS.get(suffix_of(source.name))) not in FORMATS.values():
+        raise ValueError("unknown format. Set `format` to lines, csv, tsv, jsonl or parquet.")
+    return str(format)
 
 
 def read_texts(path: str | os.PathLike[str], column: str = "text", **options: Any) -> Iterator[str]:
@@ -61,37 +92,56 @@ def read_records(
         header: False for a CSV or TSV file that has just `columns`, in that order, and no line that names them.
     """
     path = Path(path)
-    by_name = not format
-    format = format or _FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
-    if format is None or format not in _FORMATS.values():
-        raise ValueError(f"{path}: unknown format. Set `format` to lines, csv, tsv, jsonl or parquet.")
     if blank not in ("error", "skip", "keep"):
         raise ValueError(f"blank must be 'error', 'skip' or 'keep', got {blank!r}.")
-    with _opened(path) as data:
+    source = Source(path.name, partial(path.open, "rb"), format, encoding, quoted, header, is_pipe=not path.is_file())
+    try:
+        rows = numbered_records(source, columns, optional)
+        yield from _without_blanks(rows, blank, [""] * len(columns) + [None] * len(optional))
+    except (ValueError, *DAMAGE) as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def numbered_records(
+    source: Source, columns: Sequence[str], optional: Sequence[str] = (), sparse: Sequence[str] = ()
+) -> _Rows:
+    """Yield each record's line number, with its values in `columns`, `sparse` and `optional`.
+
+    The file must have the `sparse` columns, but a JSON record may leave them out, as writers do with nulls.
+    """
+    format, required = format_of(source), [*columns, *sparse]
+    with opened(source) as data:
         try:
             if format == "parquet":
-                rows = _parquet(data, columns, optional)
+                yield from _parquet(data, required, optional)
             elif format == "lines":
-                rows = _plain(_lines(data, encoding), columns, optional, by_name)
+                yield from _plain(_lines(data, source), required, optional, by_name=not source.format)
             elif format == "jsonl":
-                rows = _json(_lines(data, encoding), columns, optional)
+                yield from _json(_lines(data, source), columns, sparse, optional)
             else:
-                names = [] if header else [_DELIMITERS[format][0].join(columns) + "\n"]
-                lines = chain(enumerate(names), enumerate(_lines(data, encoding, table=True), 1))
-                rows = _table(lines, columns, optional, format, quoted, cache(lambda: _may_be_quoted(path, encoding)))
-            yield from _without_blanks(rows, blank, [""] * len(columns) + [None] * len(optional))
+                names = [] if source.header else [_DELIMITERS[format][0].join(required) + "\n"]
+                lines = chain(enumerate(names), enumerate(_lines(data, source, table=True), 1))
+                yield from _table(
+                    lines, required, optional, format, source.quoted, cache(lambda: _may_be_quoted(source))
+                )
         except UnicodeError as error:
-            raise ValueError(
-                f"{path}: not {encoding or 'UTF-8'} text ({error}). Set `encoding`, e.g. cp1252."
-            ) from None
-        except (ValueError, EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise ValueError(f"{path}: {error}") from None
+            raise ValueError(f"not {source.encoding or 'UTF-8'} text ({error}). Set `encoding`, e.g. cp1252.") from None
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    with path.open("rb") as file:
-        yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+def opened(source: Source) -> Iterator[Any]:
+    """Open a file, and decompress it."""
+    with source.open() as file:
+        codec = "gzip" if file.peek(2)[:2] == b"\x1f\x8b" else _COMPRESSIONS.get(Path(source.name.lower()).suffix)
+        if codec in ("zstd", "lz4"):
+            require("parquet", "pyarrow")
+            import pyarrow
+
+            yield io.BufferedReader(pyarrow.CompressedInputStream(file, codec))
+        elif codec is None or (codec == "gzip" and file.peek(2)[:2] != b"\x1f\x8b"):  # a browser has unpacked it
+            yield file
+        else:
+            yield {"gzip": gzip, "bz2": bz2, "xz": lzma}[codec].open(file)
 
 
 def _without_blanks(rows: _Rows, blank: str, empty: list[Any]) -> Iterator[list[Any]]:
@@ -100,6 +150,8 @@ def _without_blanks(rows: _Rows, blank: str, empty: list[Any]) -> Iterator[list[
         if values is None:
             first_blank, waiting = first_blank if waiting else line, waiting + 1
             continue
+        if isinstance(values, ValueError):
+            raise values
         if waiting and blank == "error":
             raise ValueError(f"line {first_blank} is blank. Set `blank` to 'skip', or to 'keep' to give it a row.")
         yield from (list(empty) for _ in range(waiting if blank == "keep" else 0))
@@ -108,18 +160,21 @@ def _without_blanks(rows: _Rows, blank: str, empty: list[Any]) -> Iterator[list[
     yield from (list(empty) for _ in range(waiting if blank == "keep" else 0))
 
 
-def _lines(data: Any, encoding: str | None, table: bool = False) -> Iterator[str]:
+def _lines(data: Any, source: Source, table: bool = False) -> Iterator[str]:
     """Decode the lines. Among lines that end in a line feed, a lone carriage return is part of the text."""
-    start = data.peek(4)[:4]
+    start, encoding = data.peek(4)[:4], source.encoding
     if encoding is None:
         marks = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
         encoding = next((name for mark, name in marks.items() if start.startswith(mark)), "utf-8")
-    lines: Iterator[str] = io.TextIOWrapper(data, encoding, newline="\n")
+    text = io.TextIOWrapper(data, encoding, newline="\n")
+    lines: Iterator[str] = iter(partial(text.readline, source.longest_line), "")
     first = list(islice(lines, 2))
     lines = chain(first, lines)
     if first and "\r" in first[0].rstrip("\r\n") and (table or len(first) == 1):
         lines = io.StringIO("".join(lines), newline=None)
     for number, line in enumerate(lines, 1):
+        if len(line) == source.longest_line:
+            raise ValueError(f"line {number} is longer than {source.longest_line:,} characters.")
         if "\0" in line:
             raise ValueError(f"line {number} holds a NUL character. Is the file binary, or UTF-16? Set `encoding`.")
         yield line.removeprefix("\ufeff").replace("\r\n", "\n")
@@ -145,7 +200,7 @@ def _folded(name: str) -> str:
     return name.strip().casefold()
 
 
-def _places(names: Sequence[str], columns: Sequence[str], optional: Sequence[str], where: str) -> list[int | None]:
+def places_of(names: Sequence[str], columns: Sequence[str], optional: Sequence[str], where: str) -> list[int | None]:
     places = []
     for column in (*columns, *optional):
         found = [index for index, name in enumerate(names) if name == column]
@@ -162,19 +217,32 @@ def _picked(values: Sequence[Any], places: list[int | None]) -> list[Any]:
     return [None if place is None else values[place] for place in places]
 
 
-def _json(lines: Iterable[str], columns: Sequence[str], optional: Sequence[str]) -> _Rows:
+def _json(lines: Iterable[str], columns: Sequence[str], sparse: Sequence[str], optional: Sequence[str]) -> _Rows:
+    seen: dict[str, None] = {}
+
+    @lru_cache(256)
+    def places(names: tuple[str, ...]) -> list[int | None]:
+        seen.update(dict.fromkeys(names))
+        return places_of(names, columns, [*sparse, *optional], "")
+
     for number, line in enumerate(lines, 1):
         if not line.strip():  # never a record in this format
             continue
+        values: list[Any] | ValueError
         try:
             record = json.loads(line)
+            if isinstance(record, str) and len(columns) == 1:
+                record = {columns[0]: record}
+            if not isinstance(record, dict):
+                raise ValueError(f" holds a {type(record).__name__}; each line must hold one object.")
+            values = _picked(list(record.values()), places(tuple(record)))
         except json.JSONDecodeError as error:
-            raise ValueError(f"line {number} is not JSON ({error.msg}); each line must hold one record.") from None
-        if isinstance(record, str) and len(columns) == 1:
-            record = {columns[0]: record}
-        if not isinstance(record, dict):
-            raise ValueError(f"line {number} holds a {type(record).__name__}; each line must hold one object.")
-        yield number, _picked(list(record.values()), _places(list(record), columns, optional, f"line {number}"))
+            values = ValueError(f"line {number} is not JSON ({error.msg}); each line must hold one record.")
+        except ValueError as error:
+            values = ValueError(f"line {number}{error}")
+        yield number, values
+    if seen:
+        places_of(list(seen), sparse, (), "the file")
 
 
 def _table(
@@ -186,7 +254,7 @@ def _table(
     may_be_quoted: Callable[[], bool],
 ) -> _Rows:
     content = ((number, line) for number, line in lines if line.strip() and line[:4].lower() != "sep=")
-    start, header = next(content, (1, ""))
+    start, header = _header(content, columns, _DELIMITERS[format])
     delimiter = max(_DELIMITERS[format], key=lambda mark: _fit(header, mark, columns))
     if format == "csv" and delimiter not in header:  # one column, so its commas separate nothing
         delimiter = _NO_DELIMITER
@@ -200,7 +268,7 @@ def _table(
     advice = f"Check its quotes, or set `quoted` to say that they {'are text' if quoted else 'enclose fields'}."
     try:
         names = next(reader, [])
-        places = _places(names, columns, optional, f"the header in line {start}")
+        places = places_of(names, columns, optional, f"the header in line {start}")
         for fields in reader:
             line = start - 1 + reader.line_num
             if not any(field.strip() for field in fields):
@@ -208,9 +276,11 @@ def _table(
                     yield line, None
                 continue
             if not len(names) - names.count("") <= len(fields) <= len(names):
-                raise ValueError(f"line {line} has {len(fields)} fields in place of {len(names)}. {advice}")
+                yield line, ValueError(f"line {line} has {len(fields)} fields in place of {len(names)}. {advice}")
+                continue
             if fields == names:
-                raise ValueError(f"line {line} repeats the header. Remove it, so that rows and records match.")
+                yield line, ValueError(f"line {line} repeats the header. Remove it, so that rows and records match.")
+                continue
             values = _picked(fields + [""] * names.count(""), places)
             if not (quoted or sure) and any(value and value[0] == '"' for value in values) and may_be_quoted():
                 raise ValueError(f"line {line} looks quoted by a spreadsheet. Set `quoted` to say whether it is.")
@@ -219,18 +289,41 @@ def _table(
         raise ValueError(f"line {start - 1 + reader.line_num} is malformed ({error}). {advice}") from None
 
 
+def _header(lines: Iterator[tuple[int, str]], columns: Sequence[str], marks: str) -> tuple[int, str]:
+    """Pass over a title, to the line that names the columns. Without such a line, return the first."""
+
+    def named(line: str) -> int:
+        return max(_fit(line, mark, columns)[0] for mark in marks)
+
+    first = next(lines, (1, ""))
+    if named(first[1]) or not columns:
+        return first
+    # One word alone may be a text under a header of another name, and no header.
+    headers = (each for each in islice(lines, _TITLE_LINES) if named(each[1]) == len(columns))
+    return next((each for each in headers if _is_wider(each[1], first[1], marks)), first)
+
+
+def _is_wider(header: str, title: str, marks: str) -> bool:
+    """Whether `header` has several names, and more than the `title` has filled fields."""
+
+    def filled(line: str, mark: str) -> int:
+        return sum(bool(field.strip()) for field in next(csv.reader([line.strip()], delimiter=mark)))
+
+    return any(filled(header, mark) > max(1, filled(title, mark)) for mark in marks)
+
+
 def _fit(header: str, delimiter: str, columns: Sequence[str]) -> tuple[int, int]:
     names = [_folded(name.strip().strip('"')) for name in header.split(delimiter)]
     return sum(_folded(column) in names for column in columns), len(names)
 
 
-def _may_be_quoted(path: Path, encoding: str | None) -> bool:
+def _may_be_quoted(source: Source) -> bool:
     """Return whether a TSV file is valid if its quotes enclose fields. A text like `"Yes," he said` rules that out."""
-    if not path.is_file():  # a pipe cannot be read twice
+    if source.is_pipe:  # which cannot be read twice
         return True
-    with _opened(path) as data:
+    with opened(source) as data:
         try:
-            for _ in csv.reader(_lines(data, encoding, table=True), delimiter="\t", strict=True):
+            for _ in csv.reader(_lines(data, source, table=True), delimiter="\t", strict=True):
                 pass
         except csv.Error:
             return False
@@ -243,6 +336,6 @@ def _parquet(data: IO[bytes], columns: Sequence[str], optional: Sequence[str]) -
 
     file = ParquetFile(data)
     names = file.schema_arrow.names
-    wanted = [None if place is None else names[place] for place in _places(names, columns, optional, "the file")]
+    wanted = [None if place is None else names[place] for place in places_of(names, columns, optional, "the file")]
     for batch in file.iter_batches(4096, columns=list(dict.fromkeys(filter(None, wanted)))):
         yield from ((0, [None if name is None else row[name] for name in wanted]) for row in batch.to_pylist())

@@ -197,15 +197,21 @@ def encode_chunks(
     It takes the keyword arguments of `encode_multi_process`, apart from `output_path`, and `task`. With `encode_as`
     it applies the prompt and the route that `encode_query` or `encode_document` would.
     """
-    refuse_reentry(self)
-    implied = {} if encode_as is None else _implied_by(self, encode_as, options)
-    call = Call.checked(self, pool=pool, **{**options, **implied})
+    call = streaming_call(self, pool, encode_as, options)
+    return Chunks(call, [sentences] if is_single(self, sentences) else sentences)
+
+
+def streaming_call(model: SentenceTransformer, pool: Any, encode_as: str | None, options: dict[str, Any]) -> Call:
+    """Return the call that encodes window by window, through the model's own method if it has one."""
+    refuse_reentry(model)
+    implied = {} if encode_as is None else _implied_by(model, encode_as, options)
+    call = Call.checked(model, pool=pool, **{**options, **implied})
     name = "encode" if encode_as is None else f"encode_{encode_as}"
-    if _has_own_encode(self) or overrides(self, name):
+    if _has_own_encode(model) or overrides(model, name):
         ours = {"accelerator", "ranges", "precision", "device", "chunk_size", "show_progress_bar"}
         passed_on = {key: value for key, value in options.items() if key not in ours}
-        call = replace(call, method=partial(getattr(self, name), **passed_on))
-    return Chunks(call, [sentences] if is_single(self, sentences) else sentences)
+        call = replace(call, method=partial(getattr(model, name), **passed_on))
+    return call
 
 
 def _implied_by(model: SentenceTransformer, encode_as: str, options: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.base.modality import infer_batch_modality
-from sentence_transformers.sentence_transformer.modules import Router
+from sentence_transformers.sentence_transformer.modules import Router, Transformer
 from torch import Tensor
 
 from ..utils.compat import input_length, padded_inputs, text_route
@@ -18,6 +18,7 @@ from .variants import is_plain_transformer
 
 _LONG = 8192  # characters
 _SPARE_TOKENS = 64
+_UNLIMITED = 1 << 30  # tokens
 _COUNTED_AT_ONCE = 1 << 16  # characters
 _OVERLAP = 1024  # characters
 _INPUT_METHODS = ("preprocess", "tokenize")
@@ -88,6 +89,26 @@ def _input_module(model: SentenceTransformer, texts: list[Any], extra: Mapping[s
         return first.sub_modules[text_route(first, task)][0] if isinstance(first, Router) else first
     except (ValueError, TypeError):  # `preprocess` reports it
         return None
+
+
+def are_truncated(model: Any, texts: list[str], prompt: str | None, extra: Mapping[str, Any]) -> list[bool]:
+    """Tell which texts have more tokens than the model reads."""
+    module, found = _input_module(model, texts, extra), [False] * len(texts)
+    limit = getattr(module, f"{extra.get('task')}_length", None) or getattr(module, "max_seq_length", None)
+    if not isinstance(module, Transformer) or not limit or limit > _UNLIMITED:
+        return found
+
+    def lengths(some: list[str]) -> list[int]:
+        with padded_inputs(model):
+            return tokenize(model, some, prompt, **extra, max_length=limit + 1)["attention_mask"].sum(dim=1).tolist()
+
+    # A token holds a byte or more, so most short texts need no look. Normalising can lengthen other than ASCII.
+    room = limit - lengths(["a"])[0] - 2
+    rows = [row for row, text in enumerate(texts) if len(text) * (1 if text.isascii() else 12) > room]
+    for start in range(0, len(rows), step := max(16, _COUNTED_AT_ONCE // limit)):
+        for row, length in zip(some := rows[start : start + step], lengths([texts[row] for row in some])):
+            found[row] = length > limit
+    return found
 
 
 def shortened(model: SentenceTransformer, texts: list[Any], prompt: str | None, extra: Mapping[str, Any]) -> list[Any]:

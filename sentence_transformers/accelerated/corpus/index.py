@@ -1,0 +1,173 @@
+"""The joins between the input's documents and the stored vectors, in DuckDB, which spills to a scratch folder.
+
+`documents` has a row for each input document, and `stored` for each row of a part. A fingerprint's first 32 digits are
+the hash of the text. No user's text or name gets into a query.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ..distributed.launcher import usable_cores
+from ..utils.logging import logger
+from .columns import EMBEDDING, FINGERPRINT, ID, TRUNCATED, common_schema
+from .documents import ROW_BITS
+from .parts import WORK, opened_part, tag_of
+from .scan import LINE, POSITION, Scan
+from .shards import Shard
+from .storage import Folder, UnreachableError, token
+from .tables import Fault, place
+
+_BATCH_ROWS = 1 << 15
+_LEAST_MEMORY, _MEMORY_A_THREAD, _MEMORY_A_ROW = 192 << 20, 96 << 20, 12
+_DOCUMENTS = pa.schema(
+    {"position": "int64", "line": "int64", "id": "string", "fingerprint": "string", "reader": "int32"}
+)
+_STORED = pa.schema({"part": "int32", "row": "int64", "id": "string", "fingerprint": "string", "truncated": "bool"})
+
+
+@contextmanager
+def open_index(scratch: Path) -> Iterator[Index]:
+    config: dict[str, Any] = {"autoinstall_known_extensions": False}
+    with closing(duckdb.connect(scratch / f"{token()}.duckdb", config=config)) as database:
+        database.execute("SET enable_progress_bar = false")
+        yield Index(database)
+
+
+class Index:
+    def __init__(self, database: duckdb.DuckDBPyConnection) -> None:
+        self._database, self._rows = database, 0
+        self._keys: list[tuple[Folder, str, int]] = []
+        self.parts: list[str] = []
+        self.schemas: list[pa.Schema | None] = []  # of the parts, without vectors; None if a part cannot be read
+        self._allow_for(0)
+
+    def _allow_for(self, rows: int) -> None:
+        self._rows = max(rows, self._rows)
+        memory = max(_LEAST_MEMORY, self._rows * _MEMORY_A_ROW)
+        self.run(f"SET memory_limit = '{memory}B'; SET threads = {min(usable_cores(), memory // _MEMORY_A_THREAD)}")
+
+    def run(self, query: str, **parameters: Any) -> Any:
+        return self._database.execute(query, parameters or None)
+
+    def number(self, query: str) -> int:
+        return int(self.run(query).fetchone()[0] or 0)
+
+    def batches(self, query: str) -> Iterator[pa.RecordBatch]:
+        with closing(self._database.cursor()) as cursor:
+            result = cursor.execute(query)
+            yield from (getattr(result, "to_arrow_reader", None) or result.fetch_record_batch)(_BATCH_ROWS)
+
+    def load(self, name: str, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
+        """Make a table. The rows are read in this thread, so that an error in reading them stays what it is."""
+        self._database.register("arrived", schema.empty_table())
+        self.run(f"CREATE OR REPLACE TABLE {name} AS FROM arrived")
+        waiting: list[pa.Table] = []
+        rows = count = 0
+        for table in chain(tables, [None]):
+            if table is not None:
+                waiting.append(table)
+                rows += len(table)
+            if waiting and (table is None or rows >= 4 * _BATCH_ROWS):
+                self._database.register("arrived", pa.concat_tables(waiting))
+                self.run(f"INSERT INTO {name} FROM arrived")
+                waiting, rows, count = [], 0, count + rows
+        self._database.unregister("arrived")
+        self._allow_for(count)
+
+    def key_tables(self, columns: list[str] | None = None) -> Iterator[tuple[int, pa.Table]]:
+        """Yield the keys that were loaded, with the reader that found them."""
+        for folder, name, reader in self._keys:
+            with folder.open(name) as file:
+                yield reader, pq.ParquetFile(file).read(columns, use_threads=False)
+
+    def load_documents(self, folder: Folder, scans: Sequence[Scan]) -> None:
+        self._keys = [(folder, name, reader) for reader, scan in enumerate(scans) for name in scan.keys]
+        tables = (
+            pa.table([*keys.columns, np.full(len(keys), reader, np.int32)], names=_DOCUMENTS.names).cast(_DOCUMENTS)
+            for reader, keys in self.key_tables([POSITION, LINE, ID, FINGERPRINT])
+        )
+        self.load("documents", _DOCUMENTS, tables)
+
+    def key_schema(self) -> pa.Schema:
+        """Return the types of the id, the carried columns and the fingerprint that suit all documents."""
+        schemas = []
+        for folder, name, _ in self._keys:
+            with folder.open(name) as file:
+                schemas.append(pa.schema(each for each in pq.read_schema(file) if each.name not in (POSITION, LINE)))
+        return common_schema(schemas)
+
+    def drop_repeats(self, shards: Sequence[Shard]) -> Iterator[Fault]:
+        """Yield a fault for each document whose id came earlier, and then drop those documents."""
+        self.run("""
+            CREATE OR REPLACE TABLE repeats AS
+            WITH firsts AS (
+                SELECT id, min(position) AS first, arg_min(line, position) AS first_line FROM documents
+                WHERE hash(id) IN (SELECT hash(id) FROM documents GROUP BY ALL HAVING count(*) > 1) GROUP BY id
+            )
+            SELECT id, position, line, first, first_line FROM documents JOIN firsts USING (id) WHERE position > first
+        """)
+
+        def located(position: int, line: int) -> tuple[str, int, int | None]:
+            shard, row = divmod(position, 1 << ROW_BITS)
+            return shards[shard].name, row, line or None
+
+        for batch in self.batches("FROM repeats ORDER BY position"):
+            for name, position, line, *first in zip(*batch.to_pydict().values()):
+                yield Fault(*located(position, line), f"the id {name!r:.80} repeats that of {place(*located(*first))}.")
+        self.run("DELETE FROM documents WHERE position IN (SELECT position FROM repeats)")
+
+    def load_stored(self, folder: Folder) -> None:
+        """Read the keys of all parts, those in place before those that are staged."""
+        self.parts = [name for name in (*folder.names(), *folder.names(WORK)) if tag_of(name)]
+        self.schemas = [None] * len(self.parts)
+        self.load("stored", _STORED, self._stored_rows(folder))
+
+    def _stored_rows(self, folder: Folder) -> Iterator[pa.Table]:
+        for number, name in enumerate(self.parts):
+            try:
+                with opened_part(folder, name) as file:
+                    table = file.read([ID, FINGERPRINT, TRUNCATED], use_threads=False)
+                    schema = pa.schema(each for each in file.schema_arrow if each.name not in (EMBEDDING, TRUNCATED))
+            except UnreachableError as error:
+                if not isinstance(error.__cause__, FileNotFoundError):  # else another task has committed
+                    raise
+            except (pa.ArrowInvalid, OSError) as error:
+                logger.warning(f"{folder.path(name)} is damaged ({error}), so its documents are encoded again.")
+            else:
+                self.schemas[number], count = schema, len(table)
+                columns = [np.full(count, number, np.int32), np.arange(count), *table.columns]
+                yield pa.table(columns, names=_STORED.names).cast(_STORED)
+
+    def choose_parts(self, name: str, numbers: Iterable[int]) -> None:
+        """Make a table of some parts' numbers."""
+        self.run(f"CREATE OR REPLACE TABLE {name} AS SELECT unnest($numbers::INTEGER[]) AS part", numbers=list(numbers))
+
+    def find_missing(self, tag: str) -> tuple[int, int]:
+        """Note the first document of each text that has no vector. Return how many texts and documents those are."""
+        self.choose_parts("usable", (number for number, name in enumerate(self.parts) if tag_of(name) == tag))
+        self.run("""
+            CREATE OR REPLACE TABLE missing AS
+            SELECT min(position) AS position, arg_min(reader, position) AS reader, count(*) AS documents
+            FROM (SELECT position, reader, unhex(fingerprint[:32]) AS text FROM documents)
+            ANTI JOIN (SELECT unhex(fingerprint[:32]) AS text FROM stored SEMI JOIN usable USING (part)) USING (text)
+            GROUP BY text ORDER BY position
+        """)
+        return self.number("SELECT count(*) FROM missing"), self.number("SELECT sum(documents) FROM missing")
+
+    def missing_rows(self, reader: int, shard: Shard) -> Iterator[np.ndarray]:
+        """Yield in order the positions that a reader must encode in a shard."""
+        first, last = shard.number << ROW_BITS, (shard.number + 1 << ROW_BITS) - 1
+        where = f"reader = {reader} AND position BETWEEN {first} AND {last}"
+        where += f" AND (position - {first}) % {shard.step} = {shard.first}"
+        for batch in self.batches(f"SELECT position FROM missing WHERE {where} ORDER BY position"):
+            yield batch[0].to_numpy()

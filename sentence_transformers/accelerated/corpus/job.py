@@ -1,0 +1,188 @@
+"""`encode_corpus`: its arguments, and the parts that a run is made of."""
+
+from __future__ import annotations
+
+import logging
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from accelerate import Accelerator
+from sentence_transformers import SentenceTransformer
+from tqdm.auto import tqdm
+
+from ..distributed import launcher
+from ..distributed.process_group import SINGLE_PROCESS, ProcessGroup, world_group
+from ..encoding.api import streaming_call
+from ..encoding.encoder import Runtime
+from ..encoding.engines.pool import Pool
+from ..encoding.store.record import Record
+from ..utils.hashing import digest_items
+from ..utils.logging import logger
+from .commit import CHANGE_FORMATS
+from .documents import DocumentReader, names_of
+from .index import open_index
+from .run import Report, Run
+from .shards import find_shards, parse_task
+from .state import State, check_is_ours
+from .storage import Folder, Location, token
+from .vectors import precision_of
+
+
+def encode_corpus(
+    model: SentenceTransformer | Location,
+    inputs: Any,
+    output: Location,
+    id_column: str | None = None,
+    text_columns: str | Sequence[str] | None = None,
+    prompt: str | None = None,
+    dtype: str = "float32",
+    *,
+    keep_columns: str | Sequence[str] | None = None,
+    prompt_name: str | None = None,
+    encode_as: Literal["query", "document"] = "document",
+    truncate_dim: int | None = None,
+    normalize_embeddings: bool = False,
+    ranges: np.ndarray | None = None,
+    changes: Location | None = None,
+    overwrite: bool = False,
+    on_error: Literal["raise", "skip"] = "raise",
+    task: str | tuple[int, int] | None = None,
+    runtime: Location = "torch",
+    devices: Sequence[str] | None = None,
+    pool: dict[str, Any] | None = None,
+    accelerator: Accelerator | None = None,
+    batch_size: int | None = None,
+    format: str | None = None,
+    encoding: str | None = None,
+    quoted: bool | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    trust_remote_code: bool = False,
+    show_progress_bar: bool | None = None,
+) -> Report:
+    """Embed a corpus into a folder of Parquet files with ids. Calling it again resumes, or updates the folder.
+
+    Args:
+        model: A model, or its name or path.
+        inputs: Files, folders, globs or fsspec URLs, or one `datasets.Dataset`.
+        output: A folder or URL.
+        id_column: Without one, a document's id is "file:row".
+        text_columns: They are joined by a space. By default "text".
+        prompt: By default the model's document prompt. "" means none.
+        dtype: float32, float16, int8, uint8, binary or ubinary.
+        keep_columns: Columns that are carried along into the output.
+        prompt_name: One of the model's prompts.
+        encode_as: Take the prompt and route of `encode_document` or of `encode_query`.
+        truncate_dim: Keep only so many dimensions.
+        normalize_embeddings: Scale the vectors to length 1.
+        ranges: The calibration for int8 and uint8. By default it comes from a sample of the corpus.
+        changes: A .parquet, .csv or .jsonl file for the ids that are changed or removed since the last complete run.
+        overwrite: Replace an output that has another model or other options.
+        on_error: With "skip", bad rows and damaged shards are listed in `_rejected.jsonl`, and left out.
+        task: Such as "3/20", to run one of 20 independent jobs. The last to end completes the output.
+        runtime: As for `start_multi_process_pool`.
+        devices: One for each worker. By default every GPU, or else every core; under a launcher, the ranks.
+        pool: From `start_multi_process_pool`, in place of `devices` and `runtime`.
+        accelerator: Its ranks divide the shards.
+        batch_size: The most texts in one pass through the model.
+        format: lines, csv, tsv, jsonl or parquet. By default each file's name decides.
+        encoding: As for `read_records`.
+        quoted: As for `read_records`.
+        storage_options: For the file system of each URL.
+        trust_remote_code: Let a model that is given by name run its own code.
+        show_progress_bar: By default, when logging is at INFO or below.
+    """
+    with ExitStack() as stack:
+        group, accelerator = stack.enter_context(on_ranks(accelerator))
+        if on_error not in ("raise", "skip"):
+            raise ValueError(f"on_error must be 'raise' or 'skip', got {on_error!r}.")
+        if changes is not None and not os.fspath(changes).lower().endswith(CHANGE_FORMATS):
+            raise ValueError(f"changes must name a {', '.join(CHANGE_FORMATS)} file, got {os.fspath(changes)!r}.")
+        options: dict[str, Any] = {"precision": precision_of(dtype), "ranges": ranges, "truncate_dim": truncate_dim}
+        options |= {"prompt": prompt, "prompt_name": prompt_name, "normalize_embeddings": normalize_embeddings}
+        options |= {} if batch_size is None else {"batch_size": batch_size}
+        columns: dict[str, Any] = {
+            "id_column": next(iter(names_of("id_column", id_column)), None),
+            "text_columns": names_of("text_columns", text_columns) or ["text"],
+            "keep_columns": names_of("keep_columns", keep_columns),
+        }
+        reader = DocumentReader(**columns, encoding=encoding, quoted=quoted, format_is_given=format is not None)
+        which, folder = parse_task(task), Folder(output, storage_options)
+        changes_file = None if changes is None else Folder(changes, storage_options)
+        if changes_file is not None and changes_file.root.startswith(folder.root + "/"):
+            _check_is_hidden(changes_file.root[len(folder.root) + 1 :])
+        shards = find_shards(inputs, format, storage_options, folder)
+        check_is_ours(folder)
+        if len(set(group.all_gather_object(digest_items(f"{each.name} {each.size}" for each in shards)))) > 1:
+            raise ValueError("The ranks find different input files. Give each machine the same ones.")
+
+        name = None if isinstance(model, SentenceTransformer) else os.fspath(model)
+        encoder = loaded(model, trust_remote_code, device="cpu")
+        pool = stack.enter_context(workers(encoder, pool, devices, runtime, accelerator))
+        call = streaming_call(encoder, pool, encode_as, options | {"accelerator": accelerator})
+        engine = stack.enter_context(call.engine(shared=False))
+        record = Record.of(call, engine, iter(()))
+        name = name or getattr(getattr(encoder[0], "config", None), "name_or_path", None) or None
+        settings = State(1, name, {"dtype": dtype, **columns}, record, token())
+        if any(group.all_gather_object(settings.vector_differences(group.broadcast_object(lambda: settings), encoder))):
+            raise ValueError("The ranks have different models or options.")
+
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="st-accelerated-")))
+        show = logger.isEnabledFor(logging.INFO) if show_progress_bar is None else show_progress_bar
+        bar = stack.enter_context(tqdm(disable=not (show and group.is_main), smoothing=0.02))
+        index, skip = stack.enter_context(open_index(scratch)), on_error == "skip"
+        places = shards, reader, folder, changes_file
+        return Run(call, engine, group, *places, settings, which, skip, overwrite, scratch, index, bar).run()
+
+
+def _check_is_hidden(name: str) -> None:
+    if not name.startswith(("_", ".")):
+        raise ValueError(
+            f"In the output folder, {name} would be read as vectors. Call it _{name}, or put it elsewhere."
+        )
+
+
+@contextmanager
+def on_ranks(accelerator: Accelerator | None) -> Iterator[tuple[ProcessGroup, Accelerator | None]]:
+    """Yield the launcher's ranks, which all get an error that one has, or else this process alone."""
+    if accelerator is None and launcher.world_size() == 1:
+        yield SINGLE_PROCESS, None
+        return
+    with launcher.accelerator_or_default(accelerator) as accelerator, (group := world_group()).guard():
+        yield group, accelerator
+
+
+@contextmanager
+def workers(model: Any, pool: Any, devices: Sequence[str] | None, runtime: Location, accelerator: Any) -> Iterator[Any]:
+    """Yield the pool that does a job's encoding. Under a launcher it stands for this rank."""
+    if pool is not None:
+        if devices is not None or runtime != "torch":
+            raise ValueError("A pool has its own devices and runtime. Pass only one of them.")
+        yield pool
+    elif accelerator is not None:
+        if devices is not None:
+            raise ValueError("Under a launcher the ranks are the workers. Leave out the devices.")
+        yield Pool(model, None, Runtime(runtime))
+    else:
+        with model.start_multi_process_pool(devices, **{} if runtime == "torch" else {"runtime": runtime}) as pool:
+            yield pool
+
+
+def loaded(model: Any, trust_remote_code: bool, kind: Any = SentenceTransformer, **options: Any) -> Any:
+    """Return the model, after loading it if it is a name or a path."""
+    if isinstance(model, kind):
+        return model
+    if not isinstance(model, str | os.PathLike):
+        raise TypeError(f"Expected a {kind.__name__}, or its name or path, but got a {type(model).__name__}.")
+    try:
+        return kind(os.fspath(model), trust_remote_code=trust_remote_code, **options)
+    except (ValueError, ImportError) as error:
+        if trust_remote_code or "trust_remote_code" not in str(error):
+            raise
+        raise ValueError(
+            f"{os.fspath(model)} has code of its own. If you trust it, pass --trust-remote-code (trust_remote_code=True)."
+        ) from None

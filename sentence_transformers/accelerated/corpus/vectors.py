@@ -1,0 +1,128 @@
+"""Encoding the documents that lack a vector, in the output's type."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ..encoding.batching import Window
+from ..encoding.call import Call
+from ..encoding.engines.local import Engine, Job
+from ..encoding.quantization import checked_calibration, ranges_of
+from ..encoding.streaming import CALIBRATION_ROWS, Quantizer, encode_now
+from ..modeling.tokenizing import are_truncated
+from .columns import embedding_column
+from .documents import DocumentReader, Documents
+from .index import Index
+from .parts import PartWriter, with_vectors
+from .shards import Shard
+
+DTYPES = ("float32", "float16", "int8", "uint8", "binary", "ubinary")
+_WINDOW_SECONDS, _WINDOW_CHARACTERS = 20, 1 << 25
+_CALIBRATION_SHARDS = 16
+
+
+def precision_of(dtype: str) -> str:
+    """Return upstream's `precision` for an output type."""
+    if dtype not in DTYPES:
+        raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, got {dtype!r}.")
+    return "float32" if dtype == "float16" else dtype
+
+
+class Converter:
+    """Turns a window's vectors into the output's type, and refuses any that is not finite."""
+
+    def __init__(self, dtype: str, ranges: np.ndarray | None) -> None:
+        self._dtype, self._quantize = dtype, Quantizer(precision_of(dtype), ranges)
+
+    def __call__(self, window: Window, vectors: np.ndarray) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            vectors = vectors.astype(np.float16 if self._dtype == "float16" else np.float32)  # and never shared memory
+        if not (finite := np.isfinite(vectors).all(axis=1)).all():
+            text = window.texts[int(finite.argmin())]
+            raise ValueError(f"The vector of the text {text!r:.80} is not finite in {vectors.dtype}.")
+        return self._quantize(window, vectors)
+
+
+def calibrated(call: Call, engine: Engine, shards: Sequence[Shard], reader: DocumentReader) -> np.ndarray:
+    """Return int8 ranges from the first documents of shards all over the corpus, whichever task asks."""
+    picks = len(shards) if shards[0].is_dataset else min(len(shards), _CALIBRATION_SHARDS)
+    chosen, sample = [shards[len(shards) * index // picks] for index in range(picks)], list[str]()
+    for shard in chosen + [shard for shard in shards if shard not in chosen]:
+        if shard in chosen or len(sample) < CALIBRATION_ROWS // 2:  # many small shards
+            texts = (text for documents in reader.documents(shard, lambda _: None) for text in documents.texts)
+            sample += islice(texts, CALIBRATION_ROWS // picks)
+    return checked_calibration(ranges_of(encode_now(call, engine, sample)), len(sample), call.precision)
+
+
+def missing_documents(index: Index, rank: int, shards: Sequence[Shard], reader: DocumentReader) -> Iterator[Documents]:
+    """Read again the shards that have texts to encode, up to the last such text. The scan has reported the faults."""
+    for shard in shards:
+        with closing(reader.documents(shard, lambda _: None)) as batches:
+            documents = None
+            for wanted in index.missing_rows(rank, shard):
+                while documents is not None or (documents := next(batches, None)) is not None:
+                    if len(rows := np.flatnonzero(np.isin(documents.positions, wanted))):
+                        yield documents if len(rows) == len(documents.texts) else documents.take(rows)
+                    if documents.positions[-1] >= wanted[-1]:
+                        break
+                    documents = None
+
+
+class _Windows:
+    """Cuts documents into windows, which start small and grow for as long as a kill would cost little."""
+
+    def __init__(self, call: Call) -> None:
+        self._rows, self._most = call.first_window_rows, call.window_rows
+        self.pending: deque[list[tuple[int, pa.Table]]] = deque()  # each window's keys, with their first positions
+
+    def of(self, batches: Iterable[Documents]) -> Iterator[Window]:
+        window, keys, characters, began = Window(0, []), [], 0, time.monotonic()
+        for documents in batches:
+            start = 0
+            while start < len(documents.texts):
+                texts = documents.texts[start : start + max(1, self._rows - len(window.texts))]
+                keys.append((int(documents.positions[start]), documents.table[start : start + len(texts)]))
+                window.texts.extend(texts)
+                start, characters = start + len(texts), characters + sum(map(len, texts))
+                if len(window.texts) >= self._rows or characters >= _WINDOW_CHARACTERS:
+                    self.pending.append(keys)
+                    yield window
+                    if time.monotonic() - began < _WINDOW_SECONDS / 4:
+                        self._rows = min(2 * self._rows, self._most)
+                    window, keys = Window(window.first + len(window.texts), []), []
+                    characters, began = 0, time.monotonic()
+        if keys:
+            self.pending.append(keys)
+            yield window
+
+
+def encode_documents(
+    call: Call,
+    engine: Engine,
+    batches: Iterable[Documents],
+    convert: Converter,
+    writer: PartWriter,
+    on_done: Callable[[int], Any],
+) -> None:
+    windows, options = _Windows(call), call.options
+    try:
+        with closing(engine.run(windows.of(batches), Job(options, call.chunk_size, on_done))) as results:
+            for window, vectors in results:
+                embedding, start = embedding_column(convert(window, vectors)), 0
+                truncated = pa.array(are_truncated(call.model, window.texts, options.prompt, options.extra))
+                keys = windows.pending.popleft()
+                tables = []
+                for _, table in keys:
+                    rows = slice(start, start := start + len(table))
+                    tables.append(with_vectors(table, embedding[rows], truncated[rows]))
+                writer.add(tables, keys[0][0])
+    finally:  # also after an error or Ctrl-C
+        writer.flush()
