@@ -44,7 +44,7 @@ setup(
         "typer>=0.15",
     ],
     extras_require={
-        "corpus": ["pyarrow>=19", "fsspec>=2024.12", "duckdb>=1.4"],
+        "corpus": ["pyarrow>=19", "fsspec>=2024.12", "duckdb>=1.5"],
         "deepspeed": ["deepspeed>=0.20,<0.21"],
         "onnx": ["onnx>=1.17", "onnxruntime>=1.20"],
         "parquet": ["pyarrow"],

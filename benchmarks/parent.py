@@ -38,7 +38,7 @@ class Constant(InputModule):
         raise NotImplementedError
 
 
-def rate(count: int, to_file: bool) -> None:
+def rate(count: int, way: str) -> None:
     model, some = st.SentenceTransformer(modules=[Constant()], device="cpu"), synthetic.corpus(20_000)
     texts, pool = (
         [f"{some[row % len(some)]} {row}" for row in range(count)],
@@ -46,9 +46,12 @@ def rate(count: int, to_file: bool) -> None:
     )
     model.encode(texts[:1000], pool=pool)
     with tempfile.TemporaryDirectory() as folder:
-        options, began = {"output_path": Path(folder, "vectors.npy")} if to_file else {}, time.process_time()
-        vectors = model.encode(texts, pool=pool, batch_size=512, **options)
-        report(**{"thousand texts a CPU second": len(vectors) / (time.process_time() - began) / 1000})
+        options, began = {"output_path": Path(folder, "vectors.npy")} if way == "file" else {}, time.process_time()
+        if way == "chunks":
+            done = sum(len(vectors) for _, vectors in model.encode_chunks(texts, pool, batch_size=512))
+        else:
+            done = len(model.encode(texts, pool=pool, batch_size=512, **options))
+        report(**{"thousand texts a CPU second": done / (time.process_time() - began) / 1000})
     model.stop_multi_process_pool(pool)
 
 
@@ -57,14 +60,13 @@ def main() -> None:
     parser.add_argument("--texts", type=int, default=500_000)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    ways = {"stock": (0, True), "ours": (0, False), "ours, to a file": (1, False)}
-    in_turns(
-        {way: partial(measure, __file__, [args.texts, file], stock) for way, (file, stock) in ways.items()}, args.rounds
-    )
+    ways = {"stock": "array", "ours": "array", "ours, to a file": "file", "ours, encode_chunks": "chunks"}
+    runs = {name: partial(measure, __file__, [args.texts, way], name == "stock") for name, way in ways.items()}
+    in_turns(runs, args.rounds)
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--measure"]:
-        rate(int(sys.argv[2]), sys.argv[3] == "1")
+        rate(int(sys.argv[2]), sys.argv[3])
     else:
         main()

@@ -5,6 +5,7 @@ The text is the docstrings of the standard library and of installed packages. `m
 
 import argparse
 import ast
+import json
 import random
 import sysconfig
 import warnings
@@ -15,9 +16,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow.parquet as pq
 import torch
 from accelerate import Accelerator
 from sentence_transformers import InputExample, SentenceTransformer
+from sentence_transformers.accelerated import encode_corpus
 from sentence_transformers.sentence_transformer.losses import InBatchPlusHardNegativesLoss
 from torch.utils.data import DataLoader
 
@@ -97,15 +100,19 @@ def main() -> None:
         accelerator=accelerator,
     )
 
+    documents = [{"id": entry.name, "text": entry.summary} for entry in unique]
     if accelerator.is_main_process:
-        for file in args.output.glob("corpus.npy*"):  # an earlier run's vectors belong to its model
-            file.unlink()
-        (args.output / "corpus.txt").write_text("\n".join(corpus) + "\n", encoding="utf-8")
+        (shards := args.output / "corpus").mkdir(exist_ok=True)
+        for number in range(4):
+            (shards / f"{number}.jsonl").write_text("".join(json.dumps(each) + "\n" for each in documents[number::4]))
     accelerator.wait_for_everyone()
-    vectors = model.encode(corpus, output_path=args.output / "corpus.npy", **options)
-    after = ndcg_at_10(model.encode(queries, **options), vectors)
+    # The vectors of an earlier run belong to its model, so they are overwritten.
+    report = encode_corpus(model, args.output / "corpus", args.output / "vectors", "id", overwrite=True, **options)
+    table = pq.read_table(args.output / "vectors")
+    by_name = dict(zip(table["id"].to_pylist(), table["embedding"].to_numpy()))
+    after = ndcg_at_10(model.encode(queries, **options), np.stack([by_name[entry.name] for entry in held_out + known]))
     accelerator.print(f"nDCG@10 after training:  {after:.3f} (before: {before:.3f})")
-    accelerator.print(f"The model, the corpus and its {vectors.shape} vectors are in {args.output}")
+    accelerator.print(f"{args.output / 'vectors'}: {report}")
     accelerator.end_training()
 
 

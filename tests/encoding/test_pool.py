@@ -1,6 +1,7 @@
 import contextlib
 import io
 import os
+import socket
 
 import numpy as np
 import pytest
@@ -127,3 +128,15 @@ def test_stopping_ends_the_workers_and_is_harmless_twice(model, pool):
 def test_bad_options_are_named(model, options, message):
     with pytest.raises(ValueError, match=message):
         model.encode(TEXTS, **{"device": ["cpu"], **options})
+
+
+def test_a_default_timeout_for_sockets_does_not_reach_the_workers(model):
+    socket.setdefaulttimeout(30)
+    try:
+        with model.start_multi_process_pool(["cpu"]) as pool:
+            first = pool["processes"][0].pid
+            for _ in range(3):
+                assert_close(model.encode(TEXTS * 20, pool=pool), model.encode(TEXTS * 20))
+            assert pool["processes"][0].pid == first
+    finally:
+        socket.setdefaulttimeout(None)

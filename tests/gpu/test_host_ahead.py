@@ -147,3 +147,16 @@ def test_without_a_kernel_only_a_plain_call_lets_a_measurement_decide(zoo, speed
             with accelerator() as made:
                 model.encode_multi_process(texts, accelerator=made)
             assert run.called
+
+
+def test_a_pass_with_dropout_and_its_replay_take_the_same_kernel():
+    lengths, outputs = Lengths([40, 9, 3], torch.device(GPU, 0)), []
+    inputs = [torch.randn(1, 2, 52, 16).to(GPU, HALF).requires_grad_() for _ in range(3)]
+    varlen.kernel_for.cache_clear()
+    with mock.patch.object(varlen, "flash_attention", _wrong_backward):
+        for learns in (False, True):
+            torch.manual_seed(0)
+            with torch.set_grad_enabled(learns):
+                outputs.append(packed_attention(inputs, lengths, Pattern(), dropout_p=0.5).detach().cpu())
+    varlen.kernel_for.cache_clear()
+    torch.testing.assert_close(*outputs, atol=0.02, rtol=0.02)

@@ -46,8 +46,9 @@ def next_state(folder: Folder, index: Index, state: State, run: dict[str, Any]) 
     changes, removed = write_changes(folder, index, state, schema.field(ID).type)
     obsolete = [name for name in {*index.parts, *litter} if final(name) not in files]
     counts = {"documents": index.number("SELECT count(*) FROM documents"), "removed": removed, "truncated": truncated}
-    news = {"files": dict(sorted((files | writer.written).items())), "counts": counts, "obsolete": sorted(obsolete)}
-    return replace(state, revision=state.revision + 1, run=run, changes=changes, **news)
+    files = dict(sorted((files | writer.written).items()))
+    following = replace(state, revision=state.revision + 1, run=run, changes=changes)
+    return replace(following, files=files, counts=counts, obsolete=sorted(obsolete))
 
 
 def _is_litter(name: str) -> bool:

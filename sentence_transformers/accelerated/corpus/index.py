@@ -64,8 +64,8 @@ class Index:
 
     def batches(self, query: str) -> Iterator[pa.RecordBatch]:
         with closing(self._database.cursor()) as cursor:
-            result = cursor.execute(query)
-            yield from (getattr(result, "to_arrow_reader", None) or result.fetch_record_batch)(_BATCH_ROWS)
+            result: Any = cursor.execute(query)
+            yield from result.to_arrow_reader(_BATCH_ROWS)
 
     def load(self, name: str, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
         """Make a table. The rows are read in this thread, so that an error in reading them stays what it is."""

@@ -183,6 +183,5 @@ def loaded(model: Any, trust_remote_code: bool, kind: Any = SentenceTransformer,
     except (ValueError, ImportError) as error:
         if trust_remote_code or "trust_remote_code" not in str(error):
             raise
-        raise ValueError(
-            f"{os.fspath(model)} has code of its own. If you trust it, pass --trust-remote-code (trust_remote_code=True)."
-        ) from None
+        advice = "If you trust it, pass --trust-remote-code (trust_remote_code=True)."
+        raise ValueError(f"{os.fspath(model)} has code of its own. {advice}") from None

@@ -76,7 +76,7 @@ class PartWriter:
         shard, row = divmod(self._position, 1 << ROW_BITS)
         name = f"part-{self._tag}-{shard:06d}-{row:010d}-{token()}.parquet"
         others = [name for name in table.column_names if name != EMBEDDING]
-        options = {"use_dictionary": [name for name in others if name not in (ID, FINGERPRINT)]}
+        options: dict[str, Any] = {"use_dictionary": [name for name in others if name not in (ID, FINGERPRINT)]}
         options |= {"write_statistics": others, "compression": dict.fromkeys(others, "snappy")}
         with self._folder.writing(staged(name) if self._is_staged else name) as file:
             pq.write_table(table, file, write_page_checksum=True, **options)

@@ -45,7 +45,7 @@ class Shard:
 def find_shards(
     inputs: Any, format: str | None = None, options: Mapping[str, Any] | None = None, output: Folder | None = None
 ) -> list[Shard]:
-    """List the shards of files, folders, globs, URLs or a `Dataset`, in an order that does not depend on the machine."""
+    """List the shards of files, folders, globs, URLs or a `Dataset`, in the same order on any machine."""
     if format not in (None, *FORMATS.values()):
         raise ValueError(f"format must be lines, csv, tsv, jsonl or parquet, got {format!r}.")
     if "datasets" in sys.modules and isinstance(inputs, sys.modules["datasets"].Dataset):
@@ -53,7 +53,7 @@ def find_shards(
     places = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
     if not isinstance(places, Sequence) or not places or not all(isinstance(p, str | os.PathLike) for p in places):
         raise TypeError(f"inputs must be paths, globs, URLs or one datasets.Dataset, got {inputs!r:.80}.")
-    roots, files = [], {}
+    roots, files = [], dict[tuple[str, str], Any]()
     for place in places:
         system, path = file_system(place, options)
         root, found = _files_at(system, path)

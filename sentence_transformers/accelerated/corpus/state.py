@@ -63,7 +63,8 @@ def _parsed(content: Any, where: str) -> State:
             "Upgrade sentence-transformers-accelerated."
         )
     known = {name: content[name] for name in State.__dataclass_fields__ if name in content}
-    return State(**known | {"record": Record(**content["record"])})
+    known["record"] = Record(**content["record"])
+    return State(**known)
 
 
 def is_revision(name: str) -> bool:
@@ -89,10 +90,8 @@ def check_is_ours(folder: Folder) -> None:
 
 def append(folder: Folder, state: State) -> bool:
     """Add a revision to the log, and return whether it is this job that did."""
-    name, content = (
-        f"{WORK}/revision-{state.revision:08d}.json",
-        {"format": FORMAT, "version": VERSION, **asdict(state)},
-    )
+    name = f"{WORK}/revision-{state.revision:08d}.json"
+    content = {"format": FORMAT, "version": VERSION, **asdict(state)}
     try:
         folder.write_json(name, content, exclusive=True)
     except (FileExistsError, FileNotFoundError):  # the winner may have cleared away this job's draft

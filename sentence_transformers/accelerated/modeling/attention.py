@@ -133,7 +133,8 @@ def _by_kernel(
         return None  # no kernel takes a bias
     (_, heads, _, width), dtype = inputs[0].shape, attention_dtype(inputs[0])
     reach = None if pattern.pairs is None else pattern.reach
-    learns = torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
+    # A pass with dropout may be replayed with gradients, and must then get the same kernel and so the same mask.
+    learns = p > 0 or (torch.is_grad_enabled() and any(each.requires_grad for each in inputs))
     use = Use(
         lengths.device, dtype, width, heads // inputs[1].shape[1], pattern.causal, reach is not None, p > 0, learns
     )

@@ -6,6 +6,7 @@ import gc
 import os
 import pickle
 import signal
+import socket
 import stat
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import time
 import warnings
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
-from multiprocessing.reduction import recv_handle, send_handle
+from multiprocessing.reduction import recvfds, sendfds
 from typing import Any, NoReturn
 
 import cloudpickle
@@ -104,7 +105,8 @@ class Worker:
         try:
             self._channel.send_bytes(data)
             if shared is not None:
-                send_handle(self._channel, shared.descriptor, self.pid)
+                with _socket_of(self._channel) as end:
+                    sendfds(end, [shared.descriptor])
         except OSError:
             self._died()
 
@@ -152,6 +154,12 @@ class Worker:
         self.join()
         if self._channel is not None:
             self._channel.close()
+
+
+def _socket_of(channel: Connection) -> socket.socket:
+    end = socket.fromfd(channel.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)
+    end.setblocking(True)  # under `socket.setdefaulttimeout`, the copy has made the channel itself non-blocking
+    return end
 
 
 def _exit_code(pid: int) -> int | None:
@@ -219,7 +227,8 @@ def _work(
         channel.send_bytes(pickle.dumps((True, encoder.padding)))
         while True:
             request, places = channel.recv_bytes(), channel.recv()
-            descriptor = recv_handle(channel) if places else None
+            with _socket_of(channel) as end:
+                descriptor = recvfds(end, 1)[0] if places else None
             try:
                 vectors = encoder.encode(*pickle.loads(request))
                 answer = pickle.dumps((True, vectors if descriptor is None else put(vectors, places, descriptor)))

@@ -1,0 +1,33 @@
+"""Embed Parquet files with Ray Data, into files with the `id` and `embedding` columns that `st-accelerated` writes.
+
+python examples/encode_with_ray.py corpus/ vectors/ --actors 2
+"""
+
+import argparse
+
+import ray
+from sentence_transformers.accelerated import Embedder
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("corpus", help="Parquet files with the columns id and text")
+    parser.add_argument("output")
+    parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
+    parser.add_argument("--actors", type=int, default=2)
+    parser.add_argument("--gpus", type=float, default=0, help="for each actor")
+    args = parser.parse_args()
+
+    ray.data.read_parquet(args.corpus).map_batches(
+        Embedder,
+        fn_constructor_args=(args.model,),
+        fn_constructor_kwargs={"text_columns": ["text"], "keep_columns": ["id"]},
+        batch_format="pyarrow",  # with NumPy batches, Ray would write its own tensor type in place of a list
+        batch_size=2048,
+        compute=ray.data.ActorPoolStrategy(size=args.actors),
+        num_gpus=args.gpus,
+    ).write_parquet(args.output)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+import json
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from sentence_transformers.accelerated import cli
+
+from ..support.corpora import assert_holds, write
+from ..support.ranks import environment, launch_command
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["st-accelerated", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            cli.main()
+        return ended.value.code, *capsys.readouterr()
+
+    handler = signal.getsignal(signal.SIGTERM)
+    yield run
+    signal.signal(signal.SIGTERM, handler)
+
+
+def test_encode_reports_and_shows_the_time_left(command, zoo, model, rows, inputs, output):
+    options = ["--id", "id", "--text", "id", "--text", "text", "--prompt", "bap ", "--truncate-dim", 8]
+    code, out, err = command("encode", zoo / "bert", *sorted(inputs.iterdir()), output, *options)
+    assert code == 0 and "90 encoded, 0 reused, 0 removed, 0 truncated" in out and "90/90 [" in err
+    rows = [{**row, "text": f"{row['id']} {row['text']}"} for row in rows]
+    assert_holds(output, model, rows, prompt="bap ", truncate_dim=8)
+
+
+def test_help_has_examples(command):
+    code, out, _ = command("encode", "--help")
+    assert code == 0 and "\n    st-accelerated encode MODEL s3://" in out
+
+
+def test_remote_code_needs_the_flag(command, zoo, inputs, tmp_path, output):
+    folder = shutil.copytree(zoo / "bert", tmp_path / "remote")
+    source = f"import transformers\nopen({str(tmp_path / 'ran')!r}, 'w')\nclass Own(transformers.BertModel): pass\n"
+    source += "class OwnConfig(transformers.BertConfig): model_type = 'own'\nOwn.config_class = OwnConfig\n"
+    (folder / "own.py").write_text(source)
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"model_type": "own", "auto_map": {"AutoConfig": "own.OwnConfig", "AutoModel": "own.Own"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert "--trust-remote-code" in command("encode", folder, inputs, output)[0]
+    assert not (tmp_path / "ran").exists()
+    assert command("encode", folder, inputs, output, "--trust-remote-code")[0] == 0
+
+
+@pytest.mark.slow
+def test_the_installed_command_gives_one_line_for_bad_input(zoo, inputs, output):
+    write(inputs / "3.jsonl", [{"id": "x", "text": None}])
+    command = [Path(sys.executable).with_name("st-accelerated"), "encode", zoo / "bert", inputs, output]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (1, "error: 3.jsonl, row 0 (line 1): 'text' is null.\n")
+
+
+@pytest.mark.slow
+def test_the_command_under_a_launcher(zoo, model, rows, inputs, output):
+    arguments = ["-m", "sentence_transformers.accelerated", "encode", zoo / "bert", inputs, output, "--id", "id"]
+    done = subprocess.run(launch_command(2, *arguments), env=environment(), capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout.count("90 encoded") == 1, done.stderr
+    assert_holds(output, model, rows)

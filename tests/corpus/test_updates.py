@@ -1,0 +1,175 @@
+"""Running the job again: updates, kills and refusals."""
+
+import itertools
+import os
+import random
+import shutil
+import signal
+
+import numpy as np
+import pandas as pd
+import pyarrow.parquet as pq
+import pytest
+from sentence_transformers.accelerated import encode_corpus
+from sentence_transformers.accelerated.corpus import load_ranges, parts
+from sentence_transformers.accelerated.corpus.storage import Folder
+
+from ..support import corpora, models
+from ..support.corpora import assert_holds, changes, counts, manifest, shard, vectors, write
+
+
+def edited(rows):
+    """Three documents removed, two changed and four added, in another order."""
+    rows = [{**row, "text": row["text"] + " bap"} if row["id"] in ("010", "080") else row for row in rows[3:]]
+    rows += corpora.documents(4, seed=1, first=100)
+    return random.Random(0).sample(rows, len(rows))
+
+
+EDITS = dict.fromkeys(["000", "001", "002"], "removed") | dict.fromkeys(["010", "080"], "changed")
+EDITS |= dict.fromkeys(["100", "101", "102", "103"], "changed")
+
+
+def test_an_unchanged_corpus_touches_no_part(job, output):
+    job()
+    before = {path: path.stat().st_mtime_ns for path in output.glob("*.parquet")}
+    assert counts(job()) == (0, 90, 0)
+    assert {path: path.stat().st_mtime_ns for path in output.glob("*.parquet")} == before
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_only_new_and_changed_texts_are_encoded(job, model, rows, inputs, tmp_path, output, dtype):
+    job(dtype=dtype)
+    before, ranges = vectors(output), manifest(output)["record"]["ranges"]
+    shard(inputs, rows := edited(rows), ("tsv", "jsonl.gz", "parquet", "parquet", "csv"))
+    assert counts(job(dtype=dtype, changes=tmp_path / "changes.jsonl")) == (6, 85, 3)
+    assert changes(tmp_path / "changes.jsonl") == EDITS
+    after = vectors(output)
+    assert all(np.array_equal(after[name], before[name]) for name in before.keys() - EDITS.keys())
+    if dtype == "float32":
+        assert_holds(output, model, rows)
+    else:
+        np.testing.assert_array_equal(load_ranges(output), np.float32(ranges))
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_other_files_of_changes(job, rows, inputs, tmp_path, suffix):
+    job()
+    shard(inputs, edited(rows))
+    job(changes=(path := tmp_path / f"changes.{suffix}"))
+    frame = pd.read_csv(path, dtype=str) if suffix == "csv" else pd.read_parquet(path)
+    assert dict(zip(frame["id"], frame["change"])) == EDITS
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_any_series_of_edits_gives_the_fresh_result(job, model, inputs, tmp_path, output, monkeypatch, seed):
+    monkeypatch.setattr(parts, "_BYTES", 1000)
+    rng, texts, before = random.Random(seed), models.texts(25), {}
+    for _ in range(5):
+        now = {name: value for name, value in before.items() if rng.random() < 0.8}
+        now |= {str(rng.randrange(40)): (rng.choice(texts), rng.choice("ab")) for _ in range(rng.randint(4, 20))}
+        rows = [{"id": name, "text": text, "tag": tag} for name, (text, tag) in now.items()]
+        shard(inputs, rng.sample(rows, len(rows)))
+        report = job(keep_columns="tag", changes=tmp_path / "changes.jsonl")
+        assert_holds(output, model, rows)
+        assert dict(pd.read_parquet(output)[["id", "tag"]].values) == {name: tag for name, (_, tag) in now.items()}
+        new = sum(text not in {text for text, _ in before.values()} for text, _ in now.values())
+        assert counts(report) == (new, len(now) - new, len(before.keys() - now.keys()))
+        expected = {name: "changed" if name in now else "removed" for name, _ in now.items() ^ before.items()}
+        assert changes(tmp_path / "changes.jsonl") == expected
+        before = now
+
+
+def killed(run, names, at):
+    """Run in a child that gets SIGKILL at its `at`-th call of these methods of `Folder`. Return whether it did."""
+    if (pid := os.fork()) == 0:
+        calls = itertools.count(1)
+
+        def deadly(method):
+            def call(*args, **kwargs):
+                if next(calls) == at:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                return method(*args, **kwargs)
+
+            return call
+
+        try:
+            for name in names:
+                setattr(Folder, name, deadly(getattr(Folder, name)))
+            run()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert (code := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])) in (0, -signal.SIGKILL)
+    return code != 0
+
+
+def test_a_kill_keeps_the_finished_part_of_one_large_file(job, model, tmp_path, output):
+    path = write(tmp_path / "large.jsonl.gz", rows := corpora.documents(4000))
+    assert killed(lambda: job(inputs=path, pool=None, devices=["cpu"]), ["writing"], at=6)
+    kept = len(vectors(output))
+    assert 500 < kept < 4000 and not manifest(output)["complete"]
+    assert counts(job(inputs=path)) == (4000 - kept, kept, 0)
+    assert_holds(output, model, rows)
+
+
+def test_a_kill_at_any_step_of_an_update_loses_no_vector_and_no_change(job, model, rows, inputs, tmp_path, output):
+    job()
+    before, listed = vectors(output), tmp_path / "changes.jsonl"
+    shutil.copytree(output, tmp_path / "before")
+    shard(inputs, rows := edited(rows))
+    for at in itertools.count(1):
+        shutil.rmtree(output)
+        shutil.copytree(tmp_path / "before", output)
+        if not killed(lambda: job(pool=None, devices=["cpu"], changes=listed), ["writing", "move", "remove"], at):
+            break
+        assert set(pq.read_table(output)["id"].to_pylist()) >= before.keys() - EDITS.keys()
+        if manifest(output)["complete"]:
+            assert vectors(output).keys() == before.keys()
+        assert job(changes=listed).encoded == (6 if at <= 2 else 0)
+        assert_holds(output, model, rows)
+        assert changes(listed) == EDITS
+    assert at > 8
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"prompt": "bap "}, "prompt"),
+        ({"dtype": "float16"}, "dtype"),
+        ({"truncate_dim": 8}, "truncate_dim"),
+        ({"normalize_embeddings": True}, "normalize_embeddings"),
+        ({"text_columns": ["id", "text"]}, "text_columns"),
+        ({"id_column": None}, "id_column"),
+        ({"keep_columns": "text"}, "keep_columns"),
+    ],
+)
+def test_another_option_is_refused_by_name(job, model, rows, output, options, named):
+    job()
+    with pytest.raises(ValueError, match=f"{named}.*--overwrite"):
+        job(**options)
+    assert_holds(output, model, rows)
+    assert job(overwrite=True, **options).encoded == (0 if named in ("id_column", "keep_columns") else 90)
+    assert len(vectors(output)) == 90 and job(**options).encoded == 0
+
+
+def test_another_model_is_refused_unless_it_overwrites(job, zoo, rows, inputs, tmp_path, output):
+    job()
+    other = models.load(zoo, "roberta")
+    with pytest.raises(ValueError, match="model"):
+        encode_corpus(other, inputs, output, "id")
+    shard(inputs, rows[1:])
+    encode_corpus(other, inputs, output, "id", overwrite=True, changes=tmp_path / "changes.jsonl")
+    assert_holds(output, other, rows[1:])
+    assert changes(tmp_path / "changes.jsonl") == {row["id"]: "changed" for row in rows} | {"000": "removed"}
+
+
+@pytest.mark.parametrize("harm", ["deleted part", "damaged part", "no log"])
+def test_a_harmed_output_is_made_whole(job, model, rows, output, harm):
+    job()
+    part = next(output.glob("*.parquet"))
+    if harm == "no log":
+        shutil.rmtree(output / "_job")
+    else:
+        part.unlink() if harm == "deleted part" else part.write_bytes(part.read_bytes()[:-20])
+    assert (job().encoded == 0) == (harm == "no log")
+    assert_holds(output, model, rows)
