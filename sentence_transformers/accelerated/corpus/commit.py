@@ -70,7 +70,7 @@ def _kept(index: Index, schema: pa.Schema) -> dict[str, int]:
             SELECT part FROM rows WHERE hash(id) IN (FROM repeated) QUALIFY part > min(part) OVER (PARTITION BY id)
         )
     """)
-    counted = index.run("SELECT part, count(*) FROM stored SEMI JOIN kept USING (part) GROUP BY part").fetchall()
+    counted = index.run("SELECT part, count(*) FROM stored SEMI JOIN kept USING (part) GROUP BY part")
     return {final(index.parts[number]): rows for number, rows in counted}
 
 

@@ -39,7 +39,6 @@ _STORED = pa.schema({"part": "int32", "row": "int64", "id": "string", "fingerpri
 def open_index(scratch: Path) -> Iterator[Index]:
     config: dict[str, Any] = {"autoinstall_known_extensions": False}
     with closing(duckdb.connect(scratch / f"{token()}.duckdb", config=config)) as database:
-        database.execute("SET enable_progress_bar = false")
         yield Index(database)
 
 
@@ -49,6 +48,7 @@ class Index:
         self._keys: list[tuple[Folder, str, int]] = []
         self.parts: list[str] = []
         self.schemas: list[pa.Schema | None] = []  # of the parts, without vectors; None if a part cannot be read
+        self.run("SET enable_progress_bar = false")
         self._allow_for(0)
 
     def _allow_for(self, rows: int) -> None:
@@ -56,16 +56,16 @@ class Index:
         memory = max(_LEAST_MEMORY, self._rows * _MEMORY_A_ROW)
         self.run(f"SET memory_limit = '{memory}B'; SET threads = {min(usable_cores(), memory // _MEMORY_A_THREAD)}")
 
-    def run(self, query: str, **parameters: Any) -> Any:
-        return self._database.execute(query, parameters or None)
+    def run(self, query: str, **parameters: Any) -> list[Any]:
+        """Run a query to its end. A result that is left open would block the next one."""
+        return self._database.execute(query, parameters or None).fetchall()
 
     def number(self, query: str) -> int:
-        return int(self.run(query).fetchone()[0] or 0)
+        return int(self.run(query)[0][0] or 0)
 
     def batches(self, query: str) -> Iterator[pa.RecordBatch]:
         with closing(self._database.cursor()) as cursor:
-            result: Any = cursor.execute(query)
-            yield from result.to_arrow_reader(_BATCH_ROWS)
+            yield from cursor.sql(query).to_arrow_reader(_BATCH_ROWS)
 
     def load(self, name: str, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
         """Make a table. The rows are read in this thread, so that an error in reading them stays what it is."""
