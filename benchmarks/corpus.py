@@ -100,7 +100,7 @@ def compare(texts: list[str], ways: list[str], folder: Path, rounds: int) -> Non
 
 def update(texts: list[str], count: int, folder: Path) -> None:
     """Fill an output with random vectors under the real model's name, then change 1%, shuffle, and cut other shards."""
-    from sentence_transformers.accelerated.encoding.encoder import TorchEncoder
+    from sentence_transformers.accelerated.encoding.encoder import Encoder
 
     def text_of(row: int, changed: bool = False) -> str:
         return f"{texts[row % len(texts)]} {row}" + " again" * (changed and row % 100 == 0)
@@ -113,12 +113,12 @@ def update(texts: list[str], count: int, folder: Path) -> None:
     def made_up(encoder: Any, chunk: list[str], *more: Any) -> Any:
         return real(encoder, chunk, *more) if len(chunk) == 1 else np.random.rand(len(chunk), 384).astype(np.float32)
 
-    model, real, rng = st.SentenceTransformer(MODEL), TorchEncoder.encode, np.random.default_rng(0)
+    model, real, rng = st.SentenceTransformer(MODEL), Encoder.encode, np.random.default_rng(0)
     sample = rng.choice(count, count // 50, replace=False)
     first = seconds(write(folder / "in", sample, text_of), "sample") * 50
-    TorchEncoder.encode = made_up
+    Encoder.encode = made_up
     seconds(write(folder / "in", np.arange(count), text_of), "out")
-    TorchEncoder.encode = real
+    Encoder.encode = real
     second = seconds(write(folder / "in", rng.permutation(count), partial(text_of, changed=True), 77_777), "out")
     print(f"First run, extrapolated from 2%: {first:.0f} s. Update: {second:.1f} s, or {second / first:.1%}.")
 

@@ -17,7 +17,8 @@ KINDS = {
 @pytest.mark.parametrize("batch_of", KINDS.values(), ids=KINDS)
 def test_each_kind_of_batch_comes_back_in_kind(zoo, model, rows, batch_of):
     embed = Embedder(str(zoo / "bert"), prompt="bap ", truncate_dim=8)
-    assert type(result := embed(batch := batch_of(rows))) is type(batch)
+    result = embed(batch := batch_of(rows))
+    assert type(result) is type(batch)
     result = result.to_pydict() if isinstance(result, pa.Table) else result
     assert_holds(dict(zip(result["id"], result["embedding"])), model, rows, prompt="bap ", truncate_dim=8)
     assert len(embed(batch_of([]))["embedding"]) == 0

@@ -91,7 +91,8 @@ def test_s3_in_and_out(job, zoo, model, rows, inputs, tmp_path):
     system.get("bucket/changes.jsonl", str(tmp_path / "changes.jsonl"))
     assert corpora.changes(tmp_path / "changes.jsonl") == EDITS
 
-    assert (folder := Folder("s3://bucket/out")).read_json("_manifest.json")["complete"]
+    folder = Folder("s3://bucket/out")
+    assert folder.read_json("_manifest.json")["complete"]
     with pytest.raises(FileExistsError):  # which a commit without locks relies on
         folder.write_json("_manifest.json", {}, exclusive=True)
 

@@ -99,7 +99,8 @@ def killed(run, names, at):
             os._exit(0)
         finally:
             os._exit(1)
-    assert (code := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])) in (0, -signal.SIGKILL)
+    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    assert code in (0, -signal.SIGKILL)
     return code != 0
 
 
