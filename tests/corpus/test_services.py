@@ -58,13 +58,17 @@ def s3_server(folder):
 
     folder.mkdir()
     options = ["-s3", "-ip=127.0.0.1", f"-dir={folder}", "-master.telemetry=false", "-master.volumeSizeLimitMB=64"]
-    subprocess.Popen(["weed", "server", *options, "-volume.max=30"], cwd=folder, stderr=subprocess.DEVNULL)
+    subprocess.Popen(["weed", "server", *options, "-volume.max=30", "-master.peers=none"], cwd=folder, stderr=subprocess.DEVNULL)
     system, deadline = s3fs.S3FileSystem(), time.monotonic() + 120
     while True:
         try:
             with suppress(FileExistsError):
                 system.mkdir("bucket")
-            system.pipe_file("bucket/ready", b"x" * 5000)
+            # In its first seconds, SeaweedFS may put an overwritten object back.
+            for content in (b"first", b"second"):
+                system.pipe_file("bucket/start/ready", content)
+            time.sleep(8)
+            assert system.cat_file("bucket/start/ready") == b"second"
             return system
         except Exception:
             assert time.monotonic() < deadline, "the S3 server did not start"
@@ -115,7 +119,8 @@ def test_ray_with_two_actors_of_which_one_is_killed(zoo, model, tmp_path):
     ray.init(num_cpus=4, include_dashboard=False, _node_ip_address="127.0.0.1", object_store_memory=200 << 20)
     options = {"fn_constructor_args": (str(zoo / "bert"),), "fn_constructor_kwargs": {"text_columns": ["text"]}}
     actors = ray.data.ActorPoolStrategy(size=2)
-    found = ray.data.read_parquet(inputs).map_batches(Mortal, batch_size=50, compute=actors, **options).take_all()
+    blocks = ray.data.read_parquet(inputs).repartition(12).materialize()
+    found = blocks.map_batches(Mortal, batch_size=50, compute=actors, **options).take_all()
     assert len(found) == 600 and (tmp_path / "killed").exists()
     assert_holds({row["id"]: row["embedding"] for row in found}, model, rows)
 

@@ -13,7 +13,6 @@ from typing import Any, Literal
 import numpy as np
 from accelerate import Accelerator
 from sentence_transformers import SentenceTransformer
-from tqdm.auto import tqdm
 
 from ..distributed import launcher
 from ..distributed.process_group import SINGLE_PROCESS, ProcessGroup, world_group
@@ -133,10 +132,9 @@ def encode_corpus(
 
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="st-accelerated-")))
         show = logger.isEnabledFor(logging.INFO) if show_progress_bar is None else show_progress_bar
-        bar = stack.enter_context(tqdm(disable=not (show and group.is_main), smoothing=0.02))
         index, skip = stack.enter_context(open_index(scratch)), on_error == "skip"
         places = shards, reader, folder, changes_file
-        return Run(call, engine, group, *places, settings, which, skip, overwrite, scratch, index, bar).run()
+        return Run(call, engine, group, *places, settings, which, skip, overwrite, scratch, index, show).run()
 
 
 def _check_is_hidden(name: str) -> None:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from tqdm.auto import tqdm
 
 from ..distributed.process_group import ProcessGroup
 
-_BEAT = 0.2  # seconds
+_BEAT, _BRIEF = 0.2, 2  # seconds
 _WORKING, _DONE, _FAILED = range(3)
 
 
@@ -19,14 +20,22 @@ class _AnotherRankFailed(BaseException):
 
 
 @contextmanager
-def progress(group: ProcessGroup, bar: tqdm, title: str, total: int, unit: str) -> Iterator[Callable[[int], object]]:
+def progress(
+    group: ProcessGroup, show: bool, title: str, total: int, unit: str, brief: bool = False
+) -> Iterator[Callable[[int], object]]:
     """Yield a function that counts work done. It raises once another rank has failed. The block ends on all together.
 
-    A thread exchanges the counts, so that no rank waits for another while it has work, and none times out after.
+    The bar of a `brief` stage appears only if the stage lasts, and makes way for the next one.
     """
-    bar.unit, bar.unit_scale = unit, unit == "B"
-    bar.set_description(title, refresh=False)
-    bar.reset(total)
+    options: dict[str, Any] = {"delay": _BRIEF, "leave": False} if brief or not total else {}
+    options |= {"unit": unit, "unit_scale": unit == "B", "smoothing": 0.02, "disable": not (show and group.is_main)}
+    with tqdm(desc=title, total=total, **options) as bar, _counted(group, bar) as advance:
+        yield advance
+
+
+@contextmanager
+def _counted(group: ProcessGroup, bar: tqdm) -> Iterator[Callable[[int], object]]:
+    """A thread exchanges the counts, so that no rank waits for another while it has work, and none times out after."""
     if group.size == 1:
         yield bar.update
         return
@@ -59,3 +68,12 @@ def progress(group: ProcessGroup, bar: tqdm, title: str, total: int, unit: str) 
     finally:
         thread.join()
     group.sync()  # raises the other rank's error
+
+
+def alone(group: ProcessGroup, work: Callable[[], Any]) -> Any:
+    """Run `work` on the main process for as long as it takes, and return its result on all."""
+    if group.size == 1:
+        return work()
+    with progress(group, False, "", 0, ""):
+        result = work() if group.is_main else None
+    return group.broadcast_object(lambda: result)

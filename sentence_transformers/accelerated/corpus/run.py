@@ -8,8 +8,6 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tqdm.auto import tqdm
-
 from ..distributed.process_group import ProcessGroup
 from ..encoding.call import Call
 from ..encoding.engines.local import Engine
@@ -20,7 +18,7 @@ from . import commit
 from .documents import DocumentReader
 from .index import Index
 from .parts import WORK, PartWriter, final, tag_of
-from .progress import progress
+from .progress import alone, progress
 from .scan import Scan, rejection, scan
 from .shards import Shard, share_of
 from .state import REJECTED, State, append, carry_out, latest, write_manifest
@@ -72,14 +70,14 @@ class Run:
     overwrite: bool
     scratch: Path
     index: Index
-    bar: tqdm
+    show: bool
 
     def run(self) -> Report:
         group, index = self.group, self.index
         group.broadcast_object(self._check_settings)
         mine = share_of(share_of(self.shards, *self.task), group.rank, group.size)
         self._scan(mine)
-        state = self._alone("Preparing", self._begin)
+        state = alone(group, self._begin)
         index.load_stored(self.output)
         texts, encoded = index.find_missing(state.tag)
         reused = index.number("SELECT count(*) FROM documents") - encoded
@@ -89,21 +87,13 @@ class Run:
         if done is not None:
             encoded, reused = 0, encoded + reused
         else:
-            with progress(group, self.bar, "Encoding", texts, "text") as advance:
+            with progress(group, self.show, "Encoding", texts, "text") as advance:
                 # The parts of a finished job stay as they are until the new ones are ready.
                 writer = PartWriter(self.output, state.tag, is_staged=bool(state.files), soon=True)
                 convert = Converter(state.options["dtype"], state.record.calibration())
                 documents = missing_documents(index, group.rank, mine, self.reader)
                 encode_documents(self.call, self.engine, documents, convert, writer, advance)
-        return Report(encoded, reused, **self._alone("Committing", lambda: self._end(state, done)))
-
-    def _alone(self, title: str, work: Any) -> Any:
-        """Run `work` on the main process for as long as it takes, and return its result on all."""
-        if self.group.size == 1:
-            return work()
-        with progress(self.group, tqdm(disable=True), title, 0, ""):
-            result = work() if self.group.is_main else None
-        return self.group.broadcast_object(lambda: result)
+        return Report(encoded, reused, **alone(group, lambda: self._end(state, done)))
 
     def _check_settings(self) -> tuple[State | None, bool, bool]:
         """Return the output's state, and whether its vectors and its columns are of other settings."""
@@ -122,7 +112,8 @@ class Run:
         """Check this rank's shards, and load the keys of the whole task."""
         group, self._home = self.group, Folder(self.scratch)
         total = sum(group.all_gather_object(sum(shard.size for shard in mine)))
-        with progress(group, self.bar, "Reading", total, "row" if self.shards[0].is_dataset else "B") as advance:
+        unit = "row" if self.shards[0].is_dataset else "B"
+        with progress(group, self.show, "Reading", total, unit, brief=True) as advance:
             found = scan(mine, self.reader, self.skip, self.scratch, advance)
             if group.size > 1:
                 found, self._home = found.shared(self._home, self.output), self.output
