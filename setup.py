@@ -46,6 +46,8 @@ setup(
     extras_require={
         "corpus": ["pyarrow>=19", "fsspec>=2024.12", "duckdb>=1.5"],
         "deepspeed": ["deepspeed>=0.20,<0.21"],
+        "faiss": ["faiss-cpu"],
+        "mining": ["pyarrow>=19", "fsspec>=2024.12", "duckdb>=1.5", "datasets>=3", "matplotlib>=3.6"],
         "onnx": ["onnx>=1.17", "onnxruntime>=1.20"],
         "parquet": ["pyarrow"],
         "plots": ["matplotlib>=3.6"],

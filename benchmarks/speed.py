@@ -162,8 +162,8 @@ def parts_of(data: Path, rounds: int) -> dict[str, list[Callable[[], Ratios]]]:
             partial(fit_ratio, "fit, query, passage and negative", MODEL, triples, rounds),
             partial(fit_ratio, "fit, STS pairs", MODEL, pairs, rounds),
             partial(fit_ratio, "fit, short pairs of about one length", MODEL, short, rounds),
-            partial(scaling, triples, rounds),
         ],
+        "ranks": [partial(scaling, triples, rounds)],
         "pool": [partial(pool_ratios, texts, data, rounds)],
         "mpnet": [partial(pool_ratio, "pool, mpnet", OTHERS["mpnet"], texts[:600], rounds, SIZES[:4])],
         "uniform": [
@@ -195,7 +195,7 @@ def draw_chart(ratios: Ratios, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=os.path.abspath)
-    parser.add_argument("--only", nargs="+", choices=["fit", "pool", "mpnet", "uniform", "others"])
+    parser.add_argument("--only", nargs="+", choices=["fit", "ranks", "pool", "mpnet", "uniform", "others"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", type=os.path.abspath)
     args, ratios = parser.parse_args(), {}

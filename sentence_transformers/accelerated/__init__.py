@@ -19,6 +19,7 @@ from .patch import install, is_installed, uninstall  # noqa: E402
 
 if TYPE_CHECKING:
     from .corpus import Embedder, encode_corpus
+    from .mining import mine_negatives
     from .training.hf_trainer import SentenceTransformerTrainer
 
 __all__ = [
@@ -28,9 +29,15 @@ __all__ = [
     "explain_speedups",
     "install",
     "is_installed",
+    "mine_negatives",
     "uninstall",
 ]
-_LAZY = {"Embedder": ".corpus", "encode_corpus": ".corpus", "SentenceTransformerTrainer": ".training.hf_trainer"}
+_LAZY = {
+    "Embedder": ".corpus",
+    "encode_corpus": ".corpus",
+    "SentenceTransformerTrainer": ".training.hf_trainer",
+    "mine_negatives": ".mining",
+}
 
 
 def __getattr__(name: str) -> Any:

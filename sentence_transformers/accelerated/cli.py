@@ -16,6 +16,8 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 
 Dtype = Enum("Dtype", {name: name for name in ("float32", "float16", "int8", "uint8", "binary", "ubinary")})  # type: ignore[misc]
 Format = Enum("Format", {name: name for name in ("lines", "csv", "tsv", "jsonl", "parquet")})  # type: ignore[misc]
+Sampling = Enum("Sampling", {name: name for name in ("top", "random")})  # type: ignore[misc]
+Layout = Enum("Layout", {name: name for name in ("list", "n-tuple", "triplet")})  # type: ignore[misc]
 OnError = Enum("OnError", {name: name for name in ("raise", "skip")})  # type: ignore[misc]
 
 
@@ -31,6 +33,12 @@ Devices = Annotated[
 FileFormat = Annotated[Format | None, _option(help="By default each file's name decides.")]
 Encoding = Annotated[str | None, _option(help="Of text files. By default UTF-8, or what a byte order mark says.")]
 Quoted = Annotated[bool | None, _option("--quoted/--no-quoted", help="Whether quotes enclose the fields of a table.")]
+Corpus = Annotated[list[str] | None, _option(help="Further passages to search: a file, folder, glob or URL.")]
+CorpusColumns = Annotated[list[str] | None, _option("--text", help="A text column of --corpus. Default: text.")]
+QueryColumn = Annotated[str | None, _option("--query", help="The queries' column. Default: query, anchor or question.")]
+PositiveColumn = Annotated[
+    str | None, _option("--positive", help="Their positives'. Default: positive, answer or pos.")
+]
 Quiet = Annotated[bool, _option("--quiet", help="Show no progress bar.")]
 
 
@@ -46,7 +54,7 @@ def _commands(
         bool, _option("--version", help="Show the version.", callback=_show_version, is_eager=True)
     ] = False,
 ) -> None:
-    """Embed corpora with sentence-transformers, on any number of processes. Running a command again resumes it."""
+    """Embed, mine and fine-tune with sentence-transformers, on any number of processes. A command resumes."""
 
 
 _ENCODE_EXAMPLES = """\b
@@ -119,6 +127,94 @@ def encode(
         show_progress_bar=not quiet,
     )
     _say(f"{output}: {report}")
+
+
+_MINE_EXAMPLES = """\b
+Examples:
+  st-accelerated mine sentence-transformers/all-MiniLM-L6-v2 pairs.jsonl mined/ --relative-margin 0.05
+  st-accelerated mine MODEL pairs.csv mined.parquet --corpus corpus/ --teacher cross-encoder/ms-marco-MiniLM-L6-v2
+  accelerate launch -m sentence_transformers.accelerated mine MODEL pairs/ mined/ --faiss-index HNSW32
+"""
+
+
+@app.command(epilog=_MINE_EXAMPLES)
+def mine(
+    model: Model,
+    pairs: Annotated[str, typer.Argument(metavar="PAIRS", help="A file, folder, glob or URL.")],
+    output: Annotated[str, typer.Argument(metavar="OUTPUT", help="A folder or a .parquet file.")],
+    corpus: Corpus = None,
+    teacher: Annotated[str | None, _option(help="A cross-encoder, whose scores rank and filter.")] = None,
+    num_negatives: Annotated[int, _option(help="For each query.")] = 7,
+    range_min: Annotated[int, _option(help="Skip so many of the best candidates.")] = 0,
+    range_max: Annotated[int | None, _option(help="Look no further than this rank.")] = None,
+    absolute_margin: Annotated[float | None, _option(help="A negative scores so much below the positive.")] = None,
+    relative_margin: Annotated[float | None, _option(help="The same, as a share of the positive's score.")] = None,
+    max_score: Annotated[float | None, _option(help="A negative scores at most this.")] = None,
+    min_score: Annotated[float | None, _option(help="A negative scores at least this.")] = None,
+    sampling_strategy: Annotated[Sampling, _option(help="Among the candidates that remain.")] = Sampling["top"],
+    seed: Annotated[int, _option(help="For random sampling.")] = 0,
+    keep_negatives: Annotated[bool, _option("--keep-negatives", help="Keep those that PAIRS has.")] = False,
+    output_format: Annotated[Layout, _option(help="Upstream's own Trainer needs n-tuple or triplet.")] = Layout["list"],
+    query: QueryColumn = None,
+    positive: PositiveColumn = None,
+    text: CorpusColumns = None,
+    query_prompt: Annotated[str | None, _option(help="By default the model's. '' means none.")] = None,
+    corpus_prompt: Annotated[str | None, _option(help="By default the model's document prompt.")] = None,
+    faiss_index: Annotated[str | None, _option(help="Such as HNSW32, for an approximate search.")] = None,
+    faiss_parameters: Annotated[str, _option(help="Such as efSearch=128.")] = "",
+    overwrite: Annotated[bool, _option("--overwrite", help="Replace the vectors of another model.")] = False,
+    runtime: Annotated[str, _option(help="torch, onnx, onnx-int8, or an .onnx file.")] = "torch",
+    device: Devices = None,
+    batch_size: Annotated[int | None, _option(help="The most texts in one pass through a model.")] = None,
+    format: FileFormat = None,
+    encoding: Encoding = None,
+    quoted: Quoted = None,
+    trust_remote_code: Trust = False,
+    quiet: Quiet = False,
+) -> None:
+    """Find hard negatives for pairs of a query and a positive.
+
+    The output is Parquet that fit and the Trainer read, with the scores. Run it again to resume, or to try other rules
+    on the same candidates.
+    """
+    from .mining import mine_negatives
+    from .mining.inputs import Files
+
+    rows = mine_negatives(
+        model,
+        pairs,
+        Files(corpus) if corpus else None,
+        num_negatives,
+        teacher,
+        output=output,
+        range_min=range_min,
+        range_max=range_max,
+        absolute_margin=absolute_margin,
+        relative_margin=relative_margin,
+        max_score=max_score,
+        min_score=min_score,
+        sampling_strategy=sampling_strategy.value,
+        seed=seed,
+        keep_negatives=keep_negatives,
+        output_format=output_format.value,
+        query_column=query,
+        positive_column=positive,
+        corpus_columns=text,
+        query_prompt=query_prompt,
+        corpus_prompt=corpus_prompt,
+        faiss_index=faiss_index,
+        faiss_parameters=faiss_parameters,
+        overwrite=overwrite,
+        runtime=runtime,
+        devices=device or None,
+        batch_size=batch_size,
+        format=format and format.value,
+        encoding=encoding,
+        quoted=quoted,
+        trust_remote_code=trust_remote_code,
+        show_progress_bar=not quiet,
+    )
+    _say(f"{output}: {rows.report}")
 
 
 def _say(message: str) -> None:

@@ -58,7 +58,9 @@ def s3_server(folder):
 
     folder.mkdir()
     options = ["-s3", "-ip=127.0.0.1", f"-dir={folder}", "-master.telemetry=false", "-master.volumeSizeLimitMB=64"]
-    subprocess.Popen(["weed", "server", *options, "-volume.max=30", "-master.peers=none"], cwd=folder, stderr=subprocess.DEVNULL)
+    subprocess.Popen(
+        ["weed", "server", *options, "-volume.max=30", "-master.peers=none"], cwd=folder, stderr=subprocess.DEVNULL
+    )
     system, deadline = s3fs.S3FileSystem(), time.monotonic() + 120
     while True:
         try:

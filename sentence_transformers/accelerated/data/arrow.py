@@ -106,6 +106,19 @@ def list_lengths(dataset: Any, column: str) -> np.ndarray | None:
     return _in_order(pc.list_value_length(values).fill_null(0).to_numpy(), dataset) if _is_list(values.type) else None
 
 
+def rows_not_finite(dataset: Any, column: str) -> np.ndarray:
+    """Return for each row whether its list of numbers in this column holds a None, a NaN or an infinity."""
+    import pyarrow.compute as pc
+
+    found = []
+    for chunk in dataset.data.column(column).chunks:
+        owners = np.repeat(np.arange(len(chunk)), pc.list_value_length(chunk).fill_null(0).to_numpy())
+        values = pc.list_flatten(chunk).to_numpy(zero_copy_only=False)
+        bad = ~np.isfinite(values) if values.dtype.kind in "biuf" else np.ones(len(values), bool)
+        found.append(np.bincount(owners, bad, len(chunk)) > 0)
+    return _in_order(np.concatenate(found), dataset)
+
+
 def _in_order(values: np.ndarray, dataset: Any) -> np.ndarray:
     rows = table_rows(dataset)
     return values if rows is None else values[rows]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,11 +17,30 @@ from torch import Tensor
 from ..modeling.features import Column, Features
 from ..modeling.tokenizing import has_own_lengths, tokenize
 from ..utils.hashing import item_id
+from .teacher_scores import Scores, checked_scores, is_list, padded_scores
 
 
 class Row(NamedTuple):
     texts: tuple[Any, ...]
     label: Any
+
+
+@dataclass(frozen=True)
+class RowNeeds:
+    """What a loss needs of each row."""
+
+    loss: str
+    texts: int  # at least
+    label: bool
+    even: bool  # all rows must have the same number of texts
+    scores: bool = False  # the label is a teacher's scores
+    ignores_label: bool = False
+
+    def fitted(self, row: Row, where: str) -> Row:
+        """Check a teacher's scores, or drop a list that the loss would not read."""
+        if self.scores:
+            return row._replace(label=checked_scores(row.texts, row.label, where))
+        return row._replace(label=0) if self.ignores_label and is_list(row.label) else row
 
 
 class Roles(NamedTuple):
@@ -76,10 +96,13 @@ def _pairs_of(model: Any, rows: Sequence[Row]) -> Column:
     return column
 
 
-def labels_of(rows: Sequence[Row]) -> Tensor | None:
+def labels_of(model: Any, rows: Sequence[Row]) -> Tensor | None:
     labels = [row.label for row in rows]
     if all(label is None for label in labels):
         return None
+    score_texts = all(is_list(row.label) and len(row.label) == len(row.texts) - 1 for row in rows)
+    if score_texts and (isinstance(labels[0], Scores) or len(set(map(len, labels))) > 1):
+        return padded_scores([list(map(float, label)) for label in labels], model)
     try:
         if isinstance(labels[0], Tensor):
             return torch.stack(labels)
@@ -91,7 +114,7 @@ def labels_of(rows: Sequence[Row]) -> Tensor | None:
 def smart_batching_collate(self: SentenceTransformer, batch: Sequence[Any]) -> tuple[list[Column], Tensor | None]:
     """Turn `InputExample`s into features and labels. Rows may hold different numbers of texts."""
     rows = [as_row(example, f"Row {index} of the batch") for index, example in enumerate(batch)]
-    return columns_of(self, rows), labels_of(rows)
+    return columns_of(self, rows), labels_of(self, rows)
 
 
 def with_drawn_negatives(batches: list[Batch], count: int | None, seed: int | None) -> list[Batch]:
@@ -105,16 +128,18 @@ def with_drawn_negatives(batches: list[Batch], count: int | None, seed: int | No
 def with_some_negatives(row: Row, count: int, draws: random.Random | None) -> Row:
     if len(row.texts) <= 2:
         return row
-    if np.ndim(row.label):
+    has_scores = isinstance(row.label, Scores)
+    if not has_scores and np.ndim(row.label):
         raise ValueError(
             "negatives_per_row would separate a row's texts from its list of labels. Give negatives_per_row as a "
             "dict that names the other objectives."
         )
-    by_id = {item_id(text): text for text in row.texts[2:]}
+    by_id = {item_id(text): place for place, text in enumerate(row.texts[2:], 2)}
     by_id.pop(item_id(row.texts[1]), None)
     pool = list(by_id.values())
-    chosen = pool[:count] if draws is None else draws.sample(pool, min(count, len(pool)))
-    return Row((*row.texts[:2], *chosen), row.label)
+    places = [1, *(pool[:count] if draws is None else draws.sample(pool, min(count, len(pool))))]
+    label = Scores(row.label[place - 1] for place in places) if has_scores else row.label
+    return Row((row.texts[0], *(row.texts[place] for place in places)), label)
 
 
 def features_of(

@@ -15,10 +15,11 @@ from ..distributed.process_group import ProcessGroup
 from ..utils.hashing import digest_items, item_id
 from ..utils.logging import logger
 from ..utils.rng import Stream
-from .arrow import has_transform, is_same_on_all_ranks, list_lengths, row_costs
+from .arrow import has_transform, is_same_on_all_ranks, row_costs
 from .batches import GlobalBatch, HeldBatch, IndexedBatch, linked
-from .collate import Row, with_some_negatives
-from .dataset_rows import ColumnRules, RowNeeds, with_records
+from .collate import Row, RowNeeds, with_some_negatives
+from .dataset_rows import ColumnRules, with_records
+from .list_columns import check_lists
 
 _SAMPLED_ROWS = 16
 
@@ -47,26 +48,14 @@ class CheckedDataset:
                 self._rules = ColumnRules(list(self._dataset[0]), title, needs, warn=group.is_main)
                 self.read([0])
             if not transformed:
-                self._scan(needs, longest)
+                self._scan(longest)
         self.columns: list[str] = group.broadcast_object(lambda: self._rules.columns)
 
-    def _scan(self, needs: RowNeeds, longest: float) -> None:
+    def _scan(self, longest: float) -> None:
         """Find a bad row now, and not hours into the run."""
         self.costs = row_costs(self._dataset, self._rules.columns, longest)
         self.read([int(self.costs.argmin())])
-        lists = [found for name in self._rules.texts if (found := list_lengths(self._dataset, name)) is not None]
-        if lists and len(self._rules.texts) > 2:
-            counts = sum(lists[1:], lists[0]) + len(self._rules.texts) - len(lists) - 2
-            counts = counts.clip(max=self.negatives)
-            fewest, most = int(counts.argmin()), int(counts.argmax())
-            self.read([fewest])
-            self.ragged = self.ragged or counts[fewest] != counts[most]
-            if needs.even and counts[fewest] != counts[most]:
-                raise ValueError(
-                    f"Row {fewest} of {self.title} has {counts[fewest]} negatives and row {most} has {counts[most]}, "
-                    f"but {needs.loss} needs equally many in all rows. Pass negatives_per_row={counts[fewest]}, or "
-                    "use GatheredInBatchNegativesLoss(model, include_hard_negatives=True)."
-                )
+        self.ragged = check_lists(self._dataset, self._rules, self.negatives) or self.ragged
 
     def read(self, indices: list[int]) -> list[Row]:
         columns = self._dataset[indices]

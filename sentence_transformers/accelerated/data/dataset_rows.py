@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from numbers import Number
 from typing import Any
 
@@ -14,19 +13,9 @@ from torch.utils.data import IterableDataset
 
 from ..utils.compat import is_split_by_node
 from ..utils.logging import logger
-from .collate import Row
+from .collate import Row, RowNeeds
 
 _TABLE_FORMATS = ("arrow", "pandas", "polars")
-
-
-@dataclass(frozen=True)
-class RowNeeds:
-    """What a loss needs of each row."""
-
-    loss: str
-    texts: int  # at least
-    label: bool
-    even: bool  # all rows must have the same number of texts
 
 
 class ColumnRules:
@@ -36,7 +25,7 @@ class ColumnRules:
     """
 
     def __init__(self, names: Sequence[str], title: str, needs: RowNeeds, warn: bool) -> None:
-        upstream, self._title, self._needs = BaseDataCollator(dict), title, needs
+        upstream, self.title, self.needs = BaseDataCollator(dict), title, needs
         self.label = next((name for name in upstream.valid_label_columns if name in names), None)
         self.texts = [name for name in names if name not in (self.label, "dataset_name")]
         if needs.label and self.label is None:
@@ -54,29 +43,27 @@ class ColumnRules:
         return self.texts if self.label is None else [*self.texts, self.label]
 
     def row(self, record: Mapping[str, Any], number: int) -> Row:
-        where = f"Row {number} of {self._title}"
+        where = f"Row {number} of {self.title}"
         if missing := [name for name in self.columns if name not in record]:
             raise ValueError(f"{where} lacks the column {missing[0]!r}; it has {list(record)}.")
         texts: list[Any] = []
         for position, name in enumerate(self.texts):
             texts += _texts_in(record[name], where, name, position)
-        if len(texts) < self._needs.texts:
+        if len(texts) < self.needs.texts:
             raise ValueError(
-                f"{where} has {len(texts)} text(s), in the columns {self.texts}, and {self._needs.loss} needs at "
-                f"least {self._needs.texts}. A column is missing."
+                f"{where} has {len(texts)} text(s), in the columns {self.texts}, and {self.needs.loss} needs at "
+                f"least {self.needs.texts}. A column is missing."
             )
         label = None if self.label is None else record[self.label]
-        if self.label is not None and not _is_label(label):
+        if self.label is not None and not self.needs.scores and not _is_label(label):
             raise ValueError(f"{where} has {label!r:.80} in place of numbers, in the column {self.label!r}.")
-        return Row(tuple(texts), label)
+        return self.needs.fitted(Row(tuple(texts), label), where)
 
 
 def _texts_in(value: Any, where: str, column: str, position: int) -> list[Any]:
     if isinstance(value, str):
         return [value]
-    is_flat = isinstance(value, list | tuple) or getattr(value, "ndim", None) == 1
-    # A list of dicts is one conversation, and an array of floats is one recording.
-    is_list = is_flat and not any(isinstance(item, dict) for item in value[:1]) and not _is_signal(value)
+    is_list = is_list_of_texts(value)
     for text in (texts := list(value) if is_list else [value]):
         if text is None or isinstance(text, Number | bytes) or (isinstance(text, Tensor) and text.ndim == 0):
             remedy = "" if text is None else " Every column but the label is a text: remove the others."
@@ -89,8 +76,11 @@ def _texts_in(value: Any, where: str, column: str, position: int) -> list[Any]:
     return texts
 
 
-def _is_signal(value: Any) -> bool:
-    return "float" in str(getattr(value, "dtype", ""))
+def is_list_of_texts(value: Any) -> bool:
+    """A list of dicts is one conversation, and an array of floats is one recording."""
+    is_flat = isinstance(value, list | tuple) or getattr(value, "ndim", None) == 1
+    is_signal = "float" in str(getattr(value, "dtype", "")) and len(value) > 0 if is_flat else False
+    return is_flat and not is_signal and not any(isinstance(item, dict) for item in value[:1])
 
 
 def _is_label(value: Any) -> bool:

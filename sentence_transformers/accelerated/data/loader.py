@@ -17,7 +17,7 @@ from ..distributed.process_group import ProcessGroup
 from ..utils.hashing import item_id
 from ..utils.logging import logger
 from ..utils.rng import Stream, draw_seed
-from .collate import Batch, Row
+from .collate import Batch, Row, RowNeeds
 from .dataset_loader import DatasetBatches, DatasetLoader
 from .reader import Reader, listed_rows, row_id
 from .sources import Batching, Source, opened
@@ -30,7 +30,9 @@ class DistributedLoader:
     is sharded already, each rank reads its own shard, and the shards are gathered.
     """
 
-    def __init__(self, source: Source, name: str, stream: Stream, group: ProcessGroup, resumable: bool) -> None:
+    def __init__(
+        self, source: Source, name: str, needs: RowNeeds, stream: Stream, group: ProcessGroup, resumable: bool
+    ) -> None:
         self.source, self.name, self._group = source, name, group
         self._taken = 0  # units of this pass, for each reading process
         self._surplus: int | None = None  # units of this pass beyond the loader's length, once they are counted
@@ -41,7 +43,7 @@ class DistributedLoader:
         self._lengths = [length for _, length, _, _ in (seen if self._sharded else seen[:1])]
         self._same_shape = len(set(seen)) == 1
         self._reads = self._sharded or group.is_main
-        self._reader = Reader(source, name, stream, resumable and self._reads)
+        self._reader = Reader(source, name, needs, stream, resumable and self._reads)
         self.drop_last, self.columns = source.drop_last, ["texts", "label"]
         self.row_count = self.length if source.by_rows and not source.sharded else None
 
@@ -188,6 +190,7 @@ Loader = DistributedLoader | DatasetLoader
 def open_loader(
     users_loader: Any,
     name: str,
+    needs: RowNeeds,
     batching: Batching,
     stream: Stream,
     group: ProcessGroup,
@@ -204,7 +207,7 @@ def open_loader(
     with opened(users_loader, batching) as source:
         if survives_signals and isinstance(source.loader, DataLoader):
             source.loader.worker_init_fn = partial(_ignore_stop_signals, source.loader.worker_init_fn)
-        with closing(DistributedLoader(source, name, stream, group, resumable)) as loader:
+        with closing(DistributedLoader(source, name, needs, stream, group, resumable)) as loader:
             yield loader
 
 

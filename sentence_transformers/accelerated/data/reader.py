@@ -15,7 +15,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Rando
 from ..utils.compat import stop_workers
 from ..utils.hashing import digest_items, item_id
 from ..utils.rng import Stream
-from .collate import Row, as_row
+from .collate import Row, RowNeeds, as_row
 from .sources import Source
 
 _STATELESS = (DataLoader, BatchSampler, RandomSampler, SequentialSampler, DistributedSampler, list, tuple)
@@ -69,8 +69,8 @@ class Reader:
     state. The replay starts at this pass if the loader keeps no state between passes, else at the first.
     """
 
-    def __init__(self, source: Source, name: str, stream: Stream, resumable: bool) -> None:
-        self._source, self._name, self._stream = source, name, stream
+    def __init__(self, source: Source, name: str, needs: RowNeeds, stream: Stream, resumable: bool) -> None:
+        self._source, self._name, self._needs, self._stream = source, name, needs, stream
         self._batches: Iterator[Any] = iter(())
         self._units: deque[list[Row]] = deque()
         self._rows_read = 0
@@ -141,10 +141,10 @@ class Reader:
                 f"The loader of {self._name} gave a {type(batch).__name__} where a batch of InputExamples belongs. "
                 "Wrap the examples in DataLoader(examples, batch_size=...)."
             )
-        rows = [
-            as_row(example, f"Row {number} from the loader of {self._name}")
-            for number, example in enumerate(batch, self._rows_read)
-        ]
+        rows = []
+        for number, example in enumerate(batch, self._rows_read):
+            where = f"Row {number} from the loader of {self._name}"
+            rows.append(self._needs.fitted(as_row(example, where), where))
         self._rows_read += len(rows)
         return rows
 

@@ -46,6 +46,10 @@ class GlobalMeanLoss(nn.Module):
         self.parts = {name: part.detach() for name, part in parts.items()}
         return torch.stack(list(parts.values())).sum()
 
+    def take_figures(self) -> dict[str, Tensor]:
+        """Return what training has measured since the last call, to be averaged over the ranks and logged."""
+        return {}
+
 
 def _is_empty(column: Features) -> bool:
     return not column or ("input_ids" in column and "offsets" not in column and len(column["input_ids"]) == 0)

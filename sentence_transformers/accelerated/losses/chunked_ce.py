@@ -13,16 +13,19 @@ from ..modeling.cpu.matmul import matmul
 
 CHUNK_LOGITS = 1 << 24
 FEWEST_ROWS = 128  # thinner chunks make the matmul inefficient
+Masked = Callable[[slice], Tensor]
+Suspects = Callable[[slice, Tensor], Tensor]
 
 
 def summed_cross_entropy(
-    anchors: Tensor, candidates: Tensor, targets: Tensor, masked: Callable[[slice], Tensor]
+    anchors: Tensor, candidates: Tensor, targets: Tensor, masked: Masked, suspects: Suspects | None = None
 ) -> Tensor:
     """Sum the cross-entropy over the rows of `anchors @ candidates.T`, holding only one chunk of rows at a time.
 
     `masked(rows)` says which candidates those anchors leave out. A row's target always stays.
+    `suspects(rows, logits)` then names more, among which is no target.
     """
-    return _ChunkedCrossEntropy.apply(anchors, candidates, targets, masked, torch.is_grad_enabled())
+    return _ChunkedCrossEntropy.apply(anchors, candidates, targets, masked, suspects, torch.is_grad_enabled())
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
@@ -30,7 +33,13 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, anchors: Tensor, candidates: Tensor, targets: Tensor, masked: Callable[[slice], Tensor], learn: bool
+        ctx: Any,
+        anchors: Tensor,
+        candidates: Tensor,
+        targets: Tensor,
+        masked: Masked,
+        suspects: Suspects | None,
+        learn: bool,
     ) -> Tensor:
         losses = anchors.new_empty(len(anchors))
         gradients = (torch.zeros_like(anchors), torch.zeros_like(candidates)) if learn else ()
@@ -40,6 +49,8 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             right = targets[rows, None]
             logits = matmul(anchors[rows], candidates.T)
             logits.masked_fill_(masked(rows).scatter_(1, right, False), -torch.inf)
+            if suspects is not None:
+                logits.masked_fill_(suspects(rows, logits), -torch.inf)
             logits -= logits.amax(dim=1, keepdim=True)
             right_logits = logits.gather(1, right)
             sums = logits.exp_().sum(dim=1, keepdim=True)
@@ -54,4 +65,4 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
-        return (*(gradient * factor for gradient in ctx.saved_tensors), None, None, None)
+        return (*(gradient * factor for gradient in ctx.saved_tensors), None, None, None, None)

@@ -10,12 +10,13 @@ from typing import Any
 
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import losses
-from torch import nn
+from torch import Tensor, nn
 
-from ..data.dataset_rows import RowNeeds
+from ..data.collate import RowNeeds
 from ..modeling.stock_path import loss_reason
 from ..utils.model_settings import is_from_library
 from .base import GlobalMeanLoss
+from .contrastive import ContrastiveBase
 from .distillation import LayerwiseDistillationLoss, Teacher
 from .mined_triplet import MinedTripletLoss
 from .pair_scores import PairScoreLoss
@@ -58,6 +59,10 @@ _LABELLED = (
 _OF_ONE_TEXT = (
     *(losses.EmbedDistillLoss, losses.MSELoss, losses.GlobalOrthogonalRegularizationLoss, *_BY_CLASS),
     losses.ContrastiveTensionLossInBatchNegatives,
+)
+_UNLABELLED = (
+    *(ContrastiveBase, MinedTripletLoss, *_EXACT_GATHERERS, losses.TripletLoss),
+    *(losses.GISTEmbedLoss, losses.CachedGISTEmbedLoss),
 )
 _MEAN_CRITERIA = (nn.BCEWithLogitsLoss, nn.BCELoss, nn.CrossEntropyLoss, nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss)
 _DECLARED = {"process": Scope.UNKNOWN, "global": Scope.WHOLE}
@@ -136,12 +141,20 @@ def _needs(loss: Any, fewest_texts: int | None) -> RowNeeds:
     while isinstance(loss, _WRAPPERS):
         loss = loss.loss
     name, even = type(loss).__name__, fewest_texts is None
-    if loss_reason(loss):
-        return RowNeeds(name, 1, False, even)
+    scores = any(isinstance(part, ContrastiveBase) and part.teacher_weight > 0 for part in own_modules(loss))
+    if loss_reason(loss):  # a loss of the user's own may make the labels that it hands on
+        return RowNeeds(name, 1, False, even, scores and isinstance(loss, ContrastiveBase))
     texts = (
         3 if isinstance(loss, losses.TripletLoss | losses.MarginMSELoss) else 1 if isinstance(loss, _OF_ONE_TEXT) else 2
     )
-    return RowNeeds(name, fewest_texts or texts, isinstance(loss, _LABELLED), even)
+    label = scores or isinstance(loss, _LABELLED)
+    return RowNeeds(name, fewest_texts or texts, label, even, scores, isinstance(loss, _UNLABELLED))
+
+
+def figures_of(loss: nn.Module) -> dict[str, Tensor]:
+    """Take what the loss, or a loss within it, has measured beside its value."""
+    parts = (part for part in own_modules(loss) if isinstance(part, GlobalMeanLoss))
+    return {name: figure for part in parts for name, figure in part.take_figures().items()}
 
 
 def gathers_by_itself(loss: nn.Module) -> bool:

@@ -26,6 +26,12 @@ class Column(Features):
     cut_from: tuple[list[Any], list[int]] | None = None  # the global batch's texts, and this rank's places among them
     keeps_padding = False  # the model reads its padding, so a mini-batch must not trim it
 
+    @classmethod
+    def of_rows(cls, features: Features, rows: Sequence[int], batch_size: int) -> Column:
+        column = cls(features)
+        column.rows = torch.tensor(rows, device="cpu") if len(rows) < batch_size else None
+        return column
+
 
 def padded_rows(features: Mapping[str, Any]) -> int | None:
     """Return the number of rows if every tensor is [rows, tokens] like the attention mask, and otherwise None."""

@@ -54,7 +54,9 @@ class Validation:
         for objective in objectives:
             _check_loss(objective, plain.weights)
             objective.loss.to(plain.weights.model.device)
-            with open_loader(objective.loader, objective.title, batching, Stream.seeded(), self._group) as loader:
+            with open_loader(
+                objective.loader, objective.title, objective.traits.needs, batching, Stream.seeded(), self._group
+            ) as loader:
                 length = loader.length
             if not length:
                 problem = "has no length, so it might never end" if length is None else "is empty"
@@ -89,7 +91,9 @@ class Validation:
 
         stream = Stream.seeded("validation", self._group.rank)
         with (
-            open_loader(objective.loader, objective.title, self._batching, stream, self._group) as loader,
+            open_loader(
+                objective.loader, objective.title, objective.traits.needs, self._batching, stream, self._group
+            ) as loader,
             torch.no_grad(),
         ):
             (sums := StepLosses(summed(loader), self._group)).fetch()

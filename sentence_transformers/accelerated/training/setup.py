@@ -113,7 +113,9 @@ class Setup:
             # The first loader goes on from the script's own random state, and so shuffles as it would in a plain loop.
             stream = rng.Stream.seeded(seed, "loader", index, group.rank) if index else rng.Stream(rng.capture())
             options = {"resumable": args.uses_checkpoints, "survives_signals": args.checkpoint_path is not None}
-            opening = open_loader(objective.loader, objective.title, batching, stream, group, **options)
+            opening = open_loader(
+                objective.loader, objective.title, objective.traits.needs, batching, stream, group, **options
+            )
             loaders.append(self.cleanup.enter_context(opening))
         return MultiTaskScheduler(
             loaders,

@@ -19,7 +19,7 @@ from ..data.batches import GlobalBatch
 from ..data.collate import with_drawn_negatives
 from ..distributed.process_group import ProcessGroup
 from ..losses.base import GlobalMeanLoss
-from ..losses.traits import MODELS, Scope, models_in, own_modules, reads_tokens
+from ..losses.traits import MODELS, Scope, figures_of, models_in, own_modules, reads_tokens
 from ..modeling.features import sent, to_device
 from ..modeling.optimize import ModelOptimizations, optimize
 from ..modeling.probe import Padding
@@ -117,13 +117,13 @@ class TrainStep:
         def weighted_loss() -> Tensor:
             # Copies, since the model writes its outputs into them and an fp16 overflow runs the batch again.
             columns = [to_device(copy.copy(column), device) for column in batch.columns]
-            loss = self._loss(columns, None if batch.labels is None else sent(batch.labels, device))
+            loss = self._loss(columns, to_device({"label": batch.labels}, device)["label"])
             if isinstance(loss, Mapping):
                 terms.update(loss)
                 loss = torch.stack(list(loss.values())).sum()
             elif isinstance(self._loss, GlobalMeanLoss):
                 terms.update(self._loss.parts)
-            terms["loss"] = loss
+            terms.update(figures_of(self._loss), loss=loss)
             return loss * weight
 
         with self.wrapped_models(batch), self.batcher.preparing(batch.following):

@@ -29,6 +29,12 @@ def checked_number(name: str, value: Any, may_be_zero: bool = False) -> float:
     return float(value)
 
 
+def checked_real(name: str, value: Any) -> float | None:
+    if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value)):
+        raise ValueError(f"{name} must be a finite number or None, got {value!r}.")
+    return None if value is None else float(value)
+
+
 def checked_count(name: str, value: Any, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}.")

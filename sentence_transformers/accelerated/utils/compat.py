@@ -384,3 +384,9 @@ def link_zero_state(parameter: Any, flat: torch.Tensor, state: dict[str, Any]) -
     """Let the `safe_*` functions of ZeRO 1 and 2 find a parameter's part of the flat tensor's optimizer state."""
     if parameter._hp_mapping is not None:
         parameter._hp_mapping.set_optim_state_fragment(flat, state)
+
+
+def without_order_warning(collator: Any, column: str) -> Any:
+    """Keep upstream's collator from warning that a column, which it gets alone, is out of order."""
+    getattr(collator, "_warned_columns", set()).add((column,))
+    return collator

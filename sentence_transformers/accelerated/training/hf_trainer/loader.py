@@ -27,6 +27,8 @@ from ...utils.checks import length_of
 from ...utils.compat import is_split_by_node
 from ...utils.logging import logger
 from ...utils.model_settings import is_from_library
+from ..local_batch import longest_text
+from . import lists
 
 BATCH = "global_batch"  # the one key of what the loader yields
 Record = dict[str, Any]
@@ -48,16 +50,16 @@ class GlobalBatchLoader:
     """
 
     def __init__(
-        self, build: Callable[[], DataLoader[Any]], accelerator: Accelerator, longest: float, group: ProcessGroup
+        self, build: Callable[[], DataLoader[Any]], accelerator: Accelerator, model: Any, group: ProcessGroup
     ) -> None:
         self.build_stocks, loader = build, build()
         self._begins_epoch = False
         self.dataset: Any = loader.dataset
         if is_split_by_node(self.dataset):
             raise ValueError("The Trainer divides each batch among the ranks. Remove split_dataset_by_node.")
-        self._group, self._longest, collator = group, longest, loader.collate_fn
+        self._group, self._longest, collator = group, longest_text(model), loader.collate_fn
         self._collates = not tokenises_plainly(collator)
-        loader.collate_fn = partial(_collated, collator) if self._collates else raw
+        loader.collate_fn = partial(_collated, partial(lists.collate, collator, model)) if self._collates else raw
         loader.pin_memory = False
         config = accelerator.dataloader_config
         seed = group.broadcast_object(lambda: torch.initial_seed() if config.data_seed is None else config.data_seed)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...data.batches import GlobalBatch
+from ...data.batches import GlobalBatch, HeldBatch
 from ...distributed import launcher
 from ...distributed.process_group import ProcessGroup
 from ...distributed.saving import forget_saves
@@ -32,6 +32,7 @@ from ..local_batch import LocalBatch, LocalBatcher
 from ..precision import Precision
 from ..step import TrainStep, warn_of_unknown_scopes
 from ..weights import Weights
+from . import lists
 from .loader import CollatedBatch, tokenises_plainly
 
 # A subclass's version of one of these sees the whole global batch, as it would in one process.
@@ -67,7 +68,9 @@ class CollatorBatcher(LocalBatcher):
             collator = copy.copy(self.trainer.data_collator)
             if tokenises_plainly(collator):
                 collator.preprocess_fn = partial(tokenize, collator.preprocess_fn.__self__)
-            inputs = collator(batch.rows(mine))
+            if isinstance(batch, HeldBatch):
+                lists.check_batch(batch.held, self.objective.traits.needs)
+            inputs = lists.collate(collator, self.model, batch.rows(mine))
         columns = [] if self.own_code else self.trainer.collect_features(inputs)[0]
         return LocalBatch(list(map(Column, columns)), inputs.get("label"), inputs=inputs)
 

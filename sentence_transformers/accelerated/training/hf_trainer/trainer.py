@@ -17,11 +17,11 @@ from torch import Tensor, nn
 
 from ...distributed import launcher
 from ...distributed.process_group import ProcessGroup, world_group
+from ...losses.traits import figures_of, traits_of
 from ...utils.checks import length_of
 from ...utils.patching import override
 from .. import trainer_arguments as arguments
-from ..local_batch import longest_text
-from . import checkpoints
+from . import checkpoints, lists
 from .loader import BATCH, GlobalBatchLoader
 from .steps import TrainerSteps, has_own_code, losses_of
 
@@ -108,7 +108,9 @@ class SentenceTransformerTrainer(sentence_transformers.SentenceTransformerTraine
             return super()._build_dataloader(dataset, batch_size, dataset_kind)
         size = arguments.global_batch(self.args, batch_size, call.group.size)
         stocks = partial(super()._build_dataloader, dataset, size, dataset_kind)
-        loader = GlobalBatchLoader(stocks, self.accelerator, longest_text(self.model), call.group)
+        needs = {name: traits_of(loss).needs for name, loss in losses_of(self).items()}
+        lists.check_data(dataset, lambda name: needs.get(name, needs.get(None)))
+        loader = GlobalBatchLoader(stocks, self.accelerator, self.model, call.group)
         if dataset_kind == "train" and call.train_loader is None:
             call.train_loader = loader
             if call.resumed_from is not None and not self.args.ignore_data_skip:
@@ -158,6 +160,19 @@ class SentenceTransformerTrainer(sentence_transformers.SentenceTransformerTraine
         if self._weight == 1:
             return result
         return (result[0] * self._weight, *result[1:]) if return_outputs else result * self._weight
+
+    def collect_features(self, inputs: dict[str, Any]) -> Any:
+        columns, labels = super().collect_features(inputs)
+        return lists.with_owners(columns, inputs), labels
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        """Log as upstream does, and add what the losses have measured, such as `masked_share`."""
+        if "loss" in logs and self._call is not None:
+            for name, loss in losses_of(self).items():
+                for key, figure in figures_of(loss).items():
+                    by_rank = self._call.group.all_gather_object(float(figure))
+                    logs[f"{name}_{key}" if name else key] = sum(by_rank) / len(by_rank)
+        super().log(logs, *args, **kwargs)
 
     def track_loss_components(self, loss: dict[str, Tensor]) -> None:
         super().track_loss_components({name: term.detach() * self._weight for name, term in loss.items()})

@@ -1,0 +1,88 @@
+"""The settings of `st-accelerated train`, and the call of `fit` that they stand for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from accelerate import Accelerator
+from torch import nn
+
+from ..encoding.api import streaming_call
+from ..losses import GatheredInBatchNegativesLoss, InBatchPlusHardNegativesLoss
+from ..utils.checks import checked_count, checked_number, checked_real
+from ..utils.patching import override
+
+
+@dataclass(frozen=True)
+class Recipe:
+    epochs: float = 2
+    batch_size: int = 32  # of all processes together
+    learning_rate: float = 5e-5
+    temperature: float = 0.05
+    num_negatives: int = 7  # mined for each query
+    negatives_per_row: int = 1  # drawn from those at each use
+    relative_margin: float | None = 0.05
+    false_negative_margin: float | None = None
+    teacher_weight: float = 1.0
+    teacher_temperature: float = 1.0
+    hard_term: bool = False
+    symmetric: bool = False
+    dropout: bool = False
+    mini_batch_size: int | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name in ("epochs", "learning_rate", "temperature", "teacher_temperature"):
+            checked_number(name, getattr(self, name))
+        for name, least in {"batch_size": 1, "num_negatives": 0, "negatives_per_row": 1, "seed": 0}.items():
+            checked_count(name, getattr(self, name), least)
+        checked_count("mini_batch_size", 1 if self.mini_batch_size is None else self.mini_batch_size)
+        checked_number("teacher_weight", self.teacher_weight, may_be_zero=True)
+        checked_real("relative_margin", self.relative_margin)
+        checked_real("false_negative_margin", self.false_negative_margin)
+
+    def loss(self, model: Any, has_teacher: bool) -> nn.Module:
+        options: dict[str, Any] = {"include_hard_negatives": True, "false_negative_margin": self.false_negative_margin}
+        options |= {
+            "temperature": self.temperature,
+            "mini_batch_size": self.mini_batch_size,
+            "symmetric": self.symmetric,
+        }
+        if has_teacher and self.teacher_weight:
+            options |= {"teacher_weight": self.teacher_weight, "teacher_temperature": self.teacher_temperature}
+        elif not self.hard_term:
+            return GatheredInBatchNegativesLoss(model, **options)
+        return InBatchPlusHardNegativesLoss(model, **options)
+
+    def fit(self, model: Any, rows: Any, has_teacher: bool, accelerator: Accelerator, **options: Any) -> None:
+        """Train with the prompts that `encode_query` and `encode_document` use."""
+        steps = math.ceil(self.epochs * math.ceil(len(rows) / self.batch_size))
+        for role in ("query", "document"):
+            options[f"{role}_prompt"] = streaming_call(model, None, role, {}).options.prompt or None
+        with override(accelerator.dataloader_config, "split_batches", True), self._dropout(model):
+            model.fit(
+                {"pairs": (rows, self.loss(model, has_teacher))},
+                epochs=self.epochs,
+                batch_size=self.batch_size,
+                optimizer_params={"lr": self.learning_rate},
+                warmup_steps=steps // 10,
+                negatives_per_row=self.negatives_per_row,
+                logging_steps=max(1, steps // 50),
+                accelerator=accelerator,
+                **options,
+            )
+
+    @contextmanager
+    def _dropout(self, model: nn.Module) -> Iterator[None]:
+        with ExitStack() as stack:
+            for module in () if self.dropout else model.modules():
+                for name in (
+                    ("p",) if isinstance(module, nn.Dropout) else ("attention_dropout", "dropout_prob", "dropout")
+                ):
+                    if isinstance(vars(module).get(name), float):
+                        stack.enter_context(override(module, name, 0.0))
+            yield

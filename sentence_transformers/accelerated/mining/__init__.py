@@ -1,0 +1,9 @@
+"""Mining hard negatives: embed, search, score with a teacher, and select. Each stage is divided and resumes."""
+
+from ..utils.checks import require
+
+require("mining", "pyarrow", "fsspec", "duckdb", "datasets")
+
+from .job import mine_negatives  # noqa: E402
+
+__all__ = ["mine_negatives"]
