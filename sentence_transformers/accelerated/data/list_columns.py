@@ -24,7 +24,7 @@ def check_lists(dataset: Any, rules: ColumnRules, most_negatives: int | None = N
         read(0 if lengths is None else ((lengths != counts + 1) | rows_not_finite(dataset, rules.label)).argmax())
     if not lists or len(rules.texts) <= 2:
         return False
-    counts = counts.clip(max=most_negatives)
+    counts = counts if most_negatives is None else counts.clip(max=most_negatives)
     fewest, most = int(counts.argmin()), int(counts.argmax())
     read(fewest)
     if needs.even and counts[fewest] != counts[most]:

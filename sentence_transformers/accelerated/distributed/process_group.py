@@ -24,7 +24,7 @@ T = TypeVar("T")
 _PATIENCE = timedelta(hours=2)
 # A failed rank gives up on telling the others after this long: they may sit in a collective that is not ours.
 _FAILURE_PATIENCE = timedelta(seconds=20)
-_SYNC_VALUES = 3
+_SYNC_VALUES = 4
 _REPORTED = "_known_to_all_ranks"
 
 

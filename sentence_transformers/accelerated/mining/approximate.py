@@ -27,7 +27,7 @@ class Faiss:
 
         try:
             index = faiss.index_factory(width, f"IDMap,{self.description}", faiss.METRIC_INNER_PRODUCT)
-            faiss.ParameterSpace().set_index_parameters(index, self.parameters)
+            self._tuned(index)
         except RuntimeError as error:
             given = f"{self.description!r} with {self.parameters!r}"
             raise ValueError(
@@ -54,5 +54,11 @@ class Faiss:
     def read(self, path: Path) -> Any:
         import faiss
 
-        faiss.ParameterSpace().set_index_parameters(index := faiss.read_index(str(path)), self.parameters)
+        return self._tuned(faiss.read_index(str(path)))
+
+    def _tuned(self, index: Any) -> Any:
+        import faiss
+
+        space: Any = faiss.ParameterSpace()
+        space.set_index_parameters(index, self.parameters)
         return index

@@ -88,8 +88,8 @@ class Pairs:
         if other := next((error for error in errors if "column" not in error), None):
             raise ValueError(other)
         raise ValueError(
-            f"{errors[0]} Pairs need a column {' or '.join(QUERIES)}, and a column {' or '.join(POSITIVES)}. Others can "
-            "be named with --query and --positive (query_column=, positive_column=)."
+            f"{errors[0]} Pairs need a column {' or '.join(QUERIES)}, and a column {' or '.join(POSITIVES)}. Others "
+            "can be named with --query and --positive (query_column=, positive_column=)."
         )
 
     def _negative_columns(self, shard: Shard, columns: Sequence[str]) -> list[str]:

@@ -66,7 +66,7 @@ class Rules:
             remove("max_score", scores[left] > self.max_score)
         if self.min_score is not None:
             remove("min_score", scores[left] < self.min_score)
-        remove("range_max", np.arange(len(left)) >= self.range_max)
+        remove("range_max", np.arange(len(left)) >= (self.range_max or len(left)))
         remove("range_min", np.arange(len(left)) < self.range_min)
         kept = left.tolist()
         if self.sampling_strategy == "random" and len(kept) > self.num_negatives:

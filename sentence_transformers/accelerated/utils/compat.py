@@ -388,5 +388,5 @@ def link_zero_state(parameter: Any, flat: torch.Tensor, state: dict[str, Any]) -
 
 def without_order_warning(collator: Any, column: str) -> Any:
     """Keep upstream's collator from warning that a column, which it gets alone, is out of order."""
-    getattr(collator, "_warned_columns", set()).add((column,))
+    getattr(collator, "_warned_columns", set[Any]()).add((column,))
     return collator

@@ -56,6 +56,15 @@ class SentenceTransformerTrainer(sentence_transformers.SentenceTransformerTraine
         if (call := self._call) is not None:  # each trial of a hyperparameter search gets a new Accelerator
             call.cleanup.enter_context(override(self.accelerator, "prepare_model", partial(self._prepare_model, call)))
 
+    def add_model_card_callback(self, *args: Any, **kwargs: Any) -> None:
+        for data in (self.train_dataset, self.eval_dataset):  # the card's statistics would stumble over a bad row
+            self._check_lists(data)
+        super().add_model_card_callback(*args, **kwargs)
+
+    def _check_lists(self, data: Any) -> None:
+        losses = {name: loss for name, loss in losses_of(self).items() if isinstance(loss, nn.Module)}
+        lists.check_data(data, lambda name: traits_of(loss).needs if (loss := losses.get(name, losses.get(None))) is not None else None)
+
     def train(self, *args: Any, **kwargs: Any) -> Any:
         """Train on every process that the launcher started. The arguments are those of upstream's `train`."""
         with self._on_global_batches():
@@ -108,8 +117,7 @@ class SentenceTransformerTrainer(sentence_transformers.SentenceTransformerTraine
             return super()._build_dataloader(dataset, batch_size, dataset_kind)
         size = arguments.global_batch(self.args, batch_size, call.group.size)
         stocks = partial(super()._build_dataloader, dataset, size, dataset_kind)
-        needs = {name: traits_of(loss).needs for name, loss in losses_of(self).items()}
-        lists.check_data(dataset, lambda name: needs.get(name, needs.get(None)))
+        self._check_lists(dataset)
         loader = GlobalBatchLoader(stocks, self.accelerator, self.model, call.group)
         if dataset_kind == "train" and call.train_loader is None:
             call.train_loader = loader
