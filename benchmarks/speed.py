@@ -11,6 +11,7 @@ import os
 import random
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -74,11 +75,19 @@ def fit_ratio(
 
 
 def scaling(rows: list[list[str]], rounds: int) -> Ratios:
-    settings = {
-        f"{n} rank(s)": [partial(run, False, n, run="train", model=MODEL, rows=rows, batch=n * BATCH)] for n in (1, 2)
-    }
-    one, two = race(f"fit on one-thread ranks, {BATCH} rows each", settings, rounds).values()
-    print(f"2 ranks: {one['seconds'] / two['seconds']:.2f} times the rows a second")
+    """Each rank makes as many steps as the single one. Two runs that exchange nothing show what the machine allows."""
+
+    def ranks(count: int) -> Result:
+        return run(False, count, run="train", model=MODEL, rows=rows * count, batch=count * BATCH)
+
+    def side_by_side() -> Result:
+        Path("job.json").write_text(json.dumps({"run": "train", "model": MODEL, "rows": rows, "batch": BATCH}))
+        with mock.patch.dict(os.environ, OMP_NUM_THREADS="1"), ThreadPoolExecutor(2) as threads:
+            return max(threads.map(partial(measure, RUNS), [["job.json"]] * 2), key=lambda result: result["seconds"])
+
+    settings: Contenders = {"1 rank": [partial(ranks, 1)], "2 ranks": [partial(ranks, 2)], "2 runs": [side_by_side]}
+    one, two, apart = (each["seconds"] for each in race(f"fit, {BATCH} rows a one-thread rank", settings, rounds).values())
+    print(f"Rows a second against 1 rank: 2 ranks {2 * one / two:.2f} times, 2 separate runs {2 * one / apart:.2f} times")
     return {}
 
 

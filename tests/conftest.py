@@ -4,6 +4,9 @@ import os
 import tempfile
 from unittest import mock
 
+import signal
+import sys
+
 import pytest
 import torch
 import transformers
@@ -87,3 +90,18 @@ def one():
 @pytest.fixture(params=["one", "two", "three"])
 def ranks(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    from sentence_transformers.accelerated import cli
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["st-accelerated", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            cli.main()
+        return ended.value.code, *capsys.readouterr()
+
+    handler = signal.getsignal(signal.SIGTERM)
+    yield run
+    signal.signal(signal.SIGTERM, handler)

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from dataclasses import fields
 from enum import Enum
 from typing import Annotated, Any
 
@@ -215,6 +216,73 @@ def mine(
         show_progress_bar=not quiet,
     )
     _say(f"{output}: {rows.report}")
+
+
+_TRAIN_EXAMPLES = """\b
+Examples:
+  st-accelerated train sentence-transformers/all-MiniLM-L6-v2 pairs.jsonl my-model/
+  st-accelerated train MODEL 'pairs/*.parquet' my-model/ --eval beir/scifact --max-seq-length 256 --epochs 1
+  accelerate launch -m sentence_transformers.accelerated train MODEL pairs.csv my-model/
+"""
+
+
+@app.command(epilog=_TRAIN_EXAMPLES)
+def train(
+    model: Model,
+    data: Annotated[str, typer.Argument(metavar="DATA", help="Pairs: a file, folder, glob or URL.")],
+    output: Annotated[str, typer.Argument(metavar="OUTPUT", help="A folder for the model.")],
+    evaluation: Annotated[str | None, _option("--eval", help="A BEIR folder. By default, held-out queries.")] = None,
+    max_seq_length: Annotated[int | None, _option(help="In tokens. By default the model's.")] = None,
+    epochs: Annotated[float | None, _option(help="Default: @E@.")] = None,
+    batch_size: Annotated[int | None, _option(help="Of all processes together. Default: @B@.")] = None,
+    learning_rate: Annotated[float | None, _option(help="Default: @L@.")] = None,
+    temperature: Annotated[float | None, _option(help="Of the loss. Default: @T@.")] = None,
+    mini_batch_size: Annotated[int | None, _option(help="Saves memory, by gradient caching.")] = None,
+    num_negatives: Annotated[int | None, _option(help="Mined for each query; 0 mines none. Default: @N@.")] = None,
+    negatives_per_row: Annotated[int | None, _option(help="Drawn at each use of a row. Default: @R@.")] = None,
+    relative_margin: Annotated[float | None, _option(help="For mining without a teacher. Default: @M@.")] = None,
+    false_negative_margin: Annotated[float | None, _option(help="For the loss. Default: @F@.")] = None,
+    teacher: Annotated[str | None, _option(help="A cross-encoder, whose scores are learnt too.")] = None,
+    teacher_weight: Annotated[float | None, _option(help="Default: 1.")] = None,
+    teacher_temperature: Annotated[float | None, _option(help="Divides its logits. Default: 1.")] = None,
+    seed: Annotated[int | None, _option(help="For the order of the rows. Default: 0.")] = None,
+    corpus: Corpus = None,
+    query: QueryColumn = None,
+    positive: PositiveColumn = None,
+    text: CorpusColumns = None,
+    overwrite: Annotated[bool, _option("--overwrite", help="Replace a run with other settings.")] = False,
+    format: FileFormat = None,
+    encoding: Encoding = None,
+    quoted: Quoted = None,
+    trust_remote_code: Trust = False,
+    quiet: Quiet = False,
+) -> None:
+    """Fine-tune a model on pairs of a query and a positive, and print nDCG@10 before and after.
+
+    It mines and filters hard negatives, adds any that DATA has, and trains with checkpoints. Run it again to resume.
+    """
+    given = {name: value for name, value in locals().items() if value is not None}
+    from .finetuning import Recipe, fine_tune
+    from .mining.inputs import Files, Reading
+
+    outcome = fine_tune(
+        model,
+        data,
+        output,
+        Recipe(**{each.name: given[each.name] for each in fields(Recipe) if each.name in given}),
+        evaluation=evaluation,
+        corpus=Files(corpus) if corpus else None,
+        corpus_columns=text,
+        teacher=teacher,
+        max_seq_length=max_seq_length,
+        columns=(query, positive),
+        reading=Reading(format and format.value, encoding, quoted),
+        overwrite=overwrite,
+        trust_remote_code=trust_remote_code,
+        show=not quiet,
+        say=_say,
+    )
+    _say(f"{output}: {outcome}")
 
 
 def _say(message: str) -> None:

@@ -12,19 +12,6 @@ from ..support.corpora import assert_holds, write
 from ..support.ranks import environment, launch_command
 
 
-@pytest.fixture
-def command(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["st-accelerated", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ended:
-            cli.main()
-        return ended.value.code, *capsys.readouterr()
-
-    handler = signal.getsignal(signal.SIGTERM)
-    yield run
-    signal.signal(signal.SIGTERM, handler)
-
-
 def test_encode_reports_and_shows_the_time_left(command, zoo, model, rows, inputs, output):
     options = ["--id", "id", "--text", "id", "--text", "text", "--prompt", "bap ", "--truncate-dim", 8]
     code, out, err = command("encode", zoo / "bert", *sorted(inputs.iterdir()), output, *options)

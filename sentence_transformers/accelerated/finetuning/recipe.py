@@ -8,11 +8,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from accelerate import Accelerator
+from sentence_transformers import CrossEncoder
 from torch import nn
 
 from ..encoding.api import streaming_call
 from ..losses import GatheredInBatchNegativesLoss, InBatchPlusHardNegativesLoss
+from ..mining import mine_negatives
 from ..utils.checks import checked_count, checked_number, checked_real
 from ..utils.patching import override
 
@@ -45,6 +48,20 @@ class Recipe:
         checked_real("relative_margin", self.relative_margin)
         checked_real("false_negative_margin", self.false_negative_margin)
 
+    @staticmethod
+    def prepared(teacher: CrossEncoder, max_seq_length: int | None) -> CrossEncoder:
+        """Make the teacher give logits, for no more of a pair than the student reads."""
+        teacher.activation_fn = nn.Identity()
+        teacher.max_seq_length = min(teacher.max_seq_length, 2 * (max_seq_length or math.inf))
+        return teacher
+
+    def mine(self, model: Any, rows: Any, teacher: CrossEncoder | None, corpus: Any = None, **options: Any) -> Any:
+        if not self.num_negatives:
+            return rows
+        # A teacher's scores are learnt, so its candidates need no filter, and each of them costs a forward pass.
+        rules: dict[str, Any] = {"relative_margin": self.relative_margin} if teacher is None else {}
+        return mine_negatives(model, rows, corpus, self.num_negatives, teacher, keep_negatives=True, **rules, **options)
+
     def loss(self, model: Any, has_teacher: bool) -> nn.Module:
         options: dict[str, Any] = {"include_hard_negatives": True, "false_negative_margin": self.false_negative_margin}
         options |= {
@@ -61,6 +78,7 @@ class Recipe:
     def fit(self, model: Any, rows: Any, has_teacher: bool, accelerator: Accelerator, **options: Any) -> None:
         """Train with the prompts that `encode_query` and `encode_document` use."""
         steps = math.ceil(self.epochs * math.ceil(len(rows) / self.batch_size))
+        torch.manual_seed(self.seed)
         for role in ("query", "document"):
             options[f"{role}_prompt"] = streaming_call(model, None, role, {}).options.prompt or None
         with override(accelerator.dataloader_config, "split_batches", True), self._dropout(model):

@@ -25,7 +25,6 @@ from ..corpus.progress import alone
 from ..corpus.storage import Folder, Location
 from ..curves import draw_curves
 from ..distributed import launcher
-from ..mining import mine_negatives
 from ..mining.inputs import Pair, Pairs, Passages, Reading
 from ..mining.teacher import described
 from ..utils.checks import checked_count
@@ -96,9 +95,7 @@ def fine_tune(
         if max_seq_length is not None:
             _limit_length(student, max_seq_length)
         if teacher is not None:
-            teacher = loaded(teacher, trust_remote_code, CrossEncoder, device="cpu")
-            teacher.activation_fn = torch.nn.Identity()  # the loss needs logits
-            teacher.max_seq_length = min(teacher.max_seq_length, 2 * (max_seq_length or math.inf))
+            teacher = recipe.prepared(loaded(teacher, trust_remote_code, CrossEncoder, device="cpu"), max_seq_length)
 
         def begin() -> dict[str, Any]:
             left_out = set(task.queries if evaluation is None else ())
@@ -124,18 +121,12 @@ def fine_tune(
             if not os.path.exists(work.path("pairs.arrow")):
                 raise RuntimeError(f"The ranks must share the folder {folder}.")
             rows = Dataset.from_file(work.path("pairs.arrow"))
+            options: dict[str, Any] = {"output": work.path("mined"), "accelerator": ranks, **asdict(reading)}
+            rows = recipe.mine(student, rows, teacher, corpus, corpus_columns=corpus_columns, show_progress_bar=show, **options)
             if recipe.num_negatives:
-                options: dict[str, Any] = {"output": work.path("mined"), "accelerator": ranks, **asdict(reading)}
-                options |= {"relative_margin": recipe.relative_margin, "corpus_columns": corpus_columns}
-                options |= {"range_max": None if teacher is None else 2 * recipe.num_negatives, "keep_negatives": True}
-                rows = mine_negatives(
-                    student, rows, corpus, recipe.num_negatives, teacher, show_progress_bar=show, **options
-                )
                 say(f"Mined {rows.report}")
-            has_teacher = teacher is not None
-            if has_teacher:
+            if has_teacher := teacher is not None:
                 teacher.cpu()
-            torch.manual_seed(recipe.seed)
             steps = math.ceil(recipe.epochs * len(rows) / recipe.batch_size)
             saving = {"checkpoint_path": work.path("checkpoints"), "checkpoint_save_total_limit": 2}
             saving |= {"checkpoint_save_steps": min(500, max(10, steps // 10)), "resume_from_checkpoint": True}

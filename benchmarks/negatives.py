@@ -1,0 +1,149 @@
+"""nDCG@10 after the recipe of `st-accelerated train` and after stock's best, with the time that each takes.
+
+python benchmarks/negatives.py data/ report
+python benchmarks/negatives.py data/ tune --ours learning_rate=1e-4,epochs=2 --stock epochs=2
+
+`tune` scores on validation queries alone. `report` scores on the others, as the median of three seeds.
+"""
+
+import argparse
+import ast
+import json
+import random
+import sys
+import tempfile
+import time
+import zlib
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+import numpy as np
+import scores
+import sentence_transformers as st
+import torch
+from common import MODEL, show
+from datasets import Dataset, disable_progress_bars
+from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+
+TEACHER, PAIRS, TOKENS = "cross-encoder/ms-marco-MiniLM-L6-v2", 800, 64
+Pair = tuple[str, str]
+STOCK: dict[str, Any] = {"epochs": 1, "batch_size": 32, "learning_rate": 5e-5, "scale": 20, "negatives": 1}
+STOCK |= {"relative_margin": 0.05, "dropout": True}
+PARTS: dict[str, dict[str, Any]] = {"the defaults": {}}
+
+
+def _part(text: str, parts: int) -> int:
+    return zlib.crc32(text.encode()) % parts
+
+
+def squad(data: Path) -> tuple[list[Pair], list[Pair], list[str]]:
+    """Return pairs to train on, pairs to score, and the passages among which those are searched."""
+    folder = data / "retrieval" / "eval"
+    passages = {row["_id"]: row["text"] for row in scores.table(folder / "corpus.jsonl.gz")}
+    queries = {row["_id"]: row["text"] for row in scores.table(folder / "queries.jsonl")}
+    scored = [(queries[row["query-id"]], passages[row["corpus-id"]]) for row in scores.table(folder / "qrels.tsv")]
+    pairs = [(row["query"], row["positive"]) for row in scores.table(data / "retrieval/train.jsonl.gz")]
+    return pairs, scored, list(dict.fromkeys(passages.values()))
+
+
+def medquad(data: Path) -> tuple[list[Pair], list[Pair], list[str]]:
+    """A tenth of the topics is scored, and none of those is trained on."""
+    pairs, scored, seen = [], [], set()
+    for path in sorted((data / "MedQuAD").glob("*/*.xml")):
+        root = ElementTree.parse(path).getroot()
+        for each in root.iter("QAPair"):
+            pair = " ".join(each.findtext("Question", "").split()), " ".join(each.findtext("Answer", "").split())
+            if all(pair) and not seen & {*pair}:
+                seen |= {*pair}
+                (pairs if _part((root.findtext("Focus") or path.name).lower(), 10) else scored).append(pair)
+    return pairs, scored, [answer for _, answer in scored]
+
+
+SETS = {"SQuAD": squad, "MedQuAD": medquad}
+
+
+def ndcg(model: st.SentenceTransformer, scored: list[Pair], passages: list[str]) -> float:
+    found = model.similarity(model.encode_query([query for query, _ in scored]), model.encode_document(passages))
+    place = {passage: number for number, passage in enumerate(passages)}
+    right = found[range(len(scored)), [place[passage] for _, passage in scored]]
+    ranks = (found >= right[:, None]).sum(dim=1).numpy()
+    return float(np.where(ranks <= 10, 1 / np.log2(1 + ranks), 0).mean())
+
+
+def ours(model: st.SentenceTransformer, rows: Dataset, seed: int, teacher: bool = False, **options: Any) -> None:
+    from accelerate import Accelerator
+    from sentence_transformers.accelerated.finetuning import Recipe
+
+    recipe = replace(Recipe(), seed=seed, **options)
+    judge = recipe.prepared(st.CrossEncoder(TEACHER), TOKENS) if teacher else None
+    rows = recipe.mine(model, rows, judge)
+    recipe.fit(model, rows, teacher, Accelerator(), show_progress_bar=False)
+
+
+def stock(model: st.SentenceTransformer, rows: Dataset, seed: int, **options: Any) -> None:
+    given = argparse.Namespace(**STOCK | options)
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout) and not given.dropout:
+            module.p = 0.0
+    st.accelerated.uninstall()
+    if given.negatives:
+        mining = {"num_negatives": given.negatives, "relative_margin": given.relative_margin, "range_max": 100}
+        rows = st.util.mine_hard_negatives(rows, model, output_format="n-tuple", verbose=False, **mining)
+    model.model_card_data.generate_widget_examples = False
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = st.SentenceTransformerTrainingArguments(
+            folder,
+            num_train_epochs=given.epochs,
+            per_device_train_batch_size=given.batch_size,
+            learning_rate=given.learning_rate,
+            warmup_steps=0.1,
+            batch_sampler="no_duplicates",
+            save_strategy="no",
+            report_to="none",
+            seed=seed,
+        )
+        st.SentenceTransformerTrainer(model, arguments, rows, loss=MultipleNegativesRankingLoss(model, given.scale)).train()
+    st.accelerated.install()
+
+
+def trial(way: Any, options: dict[str, Any], data: tuple[Any, ...], seed: int, validation: bool) -> dict[str, float]:
+    pairs, scored, passages = data
+    rows = Dataset.from_list([{"query": a, "positive": b} for a, b in random.Random(seed).sample(pairs, PAIRS)])
+    model = st.SentenceTransformer(MODEL)
+    model.max_seq_length, began = TOKENS, time.perf_counter()
+    if way is not None:
+        way(model, rows, seed, **options)
+    seconds = time.perf_counter() - began
+    scored = [pair for pair in scored if _part(pair[0], 2) == validation]
+    return {"nDCG@10": ndcg(model, scored, passages), "seconds": seconds}
+
+
+def settings(text: str) -> dict[str, Any]:
+    return {key: ast.literal_eval(value) for key, value in (each.split("=") for each in text.split(",") if each)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path, help="with a clone of MedQuAD in it")
+    parser.add_argument("mode", choices=["tune", "report"])
+    parser.add_argument("--sets", nargs="+", choices=list(SETS), default=list(SETS))
+    for name in ("--ours", "--stock"):
+        parser.add_argument(name, nargs="+", type=settings, default=[], help="each is name=value,name=value")
+    args = parser.parse_args()
+    disable_progress_bars()
+    tuning = args.mode == "tune"
+    runs = {f"{way.__name__} {json.dumps(each)}": (way, each) for way in (ours, stock) for each in vars(args)[way.__name__]}
+    runs = runs or {"untrained": (None, {}), "stock": (stock, {}), **{name: (ours, each) for name, each in PARTS.items()}}
+    for title in args.sets:
+        run = partial(trial, data=SETS[title](args.data), validation=tuning)
+        for name, (way, options) in runs.items():
+            seeds = [100] if tuning or way is None else [0, 1, 2]
+            show(f"{title}: {name}", [run(way, options, seed=seed) for seed in seeds])
+            sys.stdout.flush()
+
+
+if __name__ == "__main__":
+    main()
