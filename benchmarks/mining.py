@@ -64,7 +64,9 @@ def main() -> None:
             runs = {who: partial(measure, __file__, [who, args.data, folder], who != "ours") for who in sides}
             theirs, ours = (each["seconds"] for each in in_turns(runs, args.rounds).values())
             expected, found = ({*map(tuple, json.loads((folder / who).read_text()))} for who in sides)
-            print(f"{theirs / ours:.2f} times as fast; {len(found & expected)} of {len(expected)} negatives are the same")
+            print(
+                f"{theirs / ours:.2f} times as fast; {len(found & expected)} of {len(expected)} negatives are the same"
+            )
         if "memory" in args.only:
             words = " ".join(pairs_of(args.data, 200)["positive"]).split()
             runs = {}

@@ -105,7 +105,9 @@ def stock(model: st.SentenceTransformer, rows: Dataset, seed: int, **options: An
             report_to="none",
             seed=seed,
         )
-        st.SentenceTransformerTrainer(model, arguments, rows, loss=MultipleNegativesRankingLoss(model, given.scale)).train()
+        st.SentenceTransformerTrainer(
+            model, arguments, rows, loss=MultipleNegativesRankingLoss(model, given.scale)
+        ).train()
     st.accelerated.install()
 
 
@@ -135,8 +137,14 @@ def main() -> None:
     args = parser.parse_args()
     disable_progress_bars()
     tuning = args.mode == "tune"
-    runs = {f"{way.__name__} {json.dumps(each)}": (way, each) for way in (ours, stock) for each in vars(args)[way.__name__]}
-    runs = runs or {"untrained": (None, {}), "stock": (stock, {}), **{name: (ours, each) for name, each in PARTS.items()}}
+    runs = {
+        f"{way.__name__} {json.dumps(each)}": (way, each) for way in (ours, stock) for each in vars(args)[way.__name__]
+    }
+    runs = runs or {
+        "untrained": (None, {}),
+        "stock": (stock, {}),
+        **{name: (ours, each) for name, each in PARTS.items()},
+    }
     for title in args.sets:
         run = partial(trial, data=SETS[title](args.data), validation=tuning)
         for name, (way, options) in runs.items():

@@ -86,8 +86,12 @@ def scaling(rows: list[list[str]], rounds: int) -> Ratios:
             return max(threads.map(partial(measure, RUNS), [["job.json"]] * 2), key=lambda result: result["seconds"])
 
     settings: Contenders = {"1 rank": [partial(ranks, 1)], "2 ranks": [partial(ranks, 2)], "2 runs": [side_by_side]}
-    one, two, apart = (each["seconds"] for each in race(f"fit, {BATCH} rows a one-thread rank", settings, rounds).values())
-    print(f"Rows a second against 1 rank: 2 ranks {2 * one / two:.2f} times, 2 separate runs {2 * one / apart:.2f} times")
+    one, two, apart = (
+        each["seconds"] for each in race(f"fit, {BATCH} rows a one-thread rank", settings, rounds).values()
+    )
+    print(
+        f"Rows a second against 1 rank: 2 ranks {2 * one / two:.2f} times, 2 separate runs {2 * one / apart:.2f} times"
+    )
     return {}
 
 

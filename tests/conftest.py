@@ -1,11 +1,10 @@
 import gc
 import math
 import os
-import tempfile
-from unittest import mock
-
 import signal
 import sys
+import tempfile
+from unittest import mock
 
 import pytest
 import torch

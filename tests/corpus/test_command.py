@@ -1,12 +1,10 @@
 import json
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from sentence_transformers.accelerated import cli
 
 from ..support.corpora import assert_holds, write
 from ..support.ranks import environment, launch_command

@@ -174,3 +174,15 @@ def test_a_harmed_output_is_made_whole(job, model, rows, output, harm):
         part.unlink() if harm == "deleted part" else part.write_bytes(part.read_bytes()[:-20])
     assert (job().encoded == 0) == (harm == "no log")
     assert_holds(output, model, rows)
+
+
+def test_a_join_that_cannot_spill_gets_more_memory(job, model, rows, output, monkeypatch):
+    from sentence_transformers.accelerated.corpus import index
+
+    monkeypatch.setattr(index, "_LEAST_MEMORY", 1 << 20)
+    monkeypatch.setattr(index, "_MEMORY_A_THREAD", 1 << 20)
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="more memory"):
+        patch.setattr(index, "_MOST_DOUBLINGS", 0)
+        job()
+    job()
+    assert_holds(output, model, rows)

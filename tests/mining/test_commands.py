@@ -34,13 +34,18 @@ def beir(tmp_path):
     (folder := tmp_path / "beir" / "qrels").mkdir(parents=True)
     write(folder.parent / "corpus.jsonl", [{"_id": n, "title": "", "text": text} for n, text in enumerate(PASSAGES)])
     write(folder.parent / "queries.jsonl", [{"_id": str(n), "text": row["anchor"]} for n, row in enumerate(RECORDS)])
-    judged = [{"query-id": n, "corpus-id": n - back, "score": int(back < 2)} for n in range(80, 120) for back in range(3)]
+    judged = [
+        {"query-id": n, "corpus-id": n - back, "score": int(back < 2)} for n in range(80, 120) for back in range(3)
+    ]
     write(folder / "test.tsv", judged)
     return folder.parent
 
 
 def upstreams_ndcg(model):
-    queries, corpus = {str(n): RECORDS[n]["anchor"] for n in range(80, 120)}, {str(n): t for n, t in enumerate(PASSAGES)}
+    queries, corpus = (
+        {str(n): RECORDS[n]["anchor"] for n in range(80, 120)},
+        {str(n): t for n, t in enumerate(PASSAGES)},
+    )
     relevant = {name: {name, str(int(name) - 1)} for name in queries}
     return InformationRetrievalEvaluator(queries, corpus, relevant)(model)["cosine_ndcg@10"]
 
@@ -52,7 +57,9 @@ def test_mine_writes_parquet_and_reports(command, zoo, data, teacher, tmp_path):
     code, out, _ = command("mine", zoo / "bert", data, tmp_path / "mined", *options)
     assert code == 0 and re.search(r"80 rows; .* \d+ known positive, .* [\d,]+ relative_margin", out)
     frame = pd.read_parquet(tmp_path / "mined")
-    assert list(frame) == ["anchor", "positive", "negatives", "scores"] and {*frame["negatives"].explode()} & {*PASSAGES[80:]}
+    assert list(frame) == ["anchor", "positive", "negatives", "scores"] and {*frame["negatives"].explode()} & {
+        *PASSAGES[80:]
+    }
 
 
 def test_train_reports_true_scores_and_is_not_done_twice(command, zoo, model, data, beir, tmp_path):
@@ -60,7 +67,9 @@ def test_train_reports_true_scores_and_is_not_done_twice(command, zoo, model, da
     code, out, _ = command(*arguments)
     assert code == 0
     found = map(float, re.search(r"before: ([\d.]+), after: ([\d.]+)", out).groups())
-    assert list(found) == pytest.approx([upstreams_ndcg(model), upstreams_ndcg(SentenceTransformer(str(output)))], abs=1e-4)
+    assert list(found) == pytest.approx(
+        [upstreams_ndcg(model), upstreams_ndcg(SentenceTransformer(str(output)))], abs=1e-4
+    )
     assert (output / "curves.png").stat().st_size and (output / "metrics.jsonl").stat().st_size
 
     written = (output / "model.safetensors").stat().st_mtime_ns
@@ -92,7 +101,8 @@ def test_held_out_queries_are_never_trained_on(zoo, data, tmp_path):
 
 
 def test_graded_relevance_and_a_query_among_the_passages(model):
-    query, close, far = "bap bar", "bap bar bap", PASSAGES[0]
+    query = "bap bar"
+    far, close = sorted(PASSAGES[:2], key=lambda text: float(model.similarity(*model.encode([query, text]))))
     task = retrieval.Task([query], [{close: 1, far: 2}], lambda: [(t, t) for t in (query, close, far)], has_ids=False)
     with model.start_multi_process_pool(["cpu"]) as pool:
         assert task.scores(model, pool) == pytest.approx([(1 + 2 / math.log2(3)) / (2 + 1 / math.log2(3))])
@@ -131,7 +141,9 @@ def test_train_resumes_after_a_kill_under_a_launcher(zoo, model, data, tmp_path)
         child.kill()
     os.killpg(first.pid, signal.SIGKILL)
     first.wait()
-    done = [subprocess.run(command(name), env=environment(), capture_output=True, text=True) for name in ("killed", "whole")]
+    done = [
+        subprocess.run(command(name), env=environment(), capture_output=True, text=True) for name in ("killed", "whole")
+    ]
     assert "resuming after step" in done[0].stderr and done[0].stdout.count("after:") == 1
     resumed, whole = (weights(SentenceTransformer(str(tmp_path / name))) for name in ("killed", "whole"))
     assert_same_training([resumed], (weights(model), whole), tolerance=0)

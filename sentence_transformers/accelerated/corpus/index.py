@@ -29,6 +29,7 @@ from .tables import Fault, place
 
 _BATCH_ROWS = 1 << 15
 _LEAST_MEMORY, _MEMORY_A_THREAD, _MEMORY_A_ROW = 192 << 20, 96 << 20, 12
+_MOST_DOUBLINGS = 6
 _DOCUMENTS = pa.schema(
     {"position": "int64", "line": "int64", "id": "string", "fingerprint": "string", "reader": "int32"}
 )
@@ -44,7 +45,7 @@ def open_index(scratch: Path) -> Iterator[Index]:
 
 class Index:
     def __init__(self, database: duckdb.DuckDBPyConnection) -> None:
-        self._database, self._rows = database, 0
+        self._database, self._rows, self._doublings = database, 0, 0
         self._keys: list[tuple[Folder, str, int]] = []
         self.parts: list[str] = []
         self.schemas: list[pa.Schema | None] = []  # of the parts, without vectors; None if a part cannot be read
@@ -54,18 +55,33 @@ class Index:
     def _allow_for(self, rows: int) -> None:
         self._rows = max(rows, self._rows)
         memory = max(_LEAST_MEMORY, self._rows * _MEMORY_A_ROW)
-        self.run(f"SET memory_limit = '{memory}B'; SET threads = {min(usable_cores(), memory // _MEMORY_A_THREAD)}")
+        threads = min(usable_cores(), memory // _MEMORY_A_THREAD)
+        self._database.execute(f"SET memory_limit = '{memory << self._doublings}B'; SET threads = {threads}")
 
     def run(self, query: str, **parameters: Any) -> list[Any]:
-        """Run a query to its end. A result that is left open would block the next one."""
-        return self._database.execute(query, parameters or None).fetchall()
+        """Run statements to their end. A result that is left open would block the next one."""
+        return [self._run(each, parameters or None) for each in self._database.extract_statements(query)][-1]
+
+    def _run(self, statement: Any, parameters: Any) -> list[Any]:
+        """DuckDB cannot spill everything, so a statement that fails for want of memory runs again with more."""
+        while True:
+            try:
+                return self._database.execute(statement, parameters).fetchall()
+            except duckdb.OutOfMemoryException as error:
+                if self._doublings == _MOST_DOUBLINGS or "max_temp_directory_size" in str(error):
+                    advice = "Give it more memory, or more room in TMPDIR, and run it again. The vectors are kept."
+                    raise OSError(f"The job cannot join its ids ({str(error).splitlines()[0]}). {advice}") from None
+                self._doublings += 1
+                self._allow_for(0)
 
     def number(self, query: str) -> int:
         return int(self.run(query)[0][0] or 0)
 
     def batches(self, query: str) -> Iterator[pa.RecordBatch]:
+        self.run(f"CREATE TABLE {(name := f'result_{token()}')} AS {query}")  # a stream could not be run again
         with closing(self._database.cursor()) as cursor:
-            yield from cursor.sql(query).to_arrow_reader(_BATCH_ROWS)
+            yield from cursor.sql(f"FROM {name}").to_arrow_reader(_BATCH_ROWS)
+        self.run(f"DROP TABLE {name}")
 
     def load(self, name: str, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
         """Make a table. The rows are read in this thread, so that an error in reading them stays what it is."""

@@ -15,7 +15,6 @@ from statistics import fmean
 from typing import Any
 
 import pyarrow as pa
-import torch
 from accelerate import Accelerator
 from datasets import Dataset
 from sentence_transformers import CrossEncoder
@@ -122,7 +121,9 @@ def fine_tune(
                 raise RuntimeError(f"The ranks must share the folder {folder}.")
             rows = Dataset.from_file(work.path("pairs.arrow"))
             options: dict[str, Any] = {"output": work.path("mined"), "accelerator": ranks, **asdict(reading)}
-            rows = recipe.mine(student, rows, teacher, corpus, corpus_columns=corpus_columns, show_progress_bar=show, **options)
+            rows = recipe.mine(
+                student, rows, teacher, corpus, corpus_columns=corpus_columns, show_progress_bar=show, **options
+            )
             if recipe.num_negatives:
                 say(f"Mined {rows.report}")
             if has_teacher := teacher is not None:

@@ -145,8 +145,13 @@ def mine_negatives(
         rules, k = rules.completed(summary.most_positives, judge is not None)
         sized: dict[str, Any] = {} if batch_size is None else {"batch_size": batch_size}
         with workers(encoder, None, devices, runtime, accelerator) as pool:
-            options: dict[str, Any] = {"pool": pool, "accelerator": accelerator, "overwrite": overwrite, "show_progress_bar": show}
-            embed = partial(encode_corpus, encoder, id_column="id", normalize_embeddings=True, **options, **sized)
+            options: dict[str, Any] = {
+                "pool": pool,
+                "accelerator": accelerator,
+                "overwrite": overwrite,
+                "show_progress_bar": show,
+            }
+            embed: Any = partial(encode_corpus, encoder, id_column="id", normalize_embeddings=True, **options, **sized)
             embed(work / "queries", work / "query-vectors", prompt=query_prompt, encode_as="query")
             embed(work / "passages", work / "passage-vectors", prompt=corpus_prompt)
         queries, documents = Vectors(work / "query-vectors"), Vectors(work / "passage-vectors")

@@ -63,7 +63,10 @@ class SentenceTransformerTrainer(sentence_transformers.SentenceTransformerTraine
 
     def _check_lists(self, data: Any) -> None:
         losses = {name: loss for name, loss in losses_of(self).items() if isinstance(loss, nn.Module)}
-        lists.check_data(data, lambda name: traits_of(loss).needs if (loss := losses.get(name, losses.get(None))) is not None else None)
+        lists.check_data(
+            data,
+            lambda name: traits_of(loss).needs if (loss := losses.get(name, losses.get(None))) is not None else None,
+        )
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         """Train on every process that the launcher started. The arguments are those of upstream's `train`."""
