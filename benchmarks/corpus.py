@@ -27,6 +27,7 @@ from common import MODEL, in_turns, measure, peak_memory, report
 from parent import Constant
 
 SHARD_ROWS = 100_000
+BLOCKS = 8  # Ray would make one block of so small a corpus, and use one actor
 
 
 def stock_under_ray(inputs: Path, output: Path, batch_size: int) -> None:
@@ -41,7 +42,9 @@ def stock_under_ray(inputs: Path, output: Path, batch_size: int) -> None:
             return {"id": batch["id"], "embedding": vectors}
 
     actors = ray.data.ActorPoolStrategy(size=len(os.sched_getaffinity(0)))
-    ray.data.read_parquet(inputs).map_batches(Embed, batch_size=1024, compute=actors).write_parquet(output)
+    ray.data.read_parquet(inputs).repartition(BLOCKS).map_batches(Embed, batch_size=1024, compute=actors).write_parquet(
+        output
+    )
 
 
 def ours_under_ray(inputs: Path, output: Path) -> None:
@@ -49,7 +52,9 @@ def ours_under_ray(inputs: Path, output: Path) -> None:
 
     actors = ray.data.ActorPoolStrategy(size=len(os.sched_getaffinity(0)))
     options = {"fn_constructor_args": (MODEL,), "fn_constructor_kwargs": {"keep_columns": ["id"]}, "compute": actors}
-    ray.data.read_parquet(inputs).map_batches(st.accelerated.Embedder, batch_size=1024, **options).write_parquet(output)
+    ray.data.read_parquet(inputs).repartition(BLOCKS).map_batches(
+        st.accelerated.Embedder, batch_size=1024, **options
+    ).write_parquet(output)
 
 
 def ours(inputs: Path, output: Path) -> None:
