@@ -1,3 +1,4 @@
+import gzip
 import json
 
 import pytest
@@ -84,3 +85,33 @@ def test_a_bad_option_is_named(job, output, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         job(**options)
     assert not output.exists()
+
+
+def test_no_row_of_a_garbled_archive_is_kept(job, model, rows, inputs, output):
+    data = gzip.compress(b'{"id": "x", "text": "bap bar"}\n', compresslevel=0)
+    (inputs / "z.jsonl.gz").write_bytes(data.replace(b"bar", b"bes"))
+    assert job(on_error="skip").rejected == 1
+    assert_holds(output, model, rows)
+
+
+def test_a_byte_of_another_encoding_is_named_with_its_row(job, inputs):
+    (inputs / "z.csv").write_bytes(b"id,text\nx,bap\ny,bar\nz,caf\xe9\n")
+    with pytest.raises(ValueError, match=r"z.csv, row 2: .*line 4 has the byte 0xe9"):
+        job()
+    assert job(on_error="skip").documents == 92
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [("z.csv", ",id,title,text\n1,b,bap\n", "3 fields"), ("z.txt", "id\tbody\n", "header")],
+)
+def test_a_table_that_could_be_misread_is_refused(job, inputs, name, content, cause):
+    (inputs / name).write_text(content)
+    with pytest.raises(ValueError, match=cause):
+        job()
+
+
+@pytest.mark.parametrize(("given", "name"), [("", "changes.csv"), ("", "1.jsonl"), ("*.jsonl", "changes.jsonl")])
+def test_changes_are_not_written_among_the_input(job, inputs, given, name):
+    with pytest.raises(ValueError, match="among the input"):
+        job(inputs=inputs / given, changes=inputs / name)

@@ -8,7 +8,7 @@ from datasets import Dataset
 from hypothesis import given, settings
 from hypothesis import strategies as some
 from sentence_transformers.accelerated import encode_corpus
-from sentence_transformers.accelerated.corpus import tables
+from sentence_transformers.accelerated.corpus import parts, tables
 from sentence_transformers.accelerated.corpus.shards import Shard, share_of
 
 from ..support import models
@@ -88,3 +88,23 @@ def test_a_bad_row_is_an_error_on_every_rank(two, zoo, inputs, output):
         assert "3.jsonl, row 0" in str(error)
     reports = two.run(lambda: encode_corpus(models.load(zoo), inputs, output, "id", dtype="int8", on_error="skip"))
     assert [(report.encoded, report.rejected) for report in reports] == [(90, 1)] * 2
+
+
+def test_tasks_on_different_datasets_do_not_complete_each_other(job, rows):
+    changed = [{**row, "text": row["text"] + " bap"} for row in rows]
+    job(inputs=Dataset.from_list(rows), task="0/2")
+    assert not job(inputs=Dataset.from_list(changed), task="1/2").complete
+
+
+def test_a_job_that_another_overtakes_leaves_no_repeated_ids(job, model, rows, output, monkeypatch):
+    flush = parts.PartWriter.flush
+
+    def overtaken(writer):
+        monkeypatch.undo()
+        job(pool=None, devices=["cpu"])
+        flush(writer)
+        assert_holds(output, model, rows)
+
+    monkeypatch.setattr(parts.PartWriter, "flush", overtaken)
+    assert job().complete
+    assert_holds(output, model, rows)

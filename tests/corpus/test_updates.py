@@ -5,9 +5,11 @@ import os
 import random
 import shutil
 import signal
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from sentence_transformers.accelerated import encode_corpus
@@ -186,3 +188,24 @@ def test_a_join_that_cannot_spill_gets_more_memory(job, model, rows, output, mon
         job()
     job()
     assert_holds(output, model, rows)
+
+
+def test_any_carried_type_survives_an_update(job, tmp_path, output):
+    columns = {
+        "uuid": pa.array([b"0123456789abcdef", None, b"fedcba9876543210"], pa.uuid()),
+        "wide": pa.array([Decimal("1.5"), Decimal(10**40), None], pa.decimal256(50, 1)),
+        "halves": pa.FixedSizeListArray.from_arrays(pa.array(np.arange(6, dtype=np.float16)), 2),
+        "keys": pa.array([{"": 1, "a": 2, "A": 3}] * 3),
+    }
+    table = pa.table({"id": ["a", "b", "c"], "text": ["bap", "bar", "bes"], **columns})
+    for some in (table, table[1:]):
+        pq.write_table(some, tmp_path / "typed.parquet")
+        job(inputs=tmp_path / "typed.parquet", keep_columns=list(columns))
+    assert pq.read_table(output, columns=list(columns)).to_pylist() == table[1:].select(list(columns)).to_pylist()
+
+
+def test_ids_that_become_text_are_listed_as_changed(job, tmp_path):
+    for ids in ([1, 2], [1, 2, "x"]):
+        path = write(tmp_path / "ids.jsonl", [{"id": each, "text": "bap"} for each in ids])
+        job(inputs=path, changes=tmp_path / "changes.jsonl")
+    assert changes(tmp_path / "changes.jsonl") == dict.fromkeys(["1", "2", "x"], "changed")

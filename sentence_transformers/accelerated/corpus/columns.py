@@ -60,7 +60,15 @@ def _common_type(kinds: list[pa.DataType]) -> pa.DataType:
 
 
 def conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    return pa.table([cast(table[field.name], field.type) for field in schema], schema=schema)
+    columns = []
+    for field in schema:
+        try:
+            columns.append(cast(table[field.name], field.type))
+        except pa.ArrowInvalid as error:
+            raise ValueError(
+                f"The shards give the column {field.name!r} types that do not go together: {error}"
+            ) from None
+    return pa.table(columns, schema=schema)
 
 
 def cast(column: Any, kind: pa.DataType) -> Any:

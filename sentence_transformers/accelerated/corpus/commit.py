@@ -14,7 +14,8 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from .columns import EMBEDDING, ID, TRUNCATED, cast, conformed
+from .carried import packed, packed_type, unpacked
+from .columns import EMBEDDING, ID, TRUNCATED, conformed
 from .index import Index
 from .parts import WORK, PartWriter, final, opened_part, tag_of, with_vectors
 from .scan import POSITION, Scan
@@ -97,14 +98,12 @@ def _rebuilt(folder: Folder, index: Index, schema: pa.Schema) -> Iterator[tuple[
         FROM (FROM wanted ANTI JOIN sources USING (position))
         JOIN (SELECT text, min(source) AS source FROM vectors GROUP BY text) USING (text)
     """)
-    plain = pa.schema([*((f"c{i}", _plain(each.type)) for i, each in enumerate(schema)), ("position", pa.int64())])
+    plain = pa.schema([*((f"c{i}", packed_type(each.type)) for i, each in enumerate(schema)), ("position", pa.int64())])
     index.load("carried", plain, (_as_plain(keys, schema, plain) for _, keys in index.key_tables()))
     number, stored = -1, None
     for batch in index.batches("SELECT carried.*, source FROM carried JOIN sources USING (position) ORDER BY source"):
         parts, rows = np.divmod(batch["source"].to_numpy(), 1 << 32)
-        keys = pa.table(
-            [cast(cast(batch[i], plain[i].type), each.type) for i, each in enumerate(schema)], schema=schema
-        )
+        keys = pa.table([unpacked(batch[i], each.type) for i, each in enumerate(schema)], schema=schema)
         starts = sorted({*np.unique(parts, return_index=True)[1].tolist(), *range(0, len(batch), _REBUILT_ROWS)})
         for start, stop in zip(starts, [*starts[1:], len(batch)]):
             if parts[start] != number:
@@ -116,16 +115,8 @@ def _rebuilt(folder: Folder, index: Index, schema: pa.Schema) -> Iterator[tuple[
             )
 
 
-def _plain(kind: pa.DataType) -> pa.DataType:
-    """Return a type that DuckDB gives back exactly. It would round the nanoseconds of a time with a zone."""
-    if pa.types.is_timestamp(kind) or pa.types.is_duration(kind) or pa.types.is_time64(kind):
-        return pa.int64()
-    return pa.float32() if kind == pa.float16() else pa.string() if kind == pa.null() else kind
-
-
 def _as_plain(keys: pa.Table, schema: pa.Schema, plain: pa.Schema) -> pa.Table:
-    columns = [*conformed(keys, schema).columns, keys[POSITION]]
-    return pa.table([cast(column, field.type) for column, field in zip(columns, plain)], schema=plain)
+    return pa.table([*map(packed, conformed(keys, schema).columns), keys[POSITION]], schema=plain)
 
 
 def _vectors(folder: Folder, name: str) -> pa.Table:
@@ -138,7 +129,11 @@ def _vectors(folder: Folder, name: str) -> pa.Table:
 
 def write_changes(folder: Folder, index: Index, state: State, id_type: pa.DataType) -> tuple[str, int]:
     """List the ids that differ from those of the last job that ended. Return the file, and how many are removed."""
-    index.choose_parts("before", (number for number, name in enumerate(index.parts) if name in state.files))
+    # To a database, the integer 7 is another id than the text "7".
+    alike = [
+        each and pa.types.is_integer(each.field(ID).type) == pa.types.is_integer(id_type) for each in index.schemas
+    ]
+    index.choose_parts("before", (n for n, name in enumerate(index.parts) if name in state.files and alike[n]))
     index.choose_parts("shown", (number for number, name in enumerate(index.parts) if name == final(name)))
     untold = state.changes is not None and state.revision > reported_revision(folder)
     earlier = _changes_in(folder, state) if untold else ()

@@ -115,7 +115,9 @@ class DocumentReader:
         line = batch.columns[0][0]
         names = {name.strip().casefold() for mark in "\t,;|" for name in line.split(mark)}
         wanted = {name.casefold() for name in self.text_columns}
-        if not self.format_is_given and (wanted <= names or line.startswith('{"')):
+        if not self.format_is_given and (
+            wanted <= names or (self.id_column or "\n").casefold() in names or line.startswith('{"')
+        ):
             reason = "it may be a table's header or a JSON record. Set `format` to say what the file is."
             raise ValueError(str(Fault(shard.name, batch.rows[0], batch.lines[0], reason)))
 

@@ -26,7 +26,7 @@ from .commit import CHANGE_FORMATS
 from .documents import DocumentReader, names_of
 from .index import open_index
 from .run import Report, Run
-from .shards import find_shards, parse_task
+from .shards import find_shards, is_among, parse_task
 from .state import State, check_is_ours
 from .storage import Folder, Location, token
 from .vectors import precision_of
@@ -116,6 +116,16 @@ def encode_corpus(
             _check_is_hidden(changes_file.root[len(folder.root) + 1 :])
         shards = find_shards(inputs, format, storage_options, folder)
         check_is_ours(folder)
+        if (
+            changes_file
+            and not changes_file.root.startswith(folder.root + "/")
+            and is_among(changes_file, inputs, storage_options)
+        ):
+            raise ValueError(
+                f"changes names {changes_file.location}, which is among the input files. Put it elsewhere."
+            )
+        if group.is_main and id_column and (plain := [each.name for each in shards if each.format == "lines"]):
+            logger.warning(f"Files of lines have no id column, so their ids are file:row: {plain!r:.200}.")
         if len(set(group.all_gather_object(digest_items(f"{each.name} {each.size}" for each in shards)))) > 1:
             raise ValueError("The ranks find different input files. Give each machine the same ones.")
 

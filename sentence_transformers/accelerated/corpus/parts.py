@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -50,7 +50,10 @@ def with_vectors(keys: pa.Table, embedding: Any, truncated: Any) -> pa.Table:
 class PartWriter:
     """Collects rows into parts. With `soon`, parts start small and come every minute, so that a kill costs little."""
 
-    def __init__(self, folder: Folder, tag: str, is_staged: bool, soon: bool) -> None:
+    def __init__(
+        self, folder: Folder, tag: str, is_staged: bool, soon: bool, after_write: Callable[[], None] | None = None
+    ) -> None:
+        self._after_write = after_write
         self._folder, self._tag, self._is_staged, self._soon = folder, tag, is_staged, soon
         self._tables: list[pa.Table] = []
         self._position = self._rows = self._bytes = 0
@@ -81,3 +84,5 @@ class PartWriter:
         with self._folder.writing(staged(name) if self._is_staged else name) as file:
             pq.write_table(table, file, write_page_checksum=True, **options)
         self.written[name], self._written_at = len(table), time.monotonic()
+        if self._after_write is not None:
+            self._after_write()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from .parts import WORK, PartWriter, final, tag_of
 from .progress import alone, progress
 from .scan import Scan, rejection, scan
 from .shards import Shard, share_of
-from .state import REJECTED, State, append, carry_out, latest, write_manifest
+from .state import REJECTED, State, append, carry_out, latest, stage_strays, write_manifest
 from .storage import Folder
 from .tables import Fault, refuse
 from .vectors import Converter, calibrated, encode_documents, missing_documents
@@ -49,8 +50,10 @@ class Report:
     def __str__(self) -> str:
         own = f"{self.encoded:,} encoded, {self.reused:,} reused"
         if self.waiting:
-            others = f"{len(self.waiting)} other tasks have not ended with this input and these options"
-            return f"{own} in this task. The output is not complete: {others}."
+            names = ", ".join(str(task or "0 (or the last)") for task in self.waiting[:10]) + ", ..." * (
+                len(self.waiting) > 10
+            )
+            return f"{own} in this task. The output is not complete. Not yet run with this input and these options: task {names}."
         rest = f"{self.removed:,} removed, {self.truncated:,} truncated, {self.rejected:,} rejected"
         return f"{self.documents:,} documents; {own}, {rest}."
 
@@ -89,7 +92,8 @@ class Run:
         else:
             with progress(group, self.show, "Encoding", texts, "text") as advance:
                 # The parts of a finished job stay as they are until the new ones are ready.
-                writer = PartWriter(self.output, state.tag, is_staged=bool(state.files), soon=True)
+                tidy = None if state.files else partial(stage_strays, self.output)
+                writer = PartWriter(self.output, state.tag, bool(state.files), soon=True, after_write=tidy)
                 convert = Converter(state.options["dtype"], state.record.calibration())
                 documents = missing_documents(index, group.rank, mine, self.reader)
                 encode_documents(self.call, self.engine, documents, convert, writer, advance)
@@ -182,6 +186,7 @@ class Run:
                 if done is None:
                     return {"waiting": waiting}
         carry_out(self.output, done)
+        stage_strays(self.output)
         commit.publish(self.output, done, self.changes)
         if done.counts["rejected"]:
             logger.warning(

@@ -16,7 +16,7 @@ from .documents import DocumentReader
 from .parts import WORK
 from .shards import Shard
 from .storage import Folder, token
-from .tables import Fault, refuse
+from .tables import Fault, TableReader, refuse
 
 POSITION, LINE = "accelerated.position", "accelerated.line"
 _BYTES = 16 << 20
@@ -62,6 +62,9 @@ def scan(
                 if not fault.rest or shard.first == 0:  # each reader of a shard meets its damage
                     faults.write(rejection(fault))
 
+            if skip and (damage := TableReader(()).damage(shard)):
+                reject(damage)
+                continue
             for documents in reader.documents(shard, reject if skip else refuse):
                 table = documents.table.append_column(POSITION, pa.array(documents.positions))
                 table = table.append_column(LINE, pa.array(documents.lines, pa.int64()))

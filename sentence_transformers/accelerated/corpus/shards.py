@@ -9,9 +9,11 @@ import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from typing import Any
 
 from ..data.readers import FORMATS, suffix_of
+from ..utils.compat import dataset_fingerprint
 from .storage import Folder, file_system
 
 _FORMATS = FORMATS | {".json": "jsonl", ".pq": "parquet", ".parq": "parquet"}
@@ -112,8 +114,19 @@ def _is_hidden(name: str) -> bool:
     return name.startswith(("_", "."))
 
 
+def is_among(file: Folder, inputs: Any, options: Mapping[str, Any] | None) -> bool:
+    """Whether a file, once it exists, is one of the inputs' shards."""
+    places = [inputs] if isinstance(inputs, str | os.PathLike) else inputs if isinstance(inputs, Sequence) else ()
+    for system, path in (file_system(place, options) for place in places):
+        wanted, parts = path.split("/"), file.root.split("/")
+        matches = len(parts) >= len(wanted) and all(a == b or fnmatchcase(a, b) for a, b in zip(parts, wanted))
+        if type(system) is type(file.system) and (path == file.root or (matches and not _is_hidden(parts[-1]))):
+            return True
+    return False
+
+
 def _of_dataset(dataset: Any) -> list[Shard]:
-    stamp = repr([os.path.basename(each["filename"]) for each in dataset.cache_files])
+    stamp = dataset_fingerprint(dataset)
     runs = even_runs(len(dataset), min(_DATASET_SHARDS, max(1, len(dataset))))
     return [
         Shard("the data set", len(run), stamp, "dataset", dataset, start=run.start, stop=run.stop, number=number)

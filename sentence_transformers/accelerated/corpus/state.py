@@ -110,6 +110,15 @@ def carry_out(folder: Folder, state: State) -> None:
             folder.remove(name)
 
 
+def stage_strays(folder: Folder) -> None:
+    """Hide the parts that a job has put in place while another one committed. Their vectors stay for a later run."""
+    names, state = folder.names(), latest(folder)  # in this order, so that no part is of a later revision
+    if state is not None and state.files:
+        for name in {*names} - {*state.files, *state.obsolete}:
+            if tag_of(name) == state.tag:
+                folder.move(name, staged(name))
+
+
 def write_manifest(folder: Folder, state: State, complete: bool) -> None:
     """Write the manifest. Its `reported` is the last revision whose job ended, and so told of its changes."""
     reported = state.revision if complete else reported_revision(folder)

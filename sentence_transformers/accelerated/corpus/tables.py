@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..data.readers import DAMAGE, Source, numbered_records, opened, places_of
+from ..data.readers import DAMAGE, Source, check_compressed, numbered_records, opened, places_of
 from .shards import Shard
 from .storage import reading
 
@@ -96,6 +96,15 @@ class TableReader:
             elif part.rows:
                 row = part.rows[-1] + 1
                 yield part if shard.step == 1 else part.take([i for i, at in enumerate(part.rows) if shard.takes(at)])
+
+    def damage(self, shard: Shard) -> Fault | None:
+        """Return the fault of a compressed shard, none of whose rows can then be trusted."""
+        try:
+            if not shard.is_dataset:
+                check_compressed(self._source(shard))
+        except (OSError, pa.ArrowInvalid, *DAMAGE) as error:
+            return Fault(shard.name, 0, None, f"the file is damaged ({error}).", rest=True)
+        return None
 
     def _source(self, shard: Shard) -> Source:
         format = None if shard.format == "lines" and not self.format_is_given else shard.format

@@ -13,6 +13,7 @@ import io
 import json
 import lzma
 import os
+import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -27,6 +28,7 @@ FORMATS = {"": "lines", ".txt": "lines", ".csv": "csv", ".tsv": "tsv", ".parquet
 FORMATS |= {".jsonl": "jsonl", ".ndjson": "jsonl"}
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd", ".lz4": "lz4"}
 DAMAGE = (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError)
+_ESCAPED = re.compile("[\udc80-\udcff]")  # a byte that could not be decoded
 _TITLE_LINES = 20  # the most lines above a table's header
 _DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;|"}
 _NO_DELIMITER = "\uffff"  # Unicode keeps it out of texts
@@ -132,16 +134,32 @@ def numbered_records(
 def opened(source: Source) -> Iterator[Any]:
     """Open a file, and decompress it."""
     with source.open() as file:
-        codec = "gzip" if file.peek(2)[:2] == b"\x1f\x8b" else _COMPRESSIONS.get(Path(source.name.lower()).suffix)
-        if codec in ("zstd", "lz4"):
+        if (codec := _codec(file, source)) in ("zstd", "lz4"):
             require("parquet", "pyarrow")
             import pyarrow
 
             yield io.BufferedReader(pyarrow.CompressedInputStream(file, codec))
-        elif codec is None or (codec == "gzip" and file.peek(2)[:2] != b"\x1f\x8b"):  # a browser has unpacked it
+        elif codec is None:
             yield file
         else:
             yield {"gzip": gzip, "bz2": bz2, "xz": lzma}[codec].open(file)
+
+
+def _codec(file: Any, source: Source) -> str | None:
+    if file.peek(2)[:2] == b"\x1f\x8b":
+        return "gzip"
+    codec = _COMPRESSIONS.get(Path(source.name.lower()).suffix)
+    return None if codec == "gzip" else codec  # a browser has unpacked it
+
+
+def check_compressed(source: Source) -> None:
+    """Read a compressed file to its checksum. Damage may garble any of its rows, and shows only there."""
+    with source.open() as file:
+        if _codec(file, source) is None:
+            return
+    with opened(source) as data:
+        while data.read(1 << 20):
+            pass
 
 
 def _without_blanks(rows: _Rows, blank: str, empty: list[Any]) -> Iterator[list[Any]]:
@@ -166,7 +184,7 @@ def _lines(data: Any, source: Source, table: bool = False) -> Iterator[str]:
     if encoding is None:
         marks = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
         encoding = next((name for mark, name in marks.items() if start.startswith(mark)), "utf-8")
-    text = io.TextIOWrapper(data, encoding, newline="\n")
+    text = io.TextIOWrapper(data, encoding, "surrogateescape", newline="\n")
     lines: Iterator[str] = iter(partial(text.readline, source.longest_line), "")
     first = list(islice(lines, 2))
     lines = chain(first, lines)
@@ -177,6 +195,8 @@ def _lines(data: Any, source: Source, table: bool = False) -> Iterator[str]:
             raise ValueError(f"line {number} is longer than {source.longest_line:,} characters.")
         if "\0" in line:
             raise ValueError(f"line {number} holds a NUL character. Is the file binary, or UTF-16? Set `encoding`.")
+        if not line.isascii() and (escaped := _ESCAPED.search(line)):
+            raise UnicodeError(f"line {number} has the byte {ord(escaped[0]) - 0xDC00:#x}")
         yield line.removeprefix("\ufeff").replace("\r\n", "\n")
 
 
@@ -269,13 +289,14 @@ def _table(
     try:
         names = next(reader, [])
         places = places_of(names, columns, optional, f"the header in line {start}")
+        named = max((place + 1 for place, name in enumerate(names) if name), default=0)
         for fields in reader:
             line = start - 1 + reader.line_num
             if not any(field.strip() for field in fields):
                 if len(fields) > 1 or len(names) == 1:  # among several columns, an empty line is never a record
                     yield line, None
                 continue
-            if not len(names) - names.count("") <= len(fields) <= len(names):
+            if not named <= len(fields) <= len(names):
                 yield line, ValueError(f"line {line} has {len(fields)} fields in place of {len(names)}. {advice}")
                 continue
             if fields == names:
