@@ -50,10 +50,10 @@ class Report:
     def __str__(self) -> str:
         own = f"{self.encoded:,} encoded, {self.reused:,} reused"
         if self.waiting:
-            names = ", ".join(str(task or "0 (or the last)") for task in self.waiting[:10]) + ", ..." * (
-                len(self.waiting) > 10
-            )
-            return f"{own} in this task. The output is not complete. Not yet run with this input and these options: task {names}."
+            first = self.waiting[0] or "0 (or the last, if they count from 1)"
+            more = f" and {len(self.waiting) - 1} more" * (len(self.waiting) > 1)
+            lacking = f"it lacks task {first}{more}, with this input and these options"
+            return f"{own} in this task. The output is not complete: {lacking}."
         rest = f"{self.removed:,} removed, {self.truncated:,} truncated, {self.rejected:,} rejected"
         return f"{self.documents:,} documents; {own}, {rest}."
 
