@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import pytest
 import torch
 from sentence_transformers.sentence_transformer.losses import CosineSimilarityLoss
 
-from ..support import models, reference
+from ..support import corpora, models, reference
 from ..support.ranks import ROOT, environment, free_port, launch_command
 
 pytestmark = pytest.mark.slow
@@ -54,6 +55,8 @@ def test_the_demo_reports_scores_and_encodes_the_corpus(zoo, tmp_path):
     command = launch_command(2, ROOT / "examples/demo.py", "--model", zoo / "bert", "--output", tmp_path, "--rows", 64)
     shown = subprocess.run(command, env=environment(), check=True, stdout=subprocess.PIPE, text=True).stdout
     assert shown.count("nDCG@10 before") == shown.count("nDCG@10 after") == 1
-    corpus = (tmp_path / "corpus.txt").read_text(encoding="utf-8").splitlines()
-    expected = models.load(tmp_path, "model").encode(corpus[::50], normalize_embeddings=True)
-    np.testing.assert_allclose(np.load(tmp_path / "corpus.npy")[::50], expected, atol=1e-5)
+    rows = [json.loads(line) for path in tmp_path.glob("corpus/*") for line in path.read_text().splitlines()]
+    found = corpora.vectors(tmp_path / "vectors")
+    assert len(found) == len(rows) > 1000
+    expected = models.load(tmp_path, "model").encode([row["text"] for row in rows[::50]], normalize_embeddings=True)
+    np.testing.assert_allclose([found[row["id"]] for row in rows[::50]], expected, atol=1e-5)

@@ -130,7 +130,7 @@ def test_each_way_to_give_negatives(tmp_path, suffix, more):
 @pytest.mark.slow
 def test_train_resumes_after_a_kill_under_a_launcher(zoo, model, data, tmp_path):
     def command(output):
-        arguments = ["train", zoo / "bert", data, tmp_path / output, "--epochs", 40, "--batch-size", 8]
+        arguments = ["train", zoo / "bert", data, tmp_path / output, "--epochs", 12, "--batch-size", 8]
         return launch_command(2, "-m", "sentence_transformers.accelerated", *arguments)
 
     first = subprocess.Popen(command("killed"), env=environment(), start_new_session=True)

@@ -133,7 +133,13 @@ class Folder:
 
     def _upload(self, local: str, target: str, draft: str, exclusive: bool) -> None:
         if exclusive:
-            self.system.pipe_file(target, Path(local).read_bytes(), mode="create")
+            try:
+                self.system.pipe_file(target, Path(local).read_bytes(), mode="create")
+            except OSError:  # stores differ in how they refuse a conditional write
+                self.system.invalidate_cache()
+                if self.system.exists(target):
+                    raise FileExistsError(target) from None
+                raise
         elif self.system.async_impl:  # an object store, where an upload is atomic
             self.system.put_file(local, target)
         else:
