@@ -171,7 +171,12 @@ def test_matryoshka_does_not_take_scores_for_vectors(two, zoo):
         model.fit([(DataLoader(rows, 3), loss_of(model, "all", [WIDTH, 8]))], **SGD)
         return weights(model)
 
-    assert_same_training(two.run(train), descended(zoo, "all", (WIDTH, 8), rows))
+    def build():
+        model = models.load(zoo)
+        return {"model": model, "train_dataset": trainers.dataset_of(rows), "loss": loss_of(model, "all", [WIDTH, 8])}
+
+    for way in (train, lambda: trainers.run(build, batch=6)[1]):
+        assert_same_training(two.run(way), descended(zoo, "all", (WIDTH, 8), rows))
 
 
 def test_chunks_of_logits_change_nothing(model, monkeypatch):

@@ -9,7 +9,7 @@ import time
 import pandas as pd
 import psutil
 import pytest
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import InputExample, SentenceTransformer
 from sentence_transformers.accelerated.finetuning import Recipe, fine_tune, retrieval
 from sentence_transformers.accelerated.finetuning.run import Outcome
 from sentence_transformers.accelerated.mining.inputs import Pair, Pairs, Reading
@@ -147,3 +147,31 @@ def test_train_resumes_after_a_kill_under_a_launcher(zoo, model, data, tmp_path)
     assert "resuming after step" in done[0].stderr and done[0].stdout.count("after:") == 1
     resumed, whole = (weights(SentenceTransformer(str(tmp_path / name))) for name in ("killed", "whole"))
     assert_same_training([resumed], (weights(model), whole), tolerance=0)
+
+
+def test_negatives_are_found_wherever_they_begin(tmp_path):
+    records = [{"query": "q", "positive": "p"}] * 5000 + [{"query": "q", "positive": "p", "negative_40": "x"}]
+    (path := tmp_path / "pairs.jsonl").write_text("".join(json.dumps(each) + "\n" for each in records))
+    for given in (path, records, [("q", "p"), ("q", "p", "x")], [InputExample(texts=["q", "p", "x"])]):
+        assert list(Pairs(given, Reading()).read(True))[-1] == Pair("q", "p", ["x"])
+
+
+def test_a_cell_may_list_positives_and_two_columns_need_one_name(tmp_path):
+    path = write(tmp_path / "pairs.csv", [{"query": "q", "positive": each} for each in ('["a", "b"]', "[1] c [2]")])
+    assert [pair.positive for pair in Pairs(path, Reading()).read(False)] == ["a", "b", "[1] c [2]"]
+    assert Pairs({"passage": ["p"], "query": ["q"]}, Reading()).columns == ("query", "passage")
+    assert Pairs({"body": ["p"], "title": ["q"]}, Reading(), "title").columns == ("title", "body")
+
+
+def test_overwrite_spares_the_users_files(command, zoo, data, tmp_path):
+    command("train", zoo / "bert", data, output := tmp_path / "out", "--epochs", 0.1)
+    kept = write(output / "mine.csv", RECORDS)
+    for given in ([zoo / "bert", kept], [output, data]):
+        assert "is in the output folder" in command("train", *given, output, "--overwrite")[0]
+    assert "not finite" in command("train", zoo / "bert", data, output, "--overwrite", "--learning-rate", 1e30)[0]
+    assert kept.exists()
+
+
+def test_a_repeated_id_in_the_evaluation_corpus_is_refused(model):
+    with model.start_multi_process_pool(["cpu"]) as pool, pytest.raises(ValueError, match="'a' more than once"):
+        retrieval.Task(["bap"], [{"a": 1}], lambda: [("a", "bap")] * 2).scores(model, pool)

@@ -1,5 +1,6 @@
 import json
 import os
+import pickle
 import signal
 
 import numpy as np
@@ -200,3 +201,9 @@ def test_the_input_is_never_overwritten(model, pairs, tmp_path):
     for output in (path, tmp_path):
         with pytest.raises(FileExistsError, match="not from mine_negatives"):
             mine_negatives(model, path, output=output, **ONE)
+
+
+def test_returned_rows_stay_as_they_are_after_another_run(model, pairs, tmp_path):
+    first, _ = (mine_negatives(model, pairs, ["", " "], count, output=tmp_path / "out", **ONE) for count in (30, 2))
+    assert pickle.loads(pickle.dumps(first)).to_list() == first.to_list()
+    assert all(text.strip() for texts in first["negatives"] for text in texts)

@@ -135,6 +135,8 @@ def encode_corpus(
         call = streaming_call(encoder, pool, encode_as, options | {"accelerator": accelerator})
         engine = stack.enter_context(call.engine(shared=False))
         record = Record.of(call, engine, iter(()))
+        if not np.isfinite(record.probe).all():
+            raise ValueError("The model gives vectors that are not finite.")
         name = name or getattr(getattr(encoder[0], "config", None), "name_or_path", None) or None
         settings = State(1, name, {"dtype": dtype, **columns}, record, token())
         if any(group.all_gather_object(settings.vector_differences(group.broadcast_object(lambda: settings), encoder))):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -38,7 +38,13 @@ class Task:
 
     def scores(self, model: Any, pool: Any, **options: Any) -> list[float]:
         """Return each query's nDCG@10."""
-        encode = partial(model.encode_chunks, pool=pool, normalize_embeddings=True, **options)
+
+        def encode(texts: Iterable[str], encode_as: str) -> Iterator[tuple[int, np.ndarray]]:
+            for first, vectors in model.encode_chunks(texts, pool, encode_as=encode_as, normalize_embeddings=True, **options):
+                if not np.isfinite(vectors).all():
+                    raise ValueError("The model's vectors are not finite. If training diverged, lower --learning-rate.")
+                yield first, vectors
+
         queries = np.concatenate([vectors for _, vectors in encode(self.queries, encode_as="query")])
         nearest = Nearest(torch.from_numpy(queries), _CUT + 1, similarity_of(model))
         relevant, ids = {name for each in self.gains for name in each} | {*self.queries}, dict[int, str]()
@@ -53,6 +59,8 @@ class Task:
             nearest.add(np.arange(first, first + len(vectors)), torch.from_numpy(np.array(vectors)))
         if not {*ids.values()} & {name for each in self.gains for name in each}:
             raise ValueError("No passage that the qrels call relevant is in the corpus. Check their ids.")
+        if repeated := [name for name, count in Counter(ids.values()).items() if count > 1]:
+            raise ValueError(f"The corpus has the id {repeated[0]!r:.80} more than once.")
         found = []
         for query, gains, rows in zip(self.queries, self.gains, nearest.result()[0].tolist()):
             names = [name for name in map(ids.get, rows) if self.has_ids or name != query or name in gains]

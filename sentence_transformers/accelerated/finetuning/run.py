@@ -24,7 +24,7 @@ from ..corpus.progress import alone
 from ..corpus.storage import Folder, Location
 from ..curves import draw_curves
 from ..distributed import launcher
-from ..mining.inputs import Pair, Pairs, Passages, Reading
+from ..mining.inputs import Files, Pair, Pairs, Passages, Reading
 from ..mining.teacher import described
 from ..utils.checks import checked_count
 from ..utils.fingerprint import lasting_digest
@@ -87,6 +87,9 @@ def fine_tune(
             raise ValueError("A teacher scores the mined negatives, so --num-negatives cannot be 0.")
         folder = Path(output).expanduser().absolute()
         work = Folder(folder / _WORK)
+        for given in (model, data, teacher, evaluation, *(corpus if isinstance(corpus, Files) else [corpus])):
+            if isinstance(given, str | os.PathLike) and _is_within(Path(given).expanduser(), folder):
+                raise ValueError(f"{os.fspath(given)} is in the output folder. Name another output.")
         alone(group, partial(_claim, folder, stack))
         read = partial(Pairs(data, reading, *columns).read, with_negatives=True)
         task = alone(group, lambda: held_out(read) if evaluation is None else beir(Path(evaluation).expanduser()))
@@ -131,9 +134,16 @@ def fine_tune(
             steps = math.ceil(recipe.epochs * len(rows) / recipe.batch_size)
             saving = {"checkpoint_path": work.path("checkpoints"), "checkpoint_save_total_limit": 2}
             saving |= {"checkpoint_save_steps": min(500, max(10, steps // 10)), "resume_from_checkpoint": True}
+            present = group.broadcast_object(partial(os.listdir, folder))
             recipe.fit(student, rows, has_teacher, accelerator, output_path=folder, show_progress_bar=show, **saving)
             group.broadcast_object(partial(draw_curves, folder, folder / "curves.png"))
+            state["written"] = sorted({*state.get("written", ()), *({*os.listdir(folder)} - {*present})})
+            group.broadcast_object(lambda: work.write_json(_STATE, state))
         return Outcome(state["before"], scored("after"))
+
+
+def _is_within(path: Path, folder: Path) -> bool:
+    return path.exists() and path.resolve().is_relative_to(folder.resolve())
 
 
 def _claim(folder: Path, stack: ExitStack) -> None:
@@ -149,6 +159,8 @@ def _claim(folder: Path, stack: ExitStack) -> None:
 
 def _limit_length(model: Any, tokens: int) -> None:
     most = getattr(getattr(model[0], "config", None), "max_position_embeddings", math.inf)
+    padding = getattr(getattr(getattr(model[0], "model", None), "embeddings", None), "padding_idx", None)
+    most -= 0 if padding is None else padding + 1  # RoBERTa's positions begin after it
     if checked_count("max_seq_length", tokens, least=3) > most:
         raise ValueError(f"max_seq_length is {tokens}, but the model has {most} positions.")
     model.max_seq_length = tokens
@@ -170,8 +182,9 @@ def _state(folder: Path, settings: dict[str, Any], overwrite: bool) -> dict[str,
                 "--overwrite."
             )
         stale = ["checkpoints", *(["mined"] if {"model", "max_seq_length"} & {*changed} else [])]
-        work.write_json(_STATE, {key: state[key] for key in ("format", "version", "settings")})
-        for path in (*folder.glob("[!.]*"), *(folder / _WORK / name for name in stale)):
+        work.write_json(_STATE, {key: value for key, value in state.items() if key not in ("before", "after")})
+        written = (path for path in folder.iterdir() if path.name in state.get("written", ()))
+        for path in (*written, *(folder / _WORK / name for name in stale)):
             shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
     work.write_json(_STATE, state := {"format": FORMAT, "version": VERSION, "settings": settings})
     return state

@@ -44,7 +44,11 @@ class Faiss:
         if not index.is_trained:
             sample = passages.blocks(wanted=np.arange(1, passages.count + 1, step))
             ids, vectors = map(np.concatenate, zip(*sample))
-            index.train(vectors[ids.argsort()])
+            try:
+                index.train(vectors[ids.argsort()])
+            except RuntimeError as error:
+                advice = "Name a smaller index, or none. The vectors are kept."
+                raise ValueError(f"FAISS cannot train {self.description!r} on {len(ids):,} passages. {advice}") from error
         for ids, vectors in passages.blocks():
             index.add_with_ids(vectors, ids)
         faiss.write_index(index, str(draft := path.with_suffix(".draft")))

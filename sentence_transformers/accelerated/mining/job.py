@@ -175,14 +175,17 @@ def mine_negatives(
                 rescore(judge, found.of_queries(mine), texts, results, advance, devices, accelerator, sized)
 
         def end() -> Any:
+            # A Dataset that was returned earlier reopens its file when it is pickled, so other rows get another name.
+            made_of = results.folder.name, repr(rules), output_format, given.columns
+            arrow = work / f"rows-{digest_items(made_of)}.arrow"
             if len(results.missing(summary.queries)):
                 raise RuntimeError(f"Some results are missing from {work}. The ranks must share it. Run the job again.")
             with closing(results.in_order(scratch)) as ordered:
-                return place.write(ordered, texts, rules, given.columns, output_format)
+                return arrow, place.write(ordered, texts, rules, given.columns, output_format, arrow)
 
-        report = alone(group, end)
+        arrow, report = alone(group, end)
         logger.info(f"Mined {report}")
-        rows = Dataset.from_file(str(place.arrow), in_memory=output is None)
+        rows = Dataset.from_file(str(arrow), in_memory=output is None)
         rows.report = report
         group.sync()  # before the main process removes a temporary output
         return rows

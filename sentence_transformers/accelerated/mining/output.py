@@ -57,7 +57,7 @@ class Output:
         is_file = path.suffix.lower() == ".parquet" and not path.is_dir()
         self.file = path if is_file else path / "negatives.parquet"
         self.work = path.with_name(f".{path.name}.work") if is_file else path / ".work"
-        self.arrow, self._is_file = self.work / "rows.arrow", is_file
+        self._is_file = is_file
 
     def check(self) -> None:
         """Refuse an output that something else has written, or a later release."""
@@ -80,7 +80,7 @@ class Output:
         Folder(self.work).write_json(_MANIFEST, {"format": FORMAT, "version": VERSION, **content})
 
     def write(
-        self, rows: Iterable[Candidates], texts: Texts, rules: Rules, columns: tuple[str, str], layout: str
+        self, rows: Iterable[Candidates], texts: Texts, rules: Rules, columns: tuple[str, str], layout: str, arrow: Path
     ) -> Report:
         """Write the Parquet file, and the same rows as an Arrow file that a `Dataset` can map."""
         report, numbered = Report(), [f"negative_{number + 1}" for number in range(rules.num_negatives)]
@@ -90,7 +90,7 @@ class Output:
         records = _records(rows, texts, rules, layout, report)
         with (
             Folder(self.file.parent).writing(self.file.name) as file,
-            Folder(self.work).writing(self.arrow.name) as mapped,
+            Folder(self.work).writing(arrow.name) as mapped,
             pq.ParquetWriter(file, schema, compression="zstd") as writer,
             pa.ipc.new_stream(mapped, schema) as stream,
         ):

@@ -70,7 +70,7 @@ class CollatorBatcher(LocalBatcher):
                 collator.preprocess_fn = partial(tokenize, collator.preprocess_fn.__self__)
             if isinstance(batch, HeldBatch):
                 lists.check_batch(batch.held, self.objective.traits.needs)
-            inputs = lists.collate(collator, self.model, batch.rows(mine))
+            inputs = lists.collate(collator, self.model, batch.rows(mine), self.objective.traits.needs.scores)
         columns = [] if self.own_code else self.trainer.collect_features(inputs)[0]
         return LocalBatch(list(map(Column, columns)), inputs.get("label"), inputs=inputs)
 
