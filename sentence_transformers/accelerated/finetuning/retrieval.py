@@ -40,7 +40,9 @@ class Task:
         """Return each query's nDCG@10."""
 
         def encode(texts: Iterable[str], encode_as: str) -> Iterator[tuple[int, np.ndarray]]:
-            for first, vectors in model.encode_chunks(texts, pool, encode_as=encode_as, normalize_embeddings=True, **options):
+            for first, vectors in model.encode_chunks(
+                texts, pool, encode_as=encode_as, normalize_embeddings=True, **options
+            ):
                 if not np.isfinite(vectors).all():
                     raise ValueError("The model's vectors are not finite. If training diverged, lower --learning-rate.")
                 yield first, vectors

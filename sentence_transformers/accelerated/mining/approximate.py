@@ -48,7 +48,9 @@ class Faiss:
                 index.train(vectors[ids.argsort()])
             except RuntimeError as error:
                 advice = "Name a smaller index, or none. The vectors are kept."
-                raise ValueError(f"FAISS cannot train {self.description!r} on {len(ids):,} passages. {advice}") from error
+                raise ValueError(
+                    f"FAISS cannot train {self.description!r} on {len(ids):,} passages. {advice}"
+                ) from error
         for ids, vectors in passages.blocks():
             index.add_with_ids(vectors, ids)
         faiss.write_index(index, str(draft := path.with_suffix(".draft")))

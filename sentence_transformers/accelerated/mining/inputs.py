@@ -116,12 +116,16 @@ class Pairs:
             for batch in self._reading.table(names, optional).batches(shard, refuse):
                 queries, answers, *rest = map(as_list, batch.columns)
                 others = {name: values for name, values in zip(optional, rest) if any(values)}
-                for row, line, query, positive, *more in zip(batch.rows, batch.lines, queries, answers, *others.values()):
+                for row, line, query, positive, *more in zip(
+                    batch.rows, batch.lines, queries, answers, *others.values()
+                ):
                     try:
                         if not shard.is_dataset and "" in (query, positive):
                             raise ValueError(f"{names[query != '']!r} is empty.")
                         query, positives = joined_text([query], names[:1]), _texts(positive, names[1], in_cells)
-                        negatives = [text for each, name in zip(more, others) if each for text in _texts(each, name, in_cells)]
+                        negatives = [
+                            text for each, name in zip(more, others) if each for text in _texts(each, name, in_cells)
+                        ]
                     except ValueError as error:
                         raise ValueError(str(Fault(shard.name, row, line or None, str(error)))) from None
                     yield from (Pair(query, text, negatives) for text in positives)

@@ -32,7 +32,9 @@ def has_lists(record: Mapping[str, Any]) -> bool:
     return any(lists[2:]) and not any(lists[:2])
 
 
-def collate(collator: Callable[[list[Record]], Record], model: Any, records: list[Record], scored: bool = False) -> Record:
+def collate(
+    collator: Callable[[list[Record]], Record], model: Any, records: list[Record], scored: bool = False
+) -> Record:
     """Call the collator. Upstream's gets each place of a list as a column, with the list's prompt and route."""
     if not (records and is_from_library(type(collator)) and (scored or any(map(has_lists, records)))):
         return collator(records)
