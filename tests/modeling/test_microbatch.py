@@ -104,21 +104,25 @@ def test_a_compiled_model_trains_alike_and_comes_back_plain(zoo, by):
     reference.assert_same_training([reference.weights(model)], expected)
 
 
-@pytest.mark.parametrize("name", ["bert", "roberta", "modernbert", "qwen3"])
-def test_compiling_packs_with_one_graph_for_all_lengths(zoo, tmp_path, name):
+@pytest.mark.parametrize("case", ["bert", "roberta, checkpointed", "modernbert", "qwen3", "qwen3, checkpointed"])
+def test_compiling_packs_with_one_graph_for_all_lengths(zoo, tmp_path, case):
+    name, graphs = case.partition(",")[0], []
     model, plain = (models.of_architecture(zoo, tmp_path, name) for _ in range(2))
     rows = [*models.examples(22), *(InputExample(texts=models.texts(2, row, 60), label=0.5) for row in range(4))]
-    if name == "qwen3":
+    if "checkpointed" in case:
         model.gradient_checkpointing_enable()
+    loss = L.CosineSimilarityLoss(model)
+    loss.register_forward_hook(lambda *_: graphs.append(torch._dynamo.utils.counters["stats"]["unique_graphs"]))
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
     with (
         accelerator(dynamo_backend="aot_eager") as made,
         mock.patch.object(Packer, "run", autospec=True, side_effect=Packer.run) as run,
     ):
-        model.fit([(DataLoader(rows, 6), L.CosineSimilarityLoss(model))], accelerator=made, **reference.SGD)
+        model.fit([(DataLoader(rows, 6), loss)], accelerator=made, **reference.SGD)
     assert sum(call.args[2]["input_ids"].ndim == 1 for call in run.mock_calls) == 5  # both columns at once
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+    # The `kernels` package breaks Qwen3's graph within an activation checkpoint. One piece turns dynamic in step 2.
+    assert graphs[1:] == [graphs[1] if case == "qwen3, checkpointed" else 1] * 4
     assert model.transformers_model.config._attn_implementation == "sdpa"
     expected = reference.train(plain, L.CosineSimilarityLoss(plain), reference.batches(rows, 6))
     reference.assert_same_training([reference.weights(model)], expected)
