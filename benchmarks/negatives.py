@@ -32,7 +32,15 @@ TEACHER, PAIRS, TOKENS = "cross-encoder/ms-marco-MiniLM-L6-v2", 800, 64
 Pair = tuple[str, str]
 STOCK: dict[str, Any] = {"epochs": 1, "batch_size": 32, "learning_rate": 5e-5, "scale": 20, "negatives": 1}
 STOCK |= {"relative_margin": 0.05, "dropout": True}
-PARTS: dict[str, dict[str, Any]] = {"the defaults": {}}
+PARTS: dict[str, dict[str, Any]] = {
+    "the defaults": {},
+    "without mined negatives": {"num_negatives": 0},
+    "without the filter": {"relative_margin": None},
+    "without the hard term": {"hard_term": False},
+    "without symmetry": {"symmetric": False},
+    "with masking": {"false_negative_margin": 0.0},
+    "with a teacher": {"teacher": True},
+}
 
 
 def _part(text: str, parts: int) -> int:

@@ -14,6 +14,7 @@ from ..support import models
 STORED = Path(__file__).parents[1] / "stored"
 PAIRS = list(zip(models.texts(24, seed=1, longest=4), models.texts(24, seed=2, longest=6)))
 RECIPE = {"epochs": 1, "batch_size": 8, "learning_rate": 1e-3, "temperature": 0.05, "num_negatives": 2}
+RECIPE |= {"hard_term": False, "symmetric": False}
 
 
 def test_mined_negatives_of_format_1_need_no_new_work(tmp_path):

@@ -22,18 +22,18 @@ from ..utils.patching import override
 
 @dataclass(frozen=True)
 class Recipe:
-    epochs: float = 2
+    epochs: float = 1
     batch_size: int = 32  # of all processes together
     learning_rate: float = 5e-5
     temperature: float = 0.05
-    num_negatives: int = 7  # mined for each query
+    num_negatives: int = 1  # mined for each query
     negatives_per_row: int = 1  # drawn from those at each use
     relative_margin: float | None = 0.05
     false_negative_margin: float | None = None
     teacher_weight: float = 1.0
     teacher_temperature: float = 1.0
-    hard_term: bool = False
-    symmetric: bool = False
+    hard_term: bool = True
+    symmetric: bool = True
     dropout: bool = False
     mini_batch_size: int | None = None
     seed: int = 0
