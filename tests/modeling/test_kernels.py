@@ -113,7 +113,9 @@ def train(model, loss):
 
 
 def test_a_cached_loss_replays_the_masks(zoo, monkeypatch):
-    monkeypatch.setattr(columns, "merges_columns", lambda _: False)  # both losses then make a pass a column, and draw alike
+    monkeypatch.setattr(
+        columns, "merges_columns", lambda _: False
+    )  # both losses then make a pass a column, and draw alike
     cached = train(models.load(zoo, "dropout"), L.CachedMultipleNegativesRankingLoss)
     plain = train(models.load(zoo, "dropout"), L.MultipleNegativesRankingLoss)
     assert_same_training([cached], (weights(models.load(zoo, "dropout")), plain))
