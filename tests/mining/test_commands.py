@@ -78,7 +78,7 @@ def test_train_reports_true_scores_and_is_not_done_twice(command, zoo, model, da
     write(data, RECORDS[:79])
     assert "another data" in command(*arguments)[0]
     assert (output / "model.safetensors").stat().st_mtime_ns == written
-    out = command(*arguments[:-1], 10, "--overwrite")[1]
+    out = command(*arguments[:-1], 3e-3, "--overwrite")[1]
     after = upstreams_ndcg(SentenceTransformer(str(output)))
     assert f"after: {after:.4f}" in out and ("WORSE" in out) == (after < upstreams_ndcg(model))
     assert (output / "model.safetensors").stat().st_mtime_ns != written
