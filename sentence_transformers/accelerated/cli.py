@@ -31,6 +31,7 @@ Trust = Annotated[bool, _option("--trust-remote-code", help="Let the model run i
 Devices = Annotated[
     list[str] | None, _option("--device", help="Repeat it for each worker. By default every GPU, or every core.")
 ]
+Runtime = Annotated[str, _option(help="torch, onnx, onnx-int8, or an .onnx file.")]
 FileFormat = Annotated[Format | None, _option(help="By default each file's name decides.")]
 Encoding = Annotated[str | None, _option(help="Of text files. By default UTF-8, or what a byte order mark says.")]
 Quoted = Annotated[bool | None, _option("--quoted/--no-quoted", help="Whether quotes enclose the fields of a table.")]
@@ -86,7 +87,7 @@ def encode(
     overwrite: Annotated[bool, _option("--overwrite", help="Replace an output of another model or options.")] = False,
     on_error: Annotated[OnError, _option(help="With skip, bad rows go to _rejected.jsonl.")] = OnError["raise"],
     task: Annotated[str | None, _option(help="Such as 3/20, to run one of 20 independent jobs.")] = None,
-    runtime: Annotated[str, _option(help="torch, onnx, onnx-int8, or an .onnx file.")] = "torch",
+    runtime: Runtime = "torch",
     device: Devices = None,
     batch_size: Annotated[int | None, _option(help="The most texts in one pass through the model.")] = None,
     format: FileFormat = None,
@@ -164,7 +165,7 @@ def mine(
     faiss_index: Annotated[str | None, _option(help="Such as HNSW32, for an approximate search.")] = None,
     faiss_parameters: Annotated[str, _option(help="Such as efSearch=128.")] = "",
     overwrite: Annotated[bool, _option("--overwrite", help="Replace the vectors of another model.")] = False,
-    runtime: Annotated[str, _option(help="torch, onnx, onnx-int8, or an .onnx file.")] = "torch",
+    runtime: Runtime = "torch",
     device: Devices = None,
     batch_size: Annotated[int | None, _option(help="The most texts in one pass through a model.")] = None,
     format: FileFormat = None,

@@ -79,11 +79,11 @@ def columns_of(model: Any, rows: Sequence[Row], roles: Roles = NO_ROLES) -> list
         owners = [index for index, row in enumerate(rows) if position < len(row.texts)]
         texts = [rows[index].texts[position] for index in owners]
         prompt = roles.document_prompt if position else roles.query_prompt
-        column = Column(features_of(model, texts, position == 0, prompt, roles.own_lengths))
+        features = features_of(model, texts, position == 0, prompt, roles.own_lengths)
+        column = Column.of_rows(features, owners, len(rows))
         column.text_ids = torch.tensor([item_id(text) for text in texts])
         column.texts, column.prompt = texts, prompt
         column.is_query = position == 0
-        column.rows = torch.tensor(owners) if len(owners) < len(rows) else None
         columns.append(column)
     return columns
 

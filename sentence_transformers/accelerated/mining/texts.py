@@ -30,7 +30,6 @@ _LINK = "INSERT OR IGNORE INTO links SELECT q.id, ?, p.id FROM queries q, passag
 class Summary(NamedTuple):
     digest: str
     queries: int
-    passages: int
     most_positives: int  # of one query
 
 
@@ -62,13 +61,14 @@ def store_texts(folder: Path, pairs: Iterable[Pair], passages: Iterable[str]) ->
         while texts := list(islice(rest, _AT_ONCE)):
             add("passages", texts)
         database.commit()
-        sizes = [_export(database, table, folder / table) for table in ("queries", "passages")]
+        queries = _export(database, "queries", folder / "queries")
+        _export(database, "passages", folder / "passages")
         by_query = "SELECT count(*) AS n FROM links WHERE is_positive GROUP BY query"
         ((most,),) = database.execute(f"SELECT max(n) FROM ({by_query})")
-    if not sizes[0]:
+    if not queries:
         raise ValueError("There are no pairs.")
     os.replace(draft, folder / _FILE)
-    return Summary(digest.hexdigest(), sizes[0], sizes[1], most)
+    return Summary(digest.hexdigest(), queries, most)
 
 
 def _export(database: sqlite3.Connection, table: str, folder: Path) -> int:

@@ -170,9 +170,8 @@ class LocalBatcher:
         self._check_widths({len(row.texts) for row in rows})
         check_routes(self.model, rows[0].texts)
         places = mine if sees_all else list(range(len(rows)))
-        labels = labels_of(
-            self.model, rows
-        )  # of all rows that are held, so that their type does not depend on the rank's
+        # Of all rows that are held, so that the labels' type does not depend on this rank's rows.
+        labels = labels_of(self.model, rows)
         if labels is not None:
             labels = (labels.to(self._label_type) if labels.dtype == torch.float64 else labels)[places]
         if global_padding and 0 < len(places) < len(rows):
