@@ -31,7 +31,7 @@ from sentence_transformers.sentence_transformer.losses import MultipleNegativesR
 TEACHER, PAIRS, TOKENS = "cross-encoder/ms-marco-MiniLM-L6-v2", 800, 64
 Pair = tuple[str, str]
 STOCK: dict[str, Any] = {"epochs": 1, "batch_size": 32, "learning_rate": 5e-5, "scale": 20, "negatives": 1}
-STOCK |= {"relative_margin": 0.05, "dropout": True}
+STOCK |= {"relative_margin": 0.05, "dropout": True, "symmetric": False, "hardness": 0.0, "embedding_lr_factor": 1}
 PARTS: dict[str, dict[str, Any]] = {
     "the defaults": {},
     "without mined negatives": {"num_negatives": 0},
@@ -100,6 +100,12 @@ def stock(model: st.SentenceTransformer, rows: Dataset, seed: int, **options: An
     if given.negatives:
         mining = {"num_negatives": given.negatives, "relative_margin": given.relative_margin, "range_max": 100}
         rows = st.util.mine_hard_negatives(rows, model, output_format="n-tuple", verbose=False, **mining)
+    terms: dict[str, Any] = {}
+    if given.symmetric:
+        terms |= {"directions": ("query_to_doc", "doc_to_query"), "partition_mode": "per_direction"}
+    if given.hardness:
+        terms |= {"hardness_mode": "hard_negatives", "hardness_strength": given.hardness}
+    loss = MultipleNegativesRankingLoss(model, given.scale, **terms)
     model.model_card_data.generate_widget_examples = False
     with tempfile.TemporaryDirectory() as folder:
         arguments = st.SentenceTransformerTrainingArguments(
@@ -107,15 +113,14 @@ def stock(model: st.SentenceTransformer, rows: Dataset, seed: int, **options: An
             num_train_epochs=given.epochs,
             per_device_train_batch_size=given.batch_size,
             learning_rate=given.learning_rate,
+            learning_rate_mapping={"word_embeddings": given.learning_rate * given.embedding_lr_factor},
             warmup_steps=0.1,
             batch_sampler="no_duplicates",
             save_strategy="no",
             report_to="none",
             seed=seed,
         )
-        st.SentenceTransformerTrainer(
-            model, arguments, rows, loss=MultipleNegativesRankingLoss(model, given.scale)
-        ).train()
+        st.SentenceTransformerTrainer(model, arguments, rows, loss=loss).train()
     st.accelerated.install()
 
 

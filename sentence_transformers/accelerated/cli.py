@@ -237,6 +237,9 @@ def train(
     epochs: Annotated[float | None, _option(help="Default: 1.")] = None,
     batch_size: Annotated[int | None, _option(help="Of all processes together. Default: 32.")] = None,
     learning_rate: Annotated[float | None, _option(help="Default: 5e-5.")] = None,
+    embedding_learning_rate: Annotated[
+        float | None, _option(help="Of a transformer's token embeddings; 0 freezes them. Default: up to 20 times that.")
+    ] = None,
     temperature: Annotated[float | None, _option(help="Of the loss. Default: 0.05.")] = None,
     mini_batch_size: Annotated[int | None, _option(help="Saves memory, by gradient caching.")] = None,
     num_negatives: Annotated[int | None, _option(help="Mined for each query; 0 mines none. Default: 1.")] = None,

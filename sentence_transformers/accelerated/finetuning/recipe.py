@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from accelerate import Accelerator
 from sentence_transformers import CrossEncoder
 from torch import nn
+from transformers import PreTrainedModel
 
 from ..encoding.api import streaming_call
 from ..losses import GatheredInBatchNegativesLoss, InBatchPlusHardNegativesLoss
@@ -37,6 +38,7 @@ class Recipe:
     dropout: bool = False
     mini_batch_size: int | None = None
     seed: int = 0
+    embedding_learning_rate: float | None = None  # of a transformer's token embeddings; None chooses by the steps
 
     def __post_init__(self) -> None:
         for name in ("epochs", "learning_rate", "temperature", "teacher_temperature"):
@@ -45,6 +47,8 @@ class Recipe:
             checked_count(name, getattr(self, name), least)
         checked_count("mini_batch_size", 1 if self.mini_batch_size is None else self.mini_batch_size)
         checked_number("teacher_weight", self.teacher_weight, may_be_zero=True)
+        if self.embedding_learning_rate is not None:
+            checked_number("embedding_learning_rate", self.embedding_learning_rate, may_be_zero=True)
         checked_real("relative_margin", self.relative_margin)
         checked_real("false_negative_margin", self.false_negative_margin)
 
@@ -75,9 +79,25 @@ class Recipe:
             return GatheredInBatchNegativesLoss(model, **options)
         return InBatchPlusHardNegativesLoss(model, **options)
 
+    def steps(self, rows: int) -> int:
+        return math.ceil(self.epochs * math.ceil(rows / self.batch_size))
+
+    def learning_rates(self, model: nn.Module, steps: int) -> dict[str, float]:
+        """Return the `learning_rates` of `fit` that give the token embeddings a rate of their own."""
+        rate = self.embedding_learning_rate
+        if rate is None:
+            # A short run meets a token in few steps, so its row hardly moves at the rate of the other weights. Adam's
+            # noise adds up as the root of the steps, and the limit keeps that sum the same in a long run.
+            rate = max(self.learning_rate, min(20 * self.learning_rate, 6e-3 / math.sqrt(max(1, steps))))
+        if rate == self.learning_rate:
+            return {}
+        tables = {id(each) for module in model.modules() for each in _token_embeddings(module)}
+        names = (name for name, each in model.named_parameters() if id(each) in tables and each.requires_grad)
+        return {"." + ".".join(name.split(".")[-2:]): rate for name in names}
+
     def fit(self, model: Any, rows: Any, has_teacher: bool, accelerator: Accelerator, **options: Any) -> None:
         """Train with the prompts that `encode_query` and `encode_document` use."""
-        steps = math.ceil(self.epochs * math.ceil(len(rows) / self.batch_size))
+        steps = self.steps(len(rows))
         torch.manual_seed(self.seed)
         for role in ("query", "document"):
             options[f"{role}_prompt"] = streaming_call(model, None, role, {}).options.prompt or None
@@ -87,6 +107,7 @@ class Recipe:
                 epochs=self.epochs,
                 batch_size=self.batch_size,
                 optimizer_params={"lr": self.learning_rate},
+                learning_rates=self.learning_rates(model, steps),
                 warmup_steps=steps // 10,
                 negatives_per_row=self.negatives_per_row,
                 logging_steps=max(1, steps // 50),
@@ -104,3 +125,10 @@ class Recipe:
                     if isinstance(vars(module).get(name), float):
                         stack.enter_context(override(module, name, 0.0))
             yield
+
+
+def _token_embeddings(module: nn.Module) -> Iterator[nn.Parameter]:
+    if isinstance(module, PreTrainedModel):
+        with suppress(NotImplementedError):  # it reads no tokens, or holds models that do
+            if isinstance(table := module.get_input_embeddings(), nn.Embedding):
+                yield from table.parameters()

@@ -7,7 +7,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -33,7 +33,7 @@ from ..utils.io import file_lock, require_writable
 from .recipe import Recipe
 from .retrieval import beir, held_out, standard_error
 
-FORMAT, VERSION = "sentence-transformers-accelerated training run", 1
+FORMAT, VERSION = "sentence-transformers-accelerated training run", 2
 _WORK, _STATE = ".work", "run.json"
 _PAIRS = pa.schema({"query": pa.string(), "positive": pa.string(), "negatives": pa.list_(pa.string())})
 _AS_READ = Reading()
@@ -117,6 +117,7 @@ def fine_tune(
             return state[stage]
 
         state = alone(group, begin)
+        recipe = replace(recipe, embedding_learning_rate=state["settings"]["embedding_learning_rate"])
         if "after" not in state:
             source = "held-out queries" if evaluation is None else f"queries of {os.fspath(evaluation)}"
             say(f"nDCG@10 before training, on {len(task.queries):,} {source}: {fmean(scored('before')):.4f}")
@@ -131,7 +132,7 @@ def fine_tune(
                 say(f"Mined {rows.report}")
             if has_teacher := teacher is not None:
                 teacher.cpu()
-            steps = math.ceil(recipe.epochs * len(rows) / recipe.batch_size)
+            steps = recipe.steps(len(rows))
             saving = {"checkpoint_path": work.path("checkpoints"), "checkpoint_save_total_limit": 2}
             saving |= {"checkpoint_save_steps": min(500, max(10, steps // 10)), "resume_from_checkpoint": True}
             present = group.broadcast_object(partial(os.listdir, folder))
@@ -172,9 +173,12 @@ def _state(folder: Path, settings: dict[str, Any], overwrite: bool) -> dict[str,
     if (state := work.read_json(_STATE)) is not None:
         if state["version"] > VERSION:
             raise ValueError(f"{folder} has format {state['version']}. Upgrade sentence-transformers-accelerated.")
+        if state["version"] == 1:  # which trained all weights at one rate, and goes on so
+            state["settings"]["embedding_learning_rate"] = state["settings"]["learning_rate"]
+        unsaid = ["embedding_learning_rate"] * (state["version"] == 1 and settings["embedding_learning_rate"] is None)
         # The size of a micro-batch changes no result, and a run that ran out of memory goes on with a smaller one.
         changed = [name for name, value in state["settings"].items() if settings.get(name) != value]
-        if not (changed := [name for name in changed if name != "mini_batch_size"]):
+        if not (changed := [name for name in changed if name not in ("mini_batch_size", *unsaid)]):
             return state if (folder / "modules.json").exists() else {key: state[key] for key in state if key != "after"}
         if not overwrite and "before" in state:
             raise ValueError(
