@@ -1,21 +1,22 @@
 """nDCG@10 after the recipe of `st-accelerated train` and after stock's best, with the time that each takes.
 
 python benchmarks/negatives.py data/ report
+python benchmarks/negatives.py data/ parts
 python benchmarks/negatives.py data/ tune --ours learning_rate=1e-4,epochs=2 --stock epochs=2
 
-`tune` scores on validation queries alone. `report` scores on the others, as the median of three seeds.
+`tune` scores on validation queries alone. `report` scores on the others, as the median of three seeds, and so does
+`parts`, which changes one default at a time.
 """
 
 import argparse
 import ast
 import json
 import random
-import sys
 import tempfile
 import time
 import zlib
+from collections import defaultdict
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -32,12 +33,13 @@ TEACHER, PAIRS, TOKENS = "cross-encoder/ms-marco-MiniLM-L6-v2", 800, 64
 Pair = tuple[str, str]
 STOCK: dict[str, Any] = {"epochs": 1, "batch_size": 32, "learning_rate": 5e-5, "scale": 20, "negatives": 1}
 STOCK |= {"relative_margin": 0.05, "dropout": True, "symmetric": False, "hardness": 0.0, "embedding_lr_factor": 1}
+STOCK |= {"batch_sampler": "no_duplicates"}
 PARTS: dict[str, dict[str, Any]] = {
-    "the defaults": {},
     "without mined negatives": {"num_negatives": 0},
     "without the filter": {"relative_margin": None},
     "without the hard term": {"hard_term": False},
     "without symmetry": {"symmetric": False},
+    "with one learning rate": {"embedding_learning_rate": 5e-5},
     "with masking": {"false_negative_margin": 0.0},
     "with a teacher": {"teacher": True},
 }
@@ -70,7 +72,19 @@ def medquad(data: Path) -> tuple[list[Pair], list[Pair], list[str]]:
     return pairs, scored, [answer for _, answer in scored]
 
 
-SETS = {"SQuAD": squad, "MedQuAD": medquad}
+def banking(data: Path) -> tuple[list[Pair], list[Pair], list[str]]:
+    """A positive is another question of the same intent, so most of a query's neighbours are false negatives."""
+    intents = defaultdict[str, list[str]](list)
+    for row in scores.table(data / "banking77/train.csv.gz"):
+        intents[row["category"]].append(row["text"])
+    for texts in intents.values():
+        random.Random(0).shuffle(texts)
+    pairs = [pair for texts in intents.values() for pair in zip(texts[1::2], texts[2::2])]
+    scored = [(row["text"], intents[row["category"]][0]) for row in scores.table(data / "banking77/test.csv")]
+    return pairs, scored, [texts[0] for texts in intents.values()]
+
+
+SETS = {"SQuAD": squad, "MedQuAD": medquad, "Banking77": banking}
 
 
 def ndcg(model: st.SentenceTransformer, scored: list[Pair], passages: list[str]) -> float:
@@ -115,7 +129,7 @@ def stock(model: st.SentenceTransformer, rows: Dataset, seed: int, **options: An
             learning_rate=given.learning_rate,
             learning_rate_mapping={"word_embeddings": given.learning_rate * given.embedding_lr_factor},
             warmup_steps=0.1,
-            batch_sampler="no_duplicates",
+            batch_sampler=given.batch_sampler,
             save_strategy="no",
             report_to="none",
             seed=seed,
@@ -143,27 +157,29 @@ def settings(text: str) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, help="with a clone of MedQuAD in it")
-    parser.add_argument("mode", choices=["tune", "report"])
+    parser.add_argument("mode", choices=["tune", "report", "parts"])
     parser.add_argument("--sets", nargs="+", choices=list(SETS), default=list(SETS))
     for name in ("--ours", "--stock"):
         parser.add_argument(name, nargs="+", type=settings, default=[], help="each is name=value,name=value")
     args = parser.parse_args()
     disable_progress_bars()
     tuning = args.mode == "tune"
-    runs = {
+    runs: dict[str, tuple[Any, dict[str, Any]]] = {
         f"{way.__name__} {json.dumps(each)}": (way, each) for way in (ours, stock) for each in vars(args)[way.__name__]
     }
-    runs = runs or {
-        "untrained": (None, {}),
-        "stock": (stock, {}),
-        **{name: (ours, each) for name, each in PARTS.items()},
-    }
+    if not runs and args.mode == "parts":
+        runs = {name: (ours, each) for name, each in PARTS.items()}
+    elif not runs:
+        runs = {"untrained": (None, {}), "stock": (stock, {}), "ours": (ours, {})}
     for title in args.sets:
-        run = partial(trial, data=SETS[title](args.data), validation=tuning)
-        for name, (way, options) in runs.items():
-            seeds = [100] if tuning or way is None else [0, 1, 2]
-            show(f"{title}: {name}", [run(way, options, seed=seed) for seed in seeds])
-            sys.stdout.flush()
+        data, found = SETS[title](args.data), defaultdict[str, list[dict[str, float]]](list)
+        for seed in [100] if tuning else [0, 1, 2]:
+            for name, (way, options) in runs.items():
+                if way is not None or name not in found:
+                    found[name].append(trial(way, options, data, seed, validation=tuning))
+                    show(f"  seed {seed}, {name}", found[name][-1:])
+        for name, results in found.items():
+            show(f"{title}: {name}", results)
 
 
 if __name__ == "__main__":
