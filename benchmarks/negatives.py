@@ -31,9 +31,19 @@ from sentence_transformers.sentence_transformer.losses import MultipleNegativesR
 
 TEACHER, PAIRS, TOKENS = "cross-encoder/ms-marco-MiniLM-L6-v2", 800, 64
 Pair = tuple[str, str]
-STOCK: dict[str, Any] = {"epochs": 1, "batch_size": 32, "learning_rate": 5e-5, "scale": 20, "negatives": 1}
-STOCK |= {"relative_margin": 0.05, "dropout": True, "symmetric": False, "hardness": 0.0, "embedding_lr_factor": 1}
-STOCK |= {"batch_sampler": "no_duplicates"}
+STOCK: dict[str, Any] = {  # the best of those tried, by the mean of SQuAD's and MedQuAD's validation scores
+    "epochs": 1,
+    "batch_size": 16,
+    "learning_rate": 5e-5,
+    "embedding_lr_factor": 20,
+    "scale": 20,
+    "negatives": 1,
+    "relative_margin": 0.01,
+    "dropout": False,
+    "symmetric": True,
+    "hardness": 5,
+    "batch_sampler": "no_duplicates",
+}
 PARTS: dict[str, dict[str, Any]] = {
     "without mined negatives": {"num_negatives": 0},
     "without the filter": {"relative_margin": None},
