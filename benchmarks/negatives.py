@@ -5,13 +5,15 @@ python benchmarks/negatives.py data/ parts
 python benchmarks/negatives.py data/ tune --ours learning_rate=1e-4,epochs=2 --stock epochs=2
 
 `tune` scores on validation queries alone. `report` scores on the others, as the median of three seeds, and so does
-`parts`, which changes one default at a time.
+`parts`, which changes one default at a time. `report` also gives ours the half epochs that fit in stock's time.
 """
 
 import argparse
 import ast
 import json
+import math
 import random
+import statistics
 import tempfile
 import time
 import zlib
@@ -160,6 +162,12 @@ def trial(way: Any, options: dict[str, Any], data: tuple[Any, ...], seed: int, v
     return {"nDCG@10": ndcg(model, scored, passages), "seconds": seconds}
 
 
+def in_the_same_time(found: dict[str, list[dict[str, float]]]) -> float:
+    """Return the epochs, in halves, that ours can afford in stock's time. Mining is counted anew for each."""
+    theirs, own = (statistics.median(each["seconds"] for each in found[name]) for name in ("stock", "ours"))
+    return math.floor(2 * theirs / own) / 2
+
+
 def settings(text: str) -> dict[str, Any]:
     return {key: ast.literal_eval(value) for key, value in (each.split("=") for each in text.split(",") if each)}
 
@@ -174,6 +182,7 @@ def main() -> None:
     args = parser.parse_args()
     disable_progress_bars()
     tuning = args.mode == "tune"
+    seeds = [100] if tuning else [0, 1, 2]
     runs: dict[str, tuple[Any, dict[str, Any]]] = {
         f"{way.__name__} {json.dumps(each)}": (way, each) for way in (ours, stock) for each in vars(args)[way.__name__]
     }
@@ -183,11 +192,13 @@ def main() -> None:
         runs = {"untrained": (None, {}), "stock": (stock, {}), "ours": (ours, {})}
     for title in args.sets:
         data, found = SETS[title](args.data), defaultdict[str, list[dict[str, float]]](list)
-        for seed in [100] if tuning else [0, 1, 2]:
+        for seed in seeds:
             for name, (way, options) in runs.items():
                 if way is not None or name not in found:
                     found[name].append(trial(way, options, data, seed, validation=tuning))
                     show(f"  seed {seed}, {name}", found[name][-1:])
+        if "untrained" in runs and (epochs := in_the_same_time(found)) != 1:
+            found[f"ours, {epochs:g} epochs"] = [trial(ours, {"epochs": epochs}, data, seed, tuning) for seed in seeds]
         for name, results in found.items():
             show(f"{title}: {name}", results)
 
