@@ -3,7 +3,7 @@
 import pytest
 from accelerate import Accelerator
 from datasets import Dataset
-from sentence_transformers.accelerated.finetuning import Recipe
+from sentence_transformers.accelerated.finetuning import Recipe, fine_tune
 
 from ..support import models
 
@@ -36,6 +36,14 @@ def test_a_given_rate_is_used(model, rate):
 
 def test_a_static_model_has_one_rate():
     assert list(moves(models.by_formula(), learning_rate=1e-4).values()) == pytest.approx([1e-4], rel=0.02)
+
+
+@pytest.mark.parametrize("rate", [0, 0.2])
+def test_a_rate_that_no_weight_would_get_is_refused_before_any_work(tmp_path, rate):
+    pairs = list(zip(models.texts(24, seed=1), models.texts(24, seed=2)))
+    with pytest.raises(ValueError, match="none were found"):
+        fine_tune(models.by_formula(), pairs, tmp_path, Recipe(embedding_learning_rate=rate))
+    assert not (tmp_path / ".work/run.json").exists()
 
 
 @pytest.mark.parametrize(

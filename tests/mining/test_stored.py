@@ -48,5 +48,6 @@ def test_an_unfinished_run_of_format_1_goes_on_at_one_rate(zoo, model, tmp_path)
 
     with pytest.raises(ValueError, match="another embedding_learning_rate"):
         fine_tune(models.load(zoo), PAIRS, tmp_path / "out", replace(recipe, embedding_learning_rate=1e-3))
-    fine_tune(resumed := models.load(zoo), PAIRS, tmp_path / "out", recipe)
+    fine_tune(resumed := models.load(zoo), PAIRS, tmp_path / "out", recipe, say=(said := []).append)
+    assert "one learning rate" in said[0]
     assert_same_training([weights(resumed)], (weights(model), weights(whole)), tolerance=0)

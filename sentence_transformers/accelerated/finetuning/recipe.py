@@ -92,6 +92,11 @@ class Recipe:
         if rate == self.learning_rate:
             return {}
         tables = {id(each) for module in model.modules() for each in _token_embeddings(module)}
+        if not tables and self.embedding_learning_rate is not None:
+            raise ValueError(
+                "--embedding-learning-rate is for a transformer's token embeddings, and none were found in this model. "
+                "Set the rate of all its weights with --learning-rate."
+            )
         names = (name for name, each in model.named_parameters() if id(each) in tables and each.requires_grad)
         return {"." + ".".join(name.split(".")[-2:]): rate for name in names}
 
@@ -129,6 +134,6 @@ class Recipe:
 
 def _token_embeddings(module: nn.Module) -> Iterator[nn.Parameter]:
     if isinstance(module, PreTrainedModel):
-        with suppress(NotImplementedError):  # it reads no tokens, or holds models that do
+        with suppress(NotImplementedError, AttributeError):  # it reads no tokens, or holds models that do
             if isinstance(table := module.get_input_embeddings(), nn.Embedding):
                 yield from table.parameters()

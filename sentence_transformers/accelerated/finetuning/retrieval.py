@@ -44,7 +44,10 @@ class Task:
                 texts, pool, encode_as=encode_as, normalize_embeddings=True, **options
             ):
                 if not np.isfinite(vectors).all():
-                    raise ValueError("The model's vectors are not finite. If training diverged, lower --learning-rate.")
+                    raise ValueError(
+                        "The model's vectors are not finite. If training diverged, lower --learning-rate "
+                        "and --embedding-learning-rate."
+                    )
                 yield first, vectors
 
         queries = np.concatenate([vectors for _, vectors in encode(self.queries, encode_as="query")])

@@ -50,7 +50,8 @@ class Outcome:
         before, after = fmean(self.before), fmean(self.after)
         noise = 2 * standard_error([new - old for old, new in zip(self.before, self.after)])
         if round(after, 4) < round(before, 4):
-            verdict = "The model got WORSE: keep the one you had, or try more pairs or a lower --learning-rate."
+            verdict = "The model got WORSE: keep the one you had, or try more pairs or a lower --learning-rate "
+            verdict += "and --embedding-learning-rate."
         else:
             verdict = "The model got better." if round(after, 4) > round(before, 4) else "The score did not change."
         doubt = f" With {len(self.before):,} queries, a change this small may be chance." * (
@@ -94,6 +95,7 @@ def fine_tune(
         read = partial(Pairs(data, reading, *columns).read, with_negatives=True)
         task = alone(group, lambda: held_out(read) if evaluation is None else beir(Path(evaluation).expanduser()))
         student = loaded(model, trust_remote_code, device="cpu")
+        recipe.learning_rates(student, steps=1)  # refuses before the mining what training would refuse
         if max_seq_length is not None:
             _limit_length(student, max_seq_length)
         if teacher is not None:
@@ -117,6 +119,8 @@ def fine_tune(
             return state[stage]
 
         state = alone(group, begin)
+        if state["version"] == 1 and recipe.embedding_learning_rate is None:
+            say("An earlier release began this run, so it keeps one learning rate for all weights.")
         recipe = replace(recipe, embedding_learning_rate=state["settings"]["embedding_learning_rate"])
         if "after" not in state:
             source = "held-out queries" if evaluation is None else f"queries of {os.fspath(evaluation)}"
