@@ -6,7 +6,9 @@ from unittest import mock
 import pytest
 import torch
 from accelerate import Accelerator, FullyShardedDataParallelPlugin
+from datasets import Dataset
 from sentence_transformers import SentenceTransformer
+from sentence_transformers.accelerated.finetuning import Recipe
 from sentence_transformers.sentence_transformer import losses as L
 from torch.utils.data import DataLoader
 
@@ -99,6 +101,21 @@ def test_bad_batches_are_skipped_and_rolled_back(two, zoo, back_end):
         reference = expected(zoo, objectives, **options)
     assert ["Skipping" in messages[0], "Rollback 1" in messages[1], len(messages)] == [True, True, 2]
     assert_same_training(two.run(lambda: train(zoo, back_end, objectives, **options)), reference)
+
+
+@pytest.mark.parametrize("back_end", MAIN)
+def test_the_recipe_of_the_train_command_keeps_its_two_rates(two, zoo, back_end):
+    def moves():
+        """Adam's first step moves a weight by its rate."""
+        rows = Dataset.from_dict({"query": models.texts(8, seed=1), "positive": models.texts(8, seed=2)})
+        model, before = models.load(zoo), models.load(zoo).state_dict()
+        with sharding(back_end, None) as made:
+            Recipe().fit(model, rows, False, made, show_progress_bar=False)
+        return {name: float((each - before[name]).abs().max()) for name, each in model.state_dict().items()}
+
+    for found in two.run(moves):
+        (table,) = (name for name in found if "word_embeddings" in name)
+        assert (found.pop(table), max(found.values())) == pytest.approx((1e-3, 5e-5), rel=0.02)
 
 
 def checkpointed(zoo):
