@@ -10,7 +10,6 @@ import pyarrow as pa
 from sentence_transformers import SentenceTransformer
 
 from ..data.readers import places_of
-from ..encoding.api import streaming_call
 from ..encoding.batching import windows_of
 from ..encoding.encoder import Runtime
 from ..encoding.engines.local import Job
@@ -18,9 +17,9 @@ from ..encoding.engines.pool import Pool, in_process
 from ..encoding.quantization import needs_ranges
 from .columns import EMBEDDING, embedding_column
 from .documents import joined_text, names_of
-from .job import loaded
+from .models import load_model
 from .storage import Location
-from .vectors import Converter, precision_of
+from .vectors import Converter, precision_of, prompted_call
 
 
 class Embedder:
@@ -53,12 +52,12 @@ class Embedder:
         if needs_ranges(precision := precision_of(dtype)) and ranges is None:
             raise ValueError(f"dtype {dtype} needs ranges=, so that all actors quantise alike.")
         chosen = Runtime(runtime)
-        encoder = loaded(model, trust_remote_code, device=device if chosen.is_torch else "cpu")
+        encoder = load_model(model, trust_remote_code, device=device if chosen.is_torch else "cpu")
         encoder = encoder if device is None else encoder.to(device)
         options: dict[str, Any] = {"precision": precision, "ranges": ranges, "truncate_dim": truncate_dim}
         options |= {"prompt": prompt, "prompt_name": prompt_name, "normalize_embeddings": normalize_embeddings}
         options |= {} if batch_size is None else {"batch_size": batch_size}
-        self._call = streaming_call(
+        self._call = prompted_call(
             encoder, Pool(encoder, None, chosen, in_process(encoder, chosen)), encode_as, options
         )
         self._convert, self._dtype = Converter(dtype, self._call.ranges), dtype

@@ -16,7 +16,6 @@ from sentence_transformers import SentenceTransformer
 
 from ..distributed import launcher
 from ..distributed.process_group import SINGLE_PROCESS, ProcessGroup, world_group
-from ..encoding.api import streaming_call
 from ..encoding.encoder import Runtime
 from ..encoding.engines.pool import Pool
 from ..encoding.store.record import Record
@@ -25,11 +24,12 @@ from ..utils.logging import logger
 from .commit import CHANGE_FORMATS
 from .documents import DocumentReader, names_of
 from .index import open_index
+from .models import load_model
 from .run import Report, Run
 from .shards import find_shards, is_among, parse_task
-from .state import State, check_is_ours
+from .state import State, check_is_ours, latest
 from .storage import Folder, Location, token
-from .vectors import precision_of
+from .vectors import precision_of, prompted_call
 
 
 def encode_corpus(
@@ -71,7 +71,7 @@ def encode_corpus(
         output: A folder or URL.
         id_column: Without one, a document's id is "file:row".
         text_columns: They are joined by a space. By default "text".
-        prompt: By default the model's document prompt. "" means none.
+        prompt: By default that of an existing output, or else the model's document prompt. "" means none.
         dtype: float32, float16, int8, uint8, binary or ubinary.
         keep_columns: Columns that are carried along into the output.
         prompt_name: One of the model's prompts.
@@ -129,10 +129,11 @@ def encode_corpus(
         if len(set(group.all_gather_object(digest_items(f"{each.name} {each.size}" for each in shards)))) > 1:
             raise ValueError("The ranks find different input files. Give each machine the same ones.")
 
-        name = None if isinstance(model, SentenceTransformer) else os.fspath(model)
-        encoder = loaded(model, trust_remote_code, device="cpu")
+        name = os.fspath(model) if isinstance(model, str | os.PathLike) else None
+        encoder = load_model(model, trust_remote_code, device="cpu")
         pool = stack.enter_context(workers(encoder, pool, devices, runtime, accelerator))
-        call = streaming_call(encoder, pool, encode_as, options | {"accelerator": accelerator})
+        recorded = None if overwrite else group.broadcast_object(lambda: _recorded_prompt(folder))
+        call = prompted_call(encoder, pool, encode_as, options | {"accelerator": accelerator}, recorded)
         engine = stack.enter_context(call.engine(shared=False))
         record = Record.of(call, engine, iter(()))
         if not np.isfinite(record.probe).all():
@@ -147,6 +148,11 @@ def encode_corpus(
         index, skip = stack.enter_context(open_index(scratch)), on_error == "skip"
         places = shards, reader, folder, changes_file
         return Run(call, engine, group, *places, settings, which, skip, overwrite, scratch, index, show).run()
+
+
+def _recorded_prompt(output: Folder) -> str | None:
+    state = latest(output)
+    return None if state is None else state.record.options["prompt"]
 
 
 def _check_is_hidden(name: str) -> None:
@@ -182,16 +188,4 @@ def workers(model: Any, pool: Any, devices: Sequence[str] | None, runtime: Locat
             yield pool
 
 
-def loaded(model: Any, trust_remote_code: bool, kind: Any = SentenceTransformer, **options: Any) -> Any:
-    """Return the model, after loading it if it is a name or a path."""
-    if isinstance(model, kind):
-        return model
-    if not isinstance(model, str | os.PathLike):
-        raise TypeError(f"Expected a {kind.__name__}, or its name or path, but got a {type(model).__name__}.")
-    try:
-        return kind(os.fspath(model), trust_remote_code=trust_remote_code, **options)
-    except (ValueError, ImportError) as error:
-        if trust_remote_code or "trust_remote_code" not in str(error):
-            raise
-        advice = "If you trust it, pass --trust-remote-code (trust_remote_code=True)."
-        raise ValueError(f"{os.fspath(model)} has code of its own. {advice}") from None
+loaded = load_model

@@ -42,6 +42,7 @@ class Report:
     rejected: int = 0
     documents: int = 0
     waiting: tuple[int, ...] = ()  # the tasks that have not ended, from 0
+    prompt: str = ""
 
     @property
     def complete(self) -> bool:
@@ -97,7 +98,9 @@ class Run:
                 convert = Converter(state.options["dtype"], state.record.calibration())
                 documents = missing_documents(index, group.rank, mine, self.reader)
                 encode_documents(self.call, self.engine, documents, convert, writer, advance)
-        return Report(encoded, reused, **alone(group, lambda: self._end(state, done)))
+        return Report(
+            encoded, reused, prompt=self.call.options.prompt or "", **alone(group, lambda: self._end(state, done))
+        )
 
     def _check_settings(self) -> tuple[State | None, bool, bool]:
         """Return the output's state, and whether its vectors and its columns are of other settings."""

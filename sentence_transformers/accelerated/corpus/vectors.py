@@ -11,7 +11,9 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from sentence_transformers import SentenceTransformer
 
+from ..encoding.api import streaming_call
 from ..encoding.batching import Window
 from ..encoding.call import Call
 from ..encoding.engines.local import Engine, Job
@@ -21,6 +23,7 @@ from ..modeling.tokenizing import are_truncated
 from .columns import embedding_column
 from .documents import DocumentReader, Documents
 from .index import Index
+from .models import default_prompt
 from .parts import PartWriter, with_vectors
 from .shards import Shard
 
@@ -34,6 +37,19 @@ def precision_of(dtype: str) -> str:
     if dtype not in DTYPES:
         raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, got {dtype!r}.")
     return "float32" if dtype == "float16" else dtype
+
+
+def prompted_call(
+    model: SentenceTransformer, pool: Any, encode_as: str, options: dict[str, Any], recorded: str | None = None
+) -> Call:
+    """Return the encoding call. Unless `options` name a prompt, it has the `recorded` one, or else the model's."""
+    call = streaming_call(model, pool, encode_as, options)
+    if options["prompt"] is not None or options["prompt_name"] is not None or encode_as is None:
+        return call
+    prompt = default_prompt(model, encode_as) if recorded is None else recorded
+    if prompt == (call.options.prompt or ""):  # a subclass's method may have its own default for a prompt of None
+        return call
+    return streaming_call(model, pool, encode_as, options | {"prompt": prompt})
 
 
 class Converter:

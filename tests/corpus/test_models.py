@@ -1,0 +1,104 @@
+"""The kind of model that the commands load, and the prompts that they give it."""
+
+import json
+import shutil
+
+import pytest
+import transformers
+from sentence_transformers import CrossEncoder, MultiVectorEncoder, SentenceTransformer
+from sentence_transformers.accelerated import Embedder
+from sentence_transformers.accelerated.corpus.models import default_prompt, describe_model, load_model
+
+from ..support import models
+from ..support.corpora import assert_holds
+
+
+def edit_json(path, edit):
+    path.write_text(json.dumps(edit(json.loads(path.read_text()))))
+
+
+@pytest.fixture(scope="module")
+def saved(zoo, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("kinds")
+    models.splade(zoo, folder / "masked").save(str(folder / "sparse"), create_model_card=False)
+    models.cross_encoder(zoo, folder / "classifier").save(str(folder / "cross"), create_model_card=False)
+    MultiVectorEncoder(str(zoo / "bert-base"), device="cpu").save(str(folder / "multi"), create_model_card=False)
+    shutil.copytree(folder / "masked", folder / "splade-v2")
+    shutil.copytree(zoo / "bert-base", folder / "stanford")
+    edit_json(folder / "stanford" / "config.json", lambda config: config | {"architectures": ["HF_ColBERT"]})
+    for name in ("pylate", "early-pylate"):
+        shutil.copytree(zoo / "bert", folder / name)
+    edit_json(folder / "pylate" / "config_sentence_transformers.json", lambda _: {"model_type": "ColBERT"})
+    edit_json(folder / "early-pylate" / "config_sentence_transformers.json", lambda _: {})
+    dense = {"type": "pylate.models.Dense.Dense"}
+    edit_json(folder / "early-pylate" / "modules.json", lambda modules: [modules[0], modules[1] | dense])
+    return folder
+
+
+KINDS = dict.fromkeys(["sparse", "splade-v2"], "is a sparse model")
+KINDS |= dict.fromkeys(["cross", "classifier"], "is a cross-encoder")
+KINDS |= dict.fromkeys(["multi", "stanford", "pylate", "early-pylate"], "is a multi-vector model")
+
+
+@pytest.mark.parametrize(("name", "kind"), KINDS.items())
+def test_another_kind_of_model_is_refused_by_its_kind(command, saved, inputs, output, name, kind):
+    assert kind in command("encode", saved / name, inputs, output)[0]
+    assert not output.exists()
+    with pytest.raises(ValueError, match=kind):
+        Embedder(saved / name)
+
+
+def test_an_object_of_another_kind_is_refused(job, zoo, model, tmp_path):
+    with pytest.raises(TypeError, match="is a sparse model"):
+        job(model=models.splade(zoo, tmp_path / "masked"))
+    model.__class__ = type("ColBERT", (SentenceTransformer,), {"__module__": "pylate.models.colbert"})
+    with pytest.raises(TypeError, match="is a multi-vector model"):
+        job(model=model)
+
+
+def test_backbones_load_as_dense_models(zoo, saved, tmp_path):
+    causal = models.save_architecture(zoo, tmp_path / "causal", "llama", transformers.AutoModelForCausalLM)
+    SentenceTransformer(str(saved / "classifier")).save(str(tmp_path / "headless"), create_model_card=False)
+    for folder in (zoo / "bert-base", saved / "masked", tmp_path / "headless"):
+        assert describe_model(load_model(folder, False)) == "dense (BertModel, mean pooling)"
+    assert describe_model(load_model(causal, False)) == "dense (LlamaModel, lasttoken pooling)"
+
+
+def test_a_teacher_needs_a_trained_head(zoo, saved):
+    for name in ("cross", "classifier"):
+        teacher = load_model(saved / name, False, CrossEncoder)
+        assert describe_model(teacher) == "cross-encoder (BertForSequenceClassification)"
+    for folder in (zoo / "bert", zoo / "bert-base", saved / "masked", saved / "sparse"):
+        with pytest.raises(ValueError, match="needs a cross-encoder"):
+            load_model(folder, False, CrossEncoder)
+
+
+@pytest.mark.parametrize(
+    ("prompts", "default", "expected"),
+    [
+        ({"query": "q", "passage": "p"}, None, ("q", "p")),
+        ({"passage": "", "corpus": "c"}, None, ("", "c")),
+        ({"document": "d", "passage": "p"}, "passage", ("", "d")),
+        ({"query": "q"}, "query", ("q", "")),
+        ({"retrieval.query": "r"}, "retrieval.query", ("r", "")),
+        ({"query": "q", "search": "q"}, "search", ("q", "")),
+        ({"clustering": "c"}, "clustering", ("c", "c")),
+        ({"clustering": "c"}, None, ("", "")),
+    ],
+)
+def test_an_empty_prompt_hides_no_other(prompts, default, expected):
+    model = models.by_formula()
+    model.prompts |= prompts
+    model.default_prompt_name = default
+    assert (default_prompt(model, "query"), default_prompt(model, "document")) == expected
+
+
+def test_documents_get_the_passage_prompt_but_an_output_keeps_its_own(job, model, rows, output):
+    model.prompts |= {"query": "bap ", "passage": "dip dir "}
+    job(prompt="")  # as an earlier release chose
+    report = job()
+    assert (report.encoded, report.prompt) == (0, "")
+    assert job(overwrite=True).prompt == "dip dir "
+    assert_holds(output, model, rows, prompt="dip dir ")
+    found = Embedder(model)({"text": [row["text"] for row in rows]})["embedding"]
+    assert_holds({row["id"]: vector for row, vector in zip(rows, found)}, model, rows, prompt="dip dir ")
