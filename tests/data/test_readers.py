@@ -1,8 +1,14 @@
 import gzip
+import io
 import json
+from unittest import mock
 
 import pytest
-from sentence_transformers.accelerated.data.readers import read_records, read_texts
+from hypothesis import given, settings
+from hypothesis import strategies as some
+from sentence_transformers.accelerated.data.formats import json_records
+from sentence_transformers.accelerated.data.formats.source import Source
+from sentence_transformers.accelerated.data.readers import numbered_records, read_records, read_texts
 
 TEXTS = ["Grüße, world", 'say "hi"; bye']
 CSV = 'id,text\n1,"Grüße, world"\n2,"say ""hi""; bye"\n'
@@ -15,6 +21,11 @@ FILES = {
     "one-column.csv": 'text\nGrüße, world\n"say ""hi""; bye"\n',
     "a.tsv": f"id\tTEXT\n1\t{TEXTS[0]}\n2\t{TEXTS[1]}\n",
     "a.jsonl": "\n\n".join(json.dumps({"Text": text}) for text in TEXTS),
+    "lines.json": "\n".join(json.dumps({"text": text}, ensure_ascii=False) for text in TEXTS),
+    "array.json": json.dumps([{"text": text} for text in TEXTS], indent=2, ensure_ascii=False),
+    "array.jsonl": json.dumps([{"text": text} for text in TEXTS]),
+    "strings.json": json.dumps(TEXTS),
+    "indented.json": "\n".join(json.dumps({"text": text}, indent=2) for text in TEXTS),
 }
 SAVED = {
     "plain": str.encode,
@@ -123,3 +134,78 @@ def test_a_table_without_a_header(tmp_path):
 def test_only_a_line_feed_ends_a_record(tmp_path):
     (tmp_path / "a.txt").write_bytes("a\u2028b\x0cc\rd\ne\n".encode())
     assert list(read_texts(tmp_path / "a.txt")) == ["a\u2028b\x0cc\rd", "e"]
+
+
+def rows_of(content, name, **options):
+    """Each record's text, or the message of its error."""
+    source = Source(name, lambda: io.BufferedReader(io.BytesIO(content)), **options)
+    records = (values for _, values in numbered_records(source, ["text"]) if values is not None)
+    return [str(each) if isinstance(each, ValueError) else each[0] for each in records]
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("saved", ["plain", "BOM", "UTF-16"])
+def test_an_encoding_for_other_files_garbles_none(name, saved):
+    assert rows_of(SAVED[saved](FILES[name]), name, encoding="cp1252") == TEXTS
+
+
+VALUES = some.recursive(
+    some.none() | some.integers() | some.text('a"\\[]{},\né😀'),
+    lambda inner: some.lists(inner, max_size=3) | some.dictionaries(some.text("a]"), inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(some.lists(VALUES, max_size=5), some.integers(1, 30), some.sampled_from([None, 2]), some.booleans())
+def test_an_array_is_read_alike_wherever_its_chunks_end(values, chunk, indent, escaped):
+    content = json.dumps([{"text": value} for value in values], indent=indent, ensure_ascii=escaped).encode()
+    with mock.patch.object(json_records, "_CHUNK", chunk):
+        assert rows_of(content, "a.json") == values
+        with pytest.raises(EOFError):
+            rows_of(content[:-1], "a.json")
+
+
+BAD_RECORDS = {
+    "nested more than": b'{"text": "x", "unused": %s}' % (b"[" * 20_000 + b"]" * 20_000),
+    "more than 200 deep": b'{"text": %s}' % (b'{"a":' * 300 + b"1" + b"}" * 300),
+    "too many digits": b'{"text": %s}' % (b"1" * 5000),
+    "has the byte 0xe9": b'{"text": "caf\xe9"}',
+    "not JSON": b'{"text": "x",}',
+    "holds a int": b"7",
+}
+
+
+@pytest.mark.parametrize(("cause", "record"), BAD_RECORDS.items(), ids=BAD_RECORDS)
+@pytest.mark.parametrize("layout", [b'{"text": "a"}\n%s\n{"text": "b"}', b'[{"text": "a"},\n%s,\n{"text": "b"}]'])
+def test_a_bad_json_record_spoils_no_other(layout, cause, record):
+    first, error, last = rows_of(layout % record, "a.json", encoding="cp1252")
+    assert (first, last) == ("a", "b") and cause in error and "line 2 " in error
+
+
+@pytest.mark.parametrize(
+    ("name", "line", "cause"),
+    [
+        *((name, b"caf\xe9", "0xe9") for name in ("a.txt", "a.csv")),
+        *((name, b"a\0b", "NUL") for name in ("a.txt", "a.csv")),
+        *((name, b"a" * 250, "longer than 100") for name in ("a.txt", "a.csv")),
+        ("a.csv", b'"Yes," he said', "malformed"),
+        ("a.csv", b'"caf\xe9\nau lait"', "0xe9"),
+    ],
+)
+def test_a_bad_line_spoils_no_other(name, line, cause):
+    content = (b"text\n" if name == "a.csv" else b"") + b"a\n%s\nb\n" % line
+    first, error, last = rows_of(content, name, longest_line=100)
+    assert (first, last) == ("a", "b") and cause in error
+
+
+@pytest.mark.parametrize(("name", "start"), [("a.csv", b'text\n"a\n'), ("a.json", b'[{"text": "a\n')])
+def test_a_quote_that_never_closes_does_not_take_in_the_file(name, start):
+    with pytest.raises(ValueError, match="longer than 100 characters"):
+        rows_of(start + b"b\n" * 100, name, longest_line=100)
+
+
+def test_carriage_returns_end_lines_only_in_a_file_without_line_feeds():
+    long = "a" * 300_000
+    assert rows_of(f"b\r{long}\rc".encode(), "a.txt") == ["b", long, "c"]
+    assert rows_of(f"b\r{long}\nc".encode(), "a.txt") == [f"b\r{long}", "c"]

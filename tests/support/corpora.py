@@ -26,6 +26,8 @@ def write(path, rows):
     text = io.StringIO()
     if kind == "jsonl":
         text.writelines(json.dumps(row) + "\n" for row in rows)
+    elif kind == "json":
+        json.dump(rows, text, indent=1)
     else:
         writer = csv.DictWriter(text, list(rows[0]), delimiter="," if kind == "csv" else "\t")
         writer.writeheader()

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from .options import Devices, Encoding, FileFormat, Model, Quiet, Quoted, Runtime, Trust, option, say
+from .options import Devices, Encoding, FileFormat, Header, Model, Quiet, Quoted, Runtime, Trust, option, say
 
 Dtype = Enum("Dtype", {name: name for name in ("float32", "float16", "int8", "uint8", "binary", "ubinary")})  # type: ignore[misc]
 OnError = Enum("OnError", {name: name for name in ("raise", "skip")})  # type: ignore[misc]
@@ -43,13 +43,14 @@ def encode(
     format: FileFormat = None,
     encoding: Encoding = None,
     quoted: Quoted = None,
+    header: Header = True,
     trust_remote_code: Trust = False,
     quiet: Quiet = False,
 ) -> None:
     """Embed documents into a folder of Parquet files with ids.
 
-    The input is Parquet, JSON Lines, CSV, TSV or lines, compressed or not. Run it again to resume, or to update the
-    folder: only new and changed texts are embedded, and removed ids leave.
+    The input is Parquet, JSON, JSON Lines, CSV, TSV or lines, compressed or not. Run it again to resume, or to update
+    the folder: only new and changed texts are embedded, and removed ids leave.
     """
     from ..corpus import encode_corpus
 
@@ -75,6 +76,7 @@ def encode(
         format=format and format.value,
         encoding=encoding,
         quoted=quoted,
+        header=header,
         trust_remote_code=trust_remote_code,
         show_progress_bar=not quiet,
     )

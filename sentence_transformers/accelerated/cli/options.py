@@ -1,5 +1,6 @@
 """The arguments and flags that several commands share, and how a command prints."""
 
+import sys
 from enum import Enum
 from typing import Annotated, Any
 
@@ -7,7 +8,7 @@ import typer
 
 from ..distributed import launcher
 
-Format = Enum("Format", {name: name for name in ("lines", "csv", "tsv", "jsonl", "parquet")})  # type: ignore[misc]
+Format = Enum("Format", {name: name for name in ("lines", "csv", "tsv", "jsonl", "json", "parquet")})  # type: ignore[misc]
 
 
 def option(*names: str, help: str, **more: Any) -> Any:
@@ -21,11 +22,15 @@ Devices = Annotated[
 ]
 Runtime = Annotated[str, option(help="torch, onnx, onnx-int8, or an .onnx file.")]
 FileFormat = Annotated[Format | None, option(help="By default each file's name decides.")]
-Encoding = Annotated[str | None, option(help="Of text files. By default UTF-8, or what a byte order mark says.")]
+Encoding = Annotated[str | None, option(help="Of CSV, TSV and text files that are not UTF-8, such as cp1252.")]
 Quoted = Annotated[bool | None, option("--quoted/--no-quoted", help="Whether quotes enclose the fields of a table.")]
+Header = Annotated[
+    bool, option("--header/--no-header", help="Without a header, the columns of CSV and TSV files are 1, 2, ...")
+]
 Quiet = Annotated[bool, option("--quiet", help="Show no progress bar.")]
 
 
 def say(message: str) -> None:
     if launcher.rank() == 0:
-        print(message, flush=True)
+        encoding = sys.stdout.encoding or "utf-8"  # which on Windows may lack a prompt's or a column's letters
+        print(message.encode(encoding, "backslashreplace").decode(encoding), flush=True)

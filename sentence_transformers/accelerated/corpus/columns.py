@@ -9,7 +9,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ..data.formats.json_records import depth_of
+from ..data.formats.parquet import without_views
+
 ID, EMBEDDING, FINGERPRINT, TRUNCATED = OWN = ("id", "embedding", "fingerprint", "truncated")
+_DEEPEST = 24  # levels of a column; readers of Parquet and Arrow refuse what is much deeper
 _REFUSALS = (pa.ArrowException, OverflowError, TypeError, UnicodeError)
 
 
@@ -18,13 +22,23 @@ def as_array(values: Any) -> pa.Array:
     if isinstance(values, pa.ChunkedArray):
         values = values.combine_chunks()
     if isinstance(values, pa.Array):
-        return values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
+        return without_views(values)
+    if depth_of(values) > _DEEPEST:
+        return _as_text(values)
     try:
         array = pa.array(values)
     except _REFUSALS:
         return _as_text(values)
-    mixes_bools = not pa.types.is_boolean(array.type) and bool in set(map(type, values))
-    return _as_text(values) if mixes_bools or _has_empty_struct(array.type) else array
+    return _as_text(values) if _mixes_bools(values, array.type) or _has_empty_struct(array.type) else array
+
+
+def _mixes_bools(values: Sequence[Any], kind: pa.DataType) -> bool:
+    """Whether Arrow has made numbers of booleans, at any depth."""
+    if pa.types.is_list(kind):
+        return _mixes_bools([each for value in values if value is not None for each in value], kind.value_type)
+    if pa.types.is_struct(kind):
+        return any(_mixes_bools([value.get(each.name) for value in values if value], each.type) for each in kind)
+    return not pa.types.is_boolean(kind) and bool in set(map(type, values))
 
 
 def _has_empty_struct(kind: pa.DataType) -> bool:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
 from decimal import Decimal
+from itertools import chain, count, islice
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -12,9 +14,11 @@ import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_64_hexdigest, xxh3_128_hexdigest
 
+from ..data.formats.source import Seen, checked_encoding, folded, places_of
 from .columns import FINGERPRINT, ID, OWN, as_array
+from .passages import is_passage_list, one_row_each, only_passage, passage_parts, passages_in
 from .shards import Shard
-from .tables import MOST_CHARACTERS, Batch, Fault, OnFault, TableReader, as_list
+from .tables import MOST_CHARACTERS, Batch, Fault, IsNeeded, OnFault, TableReader, as_list, own_rows
 
 ROW_BITS = 40  # of a position, below the shard's number
 
@@ -24,11 +28,19 @@ class Documents(NamedTuple):
     lines: Sequence[int]
     texts: list[str]
     table: pa.Table  # the id, the carried columns and the fingerprint
+    may_repeat: bool = False  # passages that several rows list
 
     def take(self, rows: np.ndarray) -> Documents:
         picked = rows.tolist()
         lines, texts = [self.lines[row] for row in picked], [self.texts[row] for row in picked]
-        return Documents(self.positions[rows], lines, texts, self.table.take(rows))
+        return Documents(self.positions[rows], lines, texts, self.table.take(rows), self.may_repeat)
+
+
+class Columns(NamedTuple):
+    ids: list[str]  # one or none
+    texts: list[str]
+    kept: list[str]
+    header: bool = True
 
 
 def names_of(argument: str, value: str | Sequence[str] | None) -> list[str]:
@@ -39,13 +51,22 @@ def names_of(argument: str, value: str | Sequence[str] | None) -> list[str]:
 
 
 def joined_text(parts: Sequence[Any], names: Sequence[str]) -> str:
-    """Join a row's text columns by a space, without those that are empty or null."""
+    """Join a row's text columns by a space, without the empty and null ones. A passage gives its title and text."""
+    fields: list[tuple[str, Any]] = []
     for part, name in zip(parts, names):
+        if part is None or type(part) is str:
+            fields.append((name, part))
+            continue
+        part = only_passage(part, name) if is_passage_list(part) else part
+        fields += passage_parts(part, name).items() if isinstance(part, Mapping) else [(name, part)]
+    for name, part in fields:
         if part is not None and (isinstance(part, bool) or not isinstance(part, str | int)):
             raise ValueError(f"{name!r} is {part!r:.60}, in place of a text.")
-    if all(part is None for part in parts):
-        raise ValueError(f"{' and '.join(map(repr, names))} {'is' if len(names) == 1 else 'are'} null.")
-    text = " ".join(str(part) for part in parts if part is not None and part != "")
+    if all(part is None for _, part in fields):
+        raise ValueError(
+            f"{' and '.join(repr(name) for name, _ in fields)} {'is' if len(fields) == 1 else 'are'} null."
+        )
+    text = " ".join(str(part) for _, part in fields if part is not None and part != "")
     if len(text) > MOST_CHARACTERS:
         raise ValueError(f"the text has {len(text):,} characters, and the limit is {MOST_CHARACTERS:,}.")
     _check_unicode(text, "text")
@@ -89,36 +110,108 @@ class DocumentReader:
     encoding: str | None = None
     quoted: bool | None = None
     format_is_given: bool = False
+    header: bool = True
 
     def __post_init__(self) -> None:
-        folded = [name.casefold() for name in (*OWN, *self.keep_columns)]
-        if taken := [name for name in self.keep_columns if folded.count(name.casefold()) > 1]:
+        if self.encoding is not None:
+            checked_encoding(self.encoding)
+        names = [name.casefold() for name in (*OWN, *self.keep_columns)]
+        if taken := [name for name in self.keep_columns if names.count(name.casefold()) > 1]:
             raise ValueError(f"The output has a column {taken[0]!r} already, so it cannot be carried along.")
 
-    def documents(self, shard: Shard, on_fault: OnFault) -> Generator[Documents, None, None]:
-        """Yield the shard's documents in batches. A file of lines has no columns, so its lines are the texts."""
-        is_lines = shard.format == "lines"
-        ids = [] if is_lines or self.id_column is None else [self.id_column]
-        texts, kept = (["text"], []) if is_lines else (self.text_columns, self.keep_columns)
+    def documents(
+        self, shard: Shard, on_fault: OnFault, seen: Seen | None = None, is_needed: IsNeeded | None = None
+    ) -> Generator[Documents, None, None]:
+        """Yield the shard's documents in batches. Those that are not needed may be left out."""
+        columns = self.columns_of(shard)
+        with ExitStack() as stack:
+            parts: Iterator[Batch | Fault] = stack.enter_context(
+                closing(self._table(columns).parts(shard, seen, is_needed))
+            )
+            first = list(islice(parts, 1))
+            parts = chain(first, parts)
+            is_nested = bool(first) and isinstance(first[0], Fault) and self._has_ids_in_passages(shard)
+            if is_nested:
+                rows = stack.enter_context(closing(self._passage_table().parts(shard, seen)))
+                parts = one_row_each(rows, [str(self.id_column), *self.keep_columns])
+                columns = columns._replace(texts=[" or ".join(columns.texts)])
+            for batch in own_rows(parts, shard, on_fault):
+                if not batch.rows:
+                    continue
+                if shard.format == "lines" and batch.rows[0] == shard.first:
+                    self._check_is_no_table(shard, batch)
+                values = batch.columns if columns.ids else [_ids_by_place(shard, batch.rows), *batch.columns]
+                values = values + [[None] * len(batch.rows)] * (len(self.keep_columns) - len(columns.kept))
+                if documents := self._checked(shard, batch._replace(columns=values), columns.texts, on_fault):
+                    yield documents._replace(may_repeat=is_nested)
+
+    def columns_of(self, shard: Shard) -> Columns:
+        """Return the columns that are read from a shard. A file of lines has none, so its lines are the texts."""
+        if shard.format == "lines":
+            return Columns([], ["text"], [])
+        named = Columns([] if self.id_column is None else [self.id_column], self.text_columns, self.keep_columns)
+        return named if self.header or shard.format not in ("csv", "tsv") else self._numbered(shard, named)
+
+    def _numbered(self, shard: Shard, named: Columns) -> Columns:
+        """Match the columns to those of a table without a header: names take, in order, what numbers leave over."""
+        numbered = TableReader((), header=False, encoding=self.encoding, quoted=self.quoted)
+        try:
+            numbers = numbered.column_names(shard)
+        except ValueError:  # which reading the shard reports as its fault
+            numbers = []
+        with closing(replace(numbered, columns=numbers).parts(shard)) as parts:
+            first = next((part for part in parts if isinstance(part, Batch)), None) if numbers else None
+        cells = [] if first is None else [column[0] for column in first.columns]
+        wanted = [*named.ids, *named.texts, *named.kept]
+        names = list(dict.fromkeys(name for name in wanted if not name.isdecimal()))
+        if names and {*map(folded, names)} <= {*map(folded, cells)}:  # this file of the job has a header
+            return named
+        free = [number for number in numbers if number not in wanted]
+        if not cells or len(free) == len(names):
+            taken = dict(zip(names, free or map(str, count(1))))
+            ids, texts, kept = ([taken.get(name, name) for name in each] for each in named[:3])
+            return Columns(ids, texts, kept, header=False)
+        if not names:
+            return named._replace(header=False)
+        if wanted == ["text"] and len(cells) == 2 and len(cells[0].split()) == 1:  # as in MS MARCO's collection
+            return Columns(["1"], ["2"], [], header=False)
+        raise ValueError(
+            f"{shard.name} has {len(cells)} columns and no header: {cells!r:.120}. Name the columns to read by their "
+            f"numbers, from 1, such as --text {len(cells)} (text_columns=)."
+        )
+
+    def _table(self, columns: Columns) -> TableReader:
+        ids, texts, kept, header = columns
         always, sparse = ([*ids, *texts], kept) if len(texts) == 1 else (ids, [*texts, *kept])
-        reader = TableReader(always, sparse, (), self.encoding, self.quoted, self.format_is_given)
-        for batch in reader.batches(shard, on_fault):
-            if is_lines and batch.rows and batch.rows[0] == shard.first:
-                self._check_is_no_table(shard, batch)
-            if batch.rows:
-                columns = batch.columns if ids else [_ids_by_place(shard, batch.rows), *batch.columns]
-                columns = columns + [[None] * len(batch.rows)] * (len(self.keep_columns) - len(kept))
-                if documents := self._checked(shard, batch._replace(columns=columns), texts, on_fault):
-                    yield documents
+        return TableReader(always, sparse, (), self.encoding, self.quoted, self.format_is_given, header)
+
+    def _passage_table(self) -> TableReader:
+        return TableReader((), self.text_columns)
+
+    def _has_ids_in_passages(self, shard: Shard) -> bool:
+        """Whether the rows lack the id column, and their text columns hold passages with such a field."""
+        if self.id_column is None or shard.format in ("lines", "csv", "tsv"):
+            return False
+        seen = Seen()
+        with closing(self._passage_table().parts(shard, seen)) as parts:
+            first = next((part for part in parts if isinstance(part, Batch)), None)
+        if first is None or folded(self.id_column) in map(folded, seen.columns):
+            return False
+        passages = (each for column in first.columns for value in as_list(column) for each in passages_in(value))
+        fields = list(dict.fromkeys(name for each in passages if isinstance(each, Mapping) for name in each))
+        if folded(self.id_column) not in map(folded, fields):
+            return False
+        places_of(fields, self.keep_columns, (), f"{shard.name}: a passage")
+        return True
 
     def _check_is_no_table(self, shard: Shard, batch: Batch) -> None:
         line = batch.columns[0][0]
         names = {name.strip().casefold() for mark in "\t,;|" for name in line.split(mark)}
         wanted = {name.casefold() for name in self.text_columns}
-        if not self.format_is_given and (
-            wanted <= names or (self.id_column or "\n").casefold() in names or line.startswith('{"')
-        ):
-            reason = "it may be a table's header or a JSON record. Set `format` to say what the file is."
+        is_header = wanted <= names or (self.id_column or "\n").casefold() in names
+        is_row = line.startswith(('{"', '[{"')) or (not self.header and "\t" in line)
+        if not self.format_is_given and (is_header or is_row):
+            reason = "it may be a table's header or row, or JSON. Set `format` to say what the file is."
             raise ValueError(str(Fault(shard.name, batch.rows[0], batch.lines[0], reason)))
 
     def _checked(self, shard: Shard, batch: Batch, names: list[str], on_fault: OnFault) -> Documents | None:
@@ -129,10 +222,13 @@ class DocumentReader:
         else:
             good, rows, ids, texts = [], zip(ids, *parts), [], []
             for index, (given, *values) in enumerate(rows):
+                kind = "unusable id"
                 try:
-                    given, text = _checked_id(given), joined_text(values, names)
+                    given = _checked_id(given)
+                    kind = "unusable text"
+                    text = joined_text(values, names)
                 except ValueError as error:
-                    on_fault(Fault(shard.name, batch.rows[index], batch.lines[index] or None, str(error)))
+                    on_fault(Fault(shard.name, batch.rows[index], batch.lines[index] or None, str(error), kind=kind))
                     continue
                 good.append(index)
                 ids.append(given)

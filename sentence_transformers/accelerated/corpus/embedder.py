@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from sentence_transformers import SentenceTransformer
 
-from ..data.readers import places_of
+from ..data.formats.source import places_of
 from ..encoding.batching import windows_of
 from ..encoding.encoder import Runtime
 from ..encoding.engines.local import Job

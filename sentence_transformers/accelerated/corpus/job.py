@@ -24,10 +24,12 @@ from ..utils.logging import logger
 from .commit import CHANGE_FORMATS
 from .documents import DocumentReader, names_of
 from .index import open_index
+from .listing import is_hidden, name_within, would_be_listed
 from .models import load_model
+from .places import Places, is_within
 from .run import Report, Run
-from .shards import find_shards, is_among, parse_task
-from .state import State, check_is_ours, latest
+from .shards import Shard, find_shards, parse_task
+from .state import REJECTED, State, check_is_ours, latest
 from .storage import Folder, Location, token
 from .vectors import precision_of, prompted_call
 
@@ -49,6 +51,7 @@ def encode_corpus(
     ranges: np.ndarray | None = None,
     changes: Location | None = None,
     overwrite: bool = False,
+    allow_removal: bool = False,
     on_error: Literal["raise", "skip"] = "raise",
     task: str | tuple[int, int] | None = None,
     runtime: Location = "torch",
@@ -59,6 +62,7 @@ def encode_corpus(
     format: str | None = None,
     encoding: str | None = None,
     quoted: bool | None = None,
+    header: bool = True,
     storage_options: Mapping[str, Any] | None = None,
     trust_remote_code: bool = False,
     show_progress_bar: bool | None = None,
@@ -81,6 +85,7 @@ def encode_corpus(
         ranges: The calibration for int8 and uint8. By default it comes from a sample of the corpus.
         changes: A .parquet, .csv or .jsonl file for the ids that are changed or removed since the last complete run.
         overwrite: Replace an output that has another model or other options.
+        allow_removal: Confirm a run that removes over a fifth of the output's documents.
         on_error: With "skip", bad rows and damaged shards are listed in `_rejected.jsonl`, and left out.
         task: Such as "3/20", to run one of 20 independent jobs. The last to end completes the output.
         runtime: As for `start_multi_process_pool`.
@@ -88,9 +93,10 @@ def encode_corpus(
         pool: From `start_multi_process_pool`, in place of `devices` and `runtime`.
         accelerator: Its ranks divide the shards.
         batch_size: The most texts in one pass through the model.
-        format: lines, csv, tsv, jsonl or parquet. By default each file's name decides.
+        format: lines, csv, tsv, jsonl, json or parquet. By default each file's name decides.
         encoding: As for `read_records`.
         quoted: As for `read_records`.
+        header: False for CSV and TSV files without one. Their columns are then "1", "2", ...; two are id and text.
         storage_options: For the file system of each URL.
         trust_remote_code: Let a model that is given by name run its own code.
         show_progress_bar: By default, when logging is at INFO or below.
@@ -100,7 +106,7 @@ def encode_corpus(
         if on_error not in ("raise", "skip"):
             raise ValueError(f"on_error must be 'raise' or 'skip', got {on_error!r}.")
         if changes is not None and not os.fspath(changes).lower().endswith(CHANGE_FORMATS):
-            raise ValueError(f"changes must name a {', '.join(CHANGE_FORMATS)} file, got {os.fspath(changes)!r}.")
+            raise ValueError(f"`changes` must name a {', '.join(CHANGE_FORMATS)} file, got {os.fspath(changes)!r}.")
         options: dict[str, Any] = {"precision": precision_of(dtype), "ranges": ranges, "truncate_dim": truncate_dim}
         options |= {"prompt": prompt, "prompt_name": prompt_name, "normalize_embeddings": normalize_embeddings}
         options |= {} if batch_size is None else {"batch_size": batch_size}
@@ -109,21 +115,16 @@ def encode_corpus(
             "text_columns": names_of("text_columns", text_columns) or ["text"],
             "keep_columns": names_of("keep_columns", keep_columns),
         }
-        reader = DocumentReader(**columns, encoding=encoding, quoted=quoted, format_is_given=format is not None)
+        reader = DocumentReader(
+            **columns, encoding=encoding, quoted=quoted, format_is_given=format is not None, header=header
+        )
         which, folder = parse_task(task), Folder(output, storage_options)
         changes_file = None if changes is None else Folder(changes, storage_options)
-        if changes_file is not None and changes_file.root.startswith(folder.root + "/"):
-            _check_is_hidden(changes_file.root[len(folder.root) + 1 :])
         shards = find_shards(inputs, format, storage_options, folder)
+        folder.check_writable()
         check_is_ours(folder)
-        if (
-            changes_file
-            and not changes_file.root.startswith(folder.root + "/")
-            and is_among(changes_file, inputs, storage_options)
-        ):
-            raise ValueError(
-                f"changes names {changes_file.location}, which is among the input files. Put it elsewhere."
-            )
+        if changes_file is not None:
+            _check_changes_file(changes_file, folder, shards, would_be_listed(changes_file, inputs, storage_options))
         if group.is_main and id_column and (plain := [each.name for each in shards if each.format == "lines"]):
             logger.warning(f"Files of lines have no id column, so their ids are file:row: {plain!r:.200}.")
         if len(set(group.all_gather_object(digest_items(f"{each.name} {each.size}" for each in shards)))) > 1:
@@ -155,11 +156,20 @@ def _recorded_prompt(output: Folder) -> str | None:
     return None if state is None else state.record.options["prompt"]
 
 
-def _check_is_hidden(name: str) -> None:
-    if not name.startswith(("_", ".")):
-        raise ValueError(
-            f"In the output folder, {name} would be read as vectors. Call it _{name}, or put it elsewhere."
-        )
+def _check_changes_file(file: Folder, output: Folder, shards: Sequence[Shard], is_in_input: bool) -> None:
+    """Refuse a file of changes that would replace an input or a file of the job, or would later be read as either."""
+    if is_within(file, output):
+        name = "/".join(name_within(file, output.root))
+        if name.lower() == REJECTED:
+            raise ValueError(f"The job writes its rejected rows to {file.location}. Give the changes another name.")
+        if not is_hidden(name):
+            advice = f"Call it _{name}, or put it elsewhere."
+            raise ValueError(f"In the output folder, {name or file.location} would be read as vectors. {advice}")
+    else:
+        same = Places([file])
+        if is_in_input or any(same.hold(shard.system, shard.path) for shard in shards):
+            raise ValueError(f"`changes` names {file.location}, which is among the input files. Put it elsewhere.")
+    file.check_writable(is_file=True)
 
 
 @contextmanager

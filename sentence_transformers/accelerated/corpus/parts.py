@@ -38,7 +38,7 @@ def tag_of(name: str) -> str | None:
 
 @contextmanager
 def opened_part(folder: Folder, name: str) -> Iterator[pq.ParquetFile]:
-    with folder.open(name) as file:
+    with folder.open(name, in_order=False) as file:
         yield pq.ParquetFile(file, page_checksum_verification=True, pre_buffer=False)
 
 

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import glob
 import os
 import posixpath
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
 from typing import Any
 
-from ..data.readers import FORMATS, suffix_of
+from ..data.formats.source import suffix_of
+from ..data.readers import FORMAT_NAMES, FORMATS
 from ..utils.compat import dataset_fingerprint
-from .storage import Folder, file_system
+from .listing import list_inputs
+from .storage import WEB, Folder
 
-_FORMATS = FORMATS | {".json": "jsonl", ".pq": "parquet", ".parq": "parquet"}
+_STAMPS = ("ETag", "etag", "mtime", "updated", "Last-Modified")
 _DATASET_SHARDS = 256
 
 
@@ -40,89 +40,49 @@ class Shard:
     def is_dataset(self) -> bool:
         return self.format == "dataset"
 
+    @property
+    def file_name(self) -> str:
+        """The name that tells the format, which in a URL ends before the query."""
+        return posixpath.basename(self.path.partition("?")[0]) if self.path.startswith(WEB) else self.name
+
     def takes(self, row: int) -> bool:
         return row % self.step == self.first
 
 
 def find_shards(
-    inputs: Any, format: str | None = None, options: Mapping[str, Any] | None = None, output: Folder | None = None
+    inputs: Any,
+    format: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    output: Folder | Sequence[Folder] = (),
 ) -> list[Shard]:
-    """List the shards of files, folders, globs, URLs or a `Dataset`, in the same order on any machine."""
+    """List the shards of files, folders, globs, URLs or a `Dataset`, in the same order on any machine.
+
+    `output` names the files and folders that the job writes. A folder or glob that holds them is listed without them,
+    and an input that is one of them, or is inside one, is refused.
+    """
     if format not in (None, *FORMATS.values()):
-        raise ValueError(f"format must be lines, csv, tsv, jsonl or parquet, got {format!r}.")
+        raise ValueError(f"`format` must be {FORMAT_NAMES}, got {format!r}.")
     if "datasets" in sys.modules and isinstance(inputs, sys.modules["datasets"].Dataset):
         return _of_dataset(inputs)
     places = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
     if not isinstance(places, Sequence) or not places or not all(isinstance(p, str | os.PathLike) for p in places):
         raise TypeError(f"inputs must be paths, globs, URLs or one datasets.Dataset, got {inputs!r:.80}.")
-    roots, files = [], dict[tuple[str, str], Any]()
-    for place in places:
-        system, path = file_system(place, options)
-        root, found = _files_at(system, path)
-        if output is not None and type(output.system) is type(system):
-            if (root + "/").startswith(output.root + "/"):
-                raise ValueError(f"The input {os.fspath(place)} is in the output folder. Choose another output.")
-            found = {path: info for path, info in found.items() if not path.startswith(output.root + "/")}
-        if not found:
-            raise FileNotFoundError(f"{os.fspath(place)}: no such file, and no files in such a folder or glob.")
-        roots.append(root.lstrip("/"))
-        files |= {(path, str(system.protocol)): (system, info) for path, info in found.items()}
-    common, shards = posixpath.commonpath(roots), []
-    for number, ((path, _), (system, info)) in enumerate(sorted(files.items())):
+    roots, files = list_inputs(places, options, [output] if isinstance(output, Folder) else output)
+    common = posixpath.commonpath([root.lstrip("/") for root in roots])
+    shards = []
+    for number, (system, path, info) in enumerate(files):
         name = path.lstrip("/")[len(common) :].lstrip("/")
-        if (kind := format or _FORMATS.get(suffix_of(name))) is None:
+        stamp = next((str(info[key]) for key in _STAMPS if key in info), "")
+        shard = Shard(name, info.get("size") or 0, stamp, format, system, path, number=number)
+        kind = format or FORMATS.get(suffix_of(shard.file_name))
+        if kind in (None, "lines") and format is None and info.get("mimetype") == "text/html":
+            raise ValueError(f"{path} is a web page. Name the files that it links to, or a glob such as {path}/*.csv.")
+        if kind is None:
             raise ValueError(
-                f"{path}: unknown format. Leave the file out with a glob, or set `format` to lines, csv, tsv, jsonl "
-                "or parquet."
+                f"{path}: unknown format. Leave the file out with a glob, or set `format` to {FORMAT_NAMES}."
             )
-        stamp = next((str(info[key]) for key in ("ETag", "etag", "mtime", "updated") if key in info), "")
-        shards.append(Shard(name, info.get("size") or 0, stamp, kind, system, path, number=number))
+        shards.append(replace(shard, format=kind))
     return shards
-
-
-def _files_at(system: Any, path: str) -> tuple[str, dict[str, Any]]:
-    """Return the folder that a file, folder or glob starts from, and its files with their details."""
-    if system.isfile(path):
-        return posixpath.dirname(path), {path: _details(system, path, system.info(path))}
-    if system.isdir(path):
-        return path, dict(_below(system, path))
-    if not glob.has_magic(path):
-        if os.path.exists(path):
-            raise ValueError(f"{path} is not a regular file. The job reads its input twice, so save it to one first.")
-        return path, {}
-    root, found = posixpath.dirname(re.split(r"[*?\[]", path)[0]), dict[str, Any]()
-    for match, info in system.glob(path, detail=True).items():
-        if not any(map(_is_hidden, match[len(root) :].split("/"))):
-            found |= _below(system, match) if system.isdir(match) else {match: _details(system, match, info)}
-    return root, found
-
-
-def _below(system: Any, folder: str) -> Iterator[tuple[str, Any]]:
-    for info in system.ls(folder, detail=True):
-        path = info["name"].rstrip("/")
-        if path == folder or _is_hidden(posixpath.basename(path)):
-            continue
-        info = _details(system, path, info)
-        yield from _below(system, path) if info["type"] == "directory" else [(path, info)]
-
-
-def _details(system: Any, path: str, info: Mapping[str, Any]) -> Mapping[str, Any]:
-    return system.info(os.path.realpath(path)) if info.get("islink") else info
-
-
-def _is_hidden(name: str) -> bool:
-    return name.startswith(("_", "."))
-
-
-def is_among(file: Folder, inputs: Any, options: Mapping[str, Any] | None) -> bool:
-    """Whether a file, once it exists, is one of the inputs' shards."""
-    places = [inputs] if isinstance(inputs, str | os.PathLike) else inputs if isinstance(inputs, Sequence) else ()
-    for system, path in (file_system(place, options) for place in places):
-        wanted, parts = path.split("/"), file.root.split("/")
-        matches = len(parts) >= len(wanted) and all(a == b or fnmatchcase(a, b) for a, b in zip(parts, wanted))
-        if type(system) is type(file.system) and (path == file.root or (matches and not _is_hidden(parts[-1]))):
-            return True
-    return False
 
 
 def _of_dataset(dataset: Any) -> list[Shard]:

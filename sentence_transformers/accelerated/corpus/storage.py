@@ -6,11 +6,15 @@ import io
 import json
 import os
 import posixpath
+import re
 import tempfile
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
+from urllib.parse import unquote
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -19,6 +23,10 @@ from ..utils.checks import require
 from ..utils.io import flush
 
 Location = str | os.PathLike[str]
+WEB = ("http://", "https://")
+_PATIENCE = 40  # seconds, for a store's first answer
+_REMOTE_BUFFER, _LOCAL_BUFFER = 8 << 20, 1 << 16
+_BUSY_TRIES = 50 if os.name == "nt" else 1
 
 
 def token() -> str:
@@ -28,13 +36,44 @@ def token() -> str:
 
 def file_system(location: Location, options: Mapping[str, Any] | None) -> tuple[Any, str]:
     """Return the fsspec file system of a path or URL, and the path within it."""
-    if "://" not in (url := os.fspath(location)):
-        return LocalFileSystem(), os.path.abspath(os.path.expanduser(url))
+    url, options = os.fspath(location), dict(options or {})
+    if "://" not in url:
+        return LocalFileSystem(), _absolute(url)
     if url.startswith(("s3://", "s3a://")):
         require("s3", "s3fs")
-    system, path = fsspec.core.url_to_fs(url, **options or {})
+    if url.startswith(WEB):
+        require("corpus", "aiohttp")
+        from aiohttp import ClientTimeout
+
+        timeout = ClientTimeout(sock_connect=_PATIENCE, sock_read=3 * _PATIENCE)  # and none for a whole download
+        options["client_kwargs"] = {"timeout": timeout, **options.get("client_kwargs", {})}
+    system, path = fsspec.core.url_to_fs(url, **options)
     system.invalidate_cache()
+    if isinstance(system, LocalFileSystem):
+        if url.startswith("file://") and not os.path.lexists(path) and os.path.lexists(unquote(path)):
+            path = unquote(path)  # as `Path.as_uri` writes it
+        return system, _absolute(path)
     return system, path.rstrip("/")
+
+
+def _absolute(path: str) -> str:
+    """Return a path with slashes, as fsspec lists it. `link/..` is the parent of the link's target."""
+    parts = Path(path).expanduser().absolute().parts
+    resolved = len(parts) - parts[::-1].index("..") if ".." in parts else 1
+    return Path(os.path.realpath(Path(*parts[:resolved])), *parts[resolved:]).as_posix()
+
+
+@contextmanager
+def first_contact(system: Any, location: str) -> Iterator[dict[str, Any]]:
+    """Yield the options that limit the time of a call to a store. Say so if the store cannot be reached."""
+    try:
+        yield {"timeout": _PATIENCE} if system.async_impl else {}
+    except Exception as error:
+        if isinstance(error, FileNotFoundError) or isinstance(system, LocalFileSystem):
+            raise
+        is_late = isinstance(error, fsspec.FSTimeoutError)
+        cause = f"no answer in {_PATIENCE} seconds" if is_late else f"{type(error).__name__}: {error}"
+        raise ConnectionError(f"Cannot reach {location} ({cause}). Check its address and credentials.") from error
 
 
 class UnreachableError(RuntimeError):
@@ -46,7 +85,7 @@ class _Fetched(io.RawIOBase):
 
     def __init__(self, system: Any, path: str) -> None:
         self._path = path
-        self._file = self._tried(system.open, path, "rb")
+        self._file = self._tried(partial(system.open, cache_type="none"), path, "rb")
 
     def _tried(self, call: Any, *arguments: Any) -> Any:
         try:
@@ -72,15 +111,19 @@ class _Fetched(io.RawIOBase):
         super().close()
 
 
-def reading(system: Any, path: str) -> IO[bytes]:
-    return io.BufferedReader(_Fetched(system, path), 1 << 16)
+def reading(system: Any, path: str, in_order: bool = True) -> Any:
+    """Open a file. Unless it is read `in_order`, a store is asked for no byte that the reader does not ask for."""
+    file = _Fetched(system, path)
+    if isinstance(system, LocalFileSystem):
+        return io.BufferedReader(file, _LOCAL_BUFFER)
+    return io.BufferedReader(file, _REMOTE_BUFFER) if in_order else file
 
 
 class Folder:
     def __init__(self, location: Location, options: Mapping[str, Any] | None = None) -> None:
         self.location = os.fspath(location)
         self.system, self.root = file_system(location, options)
-        self._is_local = isinstance(self.system, LocalFileSystem)
+        self.is_local = isinstance(self.system, LocalFileSystem)
 
     def path(self, name: str) -> str:
         return posixpath.join(self.root, name).rstrip("/")
@@ -94,8 +137,33 @@ class Folder:
             return []
         return sorted(posixpath.join(within, posixpath.basename(path)) for path in paths - {self.path(within)})
 
-    def open(self, name: str) -> IO[bytes]:
-        return reading(self.system, self.path(name))
+    def open(self, name: str, in_order: bool = True) -> IO[bytes]:
+        return reading(self.system, self.path(name), in_order)
+
+    def check_writable(self, is_file: bool = False) -> None:
+        """Prove that the folder, or with `is_file` the folder above it, takes files, before any work is done."""
+        if self.location.startswith(WEB):
+            raise ValueError(f"Cannot write to {self.location}: HTTP is for reading. Name a path or an object store.")
+        folder = posixpath.dirname(self.root) if is_file else self.root
+        if self.is_local:
+            if is_file and os.path.isdir(self.root):
+                raise IsADirectoryError(f"{self.location} is a folder. Name a file.")
+            existing = next(path for path in (Path(folder), *Path(folder).parents) if path.exists())
+            if not existing.is_dir():
+                raise FileExistsError(f"Cannot write to {self.location}: {existing} is a file. Name a folder.")
+            if not os.access(existing, os.W_OK):
+                raise PermissionError(f"Cannot write to {self.location}: the folder {existing} is read-only.")
+            return
+        draft = posixpath.join(folder, _draft_name())
+        try:
+            with first_contact(self.system, self.location) as limit:
+                if not self.system.async_impl:
+                    self.system.makedirs(folder, exist_ok=True)
+                self.system.pipe_file(draft, b"probe", **limit)
+                with suppress(FileNotFoundError):  # another task's commit has cleared it away
+                    self.system.rm_file(draft)
+        except FileNotFoundError as error:
+            raise FileNotFoundError(f"Cannot write to {self.location} ({error}). Create the bucket first.") from None
 
     def read_json(self, name: str) -> Any:
         """Return a file's content, or None if there is no such file."""
@@ -114,11 +182,11 @@ class Folder:
     def writing(self, name: str, exclusive: bool = False) -> Iterator[IO[bytes]]:
         """Yield a file that gets its name once it is whole. If `exclusive`, a taken name is a `FileExistsError`."""
         target = self.path(name)
-        draft = posixpath.join(posixpath.dirname(target), f".{token()}.tmp")
-        if not self._is_local:
-            with tempfile.NamedTemporaryFile() as file:
-                yield file
-                file.flush()
+        draft = posixpath.join(posixpath.dirname(target), _draft_name())
+        if not self.is_local:
+            with tempfile.TemporaryDirectory() as scratch:  # Windows opens no file twice
+                with open(os.path.join(scratch, "upload"), "wb") as file:
+                    yield file
                 self._upload(file.name, target, draft, exclusive)
             return
         os.makedirs(os.path.dirname(target), exist_ok=True)
@@ -126,7 +194,7 @@ class Folder:
             with open(draft, "wb") as local:
                 yield local
             flush(Path(draft))
-            (_link if exclusive else os.replace)(draft, target)
+            _when_free(_link if exclusive else os.replace, draft, target)
             flush(Path(target).parent)
         finally:
             Path(draft).unlink(missing_ok=True)
@@ -150,8 +218,8 @@ class Folder:
     def move(self, name: str, to: str) -> None:
         """Rename a file, unless another process has done so."""
         with suppress(FileNotFoundError):
-            if self._is_local:
-                os.replace(self.path(name), self.path(to))
+            if self.is_local:
+                _when_free(os.replace, self.path(name), self.path(to))
                 flush(Path(self.path(to)).parent)
             else:
                 self.system.cp_file(self.path(name), self.path(to))
@@ -159,7 +227,26 @@ class Folder:
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
-            self.system.rm_file(self.path(name))
+            _when_free(self.system.rm_file, self.path(name))
+
+
+def _draft_name() -> str:
+    return f".{token()}.tmp"
+
+
+def is_draft(name: str) -> bool:
+    """Whether a file is one that `Folder.writing` has not finished."""
+    return bool(re.fullmatch(r"\.[0-9a-f]{12}\.tmp", name))
+
+
+def _when_free(change: Callable[..., object], *paths: str) -> None:
+    """Replace or remove a file. Windows refuses that for as long as another process reads it."""
+    for _ in range(_BUSY_TRIES - 1):
+        with suppress(PermissionError):
+            change(*paths)
+            return
+        time.sleep(0.1)
+    change(*paths)
 
 
 def _link(draft: str, target: str) -> None:

@@ -1,0 +1,148 @@
+"""Files as they are published: JSON arrays, tables without a header, passages in rows, and Arrow's newer types."""
+
+import bz2
+import gzip
+import json
+import lzma
+from dataclasses import replace
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from datasets import Dataset
+from sentence_transformers.accelerated.corpus.documents import DocumentReader
+from sentence_transformers.accelerated.corpus.shards import find_shards
+from sentence_transformers.accelerated.corpus.tables import TableReader, as_list, refuse, size_of
+from sentence_transformers.accelerated.data.formats.parquet import BATCH_BYTES
+from sentence_transformers.accelerated.data.formats.source import Seen
+
+from ..support.corpora import assert_holds, shard, write
+
+
+def read(source, id_column="id", texts=("text",), keep=(), on_fault=refuse, **options):
+    reader = DocumentReader(id_column, list(texts), list(keep), **options)
+    batches = [batch for each in find_shards(source) for batch in reader.documents(each, on_fault)]
+    return [pair for batch in batches for pair in zip(batch.table["id"].to_pylist(), batch.texts)]
+
+
+def test_json_arrays_in_a_folder(job, model, rows, inputs, output):
+    job(inputs=shard(inputs, rows, ["json", "json.gz", "jsonl"]), encoding="cp1252")
+    assert_holds(output, model, rows)
+
+
+def test_ms_marcos_collection(command, zoo, model, rows, tmp_path, output):
+    (path := tmp_path / "collection.tsv").write_text("".join(f"{row['id']}\t{row['text']}\n" for row in rows))
+    assert command("encode", zoo / "bert", path, output, "--id", "id")[0].endswith("pass --no-header.")
+    assert command("encode", zoo / "bert", path, output, "--no-header", "--device", "cpu")[0] == 0
+    assert_holds(output, model, rows)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "id_column", "texts", "expected"),
+    [
+        ("a.tsv", "7\ta, b\n", "id", ["text"], ("7", "a, b")),
+        ("a.tsv", "a b\t7\n", "2", ["text"], ("7", "a b")),
+        ("a.tsv", "a b\n", None, ["text"], ("a.tsv:0", "a b")),
+        ("a.tsv", "7\turl\ta\tb\n", "1", ["3", "4"], ("7", "a b")),
+        ("a.tsv", "7\ta\tb\n", "id", ["title", "text"], ("7", "a b")),
+        ("a.tsv", "text\tid\na\t7\n", "id", ["text"], ("7", "a")),
+        ("a.csv", '7,"a; b\nc"\n', None, ["text"], ("7", "a; b\nc")),
+        ("a.csv", "sep=;\n7;a, b\n", None, ["text"], ("7", "a, b")),
+    ],
+)
+def test_the_columns_of_a_table_without_a_header(tmp_path, name, content, id_column, texts, expected):
+    (tmp_path / name).write_text(content)
+    assert read(tmp_path / name, id_column, texts, header=False) == [expected]
+
+
+@pytest.mark.parametrize("content", ["7\ta\tb\n", "a text\tlabel\n"])
+def test_columns_without_names_are_not_guessed(tmp_path, content):
+    (tmp_path / "a.tsv").write_text(content)
+    with pytest.raises(ValueError, match="by their numbers"):
+        read(tmp_path / "a.tsv", None, header=False)
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "json", "csv", "parquet"])
+def test_a_reader_tells_all_column_names(tmp_path, suffix):
+    (found,) = find_shards(write(tmp_path / f"a.{suffix}", [{"q": "a", "p": "b", "n": "c"}]))
+    assert TableReader(["absent"]).column_names(found) == ["q", "p", "n"]
+    list(TableReader(["p"]).batches(found, refuse, seen := Seen()))
+    assert list(seen.columns) == ["q", "p", "n"]
+
+
+def test_a_passage_is_its_title_and_text(tmp_path):
+    values = [{"title": "a", "text": "b"}, [{"docid": "7", "title": "", "text": "c"}], {"contents": "d"}]
+    values += [[{"text": "e"}, {"docid": "8", "text": "f"}], [{"title": "g", "text": 1.5}], [{"text": "\ud83d"}], []]
+    path, faults = write(tmp_path / "a.jsonl", [{"id": i, "text": each} for i, each in enumerate(values)]), []
+    assert read(path, on_fault=faults.append) == [(0, "a b"), (1, "c"), (2, "d")]
+    causes = ["holds 2 passages", "'text.text' is 1.5", "not valid Unicode", "in place of a text"]
+    assert len(faults) == 4 and all(cause in fault.reason for cause, fault in zip(causes, faults))
+
+
+def test_views_work_as_ids_texts_and_carried_columns(job, model, rows, tmp_path, output):
+    view, texts = pa.string_view(), [row["text"] for row in rows]
+    lists = [None if row % 7 == 0 else texts[row : row + row % 3] for row in range(90)]
+    columns = {
+        "id": pa.array([row["id"] for row in rows], view),
+        "text": pa.array(texts, view),
+        "raw": pa.array(map(str.encode, texts), pa.binary_view()),
+        "list": pa.array(lists, pa.list_view(view)),
+        "large": pa.array(lists, pa.large_list_view(pa.string())),
+        "coded": pa.array(lists, pa.list_(pa.dictionary(pa.int32(), pa.string()))),
+        "struct": pa.array([{"a": each} if each else None for each in lists], pa.struct({"a": pa.list_(view)})),
+        "map": pa.array([[(text, text)] for text in texts], pa.map_(view, view)),
+    }
+    table, kept = pa.table(columns), list(columns)[1:]
+    for first in (0, 3):
+        pq.write_table(pa.Table.from_pylist(table[first:].to_pylist(), table.schema), tmp_path / "a.parquet")
+        for task in range(2):
+            job(inputs=tmp_path / "a.parquet", keep_columns=kept, task=(task, 2))
+        assert pq.read_table(output, columns=list(columns)).sort_by("id").to_pylist() == table[first:].to_pylist()
+    assert_holds(output, model, rows[3:])
+
+
+def test_odd_carried_values_stay_what_they_are(job, tmp_path, output):
+    deep = json.loads("[" * 150 + "]" * 150)
+    given = [{"id": 1, "text": "bap", "deep": deep, "flags": [0.5, True], "meta": {"a": 0.5}}]
+    given += [{"id": 2, "text": "bar", "deep": deep, "flags": [], "meta": {"a": True}}]
+    job(inputs=write(tmp_path / "a.jsonl", given), keep_columns=["deep", "flags", "meta"])
+    found = pq.read_table(output).sort_by("id")
+    for name in ("deep", "flags", "meta"):
+        assert found[name].to_pylist() == [json.dumps(row[name]) for row in given]
+
+
+def test_a_parquet_row_with_invalid_values_spoils_no_other(tmp_path):
+    texts = pa.array([b"a", b"caf\xe9", b"c"]).view(pa.string())
+    days = pa.array([1, 2, 2**30], pa.int32()).view(pa.date32())
+    pq.write_table(pa.table({"id": [1, 2, 3], "text": texts, "day": days}), tmp_path / "a.parquet")
+    faults = []
+    assert read(tmp_path / "a.parquet", keep=["day"], on_fault=faults.append) == [(1, "a"), (3, "c")]
+    assert [fault.row for fault in faults] == [1]
+
+
+SQUEEZE = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress}
+SQUEEZE |= {"zst": lambda data: pa.compress(data, "zstd", asbytes=True)}
+SQUEEZE |= {"lz4": lambda data: pa.compress(data, "lz4", asbytes=True)}
+
+
+@pytest.mark.parametrize("codec", SQUEEZE)
+@pytest.mark.parametrize("suffix", ["jsonl", "json", "csv", "parquet"])
+def test_a_cut_archive_is_damaged_wherever_it_ends(tmp_path, rows, suffix, codec):
+    whole = SQUEEZE[codec](write(tmp_path / f"a.{suffix}", rows).read_bytes())
+    (path := tmp_path / f"a.{suffix}.{codec}").write_bytes(whole)
+    assert len(read(path)) == 90
+    for size in (0, 1, 5, len(whole) // 2, len(whole) - 1):
+        path.write_bytes(whole[:size])
+        with pytest.raises(ValueError, match="the file is damaged"):
+            read(path)
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "json", "parquet", "data set", "transform"])
+def test_batches_are_bounded_by_bytes_also_within_lists(tmp_path, kind):
+    given = [{"passages": [{"text": "a" * (BATCH_BYTES // 64)}]}] * 400
+    source = write(tmp_path / f"a.{kind}", given) if kind in ("jsonl", "json", "parquet") else Dataset.from_list(given)
+    shards = find_shards(source.with_transform(dict) if kind == "transform" else source)
+    whole = replace(shards[0], stop=shards[-1].stop)
+    batches = list(TableReader(["passages"]).batches(whole, refuse))
+    assert [row for batch in batches for row in batch.rows] == list(range(400))
+    assert max(size_of(as_list(batch.columns[0])) for batch in batches) < 2 * BATCH_BYTES
