@@ -115,9 +115,12 @@ def train_and_score(way: str, model_name: str, data: Path, sets: Sets, seed: int
         with_negatives(model, sets["retrieval"], way, data)
     model.max_seq_length = min(full_length, 256)
     encode = partial(model.encode, batch_size=8) if way == "stock" else model.encode_multi_process
-    found = {"nDCG@10": scores.ndcg_at_10(encode, data)}
+    found = {"nDCG@10": scores.ndcg_at_10(encode, data, model.similarity)}
     if way not in WAYS["negatives"]:
-        found |= {"STS": scores.sts_spearman(encode, data), "Banking77": scores.banking_accuracy(encode, data)}
+        found |= {
+            "STS": scores.sts_spearman(encode, data, model.similarity),
+            "Banking77": scores.banking_accuracy(encode, data, model.similarity),
+        }
     report(**found)
 
 

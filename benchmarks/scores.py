@@ -11,6 +11,7 @@ import numpy as np
 from scipy.stats import spearmanr
 
 Encode = Callable[[list[str]], np.ndarray]
+Similarity = Callable[[np.ndarray, np.ndarray], Any]  # such as a model's `similarity`
 
 
 def table(path: Path) -> list[dict[str, Any]]:
@@ -27,26 +28,32 @@ def unit(vectors: np.ndarray) -> np.ndarray:
     return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
 
-def ndcg_at_10(encode: Encode, data: Path) -> float:
+def cosine(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return unit(first) @ unit(second).T
+
+
+def ndcg_at_10(encode: Encode, data: Path, similarity: Similarity = cosine) -> float:
     """Each query has one relevant passage."""
     folder = data / "retrieval" / "eval"
     passages, queries = table(folder / "corpus.jsonl.gz"), table(folder / "queries.jsonl")
     place = {passage["_id"]: number for number, passage in enumerate(passages)}
     relevant = {row["query-id"]: place[row["corpus-id"]] for row in table(folder / "qrels.tsv")}
-    scores = unit(encode([row["text"] for row in queries])) @ unit(encode([row["text"] for row in passages])).T
+    scores = np.asarray(similarity(*(encode([row["text"] for row in rows]) for rows in (queries, passages))))
     right = scores[np.arange(len(queries)), [relevant[row["_id"]] for row in queries]]
     ranks = (scores >= right[:, None]).sum(axis=1)
     return float(np.where(ranks <= 10, 1 / np.log2(1 + ranks), 0).mean())
 
 
-def sts_spearman(encode: Encode, data: Path) -> float:
+def sts_spearman(encode: Encode, data: Path, similarity: Similarity = cosine) -> float:
     rows = [row for row in table(data / "stsbenchmark.tsv.gz") if row["split"] == "test"]
-    first, second = (unit(encode([row[key] for row in rows])) for key in ("sentence1", "sentence2"))
-    return float(spearmanr((first * second).sum(axis=1), [float(row["score"]) for row in rows]).statistic)
+    first, second = (encode([row[key] for row in rows]) for key in ("sentence1", "sentence2"))
+    return float(
+        spearmanr(np.asarray(similarity(first, second)).diagonal(), [float(row["score"]) for row in rows]).statistic
+    )
 
 
-def banking_accuracy(encode: Encode, data: Path) -> float:
+def banking_accuracy(encode: Encode, data: Path, similarity: Similarity = cosine) -> float:
     """A test text gets the class of its nearest neighbour among every fifth training text."""
     known, test = table(data / "banking77" / "train.csv.gz")[::5], table(data / "banking77" / "test.csv")
-    scores = unit(encode([row["text"] for row in test])) @ unit(encode([row["text"] for row in known])).T
+    scores = np.asarray(similarity(*(encode([row["text"] for row in rows]) for rows in (test, known))))
     return float(np.mean([known[at]["category"] == row["category"] for at, row in zip(scores.argmax(axis=1), test)]))

@@ -91,7 +91,7 @@ def pool(model: str, texts: list[str], sizes: list[int], runtime: str | None = N
 def retrieval(model: str, data: str, runtime: str) -> None:
     network = load(model)
     with network.start_multi_process_pool(runtime=runtime) as workers:
-        report(nDCG=scores.ndcg_at_10(partial(network.encode, pool=workers), Path(data)))
+        report(nDCG=scores.ndcg_at_10(partial(network.encode, pool=workers), Path(data), network.similarity))
 
 
 def _start_fastembed(folder: str) -> None:

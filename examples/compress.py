@@ -59,10 +59,13 @@ class Report:
         self._texts = [*(queries[query] for query in self._gains), *self._passages.values()]
         self._first: tuple[float, float] | None = None
 
-    def _ndcg(self, vectors: np.ndarray) -> float:
+    def _ndcg(self, model: SentenceTransformer, vectors: np.ndarray) -> float:
+        """As in BEIR, a passage with the query's own id does not compete, unless it is relevant."""
         ids, discounts, values = list(self._passages), 1 / np.log2(np.arange(2, 12)), []
-        for query, gains in zip(vectors, self._gains.values()):
-            found = [gains.get(ids[at], 0) for at in np.argsort(-vectors[len(self._gains) :] @ query)[:10]]
+        for query, (own_id, gains) in zip(vectors, self._gains.items()):
+            scores = model.similarity(query, vectors[len(self._gains) :])[0].numpy()
+            best = (ids[at] for at in np.argsort(-scores)[:11])
+            found = [gains.get(name, 0) for name in best if name != own_id or name in gains][:10]
             ideal = sorted(gains.values(), reverse=True)[:10]
             values.append(discounts[: len(found)] @ found / (discounts[: len(ideal)] @ ideal))
         return float(np.mean(values))
@@ -71,7 +74,7 @@ class Report:
         with model.start_multi_process_pool(runtime=runtime) as pool:
             model.encode_multi_process(self._texts[:16], pool)
             began = time.perf_counter()
-            vectors = model.encode_multi_process(self._texts, pool, normalize_embeddings=True)
+            vectors = model.encode_multi_process(self._texts, pool)
             speed = len(self._texts) / (time.perf_counter() - began)
         if not IS_MAIN:
             return
@@ -81,7 +84,7 @@ class Report:
             else:
                 export_onnx(model, folder, int8=True)
             size = sum(file.stat().st_size for file in Path(folder).rglob("model*"))
-        score, count = self._ndcg(vectors), sum(parameter.numel() for parameter in model.parameters())
+        score, count = self._ndcg(model, vectors), sum(parameter.numel() for parameter in model.parameters())
         self._first = self._first or (speed, score)
         print(
             f"{stage:22} {count / 1e6:5.1f}M parameters {size / 1e6:6.1f} MB {speed:6.0f} texts/s "

@@ -59,9 +59,9 @@ def training_rows(known: list[Entry], limit: int) -> list[InputExample]:
     return rows
 
 
-def ndcg_at_10(queries: np.ndarray, corpus: np.ndarray) -> float:
+def ndcg_at_10(model: SentenceTransformer, queries: np.ndarray, corpus: np.ndarray) -> float:
     """Query i belongs to row i of the corpus."""
-    scores = queries @ corpus.T
+    scores = model.similarity(queries, corpus).numpy()
     ranks = (scores > scores.diagonal()[:, None]).sum(axis=1)
     return float(np.mean(np.where(ranks < 10, 1 / np.log2(ranks + 2), 0)))
 
@@ -83,8 +83,8 @@ def main() -> None:
     accelerator.print(f"{len(corpus)} docstrings; {len(queries)} names from files that training never sees")
 
     model = SentenceTransformer(args.model)
-    options = {"accelerator": accelerator, "normalize_embeddings": True, "show_progress_bar": True}
-    before = ndcg_at_10(model.encode(queries, **options), model.encode(corpus, **options))
+    options = {"accelerator": accelerator, "show_progress_bar": True}
+    before = ndcg_at_10(model, model.encode(queries, **options), model.encode(corpus, **options))
     accelerator.print(f"nDCG@10 before training: {before:.3f}")
 
     model.fit(
@@ -110,7 +110,8 @@ def main() -> None:
     report = encode_corpus(model, args.output / "corpus", args.output / "vectors", "id", overwrite=True, **options)
     table = pq.read_table(args.output / "vectors")
     by_name = dict(zip(table["id"].to_pylist(), table["embedding"].to_numpy()))
-    after = ndcg_at_10(model.encode(queries, **options), np.stack([by_name[entry.name] for entry in held_out + known]))
+    vectors = np.stack([by_name[entry.name] for entry in held_out + known])
+    after = ndcg_at_10(model, model.encode(queries, **options), vectors)
     accelerator.print(f"nDCG@10 after training:  {after:.3f} (before: {before:.3f})")
     accelerator.print(f"{args.output / 'vectors'}: {report}")
     accelerator.end_training()
