@@ -1,5 +1,6 @@
 import pytest
 from datasets import Dataset
+from sentence_transformers.accelerated.encoding.engines import pool
 
 from ..support import models
 
@@ -22,3 +23,9 @@ def corpus():
 @pytest.fixture
 def teacher(zoo, tmp_path):
     return models.cross_encoder(zoo, tmp_path / "teacher", initializer_range=0.5)
+
+
+@pytest.fixture
+def one_worker(monkeypatch):
+    """Start one worker where a job would start one for each core."""
+    monkeypatch.setattr(pool, "usable_cores", lambda: 1)

@@ -13,6 +13,7 @@ from sentence_transformers.accelerated import mine_negatives
 from sentence_transformers.accelerated.mining import candidates, search
 from sentence_transformers.accelerated.mining import teacher as scoring
 from sentence_transformers.sentence_transformer import losses
+from sentence_transformers.sentence_transformer.modules import Normalize
 from sentence_transformers.util import mine_hard_negatives
 
 from ..support import models, trainers
@@ -31,9 +32,12 @@ RULES = [
 ]
 
 
-def assert_same(rows, expected):
+def assert_same(rows, expected, activation=None):
     assert rows.remove_columns("scores").to_list() == expected.remove_columns("scores").to_list()
-    np.testing.assert_allclose(np.concatenate(rows["scores"][:]), np.concatenate(expected["scores"][:]), atol=1e-4)
+    scores = torch.from_numpy(np.concatenate(rows["scores"][:]))
+    np.testing.assert_allclose(
+        activation(scores) if activation else scores, np.concatenate(expected["scores"][:]), atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("judged", [False, True])
@@ -49,16 +53,16 @@ def test_the_negatives_are_upstreams(model, pairs, corpus, teacher, monkeypatch,
         )
     rows = mine_negatives(model, pairs, teacher=teacher, **options, **ONE)
     assert len(expected) > 5
-    assert_same(rows, expected)
+    assert_same(rows, expected, teacher.activation_fn if judged else None)
     assert rows.report.candidates == rows.report.negatives + sum(rows.report.removed.values())
 
 
 @pytest.mark.parametrize("similarity", ["cosine", "manhattan"])
 def test_n_tuples_are_upstreams(model, pairs, similarity):
-    model.similarity_fn_name, options = (
-        similarity,
-        {"num_negatives": 4, "absolute_margin": 0, "output_format": "n-tuple"},
-    )
+    if similarity != "cosine":
+        model.append(Normalize())  # upstream scales every model's vectors to length 1
+    model.similarity_fn_name = similarity
+    options = {"num_negatives": 4, "absolute_margin": 0, "output_format": "n-tuple"}
     with unpatched():
         expected = mine_hard_negatives(pairs, model, output_scores=True, verbose=False, **options)
     assert_same(mine_negatives(model, pairs, **options, **ONE), expected)
@@ -150,7 +154,8 @@ def test_given_negatives_come_first_and_are_scored(model, pairs, corpus, teacher
     rows = mine_negatives(model, given, None, 2, teacher, keep_negatives=True, **ONE)
     for query, positive, negatives, scores in map(dict.values, rows):
         assert negatives[0] == corpus[-1] and len({*negatives, positive}) == 4
-        np.testing.assert_allclose(scores, teacher.predict([(query, t) for t in (positive, *negatives)]), atol=1e-4)
+        logits = teacher.predict([(query, t) for t in (positive, *negatives)], activation_fn=torch.nn.Identity())
+        np.testing.assert_allclose(scores, logits, atol=1e-4)
 
 
 def test_fit_and_the_trainer_read_the_output(zoo, model, pairs, corpus, teacher, tmp_path):

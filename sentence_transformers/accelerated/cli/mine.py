@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from .options import Devices, Encoding, FileFormat, Model, Quiet, Quoted, Runtime, Trust, option, say
-from .pair_options import Corpus, CorpusColumns, PositiveColumn, QueryColumn
+from .options import Devices, Encoding, FileFormat, Header, Model, Quiet, Quoted, Runtime, Trust, option, say
+from .pair_options import Corpus, CorpusColumns, LabelColumn, NegativeColumns, PositiveColumn, QueryColumn
 
 Sampling = Enum("Sampling", {name: name for name in ("top", "random")})  # type: ignore[misc]
 Layout = Enum("Layout", {name: name for name in ("list", "n-tuple", "triplet")})  # type: ignore[misc]
@@ -34,10 +34,14 @@ def mine(
     min_score: Annotated[float | None, option(help="A negative scores at least this.")] = None,
     sampling_strategy: Annotated[Sampling, option(help="Among the candidates that remain.")] = Sampling["top"],
     seed: Annotated[int, option(help="For random sampling.")] = 0,
-    keep_negatives: Annotated[bool, option("--keep-negatives", help="Keep those that PAIRS has.")] = False,
+    keep_negatives: Annotated[
+        bool, option("--keep-negatives", help="Keep those of PAIRS, and its wrong answers.")
+    ] = False,
     output_format: Annotated[Layout, option(help="Upstream's own Trainer needs n-tuple or triplet.")] = Layout["list"],
     query: QueryColumn = None,
     positive: PositiveColumn = None,
+    negative: NegativeColumns = None,
+    label: LabelColumn = None,
     text: CorpusColumns = None,
     query_prompt: Annotated[str | None, option(help="By default the model's. '' means none.")] = None,
     corpus_prompt: Annotated[str | None, option(help="By default the model's document prompt.")] = None,
@@ -50,6 +54,7 @@ def mine(
     format: FileFormat = None,
     encoding: Encoding = None,
     quoted: Quoted = None,
+    header: Header = True,
     trust_remote_code: Trust = False,
     quiet: Quiet = False,
 ) -> None:
@@ -59,7 +64,7 @@ def mine(
     on the same candidates.
     """
     from ..mining import mine_negatives
-    from ..mining.inputs import Files
+    from ..mining.reading import Files
 
     rows = mine_negatives(
         model,
@@ -80,6 +85,8 @@ def mine(
         output_format=output_format.value,
         query_column=query,
         positive_column=positive,
+        negative_columns=negative or None,
+        label_column=label,
         corpus_columns=text,
         query_prompt=query_prompt,
         corpus_prompt=corpus_prompt,
@@ -92,7 +99,9 @@ def mine(
         format=format and format.value,
         encoding=encoding,
         quoted=quoted,
+        header=header,
         trust_remote_code=trust_remote_code,
         show_progress_bar=not quiet,
+        say=say,
     )
     say(f"{output}: {rows.report}")

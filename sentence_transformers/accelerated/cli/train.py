@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from .options import Encoding, FileFormat, Model, Quiet, Quoted, Trust, option, say
-from .pair_options import Corpus, CorpusColumns, PositiveColumn, QueryColumn
+from .options import Encoding, FileFormat, Header, Model, Quiet, Quoted, Trust, option, say
+from .pair_options import Corpus, CorpusColumns, LabelColumn, NegativeColumns, PositiveColumn, QueryColumn
 
 EXAMPLES = """\b
 Examples:
@@ -41,11 +41,14 @@ def train(
     corpus: Corpus = None,
     query: QueryColumn = None,
     positive: PositiveColumn = None,
+    negative: NegativeColumns = None,
+    label: LabelColumn = None,
     text: CorpusColumns = None,
     overwrite: Annotated[bool, option("--overwrite", help="Replace a run with other settings.")] = False,
     format: FileFormat = None,
     encoding: Encoding = None,
     quoted: Quoted = None,
+    header: Header = True,
     trust_remote_code: Trust = False,
     quiet: Quiet = False,
 ) -> None:
@@ -55,7 +58,7 @@ def train(
     """
     given = {name: value for name, value in locals().items() if value is not None}
     from ..finetuning import Recipe, fine_tune
-    from ..mining.inputs import Files, Reading
+    from ..mining.reading import Files, Reading
 
     outcome = fine_tune(
         model,
@@ -68,7 +71,9 @@ def train(
         teacher=teacher,
         max_seq_length=max_seq_length,
         columns=(query, positive),
-        reading=Reading(format and format.value, encoding, quoted),
+        negative_columns=negative or None,
+        label_column=label,
+        reading=Reading(format and format.value, encoding, quoted, header),
         overwrite=overwrite,
         trust_remote_code=trust_remote_code,
         show=not quiet,

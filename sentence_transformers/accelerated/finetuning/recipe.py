@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate import Accelerator
 from sentence_transformers import CrossEncoder
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..encoding.api import streaming_call
+from ..corpus.models import default_prompt
+from ..distributed.process_group import world_group
 from ..losses import GatheredInBatchNegativesLoss, InBatchPlusHardNegativesLoss
 from ..mining import mine_negatives
+from ..mining.similarity import CUSTOM, Similarity
 from ..utils.checks import checked_count, checked_number, checked_real
 from ..utils.patching import override
+from .similarity_loss import OwnSimilarityLoss
+
+_MEASURED_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -66,18 +72,21 @@ class Recipe:
         rules: dict[str, Any] = {"relative_margin": self.relative_margin} if teacher is None else {}
         return mine_negatives(model, rows, corpus, self.num_negatives, teacher, keep_negatives=True, **rules, **options)
 
-    def loss(self, model: Any, has_teacher: bool) -> nn.Module:
+    def loss(self, model: Any, has_teacher: bool, typical_length: float | None = None) -> nn.Module:
+        """Return a loss on cosines, or, given the typical length of the model's vectors, on its own similarity."""
         options: dict[str, Any] = {"include_hard_negatives": True, "false_negative_margin": self.false_negative_margin}
         options |= {
             "temperature": self.temperature,
             "mini_batch_size": self.mini_batch_size,
             "symmetric": self.symmetric,
         }
+        hard_term = self.hard_term
         if has_teacher and self.teacher_weight:
             options |= {"teacher_weight": self.teacher_weight, "teacher_temperature": self.teacher_temperature}
-        elif not self.hard_term:
-            return GatheredInBatchNegativesLoss(model, **options)
-        return InBatchPlusHardNegativesLoss(model, **options)
+            hard_term = True
+        if typical_length is not None:
+            return OwnSimilarityLoss(model, typical_length, hard_term, **options)
+        return (InBatchPlusHardNegativesLoss if hard_term else GatheredInBatchNegativesLoss)(model, **options)
 
     def steps(self, rows: int) -> int:
         return math.ceil(self.epochs * math.ceil(rows / self.batch_size))
@@ -100,15 +109,27 @@ class Recipe:
         names = (name for name, each in model.named_parameters() if id(each) in tables and each.requires_grad)
         return {"." + ".".join(name.split(".")[-2:]): rate for name in names}
 
-    def fit(self, model: Any, rows: Any, has_teacher: bool, accelerator: Accelerator, **options: Any) -> None:
-        """Train with the prompts that `encode_query` and `encode_document` use."""
+    def fit(
+        self,
+        model: Any,
+        rows: Any,
+        has_teacher: bool,
+        accelerator: Accelerator,
+        prompts: Mapping[str, str] | None = None,
+        by_cosine: bool = False,
+        **options: Any,
+    ) -> None:
+        """Train on the model's own similarity, and save the prompts as its `query` and `document` prompts."""
         steps = self.steps(len(rows))
+        prompts = prompts or {role: default_prompt(model, role) for role in ("query", "document")}
+        options |= {f"{role}_prompt": prompt for role, prompt in prompts.items()}
+        similarity = Similarity(model)
+        by_cosine = by_cosine or similarity.ignores_length or similarity.name == CUSTOM
+        loss = self.loss(model, has_teacher, None if by_cosine else _typical_length(model, rows, prompts))
         torch.manual_seed(self.seed)
-        for role in ("query", "document"):
-            options[f"{role}_prompt"] = streaming_call(model, None, role, {}).options.prompt or None
         with override(accelerator.dataloader_config, "split_batches", True), self._dropout(model):
             model.fit(
-                {"pairs": (rows, self.loss(model, has_teacher))},
+                {"pairs": (rows, loss)},
                 epochs=self.epochs,
                 batch_size=self.batch_size,
                 optimizer_params={"lr": self.learning_rate},
@@ -130,6 +151,17 @@ class Recipe:
                     if isinstance(vars(module).get(name), float):
                         stack.enter_context(override(module, name, 0.0))
             yield
+
+
+def _typical_length(model: Any, rows: Any, prompts: Mapping[str, str]) -> float:
+    """Return the geometric mean of the lengths of some queries' and positives' vectors, the same on every rank."""
+    queries, positives, *_ = rows[:: -(-len(rows) // _MEASURED_ROWS)].values()
+    sides = (
+        model.encode_query(queries, prompt=prompts["query"], show_progress_bar=False),
+        model.encode_document(positives, prompt=prompts["document"], show_progress_bar=False),
+    )
+    product = math.prod(float(np.linalg.norm(vectors, axis=1).mean()) for vectors in sides)
+    return world_group().broadcast_object(lambda: math.sqrt(product) or 1.0)
 
 
 def _token_embeddings(module: nn.Module) -> Iterator[nn.Parameter]:

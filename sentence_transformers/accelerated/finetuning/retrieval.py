@@ -5,23 +5,31 @@ from __future__ import annotations
 import heapq
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import repeat
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from ..corpus.documents import joined_text
+from ..corpus.models import default_prompt
 from ..corpus.tables import Fault, as_list, refuse
-from ..mining.inputs import Pair, Reading
-from ..mining.search import Nearest, similarity_of
+from ..mining.files import tables_of, writing_arrow
+from ..mining.forms import words_key
+from ..mining.inputs import Pair
+from ..mining.reading import Reading
+from ..mining.search import Nearest
+from ..mining.similarity import Similarity
 from ..utils.hashing import digest_items, item_id
 
 _CUT = 10
+_PASSAGES = pa.schema({"id": pa.string(), "text": pa.string()})
 _FEWEST_QUERIES, _MOST_HELD_OUT, _MOST_OTHER_PASSAGES = 20, 1000, 10_000
 
 
@@ -30,48 +38,90 @@ class Task:
     queries: list[str]
     gains: list[dict[str, float]]  # of each query's relevant passages, by id
     passages: Callable[[], Iterable[tuple[str, str]]]  # ids and texts
-    has_ids: bool = True  # else a passage is its own id, and one that is the query itself does not compete
+    has_ids: bool = True  # else the ids are made up, and texts with the same words are one passage
+    query_ids: list[str] | None = None
 
     def digest(self) -> str:
         gains = repr([sorted(each.items()) for each in self.gains])
         return digest_items([self.queries, gains, digest_items(self.passages())])
 
-    def scores(self, model: Any, pool: Any, **options: Any) -> list[float]:
-        """Return each query's nDCG@10."""
+    def ids_digest(self) -> str:
+        return digest_items(self.query_ids or ())
 
-        def encode(texts: Iterable[str], encode_as: str) -> Iterator[tuple[int, np.ndarray]]:
-            for first, vectors in model.encode_chunks(
-                texts, pool, encode_as=encode_as, normalize_embeddings=True, **options
-            ):
+    def without(self, numbers: Sequence[int]) -> Task:
+        """Return the task without the queries that have these numbers."""
+        kept = sorted({*range(len(self.queries))} - {*numbers})
+        queries, gains = [self.queries[each] for each in kept], [self.gains[each] for each in kept]
+        ids = self.query_ids and [self.query_ids[each] for each in kept]
+        return replace(self, queries=queries, gains=gains, query_ids=ids)
+
+    def stored_in(self, path: Path) -> Task:
+        """Write the passages to a file, and return a task that reads them there."""
+        with writing_arrow(path, _PASSAGES) as stream:
+            for table in tables_of(self.passages(), _PASSAGES):
+                stream.write(table)
+        return replace(self, passages=partial(_stored_passages, path))
+
+    def scores(self, model: Any, pool: Any, prompts: Mapping[str, str] | None = None, **options: Any) -> list[float]:
+        """Return each query's nDCG@10, by the model's own similarity.
+
+        As in BEIR, a passage with the query's own id does not compete, unless it is judged relevant.
+        """
+        if not self.has_ids:
+            return self._by_words().scores(model, pool, prompts, **options)
+        similarity = Similarity(model)
+
+        def encode(texts: Iterable[str], role: str) -> Iterator[tuple[int, torch.Tensor]]:
+            prompt = default_prompt(model, role) if prompts is None else prompts[role]
+            for first, vectors in model.encode_chunks(texts, pool, encode_as=role, prompt=prompt, **options):
                 if not np.isfinite(vectors).all():
                     raise ValueError(
                         "The model's vectors are not finite. If training diverged, lower --learning-rate "
                         "and --embedding-learning-rate."
                     )
-                yield first, vectors
+                yield first, similarity.prepared(torch.from_numpy(np.array(vectors)))
 
-        queries = np.concatenate([vectors for _, vectors in encode(self.queries, encode_as="query")])
-        nearest = Nearest(torch.from_numpy(queries), _CUT + 1, similarity_of(model))
-        relevant, ids = {name for each in self.gains for name in each} | {*self.queries}, dict[int, str]()
-
-        def texts() -> Iterator[str]:
-            for row, (name, text) in enumerate(self.passages()):
-                if name in relevant:
-                    ids[row] = name
-                yield text
-
-        for first, vectors in encode(texts(), encode_as="document"):
-            nearest.add(np.arange(first, first + len(vectors)), torch.from_numpy(np.array(vectors)))
-        if not {*ids.values()} & {name for each in self.gains for name in each}:
-            raise ValueError("No passage that the qrels call relevant is in the corpus. Check their ids.")
-        if repeated := [name for name, count in Counter(ids.values()).items() if count > 1]:
-            raise ValueError(f"The corpus has the id {repeated[0]!r:.80} more than once.")
+        ids = self._ids_by_row()
+        nearest = Nearest(
+            torch.cat([vectors for _, vectors in encode(self.queries, "query")]), _CUT + 1, similarity.matrix
+        )
+        for first, vectors in encode((text for _, text in self.passages()), "document"):
+            nearest.add(np.arange(first, first + len(vectors)), vectors)
         found = []
-        for query, gains, rows in zip(self.queries, self.gains, nearest.result()[0].tolist()):
-            names = [name for name in map(ids.get, rows) if self.has_ids or name != query or name in gains]
+        for own_id, gains, rows in zip(self.query_ids or repeat(""), self.gains, nearest.result()[0].tolist()):
+            names = [name for name in map(ids.get, rows) if name != own_id or name in gains]
             ranked = [0.0 if name is None else gains.get(name, 0.0) for name in names]
             found.append(_discounted(ranked) / _discounted(sorted(gains.values(), reverse=True)))
         return found
+
+    def _ids_by_row(self) -> dict[int, str]:
+        """Find the passages that are relevant or have a query's id."""
+        relevant = {name for each in self.gains for name in each}
+        wanted = relevant.union(self.query_ids or ())
+        ids = {row: name for row, (name, _) in enumerate(self.passages()) if name in wanted}
+        if relevant.isdisjoint(ids.values()):
+            raise ValueError("No passage that the qrels call relevant is in the corpus. Check their ids.")
+        repeated = [name for name, count in Counter(ids.values()).items() if count > 1]
+        if repeated:
+            raise ValueError(f"The corpus has the id {repeated[0]!r:.80} more than once.")
+        return ids
+
+    def _by_words(self) -> Task:
+        """Return the task with ids that the spellings of one text share, whether it is a query or a passage."""
+        new_ids = {name: words_key(text).hex() for name, text in self.passages()}
+        kept = set({new_id: name for name, new_id in reversed(new_ids.items())}.values())
+
+        def passages() -> Iterator[tuple[str, str]]:
+            return ((new_ids[name], text) for name, text in self.passages() if name in kept)
+
+        gains = [{new_ids[name]: gain for name, gain in each.items()} for each in self.gains]
+        return Task(self.queries, gains, passages, query_ids=[words_key(query).hex() for query in self.queries])
+
+
+def _stored_passages(path: Path) -> Iterator[tuple[str, str]]:
+    with path.open("rb") as file:
+        for batch in pa.ipc.open_stream(file):
+            yield from zip(*batch.to_pydict().values())
 
 
 def _discounted(gains: Sequence[float]) -> float:
@@ -91,19 +141,24 @@ def held_out(pairs: Callable[[], Iterable[Pair]]) -> Task:
             f"{len(hashes)} queries are too few to hold some out. Give {_FEWEST_QUERIES} or more, or --eval."
         )
     last = hashes[min(len(hashes) // 10, _MOST_HELD_OUT) - 1]
-    gains, others = defaultdict[str, dict[str, float]](dict), set[str]()
+    gains, others = defaultdict[str, dict[str, float]](dict), set[int]()
     for pair in pairs():
         if item_id(pair.query) <= last:
-            gains[pair.query][pair.positive] = 1.0
-        others.update([pair.positive, *pair.negatives])
+            gains[pair.query][str(item_id(pair.positive))] = 1.0
+        others.update(map(item_id, [pair.positive, *pair.negatives]))
         if len(others) > 2 * _MOST_OTHER_PASSAGES:
-            others = set(heapq.nsmallest(_MOST_OTHER_PASSAGES, others, item_id))
-    texts = sorted({*heapq.nsmallest(_MOST_OTHER_PASSAGES, others, item_id)}.union(*gains.values()))
-    return Task(list(gains), list(gains.values()), partial(_own_ids, texts), has_ids=False)
+            others = set(heapq.nsmallest(_MOST_OTHER_PASSAGES, others))
+    ids = {*map(str, heapq.nsmallest(_MOST_OTHER_PASSAGES, others))}.union(*gains.values())
+    return Task(list(gains), list(gains.values()), partial(_passages_among, pairs, ids), has_ids=False)
 
 
-def _own_ids(texts: list[str]) -> Iterator[tuple[str, str]]:
-    return zip(texts, texts)
+def _passages_among(pairs: Callable[[], Iterable[Pair]], ids: set[str]) -> Iterator[tuple[str, str]]:
+    missing = set(ids)
+    for text in (text for pair in pairs() for text in (pair.positive, *pair.negatives)):
+        name = str(item_id(text))
+        if name in missing:
+            missing.remove(name)
+            yield name, str(text)
 
 
 def beir(folder: Path) -> Task:
@@ -120,7 +175,7 @@ def beir(folder: Path) -> Task:
     if not gains:
         raise ValueError(f"{qrels} calls no passage relevant.")
     passages = partial(_rows, corpus, ["_id", "text"], ["title"], _document)
-    return Task([texts[query] for query in gains], list(gains.values()), passages)
+    return Task([texts[query] for query in gains], list(gains.values()), passages, query_ids=list(gains))
 
 
 def _file(folder: Path, *names: str) -> Path:

@@ -4,38 +4,43 @@ from __future__ import annotations
 
 import math
 import os
-import shutil
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import pyarrow as pa
+import torch
 from accelerate import Accelerator
 from datasets import Dataset
-from sentence_transformers import CrossEncoder
+from sentence_transformers import CrossEncoder, SentenceTransformer
 
-from ..corpus.job import loaded, on_ranks, workers
+from ..corpus.job import on_ranks, workers
+from ..corpus.models import load_model
 from ..corpus.progress import alone
-from ..corpus.storage import Folder, Location
+from ..corpus.storage import Location
 from ..curves import draw_curves
 from ..distributed import launcher
-from ..mining.inputs import Files, Pair, Pairs, Passages, Reading
+from ..distributed.process_group import ProcessGroup
+from ..mining.files import refuse_inputs_in
+from ..mining.inputs import Pair, Pairs
+from ..mining.passages import Passages
+from ..mining.reading import Files, Reading
+from ..mining.stages import describe_models
 from ..mining.teacher import described
 from ..utils.checks import checked_count
 from ..utils.fingerprint import lasting_digest
 from ..utils.hashing import digest_items
-from ..utils.io import file_lock, require_writable
+from . import earlier
+from .folder import CURVES, RunFolder, State
+from .leaks import CleanPassages, EvaluationQueries, TrainingPairs, without_own_positive
 from .recipe import Recipe
-from .retrieval import beir, held_out, standard_error
+from .retrieval import Task, beir, held_out, standard_error
+from .settings import RunSettings
 
-FORMAT, VERSION = "sentence-transformers-accelerated training run", 2
-_WORK, _STATE = ".work", "run.json"
-_PAIRS = pa.schema({"query": pa.string(), "positive": pa.string(), "negatives": pa.list_(pa.string())})
 _AS_READ = Reading()
 
 
@@ -54,10 +59,9 @@ class Outcome:
             verdict += "and --embedding-learning-rate."
         else:
             verdict = "The model got better." if round(after, 4) > round(before, 4) else "The score did not change."
-        doubt = f" With {len(self.before):,} queries, a change this small may be chance." * (
-            0 < abs(after - before) < noise
-        )
-        return f"nDCG@10 before: {before:.4f}, after: {after:.4f} ({after - before:+.4f}). {verdict}{doubt}"
+        if 0 < abs(after - before) < noise:
+            verdict += f" With {len(self.before):,} queries, a change this small may be chance."
+        return f"nDCG@10 before: {before:.4f}, after: {after:.4f} ({after - before:+.4f}). {verdict}"
 
 
 def fine_tune(
@@ -72,6 +76,8 @@ def fine_tune(
     teacher: Any = None,
     max_seq_length: int | None = None,
     columns: tuple[str | None, str | None] = (None, None),
+    negative_columns: str | Sequence[str] | None = None,
+    label_column: str | None = None,
     reading: Reading = _AS_READ,
     overwrite: bool = False,
     trust_remote_code: bool = False,
@@ -82,84 +88,203 @@ def fine_tune(
     with ExitStack() as stack:
         group, ranks = stack.enter_context(on_ranks(None))
         accelerator: Accelerator = stack.enter_context(launcher.accelerator_or_default(ranks))
-        if "://" in os.fspath(output):
-            raise ValueError(f"The output must be a local or mounted folder, got {os.fspath(output)}.")
+        folder = RunFolder(output)
         if teacher is not None and not recipe.num_negatives:
             raise ValueError("A teacher scores the mined negatives, so --num-negatives cannot be 0.")
-        folder = Path(output).expanduser().absolute()
-        work = Folder(folder / _WORK)
-        for given in (model, data, teacher, evaluation, *(corpus if isinstance(corpus, Files) else [corpus])):
-            if isinstance(given, str | os.PathLike) and _is_within(Path(given).expanduser(), folder):
-                raise ValueError(f"{os.fspath(given)} is in the output folder. Name another output.")
-        alone(group, partial(_claim, folder, stack))
-        read = partial(Pairs(data, reading, *columns).read, with_negatives=True)
-        task = alone(group, lambda: held_out(read) if evaluation is None else beir(Path(evaluation).expanduser()))
-        student = loaded(model, trust_remote_code, device="cpu")
-        recipe.learning_rates(student, steps=1)  # refuses before the mining what training would refuse
+        if corpus is not None and not recipe.num_negatives:
+            say("Left out: --corpus, which is only searched for negatives, and --num-negatives is 0.")
+        reading = replace(reading, outputs=(str(folder.path),))
+        run = _Run(folder, recipe, evaluation, group, ranks, accelerator, trust_remote_code, show, say)
+
+        def open_inputs() -> None:
+            corpora = corpus if isinstance(corpus, Files) else [corpus]
+            refuse_inputs_in([folder.path], [model, teacher, evaluation, data, *corpora])
+            folder.check()
+            run.pairs = Pairs(data, reading, *columns, negative_columns, label_column)
+            run.passages = Passages(corpus, reading, list(corpus_columns or ()))
+
+        alone(group, open_inputs)  # the other ranks get their texts from the main process
+        run.load_models(model, teacher, max_seq_length)
+        alone(group, partial(folder.claim, stack))
+        run.task = alone(group, run.choose_task)
+        run.state = alone(group, partial(run.begin, max_seq_length, overwrite))
+        return run.finish()
+
+
+@dataclass
+class _Run:
+    folder: RunFolder
+    recipe: Recipe
+    evaluation: Location | None
+    group: ProcessGroup
+    ranks: Accelerator | None  # under a launcher
+    accelerator: Accelerator
+    trust_remote_code: bool
+    show: bool
+    say: Callable[[str], object]
+
+    def __post_init__(self) -> None:
+        self.pairs: Pairs  # only on the main process, like the next two
+        self.passages: Passages
+        self.corpus: CleanPassages | None = None
+        self.task: Task
+        self.state: State
+        self.notes: list[str] = []
+        self.training_pairs = TrainingPairs(self.folder.pairs)
+
+    def load_models(self, model: Any, teacher: Any, max_seq_length: int | None) -> None:
+        self.model = load_model(model, self.trust_remote_code, device="cpu")
+        self.recipe.learning_rates(self.model, steps=1)  # refuses before the mining what training would refuse
         if max_seq_length is not None:
-            _limit_length(student, max_seq_length)
+            _limit_length(self.model, max_seq_length)
+        self.stored_weights = lasting_digest(self.model)
+        self.was_half_precision = _widen(self.model)
+        self.teacher = None
         if teacher is not None:
-            teacher = recipe.prepared(loaded(teacher, trust_remote_code, CrossEncoder, device="cpu"), max_seq_length)
+            teacher = load_model(teacher, self.trust_remote_code, CrossEncoder, device="cpu")
+            self.teacher = self.recipe.prepared(teacher, max_seq_length)
+            described(self.teacher)  # which checks it
 
-        def begin() -> dict[str, Any]:
-            left_out = set(task.queries if evaluation is None else ())
-            settings = asdict(recipe) | {"max_seq_length": max_seq_length, "model": lasting_digest(student)}
-            settings |= {"teacher": teacher and digest_items([described(teacher)]), "evaluation": task.digest()}
-            settings["data"] = digest_items(read())
-            settings["corpus"] = digest_items(Passages(corpus, reading, list(corpus_columns or ())))
-            state = _state(folder, settings, overwrite)
-            _write_pairs(work, (pair for pair in read() if pair.query not in left_out))
-            return state
+    def choose_task(self) -> Task:
+        if self.evaluation is not None:
+            return beir(Path(self.evaluation).expanduser())
+        return held_out(partial(self.pairs.read, with_negatives=True)).stored_in(self.folder.held_out)
 
-        def scored(stage: str) -> list[float]:
-            if stage not in state:
-                with workers(student, None, None, "torch", ranks) as pool:
-                    state[stage] = task.scores(student, pool, accelerator=ranks, show_progress_bar=False)
-                group.broadcast_object(lambda: work.write_json(_STATE, state))
-            return state[stage]
+    def begin(self, max_seq_length: int | None, overwrite: bool) -> State:
+        """Compare the settings with those of the folder's run, and write the pairs to train on."""
+        values = asdict(self.recipe) | {"max_seq_length": max_seq_length, "evaluation": self.task.digest()}
+        values |= {"query ids": self.task.ids_digest(), "corpus": digest_items(self.passages)}
+        values["data"] = digest_items(self.pairs.read(with_negatives=True))
+        models = self.model, self.stored_weights, self.was_half_precision, self.teacher
+        settings = RunSettings(values, *models, self.task, self.pairs, self.trust_remote_code)
+        state, replaced = settings.choose_state(self.folder, overwrite)
+        self.notes = describe_models(self.model, self.teacher, state["prompts"])
+        if self.was_half_precision and "earlier" in state:
+            self.notes.append("An earlier release trained this run in half precision. --overwrite trains it in fp32.")
+        elif self.was_half_precision:
+            self.notes.append("The model is stored in half precision. It is scored, trained and saved in fp32.")
+        if "after" not in state and "earlier" not in state:
+            self._write_training_pairs(state)
+            if replaced is not None:
+                self.folder.remove_run(replaced)
+            self.folder.write_state(state)
+        return state
 
-        state = alone(group, begin)
-        if state["version"] == 1 and recipe.embedding_learning_rate is None:
-            say("An earlier release began this run, so it keeps one learning rate for all weights.")
-        recipe = replace(recipe, embedding_learning_rate=state["settings"]["embedding_learning_rate"])
-        if "after" not in state:
-            source = "held-out queries" if evaluation is None else f"queries of {os.fspath(evaluation)}"
-            say(f"nDCG@10 before training, on {len(task.queries):,} {source}: {fmean(scored('before')):.4f}")
-            if not os.path.exists(work.path("pairs.arrow")):
-                raise RuntimeError(f"The ranks must share the folder {folder}.")
-            rows = Dataset.from_file(work.path("pairs.arrow"))
-            options: dict[str, Any] = {"output": work.path("mined"), "accelerator": ranks, **asdict(reading)}
-            rows = recipe.mine(
-                student, rows, teacher, corpus, corpus_columns=corpus_columns, show_progress_bar=show, **options
+    def _write_training_pairs(self, state: State) -> None:
+        queries = EvaluationQueries(self.task.queries, self.model, state["prompts"])
+        counts = Counter[str]()
+
+        def pairs() -> Iterator[Pair]:
+            for pair in queries.clean(self.pairs.read(with_negatives=True), counts):
+                yield pair if self.recipe.num_negatives else without_own_positive(pair, counts)
+            if not counts["kept"]:
+                advice = "Give other pairs, or a higher --max-seq-length if the queries begin alike."
+                raise ValueError(f"No pair is left to train on. {self._describe_leaks(counts)} {advice}")
+
+        self.training_pairs.write(pairs())
+        self.corpus = CleanPassages(self.passages, queries)
+        self.notes = [*self.pairs.notes(), *self.passages.notes(), *self.notes]
+        self.notes.append(f"Training on {counts['kept']:,} pairs. {self._describe_leaks(counts)}")
+        if counts["positive negatives"]:
+            self.notes.append(
+                f"Dropped {counts['positive negatives']:,} given negatives that are a positive or the query."
             )
-            if recipe.num_negatives:
-                say(f"Mined {rows.report}")
-            if has_teacher := teacher is not None:
-                teacher.cpu()
-            steps = recipe.steps(len(rows))
-            saving = {"checkpoint_path": work.path("checkpoints"), "checkpoint_save_total_limit": 2}
-            saving |= {"checkpoint_save_steps": min(500, max(10, steps // 10)), "resume_from_checkpoint": True}
-            present = group.broadcast_object(partial(os.listdir, folder))
-            recipe.fit(student, rows, has_teacher, accelerator, output_path=folder, show_progress_bar=show, **saving)
-            group.broadcast_object(partial(draw_curves, folder, folder / "curves.png"))
-            state["written"] = sorted({*state.get("written", ()), *({*os.listdir(folder)} - {*present})})
-            group.broadcast_object(lambda: work.write_json(_STATE, state))
-        return Outcome(state["before"], scored("after"))
+
+    def _describe_leaks(self, counts: Counter[str]) -> str:
+        if self.evaluation is None:
+            text = (
+                f"Held out {counts['asked']:,} pairs, and left out {counts['disguised']:,} more that have a held-out "
+            )
+            text += "query in another form or as their positive."
+        else:
+            text = f"Left out {counts['asked'] + counts['disguised']:,} pairs that have a query of --eval."
+        if counts["negatives"]:
+            text += f" Left out {counts['negatives']:,} negatives that are such a query."
+        return text
+
+    def finish(self) -> Outcome:
+        state, began = self.state, self.state.get("earlier", {})
+        if began.get("version") == 1 and self.recipe.embedding_learning_rate is None:
+            self.say("An earlier release began this run, so it keeps one learning rate for all weights.")
+        if began.get("gave_away"):
+            self.task = self.task.without(began["gave_away"])
+            self.say(
+                f"An earlier release trained this run on {len(began['gave_away']):,} evaluation queries, so only the "
+                f"other {len(self.task.queries):,} are scored. With --overwrite it is trained anew without them."
+            )
+        if "after" not in state:
+            for note in self.notes if self.group.is_main else ():
+                self.say(note)
+            source = "held-out queries" if self.evaluation is None else f"queries of {os.fspath(self.evaluation)}"
+            before = fmean(self._score("before", self.model))
+            self.say(f"nDCG@10 before training, on {len(self.task.queries):,} {source}: {before:.4f}")
+            if began.get("trained"):
+                trained = load_model(self.folder.path, self.trust_remote_code, device="cpu")
+                _widen(trained)
+            else:
+                trained = self._train(self._rows())
+            self._score("after", trained)
+        return Outcome(state["before"], state["after"])
+
+    def _score(self, stage: str, model: SentenceTransformer) -> list[float]:
+        state = self.state
+        if stage not in state:
+            self._require_shared(self.folder.work / "run.json")
+            with workers(model, None, None, "torch", self.ranks) as pool:
+                options = {"accelerator": self.ranks, "show_progress_bar": False}
+                state[stage] = self.task.scores(model, pool, state["prompts"], **options)
+            self.group.broadcast_object(partial(self.folder.write_state, state))
+        return state[stage]
+
+    def _require_shared(self, path: Path) -> None:
+        if not path.exists():
+            raise RuntimeError(f"The ranks must share the folder {self.folder.path}.")
+
+    def _rows(self) -> Dataset:
+        if "earlier" in self.state:
+            path = alone(self.group, partial(earlier.rows_file, self.folder, bool(self.recipe.num_negatives)))
+            return Dataset.from_file(str(path))
+        if not self.recipe.num_negatives:
+            return Dataset.from_file(str(self.training_pairs.path)).select_columns(list(Pair._fields))
+        prompts = self.state["prompts"]
+        options: dict[str, Any] = {"query_prompt": prompts["query"], "corpus_prompt": prompts["document"]}
+        options |= {"output": self.folder.work / "mined", "overwrite": True, "say": lambda _: None}
+        options |= {"accelerator": self.ranks, "show_progress_bar": self.show}
+        rows = self.recipe.mine(self.model, self.training_pairs, self.teacher, self.corpus, **options)
+        if self.corpus is not None and self.corpus.left_out:
+            self.say(f"Left out {self.corpus.left_out:,} passages of the corpus that are an evaluation query.")
+        self.say(f"Mined {rows.report}")
+        if self.teacher is not None:
+            self.teacher.cpu()
+        return rows
+
+    def _train(self, rows: Dataset) -> SentenceTransformer:
+        folder, state = self.folder, self.state
+        recipe = replace(self.recipe, embedding_learning_rate=state["settings"]["embedding_learning_rate"])
+        options: dict[str, Any] = {"output_path": folder.draft, "show_progress_bar": self.show}
+        options |= {"checkpoint_path": folder.checkpoints, "checkpoint_save_total_limit": 2}
+        options["checkpoint_save_steps"] = min(500, max(10, recipe.steps(len(rows)) // 10))
+        options["resume_from_checkpoint"] = self.group.broadcast_object(folder.newest_checkpoint) is not None
+        options |= {"prompts": state["prompts"], "by_cosine": "earlier" in state}
+        recipe.fit(self.model, rows, self.teacher is not None, self.accelerator, **options)
+
+        def publish() -> tuple[list[str], list[str]]:
+            draw_curves(folder.draft, folder.draft / CURVES)
+            return folder.publish(state), state["files"]
+
+        taken, state["files"] = alone(self.group, publish)
+        for name in taken:
+            self.say(f"{folder.path / name} is not from this run, and stays. The run's own is in {folder.draft}.")
+        return self.model
 
 
-def _is_within(path: Path, folder: Path) -> bool:
-    return path.exists() and path.resolve().is_relative_to(folder.resolve())
-
-
-def _claim(folder: Path, stack: ExitStack) -> None:
-    if not (folder / _WORK).is_dir() and (folder.is_file() or any(folder.glob("[!.]*"))):
-        raise FileExistsError(f"The output {folder} holds other files. Name a new folder.")
-    if any(folder.glob("[!.]*")) and not (folder / _WORK / _STATE).exists():
-        raise FileExistsError(f"The output {folder} is not from this command. Name a new folder.")
-    require_writable(folder / _WORK, "OUTPUT")
-    stack.enter_context(
-        file_lock(folder / _WORK / "lock", RuntimeError(f"Another job is training into {folder}."), False)
-    )
+def _widen(model: SentenceTransformer) -> bool:
+    """Convert a model in half precision to fp32, as training would, so that both of its scores are of one kind."""
+    half = [each for each in model.parameters() if each.dtype in (torch.float16, torch.bfloat16)]
+    if not half or not all(each.requires_grad for each in half):
+        return False
+    model.float()
+    return True
 
 
 def _limit_length(model: Any, tokens: int) -> None:
@@ -167,39 +292,5 @@ def _limit_length(model: Any, tokens: int) -> None:
     padding = getattr(getattr(getattr(model[0], "model", None), "embeddings", None), "padding_idx", None)
     most -= 0 if padding is None else padding + 1  # RoBERTa's positions begin after it
     if checked_count("max_seq_length", tokens, least=3) > most:
-        raise ValueError(f"max_seq_length is {tokens}, but the model has {most} positions.")
+        raise ValueError(f"--max-seq-length is {tokens}, but the model has {most} positions.")
     model.max_seq_length = tokens
-
-
-def _state(folder: Path, settings: dict[str, Any], overwrite: bool) -> dict[str, Any]:
-    """Return what an earlier run with these settings has found."""
-    work = Folder(folder / _WORK)
-    if (state := work.read_json(_STATE)) is not None:
-        if state["version"] > VERSION:
-            raise ValueError(f"{folder} has format {state['version']}. Upgrade sentence-transformers-accelerated.")
-        if state["version"] == 1:  # which trained all weights at one rate, and goes on so
-            state["settings"]["embedding_learning_rate"] = state["settings"]["learning_rate"]
-        unsaid = ["embedding_learning_rate"] * (state["version"] == 1 and settings["embedding_learning_rate"] is None)
-        # The size of a micro-batch changes no result, and a run that ran out of memory goes on with a smaller one.
-        changed = [name for name, value in state["settings"].items() if settings.get(name) != value]
-        if not (changed := [name for name in changed if name not in ("mini_batch_size", *unsaid)]):
-            return state if (folder / "modules.json").exists() else {key: state[key] for key in state if key != "after"}
-        if not overwrite and "before" in state:
-            raise ValueError(
-                f"{folder} holds a run with another {', '.join(changed)}. Name a new folder, or replace that run with "
-                "--overwrite."
-            )
-        stale = ["checkpoints", *(["mined"] if {"model", "max_seq_length"} & {*changed} else [])]
-        work.write_json(_STATE, {key: value for key, value in state.items() if key not in ("before", "after")})
-        written = (path for path in folder.iterdir() if path.name in state.get("written", ()))
-        for path in (*written, *(folder / _WORK / name for name in stale)):
-            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
-    work.write_json(_STATE, state := {"format": FORMAT, "version": VERSION, "settings": settings})
-    return state
-
-
-def _write_pairs(work: Folder, pairs: Iterable[Pair]) -> None:
-    rest = iter(pairs)
-    with work.writing("pairs.arrow") as file, pa.ipc.new_stream(file, _PAIRS) as stream:
-        while some := list(islice(rest, 4096)):
-            stream.write(pa.table(list(map(list, zip(*some))), schema=_PAIRS))

@@ -1,25 +1,32 @@
-"""Reading pairs and passages from whatever the corpus job reads, or from Python values."""
+"""Reading pairs from whatever the corpus job reads, or from Python values."""
 
 from __future__ import annotations
 
-import json
-import os
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import product
+import sqlite3
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from datasets import Dataset
+from xxhash import xxh3_128_digest
 
-from ..corpus.documents import DocumentReader, joined_text
-from ..corpus.shards import Shard, find_shards
-from ..corpus.tables import Fault, TableReader, as_list, refuse
+from ..corpus.shards import Shard
+from ..corpus.tables import Fault, as_list, refuse
+from ..data.formats.source import Seen
+from .cells import is_number, labels_of, text_of, values_in
+from .columns import Layout, NamedColumns, find, output_names
+from .forms import joined, parts_of
+from .layouts import layout_of
+from .notes import describe_dropped, listed
+from .reading import Reading
 
-QUERIES, POSITIVES = ("query", "anchor", "question"), ("positive", "answer", "pos")
-_LISTS = ("negatives", "neg")
-_LIST = re.compile(r"""\[\s*(["'].*["'])?\s*\]""", re.DOTALL)
-_NEGATIVES = ("negative", *(f"negative_{number}" for number in range(257)), *_LISTS)
+_FEWEST_IDS = 10  # numbers in a column without any other text, for them to be taken for ids
+_WRONG_ANSWERS = """
+    CREATE TABLE wrong (query BLOB, answer BLOB, text TEXT, body TEXT, UNIQUE (query, answer));
+    CREATE TABLE answered (query BLOB, answer BLOB, UNIQUE (query, answer));
+"""
 
 
 class Pair(NamedTuple):
@@ -28,129 +35,213 @@ class Pair(NamedTuple):
     negatives: list[str]
 
 
-class Files(tuple[str, ...]):
-    """Paths, globs or URLs, which a list of strings would leave in doubt."""
+class _Row(NamedTuple):
+    query: str
+    positives: list[str]
+    wrong: list[str]  # answers with the label 0
+    negatives: list[str]
 
 
-@dataclass(frozen=True)
-class Reading:
-    """The options for text files."""
+class PairSource(ABC):
+    """Pairs that can be read again and again."""
 
-    format: str | None = None
-    encoding: str | None = None
-    quoted: bool | None = None
+    columns: tuple[str, str]  # the names of the query and the positive in the output
 
-    def table(self, columns: Sequence[str], optional: Sequence[str] = ()) -> TableReader:
-        return TableReader(columns, (), optional, self.encoding, self.quoted, self.format is not None)
+    @abstractmethod
+    def read(self, with_negatives: bool) -> Iterator[Pair]:
+        """Yield a pair for each positive of each row."""
 
-    def shards(self, data: Any, columns: Sequence[str]) -> list[Shard]:
-        """List the shards. Python values are rows: dicts, or the values of `columns`."""
-        if isinstance(data, Mapping) and any(isinstance(each, Dataset) for each in data.values()):
-            raise TypeError(f"Pass one of the data set's splits: {list(data)}.")
-        if hasattr(data, "iloc") and hasattr(data, "columns"):
-            data = Dataset.from_pandas(data, preserve_index=False)
-        elif isinstance(data, Mapping) and not all(isinstance(each, str) for each in data.values()):
-            data = Dataset.from_dict(data)
-        elif isinstance(data, Iterable) and not isinstance(data, str | Dataset | Files):
-            data = list(data.values() if isinstance(data, Mapping) else data)  # texts by their ids
-            if not data or not all(isinstance(each, os.PathLike) or _is_path(each) for each in data):
-                records = [_record(row, columns) for row in data]
-                names = dict.fromkeys(name for record in records for name in record)
-                data = Dataset.from_dict({name: [record.get(name) for record in records] for name in names})
-        if isinstance(data, Dataset) and not len(data):
-            return []
-        return find_shards(data, self.format)
+    def wrong_answers(self) -> Iterator[str]:
+        """Yield the answers whose label is 0."""
+        return iter(())
+
+    def notes(self) -> list[str]:
+        """Say which columns the last reading used, and what it dropped."""
+        return []
 
 
-def _record(row: Any, columns: Sequence[str]) -> Mapping[str, Any]:
-    if isinstance(row, Mapping):
-        return row
-    values = list(row) if isinstance(row := getattr(row, "texts", row), list | tuple) else [row]
-    rest = [text for each in values[len(columns) :] for text in (each if isinstance(each, list) else [each])]
-    return dict(zip(columns, values)) | ({"negatives": rest} if rest else {})
-
-
-def _is_path(value: Any) -> bool:
-    return isinstance(value, str) and ("/" in value or "." in value[1:]) and os.path.exists(value)
-
-
-class Pairs:
+class Pairs(PairSource):
     """The pairs of some shards. Columns that are not named are recognised in each shard."""
 
-    def __init__(self, data: Any, reading: Reading, query: str | None = None, positive: str | None = None) -> None:
-        if query is not None and query == positive:
-            raise ValueError(f"The queries and the positives cannot both be in the column {query!r}.")
-        self._reading, self._named = reading, (query, positive)
-        self._shards = reading.shards(data, ["query", "positive"])
-        if not self._shards:
+    def __init__(
+        self,
+        data: Any,
+        reading: Reading,
+        query: str | None = None,
+        positive: str | None = None,
+        negatives: str | Sequence[str] | None = None,
+        label: str | None = None,
+    ) -> None:
+        self._reading = reading
+        self._named = NamedColumns(query, positive, negatives, label)
+        self.layouts = self._find_layouts(reading.shards(data, ["query", "positive"]))
+        if not self.layouts:
             raise ValueError("There are no pairs.")
-        self.columns = self._columns(self._shards[0])
+        found = [name for _, layout in self.layouts for name in layout.negatives]
+        for name in self._named.negative_names:
+            if find(name, found) is None:
+                others = list(self.layouts[0][1].others)
+                raise ValueError(f"The pairs have no column {name!r} of negatives. Their others are {others!r:.200}.")
+        self.columns = output_names(self.layouts[0][1], self._named)
+        self._counts = Counter[str]()
+        self._with_negatives = False
+        self.has_labels = any(layout.label for _, layout in self.layouts)
 
-    def _columns(self, shard: Shard) -> tuple[str, str]:
-        query, positive = self._named
-        choices = list(product([query] if query else QUERIES, [positive] if positive else POSITIVES))
-        if shard.is_dataset and len(names := shard.system.column_names) == 2:
-            is_second = names[1].casefold() in ([query.casefold()] if query else QUERIES)
-            is_second |= names[0].casefold() in ([positive.casefold()] if positive else POSITIVES)
-            choices.append((query or names[is_second], positive or names[not is_second]))
-        errors = []
-        for choice in choices:
-            try:
-                next(self._reading.table(choice).batches(shard, refuse), None)
-                return choice
-            except ValueError as error:
-                errors.append(str(error))
-        # A fault in the data shows only where the columns are found.
-        if other := next((error for error in errors if "column" not in error), None):
-            raise ValueError(other)
-        raise ValueError(
-            f"{errors[0]} Pairs need a column {' or '.join(QUERIES)}, and a column {' or '.join(POSITIVES)}. Others "
-            "can be named with --query and --positive (query_column=, positive_column=)."
-        )
+    def _find_layouts(self, shards: list[Shard]) -> list[tuple[Shard, Layout]]:
+        if shards and shards[0].is_dataset:  # whose runs of rows have the same columns
+            shards = [replace(shards[0], stop=shards[-1].stop)]
+        layouts = ((shard, layout_of(shard, self._reading, self._named)) for shard in shards)
+        return [(shard, layout) for shard, layout in layouts if layout is not None]
 
     def read(self, with_negatives: bool) -> Iterator[Pair]:
-        """Yield a pair for each row, or for each text in a row's list of positives."""
-        for shard in self._shards:
-            names = self.columns if shard.is_dataset else self._columns(shard)
-            optional, in_cells = _NEGATIVES if with_negatives else (), shard.format in ("csv", "tsv")
-            for batch in self._reading.table(names, optional).batches(shard, refuse):
-                queries, answers, *rest = map(as_list, batch.columns)
-                others = {name: values for name, values in zip(optional, rest) if any(values)}
-                for row, line, query, positive, *more in zip(
-                    batch.rows, batch.lines, queries, answers, *others.values()
-                ):
+        """Yield a pair for each positive of each row. Its negatives include its query's wrong answers in any row."""
+        counts = Counter[str]()
+        with closing(sqlite3.connect("")) as labelled:  # a temporary file
+            if self.has_labels:
+                self._store_labelled(labelled, with_negatives)
+            for row in self._rows(with_negatives, counts):
+                wrong: list[str] = []
+                if self.has_labels:
+                    key = xxh3_128_digest(row.query.encode())
+                    if row.wrong and not labelled.execute("SELECT 1 FROM answered WHERE query = ?", (key,)).fetchone():
+                        counts["rows whose query has only wrong answers"] += 1
+                    else:
+                        counts["wrong"] += len(row.wrong)
+                    if with_negatives and row.positives:
+                        found = labelled.execute("SELECT text, body FROM wrong WHERE query = ? ORDER BY rowid", (key,))
+                        wrong = [joined(text, [body]) for text, body in found]
+                counts["pairs"] += len(row.positives)
+                yield from (Pair(row.query, text, row.negatives + wrong) for text in row.positives)
+        self._counts = counts
+        self._with_negatives = with_negatives
+        if not counts["pairs"]:
+            raise ValueError(" ".join(["There are no pairs.", *self.notes()]))
+
+    def _store_labelled(self, database: sqlite3.Connection, with_negatives: bool) -> None:
+        database.executescript(_WRONG_ANSWERS)
+        for row in self._rows(with_negatives, Counter()):
+            query = xxh3_128_digest(row.query.encode())
+            right = ((query, xxh3_128_digest(text.encode())) for text in row.positives)
+            database.executemany("INSERT OR IGNORE INTO answered VALUES (?, ?)", right)
+            if with_negatives and row.wrong:
+                for text in row.wrong + ([] if row.positives else row.negatives):
+                    values = query, xxh3_128_digest(text.encode()), str(text), next(iter(parts_of(text)), None)
+                    database.execute("INSERT OR IGNORE INTO wrong VALUES (?, ?, ?, ?)", values)
+        database.execute("DELETE FROM wrong WHERE (query, answer) IN (SELECT query, answer FROM answered)")
+
+    def wrong_answers(self) -> Iterator[str]:
+        if self.has_labels:
+            yield from (text for row in self._rows(False, Counter()) for text in row.wrong)
+
+    def _rows(self, with_negatives: bool, counts: Counter[str]) -> Iterator[_Row]:
+        for shard, layout in self.layouts:
+            layout = layout if with_negatives else replace(layout, negatives=())
+            parser, seen = _RowParser(shard, layout, counts), Seen()
+            optional = [*layout.negatives, *filter(None, [layout.label])]
+            reader = replace(self._reading, header=layout.header).table([layout.query, layout.positive], optional)
+            for batch in reader.batches(shard, refuse, seen):
+                for number, line, *cells in zip(batch.rows, batch.lines, *map(as_list, batch.columns)):
                     try:
-                        if not shard.is_dataset and "" in (query, positive):
-                            raise ValueError(f"{names[query != '']!r} is empty.")
-                        query, positives = joined_text([query], names[:1]), _texts(positive, names[1], in_cells)
-                        negatives = [
-                            text for each, name in zip(more, others) if each for text in _texts(each, name, in_cells)
-                        ]
+                        row = parser.parse(*cells)
                     except ValueError as error:
-                        raise ValueError(str(Fault(shard.name, row, line or None, str(error)))) from None
-                    yield from (Pair(query, text, negatives) for text in positives)
+                        raise ValueError(str(Fault(shard.name, number, line or None, str(error)))) from None
+                    if row is not None:
+                        yield row
+            counts["rows"] += seen.blank
+            counts["blank rows"] += seen.blank
+            parser.refuse_ids(self._named)
+
+    def notes(self) -> list[str]:
+        layouts = dict.fromkeys(layout for _, layout in self.layouts)
+        lines = [_describe(layout, self._with_negatives) for layout in layouts]
+        counts = Counter(self._counts)
+        line = f"Read {counts.pop('rows', 0):,} rows, with {counts.pop('pairs', 0):,} pairs"
+        wrong = counts.pop("wrong", 0)
+        if not self.has_labels:
+            line += "."
+        elif self._with_negatives:
+            line += f" and {wrong:,} wrong answers, which count as negatives."
+        else:
+            line += f" and {wrong:,} wrong answers, which may be mined as negatives; --keep-negatives keeps them all."
+        return [*lines, f"{line} {describe_dropped(counts)}"]
 
 
-def _texts(value: Any, column: str, in_cells: bool) -> list[str]:
-    if (in_cells or column in _LISTS) and isinstance(value, str) and _LIST.fullmatch(value):
-        try:
-            value = json.loads(value)
-        except ValueError:
-            raise ValueError(f"{column!r} looks like a list, but is not JSON. Save JSON Lines or Parquet.") from None
-    return [joined_text([text], [column]) for text in (value if isinstance(value, list) else [value])]
+class _RowParser:
+    """Checks the rows of one shard, and counts what it drops."""
+
+    def __init__(self, shard: Shard, layout: Layout, counts: Counter[str]) -> None:
+        self._shard, self._layout, self._counts = shard, layout, counts
+        self._is_spreadsheet = shard.format in ("csv", "tsv")
+        self._numbers = Counter[str]()  # by column
+        self._has_words: set[str] = set()
+
+    def parse(self, query_cell: Any, answers_cell: Any, *more: Any) -> _Row | None:
+        layout, counts = self._layout, self._counts
+        counts["rows"] += 1
+        query = self._required(query_cell, layout.query)
+        values = values_in(answers_cell, layout.positive, self._is_spreadsheet)
+        answers = [self._required(value, layout.positive) for value in values]
+        labels = labels_of(more[-1], layout.label, len(answers)) if layout.label else [True] * len(answers)
+        positives = [text for text, is_right in zip(answers, labels) if text and is_right]
+        wrong = [text for text, is_right in zip(answers, labels) if text and not is_right]
+        if not query or not (positives or wrong):
+            counts["rows without a positive" if query else "rows with a blank query"] += 1
+            return None
+        counts["blank positives"] += answers.count("")
+        negatives = [text for cell, column in zip(more, layout.negatives) for text in self._negatives(cell, column)]
+        return _Row(str(query), positives, wrong, negatives)
+
+    def _text(self, value: Any, column: str) -> str:
+        """Return the text, or "" if it is blank."""
+        text = text_of(value, column)
+        if not text or text.isspace():
+            return ""
+        if column not in self._has_words:
+            if is_number(text):
+                self._numbers[column] += 1
+            else:
+                self._has_words.add(column)
+        return text
+
+    def _required(self, value: Any, column: str) -> str:
+        text = self._text(value, column)
+        if not text and not self._shard.is_dataset:  # in a file, that is a sign of a shifted or missing cell
+            raise ValueError(f"{column!r} is empty.")
+        return text
+
+    def _negatives(self, cell: Any, column: str) -> list[str]:
+        """A row may have fewer negatives than there are columns, so null and blank ones are passed over."""
+        if cell is None or cell == "":
+            return []
+        values = values_in(cell, column, self._is_spreadsheet)
+        texts = ["" if value is None else self._text(value, column) for value in values]
+        self._counts["blank negatives"] += texts.count("")
+        return list(filter(None, texts))
+
+    def refuse_ids(self, named: NamedColumns) -> None:
+        """Refuse a column of numbers that was taken for texts by its place or its name alone."""
+        layout = self._layout
+        numeric = {name for name, count in self._numbers.items() if count >= _FEWEST_IDS} - self._has_words
+        if layout.query in numeric and not layout.header and named.query is None:
+            raise ValueError(
+                f"{self._shard.name}: column {layout.query} holds only numbers, which may be ids. Name the columns of "
+                "the texts by their numbers, as in --query 2 --positive 3."
+            )
+        if named.negatives is None and layout.positive in self._has_words:
+            for column in (name for name in layout.negatives if name in numeric):
+                raise ValueError(
+                    f"{self._shard.name}: the column {column!r} holds only numbers, which may be ids or scores. Name "
+                    "the columns of negative texts with --negative, or none with --negative '' (negative_columns=)."
+                )
 
 
-class Passages:
-    """The texts of a corpus, without blank ones."""
-
-    def __init__(self, data: Any, reading: Reading, columns: list[str]) -> None:
-        self._shards = [] if data is None else reading.shards(data, columns[:1] or ["text"])
-        names = self._shards[0].system.column_names if self._shards and self._shards[0].is_dataset else []
-        only = names if len(names) == 1 else ["text"]
-        self._reader = DocumentReader(
-            None, columns or only, [], reading.encoding, reading.quoted, reading.format is not None
-        )
-
-    def __iter__(self) -> Iterator[str]:
-        batches = (batch for shard in self._shards for batch in self._reader.documents(shard, refuse))
-        return (text for batch in batches for text in batch.texts if text.strip())
+def _describe(layout: Layout, with_negatives: bool) -> str:
+    parts = [f"queries from {layout.query!r}", f"positives from {layout.positive!r}"]
+    if layout.label:
+        parts.append(f"labels from {layout.label!r} (0 marks a wrong answer)")
+    if with_negatives:
+        parts.append(f"negatives from {listed(layout.negatives)}" if layout.negatives else "no column of negatives")
+    line = f"Pairs: {'; '.join(parts)}."
+    if layout.negatives and not with_negatives:
+        line += f" Left out without --keep-negatives: {listed(layout.negatives)}."
+    return f"{line} Left out: {listed(layout.others)}." if layout.others else line

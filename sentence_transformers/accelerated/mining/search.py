@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,13 @@ from ..corpus.columns import EMBEDDING, ID, vectors_of
 from ..corpus.state import latest
 from ..corpus.storage import Folder
 from .candidates import Candidates, Results
-from .texts import Links, Texts
+from .similarity import Similarity
+from .texts import Texts
 
 Block = tuple[np.ndarray, np.ndarray]  # ids and vectors
 _PASSAGES, _SCORES = 16_384, 1 << 23  # at a time; a GPU takes 16 times the scores
 _PRODUCTS = 1 << 42  # in a block of queries: about a minute of a CPU
+_VALUES, _CANDIDATES = 1 << 24, 1 << 20  # the most in a block of vectors, and of a block of queries
 
 
 class Vectors:
@@ -34,6 +37,7 @@ class Vectors:
         self.tag, self.width, self.count = state.tag, state.record.width, sum(state.files.values())
 
     def blocks(self, rows: int = _PASSAGES, wanted: np.ndarray | None = None) -> Iterator[Block]:
+        rows = min(rows, max(1, _VALUES // self.width))
         held: list[Block] = []
         for path in self._files:
             with pq.ParquetFile(path) as file:
@@ -87,7 +91,8 @@ class _Chosen:
         uses = self._sorted.searchsorted(ids, "right") - first
         places = np.repeat(np.arange(len(ids)), uses)
         pairs = self._order[np.arange(len(places)) + (first - uses.cumsum() + uses)[places]]
-        for some in (slice(start, start + _PASSAGES) for start in range(0, len(pairs), _PASSAGES)):
+        step = max(1, _VALUES // 4 // passages.shape[1])
+        for some in (slice(start, start + step) for start in range(0, len(pairs), step)):
             sides = (self._queries, self._rows[pairs[some]]), (passages, places[some])
             vectors = (side[torch.from_numpy(rows).to(side.device)] for side, rows in sides)
             self._scores[pairs[some]] = self._similarity(*vectors).cpu().numpy()
@@ -96,48 +101,62 @@ class _Chosen:
         return np.split(self._scores, np.cumsum(self._sizes)[:-1])
 
 
-def similarity_of(model: Any) -> Callable[[Tensor, Tensor], Tensor]:
-    """Return the model's similarity for unit vectors."""
-    is_product = model.similarity_fn_name in ("cosine", "dot")
-    return (lambda queries, passages: queries @ passages.T) if is_product else model.similarity
+@dataclass(frozen=True)
+class Search:
+    """Finds and scores candidates. With a FAISS `index`, its finds get their exact scores."""
 
+    similarity: Similarity
+    queries: Vectors
+    passages: Vectors
+    depths: np.ndarray  # how many passages to find for each query, from query 1 on
+    index: Any
+    devices: Sequence[torch.device]
 
-def search(
-    model: Any,
-    queries: Vectors,
-    passages: Vectors,
-    wanted: np.ndarray,
-    k: int,
-    index: Any,
-    devices: Sequence[torch.device],
-    texts: Texts,
-    results: Results,
-    advance: Callable[[int], object],
-) -> None:
-    """Write the candidates of the `wanted` queries. With a FAISS `index`, its finds get their exact scores."""
+    def run(self, wanted: np.ndarray, texts: Texts, results: Results, advance: Callable[[int], object]) -> None:
+        """Write the candidates of the `wanted` queries. Those that need far more are searched apart from the others."""
+        doublings = np.log2(self._depths_of(wanted) / min(self.depths.min(), self.passages.count)).astype(int)
+        each_device = len(self.devices)
+        with ThreadPoolExecutor(each_device) as threads:
+            for alike in (wanted[doublings == number] for number in np.unique(doublings)):
+                blocks = self.queries.blocks(self._block_rows(alike), alike)
+                while some := list(islice(blocks, each_device)):
+                    known = [list(map(texts.scored_with, ids.tolist())) for ids, _ in some]
+                    for done in (map if each_device == 1 else threads.map)(self._of_block, some, known, self.devices):
+                        results.write(done)
+                        advance(len(done))
 
-    def of_block(block: Block, links: list[Links], device: torch.device) -> list[Candidates]:
-        vectors, known = torch.from_numpy(block[1]).to(device), [each.positives + each.given for each in links]
-        nearest = Nearest(vectors, k, similarity_of(model)) if index is None else None
-        found = [] if index is None else [ids[ids >= 0].tolist() for ids in index.search(block[1], k)[1]]
-        chosen = _Chosen(vectors, [a + b for a, b in zip(found, known)] or known, model.similarity_pairwise)
-        for ids, some in passages.blocks():
-            on_device = torch.from_numpy(some).to(device)
-            for each in (chosen,) if nearest is None else (nearest, chosen):
-                each.add(ids, on_device)
-        scores = chosen.result()
-        if nearest is not None:
+    def _depths_of(self, queries: np.ndarray) -> np.ndarray:
+        return np.minimum(self.depths[queries - 1], self.passages.count)
+
+    def _block_rows(self, queries: np.ndarray) -> int:
+        faster = 1 if self.devices[0].type == "cpu" and self.index is None else 4
+        by_time = int(np.clip(_PRODUCTS // (self.passages.count * self.passages.width), 512, 8192)) * faster
+        by_memory = _CANDIDATES // int(self._depths_of(queries).max())
+        return max(1, min(by_time, by_memory, -(-len(queries) // len(self.devices))))
+
+    def _of_block(self, block: Block, known: list[list[int]], device: torch.device) -> list[Candidates]:
+        numbers, depths = block[0], self._depths_of(block[0])
+        queries = self.similarity.prepared(torch.from_numpy(block[1]).to(device))
+        if self.index is None:
+            nearest = Nearest(queries, int(depths.max()), self.similarity.matrix)
+            chosen = _Chosen(queries, known, self.similarity.pairwise)
+            self._show_passages([nearest, chosen], device)
             best, best_scores = nearest.result()
-            found, scores = best.tolist(), list(map(np.concatenate, zip(best_scores, scores)))
-        rows = zip(block[0].tolist(), found, known, scores)
-        return [Candidates(query, len(ids), np.array(ids + more), values) for query, ids, more, values in rows]
+            found = [ids[:depth] for ids, depth in zip(best, depths)]
+            scores = [
+                np.concatenate([own[:depth], more]) for own, depth, more in zip(best_scores, depths, chosen.result())
+            ]
+        else:
+            best = self.index.search(block[1], int(depths.max()))[1]
+            found = [ids[ids >= 0][:depth] for ids, depth in zip(best, depths)]
+            chosen = _Chosen(queries, [[*ids, *more] for ids, more in zip(found, known)], self.similarity.pairwise)
+            self._show_passages([chosen], device)
+            scores = chosen.result()
+        rows = zip(numbers.tolist(), found, known, scores)
+        return [Candidates(query, len(ids), np.concatenate([ids, more]), values) for query, ids, more, values in rows]
 
-    k, faster = min(k, passages.count), 1 if devices[0].type == "cpu" and index is None else 4
-    rows = int(np.clip(_PRODUCTS // (passages.count * passages.width), 512, 8192)) * faster
-    blocks = queries.blocks(max(1, min(rows, -(-len(wanted) // len(devices)))), wanted)
-    with ThreadPoolExecutor(len(devices)) as threads:
-        while len(wanted) and (some := list(islice(blocks, len(devices)))):
-            links = [list(map(texts.links, ids.tolist())) for ids, _ in some]
-            for done in (map if len(devices) == 1 else threads.map)(of_block, some, links, devices):
-                results.write(done)
-                advance(len(done))
+    def _show_passages(self, collectors: Sequence[Nearest | _Chosen], device: torch.device) -> None:
+        for ids, vectors in self.passages.blocks():
+            passages = self.similarity.prepared(torch.from_numpy(vectors).to(device))
+            for collector in collectors:
+                collector.add(ids, passages)

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import random
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from ..utils.checks import checked_count, checked_real
 from .candidates import Candidates
-from .texts import Links
+from .forms import Copies
+from .texts import Links, Summary
+
+_USUAL_POSITIVES = 10  # the most that a query has, for every query's search to allow for them
+_DEEPEST = 1 << 60
+_COPY = "a positive in another form"
 
 
 @dataclass(frozen=True)
@@ -36,43 +41,81 @@ class Rules:
         if self.sampling_strategy not in ("top", "random"):
             raise ValueError(f"sampling_strategy must be 'top' or 'random', got {self.sampling_strategy!r}.")
 
-    def completed(self, most_positives: int, has_teacher: bool) -> tuple[Rules, int]:
-        """Return the rules with a `range_max`, and how many passages the search must find for each query."""
+    def reach(self, summary: Summary, has_teacher: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Return each query's `range_max`, and how many passages the search must find for it.
+
+        Upstream gives every query room for the most positives that any has. Here a query with many is not counted for
+        the others.
+        """
+        usual = summary.positives[summary.positives <= _USUAL_POSITIVES].max(initial=1)
+        room = np.maximum(summary.positives, usual)
         limits = (self.absolute_margin, self.relative_margin, self.max_score, self.min_score if has_teacher else None)
         spare = 10 if any(limit is not None for limit in limits) else 1
-        last = self.range_max or self.range_min + spare * self.num_negatives + most_positives
-        return replace(self, range_max=last), last + most_positives + 1
+        if self.range_max is None:
+            last_ranks = self.range_min + spare * self.num_negatives + room
+        else:
+            last_ranks = np.full_like(room, min(self.range_max, _DEEPEST))
+        return last_ranks, last_ranks + room + 1 + summary.copies
 
-    def select(self, row: Candidates, links: Links, removed: Counter[str]) -> list[int]:
-        """Return the places of the negatives in the row, given ones first. Count what each rule removes."""
-        passages, scores, first_given = row.passages, row.scores, row.found + len(links.positives)
+
+@dataclass(frozen=True)
+class Selection:
+    """Applies the rules to one query's candidates at a time."""
+
+    rules: Rules
+    last_ranks: np.ndarray  # each query's `range_max`, from query 1 on
+    copies: Copies
+
+    def mined(self, row: Candidates, links: Links, removed: Counter[str]) -> list[int]:
+        """Return the places of the mined negatives in the row. Count what each rule removes."""
+        rules, passages, scores = self.rules, row.passages, row.scores
         left = np.lexsort((passages[: row.found], -scores[: row.found]))
-        positive = scores[row.found : first_given].min()
+        positive = scores[row.found : row.found + len(links.positives)].min()
+        last_rank = int(self.last_ranks[row.query - 1])
 
-        def remove(rule: str, unwanted: np.ndarray) -> None:
+        def remove(rule: str, unwanted: np.ndarray, always_shown: bool = True) -> None:
             nonlocal left
-            removed[rule] += int(unwanted.sum())
-            left = left[~unwanted]
+            if always_shown or unwanted.any():
+                removed[rule] += int(unwanted.sum())
+                left = left[~unwanted]
 
         remove("known positive", np.isin(passages[left], links.positives))
         remove("the query itself", np.isin(passages[left], links.same))
+        remove(_COPY, np.isin(passages[left], links.answers), always_shown=False)
         if links.given:
             remove("given already", np.isin(passages[left], links.given))
-        if self.absolute_margin is not None:
-            remove("absolute_margin", scores[left] + self.absolute_margin > positive)
-        if self.relative_margin is not None:
-            remove("relative_margin", scores[left] > positive - abs(positive) * self.relative_margin)
-        if self.max_score is not None:
-            remove("max_score", scores[left] > self.max_score)
-        if self.min_score is not None:
-            remove("min_score", scores[left] < self.min_score)
-        remove("range_max", np.arange(len(left)) >= (self.range_max or len(left)))
-        remove("range_min", np.arange(len(left)) < self.range_min)
+        if rules.absolute_margin is not None:
+            remove("absolute_margin", scores[left] + rules.absolute_margin > positive)
+        if rules.relative_margin is not None:
+            remove("relative_margin", scores[left] > positive - abs(positive) * rules.relative_margin)
+        if rules.max_score is not None:
+            remove("max_score", scores[left] > rules.max_score)
+        if rules.min_score is not None:
+            remove("min_score", scores[left] < rules.min_score)
+        needed = last_rank if rules.sampling_strategy == "random" else rules.range_min + rules.num_negatives
+        remove(_COPY, self._copies_among(passages[left], links, needed), always_shown=False)
+        remove("range_max", np.arange(len(left)) >= last_rank)
+        remove("range_min", np.arange(len(left)) < rules.range_min)
         kept = left.tolist()
-        if self.sampling_strategy == "random" and len(kept) > self.num_negatives:
-            drawn = random.Random(f"{self.seed} {row.query}").sample(range(len(kept)), self.num_negatives)
+        if rules.sampling_strategy == "random" and len(kept) > rules.num_negatives:
+            drawn = random.Random(f"{rules.seed} {row.query}").sample(range(len(kept)), rules.num_negatives)
             kept = [kept[place] for place in sorted(drawn)]
-        removed["not needed"] += max(0, len(left) - self.num_negatives)
-        barred = {*links.positives, *links.same}
-        given = [place for place, passage in enumerate(links.given, first_given) if passage not in barred]
-        return given + kept[: self.num_negatives]
+        removed["not needed"] += max(0, len(left) - rules.num_negatives)
+        return kept[: rules.num_negatives]
+
+    def _copies_among(self, passages: np.ndarray, links: Links, needed: int) -> np.ndarray:
+        """Mark the passages that repeat a positive, reading only until `needed` others are found."""
+        marks = np.zeros(len(passages), bool)
+        for place, is_copy in enumerate(self.copies.among(passages.tolist(), links.positives)):
+            marks[place] = is_copy
+            needed -= not is_copy
+            if not needed:
+                break
+        return marks
+
+    @staticmethod
+    def given(row: Candidates, links: Links) -> list[int]:
+        """Return the places of the given negatives, without those that are a positive or the query."""
+        barred = {*links.answers, *links.same}
+        first = row.found + len(links.positives)
+        return [place for place, passage in enumerate(links.given, first) if passage not in barred]

@@ -1,0 +1,59 @@
+"""The recipe's loss for a model whose similarity depends on the lengths of its vectors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from sentence_transformers import SentenceTransformer
+from torch import Tensor
+
+from ..losses import GatheredInBatchNegativesLoss, InBatchPlusHardNegativesLoss
+from ..losses.contrastive import LocalEmbeddings
+from ..losses.grad_cache import embed_with_grad_cache
+from ..modeling.autocast import at_least_fp32
+from ..modeling.columns import embed_columns, embed_each
+from ..modeling.features import Features
+
+
+class OwnSimilarityLoss(InBatchPlusHardNegativesLoss):
+    """`InBatchPlusHardNegativesLoss` on the dot product, or on the distance, in place of the cosine.
+
+    The cosine leaves the vectors' lengths untrained, and such a model ranks by them. The vectors are divided by
+    `typical_length`, so that the temperature and the margin mean what they mean for cosines. A distance is trained as
+    half the squared Euclidean one, which for unit vectors is 1 minus the cosine.
+    """
+
+    def __init__(self, model: SentenceTransformer, typical_length: float, hard_term: bool, **options: Any) -> None:
+        super().__init__(model, **options)
+        self.typical_length = typical_length
+        self.hard_term = hard_term
+        self.by_distance = model.similarity_fn_name != "dot"
+
+    def _embed(self, columns: list[Features]) -> list[Tensor]:
+        if self.mini_batch_size:
+            return self.comparable([embed_with_grad_cache(self.model, each, self.mini_batch_size) for each in columns])
+        is_ragged = any(getattr(column, "rows", None) is not None for column in columns)
+        return self.comparable((embed_each if is_ragged else embed_columns)(self.model, columns))
+
+    def comparable(self, columns: list[Tensor]) -> list[Tensor]:
+        scaled = [at_least_fp32(vectors) / self.typical_length for vectors in columns]
+        if not self.by_distance:
+            return scaled
+        return [_with_length(vectors, is_query=place == 0) for place, vectors in enumerate(scaled)]
+
+    def summed_parts(self, local: LocalEmbeddings) -> dict[str, Tensor]:
+        if self.hard_term:
+            return super().summed_parts(local)
+        return GatheredInBatchNegativesLoss.summed_parts(self, local)
+
+    def get_config_dict(self) -> dict[str, Any]:
+        similarity = "euclidean" if self.by_distance else "dot"
+        return super().get_config_dict() | {"similarity": similarity, "typical_length": self.typical_length}
+
+
+def _with_length(vectors: Tensor, is_query: bool) -> Tensor:
+    """Add two dimensions, so that the product of a query q and a passage p is q·p - |q|²/2 - |p|²/2."""
+    half_square = -vectors.square().sum(dim=1, keepdim=True) / 2
+    added = [half_square, torch.ones_like(half_square)]
+    return torch.cat([vectors, *(added if is_query else added[::-1])], dim=1)
