@@ -217,14 +217,17 @@ DIVIDED = {
 
 @pytest.mark.parametrize("divided", [True, False])
 @pytest.mark.parametrize("name", DIVIDED)
-def test_data_that_the_ranks_divided_themselves_is_warned_of(two, zoo, name, divided):
+def test_data_that_the_ranks_divided_themselves_is_refused(two, zoo, name, divided):
     def train():
         torch.seed()
         with logged() as messages:
             watch(zoo, lambda: DIVIDED[name](lambda: range(rank() * divided, 48, 2)), steps_per_epoch=2)()
         return sum("loader.sharded = True" in message for message in messages)
 
-    assert two.run(train) == [divided, 0]
+    if divided and name != "a list that differs late":  # of which the main process has every row
+        assert all("loader.sharded = True" in str(error) for error in two.errors(train))
+    else:
+        assert two.run(train) == [divided, 0]
 
 
 SPLIT = {

@@ -53,19 +53,6 @@ def test_an_unwritable_path_is_refused_before_training(two, zoo, tmp_path, argum
     assert two.run(train) == [[], []]
 
 
-def test_fp16_weights_are_refused_where_the_optimizer_would_ruin_them(two, zoo):
-    def train():
-        model = models.load(zoo).half()
-        before, objectives = weights(model), [(DataLoader(models.examples(8), 2), L.CosineSimilarityLoss(model))]
-        with pytest.raises(ValueError, match=r"fp16 weights.*model\.float\(\)"):
-            model.fit(objectives)
-        assert weights(model).equal(before)
-        model.fit(objectives, **SGD)
-        return weights(model).isfinite().all() and not weights(model).equal(before)
-
-    assert all(two.run(train))
-
-
 def test_fp16_weights_that_get_no_gradient_are_no_obstacle(zoo, model):
     before, loss = weights(model), L.CosineSimilarityLoss(model)
     loss.reference = models.load(zoo).half()

@@ -1,4 +1,5 @@
 import errno
+import itertools
 import json
 import multiprocessing
 import os
@@ -15,7 +16,7 @@ import numpy as np
 import pytest
 import torch
 from sentence_transformers import SentenceTransformer
-from sentence_transformers.accelerated.training.checkpoint.best_model import replace_model
+from sentence_transformers.accelerated.training.checkpoint.replacing import finish_replacing, replace_model
 from sentence_transformers.accelerated.utils.hashing import digest_file
 from sentence_transformers.base.sampler import DefaultBatchSampler
 from sentence_transformers.sentence_transformer import losses as L
@@ -143,8 +144,8 @@ def test_a_damaged_checkpoint_is_passed_over(zoo, tmp_path, damage):
 
 
 def test_the_newest_checkpoint_is_the_last_written(zoo, tmp_path):
-    spied(zoo, tmp_path)()
-    spied(zoo, tmp_path, epochs=0.5)()
+    spied(zoo, tmp_path, checkpoint_save_steps=2)()
+    spied(zoo, tmp_path, epochs=0.5, resume_from_checkpoint=tmp_path / "checkpoint-2")()
     assert all_rows([spied(zoo, tmp_path, resume_from_checkpoint=True)()]) == list(range(12, 24))
 
 
@@ -269,26 +270,76 @@ def test_a_kill_at_any_moment_leaves_one_whole_model_and_the_users_files(tmp_pat
     assert set(outcomes) == {"old", "new"}
 
 
+def test_a_kill_leaves_a_loadable_model_also_where_the_folder_cannot_be_swapped(zoo, tmp_path):
+    class Killed(BaseException):
+        pass
+
+    def save_until(moment, folder):
+        def replace(*args, real=os.replace):
+            if next(calls) == moment:
+                shutil.copytree(folder, tmp_path / "killed")
+                raise Killed
+            real(*args)
+
+        calls = itertools.count()
+        with mock.patch("os.path.ismount", return_value=True), mock.patch("os.replace", replace):
+            replace_model(folder, lambda draft: shutil.copytree(tmp_path / "new", draft, dirs_exist_ok=True))
+
+    known = {}
+    for name in ("old", "new"):
+        model = models.load(zoo).append(Dense(WIDTH, 8))
+        next(model.parameters()).data += len(known)
+        model.save(str(tmp_path / name), create_model_card=False)
+        known[name] = weights(model)
+
+    def loaded(folder):
+        found = weights(SentenceTransformer(str(folder)))
+        return next(name for name in known if torch.equal(found, known[name]))
+
+    outcomes = []
+    for moment in range(50):
+        try:
+            save_until(moment, folder := shutil.copytree(tmp_path / "old", tmp_path / str(moment)))
+            break
+        except Killed:
+            outcomes.append(loaded(tmp_path / "killed"))
+            finish_replacing(tmp_path / "killed")
+            assert not (tmp_path / "killed" / ".new-model").exists()
+            shutil.rmtree(tmp_path / "killed")
+    assert outcomes[0] == "old" and set(outcomes[1:]) == {"new"}
+    assert loaded(folder) == "new" and sorted(os.listdir(folder)) == sorted(os.listdir(tmp_path / "new"))
+
+
 def test_an_earlier_models_weights_do_not_stay_beside_the_new(model, tmp_path):
     (tmp_path / "adapter_config.json").write_text("{}")
     replace_model(tmp_path, model.save)
     assert torch.equal(weights(SentenceTransformer(str(tmp_path))), weights(model))
 
 
-def train_by_formula(**options):
-    model = models.by_formula()
+def train_by_formula(model=None, **options):
+    model = model or models.by_formula()
     loader = DataLoader(examples(12), batch_size=4, shuffle=True)
     torch.manual_seed(0 if "checkpoint_path" in options else 1)
     model.fit([(loader, L.CosineSimilarityLoss(model))], epochs=2, **ADAM, **options)
     return weights(model)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_checkpoint_of_each_format_resumes(tmp_path, version):
     stored = shutil.copytree(Path(__file__).parents[1] / "stored" / f"checkpoint-{version}", tmp_path / "stored")
     expected = weights(models.by_formula()), train_by_formula(checkpoint_path=tmp_path / "new")
     assert_same_training([train_by_formula(resume_from_checkpoint=stored)], expected)
     assert SentenceTransformer(str(stored)).encode(["bap"]).shape == (1, 4)
+
+
+def test_a_run_of_format_2_goes_on_without_the_models_prompts_and_refuses_another_model():
+    stored, model = Path(__file__).parents[1] / "stored" / "checkpoint-2", models.by_formula()
+    model.prompts["query"] = "bap "
+    expected = train_by_formula(resume_from_checkpoint=stored)
+    assert torch.equal(train_by_formula(model, resume_from_checkpoint=stored), expected)
+    next((other := models.by_formula()).parameters()).data.neg_()
+    with pytest.raises(ValueError, match="other weights"):
+        train_by_formula(other, resume_from_checkpoint=stored)
 
 
 def test_a_model_of_the_same_shape_is_not_mixed_in_silently(zoo, model, tmp_path):
@@ -301,9 +352,11 @@ def test_a_model_of_the_same_shape_is_not_mixed_in_silently(zoo, model, tmp_path
     spied(zoo, tmp_path)()
     assert "other" not in resume(SentenceTransformer(str(tmp_path / "checkpoint-6")))
     assert "nothing left to train" in resume(models.load(zoo))
-    assert "other rows" in resume(models.load(zoo), models.examples(24, label=lambda row: -row))
+    with pytest.raises(ValueError, match="other rows"):
+        resume(models.load(zoo), models.examples(24, label=lambda row: -row))
     next(model.parameters()).data.neg_()
-    assert "other weights" in resume(model)
+    with pytest.raises(ValueError, match="other weights"):
+        resume(model)
     reordered = {token: number for number, token in enumerate(models.VOCABULARY[:5] + models.VOCABULARY[:4:-1])}
     model[0].processor = type(model.tokenizer)(vocab=reordered)
     with pytest.raises(ValueError, match="vocabulary"):
@@ -326,7 +379,8 @@ def test_other_starting_weights_are_noticed_in_any_layer_but_new_ones(zoo, tmp_p
     resume(fresh())
     assert "other weights" not in resume(fresh()) + resume(SentenceTransformer(str(tmp_path / "checkpoint-2")))
     (changed := fresh()).transformers_model.encoder.layer[1].output.dense.weight.data[0, 0] += 1e-3
-    assert "other weights" in resume(changed)
+    with pytest.raises(ValueError, match="other weights"):
+        resume(changed)
 
 
 def test_a_better_model_saved_after_the_checkpoint_is_kept(zoo, tmp_path):

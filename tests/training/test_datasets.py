@@ -95,9 +95,8 @@ def test_a_resume_reads_no_earlier_row_and_notices_other_data(zoo, tmp_path):
     with mock.patch.object(CheckedDataset, "read", autospec=True, side_effect=CheckedDataset.read) as read:
         assert watch(zoo, lambda: data, **options)() == [list(range(300, 400))]
     assert sum(len(call.args[1]) for call in read.call_args_list) < 120
-    with logged() as messages:
+    with pytest.raises(ValueError, match="gives other rows than before"):
         watch(zoo, lambda: data.shuffle(seed=0), **options)()
-    assert "has other rows than before" in messages[0]
 
 
 def train_by_formula(**options):

@@ -212,12 +212,9 @@ def test_zero_evaluates_flash_attention_with_fp32_weights(two, zoo):
     assert_same_training(two.run(on_rank), plain, tolerance=0.1)
 
 
-def test_a_model_that_zero_3_rounded_while_loading_keeps_what_it_learns(two, zoo):
-    def rounded(zoo):
-        return models.load(zoo).bfloat16().float()
-
+def test_a_model_that_zero_3_loaded_in_bf16_keeps_what_it_learns(two, zoo):
     results = two.run(lambda: train(zoo, "zero3", precision="bf16", **CLIPPED_SGD))
-    assert_same_training(results, expected(zoo, load=rounded, **CLIPPED_SGD), tolerance=0.1)
+    assert_same_training(results, expected(zoo, **CLIPPED_SGD), tolerance=0.1)
 
 
 def tension(model, size):

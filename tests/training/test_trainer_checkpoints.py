@@ -90,7 +90,8 @@ def by_formula():
     return {"model": model, "loss": loss, "train_dataset": dataset_of(NLI)}
 
 
-def test_a_stored_checkpoint_resumes():
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_checkpoint_resumes(version):
     before, after, _ = run(by_formula, **ADAM)
-    stored = Path(__file__).parents[1] / "stored" / "trainer-1"
+    stored = Path(__file__).parents[1] / "stored" / f"trainer-{version}"
     assert_same_training([run(by_formula, resume=str(stored), **ADAM)[1]], (before, after))

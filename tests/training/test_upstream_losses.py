@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from ..support import models, reference
 from ..support.models import WIDTH, examples
-from ..support.ranks import logged, rank
+from ..support.ranks import rank
 from ..support.reference import SGD, assert_same_training, batches, weights
 
 ROWS = 21  # two global batches of 8, and a tail that the ranks share as 3 and 2
@@ -154,14 +154,8 @@ class Pearson(L.CosineSimilarityLoss):
 
 
 @pytest.mark.parametrize("kind", [Spread, Pearson])
-def test_a_users_loss_that_does_not_say_is_warned_about_once(two, zoo, kind):
-    def train():
-        model = models.load(zoo)
-        with logged() as messages:
-            model.fit([(DataLoader(PAIRS[:8], batch_size=4), kind(model))], **SGD)
-        return sum("batch_scope" in message for message in messages)
-
-    assert two.run(train) == [1, 0]
+def test_a_users_loss_that_does_not_say_gets_the_global_batch(two, zoo, kind):
+    compare(two, lambda: models.load(zoo), kind, PAIRS)
 
 
 def test_sampled_dimensions_and_layers_agree_on_any_number_of_ranks(two, zoo):

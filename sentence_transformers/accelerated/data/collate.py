@@ -49,6 +49,7 @@ class Roles(NamedTuple):
     query_prompt: str | None = None
     document_prompt: str | None = None
     own_lengths: bool = False  # follow the model's `query_length` and `document_length`
+    known_prompts: tuple[str, ...] = ()  # a text that begins with one of these gets no second prompt
 
 
 NO_ROLES = Roles()
@@ -73,25 +74,47 @@ def as_row(example: Any, where: str) -> Row:
 def columns_of(model: Any, rows: Sequence[Row], roles: Roles = NO_ROLES) -> list[Column]:
     """Tokenise column by column. A column holds the rows that are long enough to reach it."""
     if isinstance(model, CrossEncoder):
-        return [_pairs_of(model, rows)] if rows else []
+        return [_pairs_of(model, rows, roles)] if rows else []
     columns = []
     for position in range(max((len(row.texts) for row in rows), default=0)):
         owners = [index for index, row in enumerate(rows) if position < len(row.texts)]
         texts = [rows[index].texts[position] for index in owners]
-        prompt = roles.document_prompt if position else roles.query_prompt
+        texts, prompt = with_one_prompt(texts, roles.document_prompt if position else roles.query_prompt, roles)
         features = features_of(model, texts, position == 0, prompt, roles.own_lengths)
         column = Column.of_rows(features, owners, len(rows))
-        column.text_ids = torch.tensor([item_id(text) for text in texts])
+        column.text_ids = torch.tensor([item_id(rows[index].texts[position]) for index in owners])
         column.texts, column.prompt = texts, prompt
         column.is_query = position == 0
         columns.append(column)
     return columns
 
 
-def _pairs_of(model: Any, rows: Sequence[Row]) -> Column:
+def with_one_prompt(texts: list[Any], prompt: str | None, roles: Roles) -> tuple[list[Any], str | None]:
+    """Return the texts and the prompt to tokenise them with, so that a text that has its prompt gets no second."""
+    if not prompt or not roles.known_prompts:
+        return texts, prompt
+    longest_first = sorted({prompt, *roles.known_prompts}, key=len, reverse=True)
+    prompts, bare_texts = [], []
+    for text in texts:
+        written = (each for each in longest_first if isinstance(text, str) and text.startswith(each))
+        own = next(written, None)
+        prompts.append(own or prompt)
+        bare_texts.append(text.removeprefix(own) if own else text)
+    if len(set(prompts)) == 1:
+        return bare_texts, prompts[0]
+    return [own + text if isinstance(text, str) else text for own, text in zip(prompts, bare_texts)], None
+
+
+def _pairs_of(model: Any, rows: Sequence[Row], roles: Roles) -> Column:
     if odd := next((row.texts for row in rows if len(row.texts) != 2), None):
         raise ValueError(f"A CrossEncoder trains on rows of two texts, but one has {len(odd)}: {odd!r:.200}.")
-    column = Column(model.preprocess(pairs := [row.texts for row in rows]))
+    pairs = [row.texts for row in rows]
+    if roles.query_prompt:
+        queries, prompt = with_one_prompt([query for query, _ in pairs], roles.query_prompt, roles)
+        pairs = [(query, document) for query, (_, document) in zip(queries, pairs)]
+        column = Column(model.preprocess(pairs, prompt=prompt))
+    else:
+        column = Column(model.preprocess(pairs))
     column.texts, column.text_ids = pairs, torch.tensor([item_id(pair) for pair in pairs])
     return column
 

@@ -6,7 +6,7 @@ import math
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,8 @@ from .batches import GlobalBatch, HeldBatch, IndexedBatch, linked
 from .collate import Row, RowNeeds, with_some_negatives
 from .dataset_rows import ColumnRules, with_records
 from .list_columns import check_lists
+from .rank_data import check_datasets
+from .row_hashes import dataset_digest
 
 _SAMPLED_ROWS = 16
 
@@ -28,15 +30,25 @@ class CheckedDataset:
     """A `Dataset` that has been compared among the ranks and searched for bad rows. All ranks make it together."""
 
     def __init__(
-        self, dataset: Any, title: str, needs: RowNeeds, negatives: int | None, longest: float, group: ProcessGroup
+        self,
+        dataset: Any,
+        title: str,
+        needs: RowNeeds,
+        negatives: int | None,
+        longest: float,
+        group: ProcessGroup,
+        trains: bool,
     ) -> None:
         self._dataset, self.title, self.negatives = with_records(dataset), title, negatives
         self.length, transformed, longest = group.broadcast_object(
             lambda: (len(dataset), has_transform(dataset), longest)
         )
-        same = transformed or is_same_on_all_ranks([self._dataset], group)
+        same = is_same_on_all_ranks([self._dataset], group)
+        if not same:
+            check_datasets([self._dataset], title, trains, group)
+        self._is_transformed = transformed
         self.read_by_all, self.ragged = same and not transformed, negatives is not None
-        if not same and group.is_main:
+        if not same and not transformed and group.is_main:
             logger.warning(
                 f"The ranks hold different data for {title}, so the main process reads its own for all, which is "
                 "slower. Give every rank the whole data set, and seed whatever shuffles or samples it."
@@ -46,6 +58,7 @@ class CheckedDataset:
         if self.read_by_all or group.is_main:
             with Stream.seeded(title).active():
                 self._rules = ColumnRules(list(self._dataset[0]), title, needs, warn=group.is_main)
+                self._rules.refuse_ids(self._dataset[0])
                 self.read([0])
             if not transformed:
                 self._scan(longest)
@@ -61,6 +74,18 @@ class CheckedDataset:
         columns = self._dataset[indices]
         records = (dict(zip(columns, values)) for values in zip(*columns.values()))
         return [self._rules.row(record, index) for record, index in zip(records, indices, strict=True)]
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of all rows, as they are before any transform."""
+        return dataset_digest(self._dataset, self._dataset.column_names if self._is_transformed else self.columns)
+
+    def has_same_rows(self, digest: str | None, sample: str) -> bool:
+        """Compare with a checkpoint's hashes. A transform may draw in a way that no seed repeats."""
+        if digest not in (None, self.digest):
+            return False
+        now = self.sample_digest()
+        return now == sample or now != self.sample_digest()
 
     def sample_digest(self) -> str:
         with Stream.seeded(self.title).active():
@@ -95,7 +120,7 @@ class DatasetLoader:
         self._seed, self._shuffles, self._pass, self._taken = seed, given.shuffle, -1, 0
         self._batches: Iterator[GlobalBatch] = iter(())
 
-    def compare_ranks(self) -> None:
+    def compare_ranks(self, trains: bool = True) -> None:
         """Do nothing: `CheckedDataset` has compared them."""
 
     @property
@@ -149,17 +174,14 @@ class DatasetLoader:
         return batches
 
     def state_dict(self) -> dict[str, Any]:
-        sample = self._group.broadcast_object(self._rows.sample_digest)
+        sample, rows = self._group.broadcast_object(lambda: (self._rows.sample_digest(), self._rows.digest))
         position = {"pass": self._pass, "taken": self._taken}
-        return {"seed": self._seed, "shuffles": self._shuffles, "sample": sample, **position}
+        return {"seed": self._seed, "shuffles": self._shuffles, "sample": sample, "rows": rows, **position}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> bool:
+        """Go to the saved position, and return whether the rows are the same as before."""
         if state["shuffles"] != self._shuffles:
             raise ValueError(f"The checkpoint's run had shuffle={state['shuffles']}; resume with the same value.")
         self._seed = state["seed"]
         self._go_to(state["pass"], state["taken"])
-        if self._group.is_main and state["sample"] != self._rows.sample_digest():
-            logger.warning(
-                f"The data set of {self.name} has other rows than before the checkpoint. If the data has changed, use "
-                "a new checkpoint_path. If it is shuffled at random, seed that: rows may now be repeated or missed."
-            )
+        return self._group.broadcast_object(lambda: self._rows.has_same_rows(state.get("rows"), state["sample"]))

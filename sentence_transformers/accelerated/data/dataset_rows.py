@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Number
 from typing import Any
@@ -12,10 +13,11 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from ..utils.compat import is_split_by_node
-from ..utils.logging import logger
 from .collate import Row, RowNeeds
 
 _TABLE_FORMATS = ("arrow", "pandas", "polars")
+_ID_NAME = re.compile(r"(^|[\W_])((q|p|d|u|uu|gu|doc|query|passage|pos|neg)?ids?|idx|index|docno)[\W_\d]*$")
+_UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12,}", re.IGNORECASE)
 
 
 class ColumnRules:
@@ -35,8 +37,15 @@ class ColumnRules:
             )
         if warn:
             upstream.maybe_warn_about_column_order(self.texts)
-            if ids := [name for name in self.texts if name == "id" or name.endswith(("_id", "_ids", "_idx"))]:
-                logger.warning(f"The columns {ids} of {title} are trained on as texts. If they hold ids, remove them.")
+
+    def refuse_ids(self, record: Mapping[str, Any]) -> None:
+        """Refuse columns of ids, which would be trained on as texts."""
+        ids = [name for name in self.texts if _holds_ids(name, record[name])]
+        if ids:
+            raise ValueError(
+                f"The columns {ids} of {self.title} hold ids, and every column but the label is trained on as a text. "
+                f"Remove them with dataset.remove_columns({ids}). If they do hold texts, rename them."
+            )
 
     @property
     def columns(self) -> list[str]:
@@ -58,6 +67,16 @@ class ColumnRules:
         if self.label is not None and not self.needs.scores and not _is_label(label):
             raise ValueError(f"{where} has {label!r:.80} in place of numbers, in the column {self.label!r}.")
         return self.needs.fitted(Row(tuple(texts), label), where)
+
+
+def _holds_ids(name: str, value: Any) -> bool:
+    """Whether a column's name and first value are those of ids. A sentence is none: "id" also stands for Indonesian."""
+    if is_list_of_texts(value):
+        value = value[0] if len(value) else ""
+    if not isinstance(value, str):
+        return False
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name.strip()).lower()
+    return bool(_UUID.fullmatch(value) or (_ID_NAME.search(words) and len(value.split()) < 3))
 
 
 def _texts_in(value: Any, where: str, column: str, position: int) -> list[Any]:
@@ -100,12 +119,14 @@ class StreamedRows(IterableDataset[Row]):
     def __init__(self, stream: Any, title: str, needs: RowNeeds) -> None:
         self._stream, self._title, self._needs = stream.with_format(None), title, needs
         self._rules: ColumnRules | None = None
-        self.sharded = is_split_by_node(stream)
+        self.sharded = True if is_split_by_node(stream) else None
 
     def set_epoch(self, epoch: int) -> None:
         self._stream.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[Row]:
         for number, record in enumerate(self._stream):
-            self._rules = self._rules or ColumnRules(list(record), self._title, self._needs, warn=True)
+            if self._rules is None:
+                self._rules = ColumnRules(list(record), self._title, self._needs, warn=True)
+                self._rules.refuse_ids(record)
             yield self._rules.row(record, number)

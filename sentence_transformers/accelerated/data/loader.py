@@ -6,9 +6,9 @@ import math
 import signal
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -16,11 +16,22 @@ from torch.utils.data import DataLoader
 from ..distributed.process_group import ProcessGroup
 from ..utils.hashing import item_id
 from ..utils.logging import logger
-from ..utils.rng import Stream, draw_seed
+from ..utils.rng import Stream, capture, draw_seed
 from .collate import Batch, Row, RowNeeds
 from .dataset_loader import DatasetBatches, DatasetLoader
+from .rank_data import (
+    SCANNED_ROWS,
+    RowHashes,
+    divided_data_error,
+    drew_at_random,
+    from_one_source,
+    is_strided_slice,
+    listed_rows_are_divided,
+)
 from .reader import Reader, listed_rows, row_id
 from .sources import Batching, Source, opened
+
+_PEEKED_ROWS = 256
 
 
 class DistributedLoader:
@@ -38,6 +49,10 @@ class DistributedLoader:
         self._surplus: int | None = None  # units of this pass beyond the loader's length, once they are counted
         self._overruns = False  # the loader goes on far beyond its length
         self._first_batch: list[int | None] = []  # each other rank's, until it is compared with the main process's
+        self._own_first_batch: list[list[Row]] = []
+        self._script_state = capture()
+        self._at_random = False
+        self._may_refuse = True
         seen = group.all_gather_object((source.sharded, source.length, source.per_batch, source.global_batch))
         self._sharded, _, self.per_batch, self.global_batch = seen[0]
         self._lengths = [length for _, length, _, _ in (seen if self._sharded else seen[:1])]
@@ -47,35 +62,71 @@ class DistributedLoader:
         self.drop_last, self.columns = source.drop_last, ["texts", "label"]
         self.row_count = self.length if source.by_rows and not source.sharded else None
 
-    def compare_ranks(self) -> None:
-        """Warn if the other ranks hold rows that the main process does not. This comes before the first pass.
+    def compare_ranks(self, trains: bool = True) -> None:
+        """Refuse data that the ranks have divided among them. This comes before the first pass.
 
         A list is compared whole. From any other loader, each rank draws a first batch as the main process will.
         """
         group, rows = self._group, listed_rows(self.source)
-        if self._sharded or group.size == 1:
+        if self._sharded or group.size == 1 or group.broadcast_object(lambda: self.source.is_declared_whole):
             return
+        self._at_random = drew_at_random(group, self._script_state)
+        self._may_refuse = trains or not self._at_random  # small random draws for validation need not meet
         contents = group.all_gather_object(None if rows is None else sum(map(row_id, rows)))
-        if not self._same_shape or len(set(contents)) > 1:
-            self._warn_of_unused_data()
-        elif rows is None:
+        if None in contents:
             start = group.broadcast_object(lambda: self._reader.start)
             self._first_batch = group.all_gather_object(None if group.is_main else self._try_reading(start))[1:]
+        elif len(set(contents)) > 1:
+            assert rows is not None
+            is_slice = all(group.all_gather_object(is_strided_slice(rows, group)))
+            if is_slice or listed_rows_are_divided(RowHashes.of_rows(rows), self._at_random, group):
+                self._refuse_divided_data(certain=is_slice)
+            self._warn_of_unused_data()
+        elif not self._same_shape:
+            self._warn_of_unused_data()
 
     def _try_reading(self, start: dict[str, Any]) -> int | None:
         try:
             self._reader.begin_at(start)
             self._reader.start_pass()
-            return _batch_id(self._reader.take(self.per_batch))
+            self._own_first_batch = self._reader.take(self.per_batch)
         except Exception:  # this rank's loader is not needed for training
             return None
-        finally:
+        return _batch_id(self._own_first_batch)
+
+    def _compare_first_batches(self, batches: list[Batch]) -> None:
+        """If a rank began with other rows than the main process, look for the main process's among that rank's."""
+        group = self._group
+        if not self._same_shape or any(theirs != _batch_id(chain(*batches[:1])) for theirs in self._first_batch):
+            taken = [row for batch in batches for run in batch for row in run]
+            sample = group.broadcast_object(lambda: RowHashes.of_rows([*taken, *self._reader.peek(_PEEKED_ROWS)]))
+            is_drawn = group.is_main or from_one_source(sample, self._own_rows(), self._at_random, augmented=True)
+            if not all(group.all_gather_object(is_drawn)):
+                self._refuse_divided_data()
+            self._warn_of_unused_data()
+        self._first_batch, self._own_first_batch = [], []
+        if not group.is_main:
             self._reader.close()
+
+    def _own_rows(self) -> RowHashes:
+        def rows() -> Iterator[Row]:
+            units = self._own_first_batch
+            with suppress(Exception):  # this rank's loader is not needed for training
+                while units:
+                    yield from chain.from_iterable(units)
+                    units = self._reader.take(self.per_batch)
+
+        size = self.source.length and self.source.length * (1 if self.source.by_rows else self.global_batch or 1)
+        return RowHashes.of_rows(islice(rows(), size or SCANNED_ROWS))
+
+    def _refuse_divided_data(self, certain: bool = False) -> None:
+        if certain or self._may_refuse:
+            raise divided_data_error(self.name, is_loader=True)
 
     def _warn_of_unused_data(self) -> None:
         if self._group.is_main:
             logger.warning(
-                f"The ranks built different or differently ordered data for {self.name}; the main process's is used. "
+                f"The ranks drew or ordered the data for {self.name} differently; the main process's is used. "
                 "If each rank holds its own part on purpose, set `loader.sharded = True` before fit."
             )
 
@@ -148,9 +199,8 @@ class DistributedLoader:
             ]
         else:
             batches = self._group.broadcast_object(lambda: self._read(count))
-        if any(theirs != _batch_id(chain.from_iterable(batches[:1])) for theirs in self._first_batch):
-            self._warn_of_unused_data()
-        self._first_batch = []
+        if self._first_batch:
+            self._compare_first_batches(batches)
         self._taken += len(batches) * self.per_batch
         return batches
 
@@ -169,18 +219,16 @@ class DistributedLoader:
         readers = states[: len(self._lengths)]
         return {"readers": readers, "taken": self._taken, "surplus": self._surplus, "overruns": self._overruns}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> bool:
+        """Go to the saved position, and return whether the rows are the same as before."""
         if len(state["readers"]) != len(self._lengths):
             raise ValueError(
                 f"The loader of {self.name} was read in {len(state['readers'])} shard(s), and would now be read in "
                 f"{len(self._lengths)}. A loader that shards itself resumes only on the same number of processes."
             )
         self._taken, self._surplus, self._overruns = state["taken"], state.get("surplus"), state.get("overruns", False)
-        if self._reads and not self._reader.load_state_dict(state["readers"][self._group.rank]):
-            logger.warning(
-                f"The loader of {self.name} gives other rows than before the checkpoint. If the data has changed, "
-                "use a new checkpoint_path. If it is built at random, seed that: rows may now be repeated or missed."
-            )
+        is_same = not self._reads or self._reader.load_state_dict(state["readers"][self._group.rank])
+        return all(self._group.all_gather_object(is_same))
 
 
 Loader = DistributedLoader | DatasetLoader

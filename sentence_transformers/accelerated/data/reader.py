@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -57,9 +57,18 @@ def listed_rows(source: Source) -> list[Any] | None:
 def row_id(row: Any) -> int:
     if isinstance(row, str | np.integer):
         return item_id(str(row))
+    if isinstance(row, Mapping):
+        return item_id([value for value in row.values() if isinstance(value, str | int | float | list)])
     label = getattr(row, "label", None)
     texts = [text for text in getattr(row, "texts", None) or () if isinstance(text, str)]
     return item_id(repr((texts, float(label) if isinstance(label, int | float | np.number) else None)))
+
+
+def chained_id(before: int, rows: Iterable[Any]) -> int:
+    """Add rows to a running hash, which does not depend on how many are added at once."""
+    for row in rows:
+        before = (before * 1_000_003 + row_id(row)) % 2**61
+    return before
 
 
 class Reader:
@@ -90,6 +99,7 @@ class Reader:
         self._taken: list[int] = []  # units of each pass since then
         self._read: list[int] = []  # and how many were asked for, taken or not
         self._last_digest = ""
+        self._taken_digest = 0  # of all rows since then, in their order
 
     def start_pass(self) -> None:
         parts = self._source.parts()
@@ -123,6 +133,12 @@ class Reader:
             )  # the read that found the end
         return len(self._units)
 
+    def peek(self, count: int) -> list[Row]:
+        """Return about `count` of the rows that this pass has yet to give, and keep them for it."""
+        units = count if self._source.by_rows else 1 + count // (self._source.global_batch or 1)
+        self.read_ahead(units)
+        return [row for unit in self._units for row in unit]
+
     def carry_over(self) -> None:
         """Keep the unused units that were read ahead for the next pass, since a stream will not give them again."""
         self._carries_into = self._next_pass
@@ -133,6 +149,8 @@ class Reader:
         if units:
             self._taken[-1] += len(units)
             self._last_digest = digest_items(text for text in units[-1][-1].texts if isinstance(text, str))
+        if self._order is not None:
+            self._taken_digest = chained_id(self._taken_digest, (row for unit in units for row in unit))
         return units
 
     def _rows_of(self, batch: Any) -> list[Row]:
@@ -154,7 +172,8 @@ class Reader:
 
     def state_dict(self) -> dict[str, Any]:
         assert self._order is not None
-        position = {"taken": list(self._taken), "read": list(self._read), "last": self._last_digest}
+        position: dict[str, Any] = {"taken": list(self._taken), "read": list(self._read), "last": self._last_digest}
+        position["rows"] = self._taken_digest
         return {"order": self._order.ids, "start": self.start, "carries_into": self._carries_into, **position}
 
     def begin_at(self, start: dict[str, Any]) -> None:
@@ -176,4 +195,4 @@ class Reader:
             for done in range(0, taken, stride):
                 self.take(min(stride, taken - done))
             self.read_ahead(read - taken)
-        return same_rows and self._last_digest == state["last"]
+        return same_rows and self._last_digest == state["last"] and state.get("rows") in (None, self._taken_digest)

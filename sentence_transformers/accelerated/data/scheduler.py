@@ -148,12 +148,17 @@ class MultiTaskScheduler:
             "feeds": [loader.state_dict() for loader in self.loaders],
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], on_other_rows: bool = False) -> None:
         self.step, self._turn = state["step"], state["turn"]
         self.seed = state.get("seed", self.seed)
         self._epochs_done, self._steps_done = state["epochs_done"], state["steps_done"]
         for loader, saved in zip(self.loaders, state["feeds"]):
-            loader.load_state_dict(saved)
+            if not loader.load_state_dict(saved) and not on_other_rows:
+                raise ValueError(
+                    f"Cannot resume: the data of {loader.name} gives other rows than before the checkpoint, or the "
+                    "same in another order. Restore the data, and seed whatever shuffles or draws it before fit. To "
+                    "start anew, use another checkpoint_path. To go on regardless, pass resume_on_other_rows=True."
+                )
         self._quota = [
             loader.batches_in(min(units, loader.units_left)) for loader, units in zip(self.loaders, state["quota"])
         ]

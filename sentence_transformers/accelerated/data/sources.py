@@ -68,6 +68,11 @@ class Source:
     def is_stream(self) -> bool:
         return not isinstance(self.loader, DataLoader) or isinstance(self.loader.dataset, IterableDataset)
 
+    @property
+    def is_declared_whole(self) -> bool:
+        """Whether the user has set `sharded = False`, to say that the main process's rows are all the data."""
+        return any(getattr(part, "sharded", None) is False for part in self.parts())
+
     def is_known_to_end(self) -> bool:
         """Return whether the batch sampler ends within twice the data set's rows. No row is loaded to find out."""
         if self.is_stream or not isinstance(dataset := self.loader.dataset, Sized):

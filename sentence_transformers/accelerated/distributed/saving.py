@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import os
+import tempfile
 from collections import Counter
 from contextlib import ExitStack
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 from sentence_transformers.base.model import BaseModel
+from sentence_transformers.base.modules import Module
 
 from ..utils.compat import default_store, is_sharded, stock_save
+from ..utils.frozen_weights import saving_as_fp32
 from ..utils.hashing import digest_items
 from ..utils.io import atomic_write, file_lock, files_under
+from ..utils.model_settings import is_from_library
 from ..utils.patching import override
 from . import launcher
 
@@ -31,6 +35,11 @@ def forget_saves() -> None:
 
 @wraps(stock_save)
 def save(self: BaseModel, path: Any, *args: Any, **kwargs: Any) -> None:
+    with saving_as_fp32(self):
+        _save(self, path, args, kwargs)
+
+
+def _save(self: BaseModel, path: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     # Once the ranks have joined, transformers writes weights on the main process alone, and upstream all the rest on
     # every rank. No rank waits for another here, because any of them may be the only one that saves.
     if path is None or launcher.world_size() == 1 or is_sharded(self):
@@ -38,9 +47,15 @@ def save(self: BaseModel, path: Any, *args: Any, **kwargs: Any) -> None:
     folder = Path(path).resolve()
     folder.mkdir(parents=True, exist_ok=True)
     _saves[folder] += 1
-    with file_lock(folder / ".save.lock", required=False):
+    with ExitStack() as stack:
+        write = partial(_write, self, args=args, kwargs=kwargs)
+        if has_own_save(self):  # it may wait for the other ranks, so it runs on each, and before the lock is taken
+            written = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".save-", dir=folder)))
+            write(written)
+            write = partial(_move, written)
+        stack.enter_context(file_lock(folder / ".save.lock", required=False))
         if not _main_has_saved(folder):
-            names = _write(self, folder, args, kwargs)
+            names = write(folder)
             for shard in folder.glob("model-*-of-*.safetensors"):  # of an earlier model, as stock removes them
                 if shard.name not in names:
                     shard.unlink()
@@ -56,6 +71,20 @@ def _write(model: BaseModel, folder: Path, args: tuple[Any, ...], kwargs: dict[s
                 stack.enter_context(override(module, "should_save_on_this_rank", bool))
         stock_save(model, str(draft), *args, **kwargs)
         return [name.as_posix() for name in files_under(draft)]
+
+
+def _move(source: Path, folder: Path) -> list[str]:
+    with atomic_write(folder) as draft:
+        for path in source.iterdir():
+            path.rename(draft / path.name)
+        return [name.as_posix() for name in files_under(draft)]
+
+
+def has_own_save(model: BaseModel) -> bool:
+    """Whether a user's subclass of the model or of one of its modules takes part in saving."""
+    classes = {type(module) for module in model.modules() if isinstance(module, BaseModel | Module)}
+    methods = [getattr(kind, name, None) for kind in classes for name in ("save", "save_pretrained")]
+    return not all(method is None or is_from_library(method) for method in methods)
 
 
 def _main_has_saved(folder: Path) -> bool:

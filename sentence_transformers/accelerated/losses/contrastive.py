@@ -151,7 +151,11 @@ class ContrastiveBase(GlobalMeanLoss):
             vectors = embed_each(self.model, columns)
         else:
             vectors = embed_columns(self.model, columns)
-        return [F.normalize(at_least_fp32(vector), dim=1) for vector in vectors]
+        return self.comparable(vectors)
+
+    def comparable(self, columns: list[Tensor]) -> list[Tensor]:
+        """Return vectors whose products are the similarities. The first column holds the queries."""
+        return [F.normalize(at_least_fp32(vectors), dim=1) for vectors in columns]
 
     def get_config_dict(self) -> dict[str, Any]:
         config: dict[str, Any] = {"temperature": self.temperature, "mini_batch_size": self.mini_batch_size}

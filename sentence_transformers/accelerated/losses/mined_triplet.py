@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from sentence_transformers import SentenceTransformer
 from torch import Tensor, nn
 
-from ..data.collate import NO_ROLES, features_of
+from ..data.collate import NO_ROLES, features_of, with_one_prompt
 from ..distributed.process_group import ProcessGroup
 from ..modeling.autocast import at_least_fp32
 from ..modeling.features import Column, Features, to_device
@@ -110,7 +110,8 @@ class MinedTripletLoss(GlobalMeanLoss):
     def _column(self, rows: Sequence[int], by_text: bool) -> Column:
         texts = [self._corpus[row] for row in rows]
         with padded_inputs(self.model):
-            column = Column(features_of(self.model, texts, False, self.roles.document_prompt, self.roles.own_lengths))
+            bare_texts, prompt = with_one_prompt(list(texts), self.roles.document_prompt, self.roles)
+            column = Column(features_of(self.model, bare_texts, False, prompt, self.roles.own_lengths))
         column.text_ids = torch.tensor([item_id(text) for text in texts]) if by_text else None
         to_device(column, self.bank.vectors.device)
         return column

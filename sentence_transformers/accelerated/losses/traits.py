@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import enum
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from inspect import isroutine
 from typing import Any
 
 from sentence_transformers import CrossEncoder, SentenceTransformer
@@ -13,6 +13,7 @@ from sentence_transformers.sentence_transformer import losses
 from torch import Tensor, nn
 
 from ..data.collate import RowNeeds
+from ..modeling.hooks import has_own_forward
 from ..modeling.stock_path import loss_reason
 from ..utils.model_settings import is_from_library
 from .base import GlobalMeanLoss
@@ -30,7 +31,7 @@ class Scope(enum.Enum):
     SELF = enum.auto()  # the loss gathers and weights local batches of any size itself
     EVEN = enum.auto()  # the loss gathers local batches of equal size; an uneven batch is treated as WHOLE
     WHOLE = enum.auto()  # rows interact: the ranks share the embedding, and each computes the whole loss
-    UNKNOWN = enum.auto()  # a user's loss: treated as ROWS, with the loader's batches kept whole
+    PROCESS = enum.auto()  # declared by the user: treated as ROWS, with the loader's batches kept whole
 
 
 MODELS = (SentenceTransformer, CrossEncoder)
@@ -65,7 +66,10 @@ _UNLABELLED = (
     *(losses.GISTEmbedLoss, losses.CachedGISTEmbedLoss),
 )
 _MEAN_CRITERIA = (nn.BCEWithLogitsLoss, nn.BCELoss, nn.CrossEntropyLoss, nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss)
-_DECLARED = {"process": Scope.UNKNOWN, "global": Scope.WHOLE}
+_DECLARED = {"process": Scope.PROCESS, "global": Scope.WHOLE}
+_WITHOUT_ROLES = (*_OF_ONE_TEXT, *_TENSION, losses.DenoisingAutoEncoderLoss, LayerwiseDistillationLoss, PairScoreLoss)
+_DESCRIBING_METHODS = {"__init__", "__repr__", "extra_repr", "get_config_dict"}
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
 @dataclass(frozen=True)
@@ -87,6 +91,9 @@ class LossTraits:
     may_tokenize: bool  # while it runs
     draws: bool  # from Python's or NumPy's generator, or may
     ignored_label: int | None  # rows with this label do not count towards its mean
+    has_queries: bool  # its first column holds queries, and the others hold documents
+    has_batch_norm: bool  # in the loss or a model, which makes the rows of any loss interact
+    may_gather: bool  # it holds a user's code, which may be written for DDP and gather across ranks
     needs: RowNeeds
 
     @property
@@ -110,8 +117,10 @@ def traits_of(loss: nn.Module) -> LossTraits:
     is_users = loss_reason(loss) is not None
     samples = any(vars(part).get(name, 0) > 0 for part in parts for name in ("n_dims_per_step", "n_layers_per_step"))
     guides = [part.guide for part in parts if "GIST" in type(part).__name__]
+    scope = _scope_of(loss)
+    has_batch_norm = any(isinstance(module, (*BATCH_NORMS, nn.SyncBatchNorm)) for module in loss.modules())
     return LossTraits(
-        scope=_scope_of(loss),
+        scope=Scope.WHOLE if has_batch_norm else scope,
         fewest_texts=fewest_texts,
         students=[part.model1 for part in of_kind(*_TENSION)],
         guides=guides,
@@ -122,10 +131,13 @@ def traits_of(loss: nn.Module) -> LossTraits:
         scores_negatives=bool(of_kind(losses.MarginMSELoss, losses.DistillKLDivLoss)),
         ties_weights=bool(of_kind(losses.DenoisingAutoEncoderLoss)),
         steps_before_all_terms=max(getattr(part, "steps_before_all_terms", 0) for part in parts),
-        takes_embeddings=None if is_users else _taking_embeddings(loss),
+        takes_embeddings=None if is_users or has_batch_norm else _taking_embeddings(loss),
         may_tokenize=is_users or bool(guides or of_kind(*_WITH_OWN_PASSES, losses.DenoisingAutoEncoderLoss)),
         draws=is_users or samples,
         ignored_label=next((part.ignore_index for part in of_kind(nn.CrossEntropyLoss, nn.NLLLoss)), None),
+        has_queries=not isinstance(_unwrapped(loss), _WITHOUT_ROLES),
+        has_batch_norm=has_batch_norm,
+        may_gather=is_users and getattr(loss, "batch_scope", None) != "global",
         needs=_needs(loss, fewest_texts),
     )
 
@@ -137,9 +149,14 @@ def _taking_embeddings(loss: Any) -> nn.Module | None:
     return inner if is_plain else None
 
 
-def _needs(loss: Any, fewest_texts: int | None) -> RowNeeds:
+def _unwrapped(loss: Any) -> nn.Module:
     while isinstance(loss, _WRAPPERS):
         loss = loss.loss
+    return loss
+
+
+def _needs(wrapped: nn.Module, fewest_texts: int | None) -> RowNeeds:
+    loss = _unwrapped(wrapped)
     name, even = type(loss).__name__, fewest_texts is None
     scores = any(isinstance(part, ContrastiveBase) and part.teacher_weight > 0 for part in own_modules(loss))
     if loss_reason(loss):  # a loss of the user's own may make the labels that it hands on
@@ -155,13 +172,6 @@ def figures_of(loss: nn.Module) -> dict[str, Tensor]:
     """Take what the loss, or a loss within it, has measured beside its value."""
     parts = (part for part in own_modules(loss) if isinstance(part, GlobalMeanLoss))
     return {name: figure for part in parts for name, figure in part.take_figures().items()}
-
-
-def gathers_by_itself(loss: nn.Module) -> bool:
-    """Whether the code of a user's loss names a function such as `all_gather`."""
-    kinds = {kind for part in own_modules(loss) for kind in type(part).__mro__ if not is_from_library(kind)}
-    codes = [method.__code__ for kind in kinds for method in vars(kind).values() if hasattr(method, "__code__")]
-    return any(re.search("all_?gather|all_reduce|^gather_", name, re.I) for code in codes for name in code.co_names)
 
 
 def own_modules(loss: nn.Module) -> Iterator[nn.Module]:
@@ -194,6 +204,8 @@ def _scope_of(loss: nn.Module) -> Scope:
         if declared not in _DECLARED:
             raise ValueError(f"{type(loss).__name__}.batch_scope must be 'process' or 'global', got {declared!r}.")
         return _DECLARED[declared]
+    if _has_users_code(loss):
+        return Scope.WHOLE
     if isinstance(loss, _WRAPPERS):
         inner = _scope_of(loss.loss)
         # AdaptiveLayerLoss adds a mean over rows, which needs other weights than these inner losses.
@@ -205,38 +217,37 @@ def _scope_of(loss: nn.Module) -> Scope:
     if isinstance(loss, LayerwiseDistillationLoss) and loss.task_loss and _scope_of(loss.task_loss) is not Scope.SELF:
         return Scope.WHOLE
     if isinstance(loss, PairScoreLoss):
-        by_row = (
-            type(loss.activation_fn) in (nn.Identity, nn.Sigmoid, nn.Tanh) and type(loss.loss_fct) in _MEAN_CRITERIA
-        )
+        by_row = _works_row_by_row(loss.activation_fn) and type(loss.loss_fct) in _MEAN_CRITERIA
         return Scope.ROWS if by_row and _averages(loss) else Scope.WHOLE
     if isinstance(loss, GlobalMeanLoss):
         return Scope.SELF if loss.gather_across_devices else Scope.WHOLE
-    if isinstance(loss, (*_ROW_MEANS, losses.DenoisingAutoEncoderLoss)) and _is_rewritten(loss):
-        return Scope.UNKNOWN
     if isinstance(loss, _ROW_MEANS):
         return Scope.ROWS if _averages(loss) else Scope.WHOLE
     if isinstance(loss, losses.DenoisingAutoEncoderLoss):
         return Scope.WHOLE if loss.need_retokenization else Scope.TOKENS
-    gathers = getattr(loss, "gather_across_devices", False)
-    if any(base.__module__.startswith(losses.__name__) for base in type(loss).__mro__):
-        return Scope.EVEN if gathers and isinstance(loss, _EXACT_GATHERERS) else Scope.WHOLE
-    # A user's loss is as demanding as the losses it is made of.
-    inner_scopes = {_scope_of(child) for child in loss.children() if not isinstance(child, MODELS)}
-    if Scope.WHOLE in inner_scopes:
-        return Scope.WHOLE
-    return Scope.EVEN if gathers or inner_scopes & {Scope.SELF, Scope.EVEN} else Scope.UNKNOWN
+    gathers = isinstance(loss, _EXACT_GATHERERS) and loss.gather_across_devices
+    return Scope.EVEN if gathers else Scope.WHOLE
 
 
-def _is_rewritten(loss: nn.Module) -> bool:
-    """Whether a subclass replaces upstream's computation, so that the loss need not be a mean over rows."""
-    methods = (getattr(type(loss), name, None) for name in ("forward", "compute_loss_from_embeddings"))
-    return any(method is not None and not method.__module__.startswith(losses.__name__) for method in methods)
+def _has_users_code(module: nn.Module) -> bool:
+    """Whether a user's class or method takes part in the module's computation, in which rows may then interact."""
+    own_classes = [kind for kind in type(module).__mro__ if kind is not object and not is_from_library(kind)]
+    methods = {name for kind in own_classes for name, value in vars(kind).items() if isroutine(value)}
+    return bool(methods - _DESCRIBING_METHODS) or has_own_forward(module)
+
+
+def _works_row_by_row(transformation: Any) -> bool:
+    return transformation is None or type(transformation) in (nn.Identity, nn.Sigmoid, nn.Tanh, nn.ReLU)
 
 
 def _averages(loss: nn.Module) -> bool:
     """Whether the loss is a plain mean over rows, which an option can turn into a sum or a class-weighted mean."""
+    if not _works_row_by_row(getattr(loss, "cos_score_transformation", None)):
+        return False
     criterion = getattr(loss, "loss_fct", None)
     if criterion is not None:
+        if not isinstance(criterion, nn.Module) or _has_users_code(criterion):
+            return False
         plain = getattr(criterion, "weight", None) is None and getattr(criterion, "ignore_index", -100) == -100
         return plain and getattr(criterion, "reduction", None) in ("mean", "batchmean")
     return bool(getattr(loss, "size_average", True))

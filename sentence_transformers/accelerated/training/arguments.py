@@ -59,6 +59,7 @@ class FitArguments:
     query_prompt: str | None
     document_prompt: str | None
     early_stopping_patience: int  # 0: off
+    resume_on_other_rows: bool
 
     @property
     def uses_checkpoints(self) -> bool:
@@ -94,6 +95,7 @@ class Objective:
     negatives: int | None = None  # how many to draw from a row's pool
     weight: float | None = None
     roles: Roles = NO_ROLES
+    is_dataset: bool = False  # the user gave a data set, and not a loader
 
 
 def objectives_of(given: Any, model: SentenceTransformer, argument: str) -> list[Objective]:

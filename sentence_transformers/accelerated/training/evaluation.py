@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from sentence_transformers import CrossEncoder
@@ -17,8 +16,6 @@ from ..data.sources import Batching
 from ..encoding.engines.ranks import with_shared_encoding
 from ..losses.traits import models_in
 from ..modeling.optimize import optimize
-from ..utils.fingerprint import hooks_digest
-from ..utils.hashing import digest_tensors
 from ..utils.logging import logger
 from ..utils.rng import Stream, seed_batch
 from .arguments import FitArguments, Objective
@@ -26,7 +23,7 @@ from .backends.base import Backend
 from .checkpoint.best_model import Output
 from .early_stopping import EarlyStopping
 from .metrics import named
-from .model_sync import Key, copy_settings_from_main, setting_digests
+from .model_changes import syncing_changes
 from .precision import Precision
 from .step import Optimizations, TrainStep
 from .step_losses import Losses, StepLosses
@@ -81,7 +78,7 @@ class Validation:
 
         def summed(loader: Loader) -> Iterator[dict[str, Tensor]]:
             if not self._compared:
-                loader.compare_ranks()
+                loader.compare_ranks(trains=False)
             loader.start_pass()
             while batches := loader.take(1):
                 for batch in step.global_batches(batches, seed=None):
@@ -146,7 +143,7 @@ class Evaluation:
             if self.validation and self._model.device.type != self.backend.weights.device.type:
                 raise ValueError("validation_objectives need the whole model on one device, which has no room for it.")
             metrics = self.validation.run()
-            with _syncing_changes(self.backend):
+            with syncing_changes(self.backend):
                 if self._has_evaluator:
                     scores, sign = self._on_main(lambda: self._scores(epoch, step))
                     metrics |= scores
@@ -231,48 +228,3 @@ def _number(value: Any) -> float | None:
         return math.nan if value is None else float(value)
     except (TypeError, ValueError, RuntimeError):
         return None
-
-
-class _Snapshot(NamedTuple):
-    tensors: str
-    settings: dict[Key, str]
-    requiring_gradients: list[str]
-    hooks: str
-
-    @classmethod
-    def of(cls, weights: Weights) -> _Snapshot:
-        root = weights.root
-        tensors = digest_tensors([*root.parameters(), *weights.buffers().values()])
-        return cls(tensors, setting_digests(root), weights.requiring_gradients(), hooks_digest(root))
-
-
-@contextmanager
-def _syncing_changes(backend: Backend) -> Iterator[None]:
-    """Copy what the main process changes in this block to every rank, and to the back end's copy of the model."""
-    weights, group = backend.weights, backend.group
-    if group.size == 1 and backend.working(weights.root) is weights.root:
-        yield
-        return
-    before = group.broadcast_object(lambda: _Snapshot.of(weights))
-    yield
-    after = group.broadcast_object(lambda: _Snapshot.of(weights))
-    if after == before:
-        return
-    if after.hooks != before.hooks:
-        _warn_of("changed the model's hooks", backend)
-    changed = [key for key, digest in after.settings.items() if before.settings.get(key) != digest]
-    if removed := [key for key in before.settings.keys() - after.settings.keys() if key[:-1] not in changed]:
-        _warn_of(f"removed {'.'.join(min(removed))}", backend)
-    weights.require_gradients(after.requiring_gradients)
-    copy_settings_from_main(weights.root, changed, group)
-    if after.tensors != before.tensors:
-        weights.copy_from_main(group)
-    backend.follow_the_model(changed, weights_changed=after.tensors != before.tensors)
-
-
-def _warn_of(change: str, backend: Backend) -> None:
-    if backend.group.is_main:
-        logger.warning(
-            f"The evaluator or the callback {change}, which cannot be passed on to other ranks or to a sharded copy. "
-            "If that alters the output, do it on every rank before fit."
-        )

@@ -17,7 +17,6 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from ..data.arrow import is_dataset
-from ..data.collate import Roles
 from ..data.dataset_loader import CheckedDataset, DatasetBatches
 from ..data.dataset_rows import StreamedRows
 from ..distributed.launcher import accelerator_or_default
@@ -71,6 +70,7 @@ def fit(
     query_prompt: str | None = None,
     document_prompt: str | None = None,
     early_stopping_patience: int | None = None,
+    resume_on_other_rows: bool = False,
 ) -> None:
     """Train on every process that the launcher started. All of them must call this.
 
@@ -117,10 +117,13 @@ def fit(
         max_rollbacks: One spike more than this ends the run with an error.
         batch_size: For data sets. A loader has its own.
         shuffle: Take a `Dataset`'s rows in a new order each epoch. An `IterableDataset` keeps its own order.
-        query_prompt: Goes before the first column's texts, and is saved for `encode_query`.
-        document_prompt: Goes before the other columns' texts, and is saved for `encode_document`.
+        query_prompt: Goes before the first column's texts, and is saved for `encode_query`. By default the model's
+            own. "" means none.
+        document_prompt: The same for the other columns' texts and `encode_document`.
         early_stopping_patience: Stop after so many evaluations in a row without a better score. The model ends with
             its best weights.
+        resume_on_other_rows: Resume although the data no longer gives the rows that it gave before the checkpoint.
+            Rows may then be repeated or missed.
     """
     with accelerator_or_default(accelerator) as accelerator, (group := world_group()).guard(), ExitStack() as cleanup:
         is_path = isinstance(resume_from_checkpoint, str | os.PathLike)
@@ -157,6 +160,7 @@ def fit(
             query_prompt=query_prompt,
             document_prompt=document_prompt,
             early_stopping_patience=0 if patience is None else checked_count("early_stopping_patience", patience),
+            resume_on_other_rows=bool(resume_on_other_rows),
         )
         training = objectives_of(train_objectives, self, "train_objectives")
         held_out = objectives_of(validation_objectives, self, "validation_objectives") if validation_objectives else []
@@ -174,17 +178,14 @@ def fit(
 def _with_data(
     given: Objective, model: SentenceTransformer, args: FitArguments, group: ProcessGroup, trains: bool
 ) -> Objective:
-    """Give the objective its prompts, and a loader if it has a data set."""
+    """Give the objective a loader if it has a data set."""
     data, title, needs = given.loader, given.title, given.traits.needs
     if is_dataset(data, "Dataset"):
-        rows = CheckedDataset(data, title, needs, given.negatives, longest_text(model), group)
+        rows = CheckedDataset(data, title, needs, given.negatives, longest_text(model), group, trains)
         data = DatasetBatches(rows, args.batch_size, shuffle=args.shuffle and trains, draws_negatives=trains)
     elif is_dataset(data, "IterableDataset"):
         data = DataLoader(StreamedRows(data, title, needs), args.batch_size)
-    # With `InputExample`s and no prompts, all columns are cut alike, as in stock's `fit`.
-    own_lengths = data is not given.loader or (args.query_prompt, args.document_prompt) != (None, None)
-    roles = Roles(args.query_prompt if given.prompt is None else given.prompt, args.document_prompt, own_lengths)
-    return replace(given, loader=data, roles=roles)
+    return replace(given, loader=data, is_dataset=data is not given.loader)
 
 
 def _absolute(path: Any) -> Path | None:

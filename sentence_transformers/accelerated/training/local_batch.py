@@ -155,7 +155,7 @@ class LocalBatcher:
 
     def _shares(self, batch: GlobalBatch) -> list[list[int]]:
         size = self.group.size
-        if self.objective.traits.scope is not Scope.UNKNOWN:  # any split gives the same result, so even out the work
+        if self.objective.traits.scope is not Scope.PROCESS:  # any split gives the same result, so even out the work
             return balanced_shares(batch.costs(longest_text(self.model)), size)
         if len(batch.runs) != size:
             return even_shares(len(batch), size)

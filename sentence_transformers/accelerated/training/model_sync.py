@@ -6,6 +6,7 @@ import io
 import pickle
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from functools import reduce
 from typing import Any
 
@@ -16,7 +17,6 @@ from transformers import PreTrainedConfig
 from ..distributed.process_group import ProcessGroup
 from ..losses.traits import models_in
 from ..utils.hashing import digest_items
-from ..utils.logging import logger
 from ..utils.model_settings import describe, fields_of, is_from_library, is_tokenizer, settings_of
 
 Key = tuple[str, ...]  # the attribute names that lead from the root module to a setting
@@ -71,6 +71,12 @@ def copy_settings_from_main(root: nn.Module, keys: Collection[Key], group: Proce
             assign_setting(root, key, _Unpickler(root, data).load())
 
 
+def remove_settings(root: nn.Module, keys: Collection[Key]) -> None:
+    for key in keys:
+        with suppress(AttributeError):  # the main process has removed it already, or it went with its owner
+            delattr(setting_at(root, key[:-1]), key[-1])
+
+
 def setting_at(root: nn.Module, key: Key) -> Any:
     return reduce(getattr, key, root)
 
@@ -96,8 +102,13 @@ def _pickled(root: nn.Module, key: Key) -> bytes | None:
     try:
         pickler(file := io.BytesIO()).dump(value)
     except (TypeError, pickle.PicklingError) as error:
-        logger.warning(f"The other ranks keep their own {'.'.join(key)}, which cannot be sent to them: {error}")
-        return None
+        owner = setting_at(root, key[:-1])
+        if is_from_library(type(owner)) and fields_of(value) is None and not hasattr(value, "__len__"):
+            return None  # such as a file or a lock that a script keeps on a module, which does not read it
+        raise ValueError(
+            f"The main process has another {'.'.join(key)} than the other ranks, and cannot send it to them ({error}). "
+            "Set it alike on every rank, before training."
+        ) from error
     return file.getvalue()
 
 

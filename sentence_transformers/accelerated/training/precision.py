@@ -21,7 +21,8 @@ _HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 class Precision:
     """Models run under autocast and losses in fp32, as with a model that Accelerate has prepared."""
 
-    def __init__(self, accelerator: Accelerator, use_amp: bool) -> None:
+    def __init__(self, accelerator: Accelerator, use_amp: bool, required: torch.dtype | None = None) -> None:
+        """`required` is the type in which the model must compute if no mixed precision is asked for."""
         self._accelerator = accelerator
         self.scaler = accelerator.scaler
         self.autocast: Callable[[], Any] | None = accelerator.autocast if accelerator.native_amp else None
@@ -38,6 +39,11 @@ class Precision:
         elif self.autocast is None and (use_amp or accelerator.mixed_precision != "no") and accelerator.is_main_process:
             asked = "fp16" if accelerator.mixed_precision == "no" else accelerator.mixed_precision
             logger.warning(f"Mixed precision ({asked}) was asked for, but this {device} run trains without it.")
+        if self.autocast is None and required is not None:
+            self.name = next(name for name, dtype in _HALF_TYPES.items() if dtype == required)
+            self.autocast = partial(torch.autocast, device, required)
+            if required == torch.float16 and accelerator.distributed_type.value != "DEEPSPEED":
+                self.scaler = torch.amp.GradScaler(device)
 
     def use_cast_weights(self, name: str) -> None:
         """Turn autocast off for a back end that keeps half-precision weights. Outputs are still converted to fp32."""

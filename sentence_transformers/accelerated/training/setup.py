@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from accelerate import Accelerator
@@ -29,11 +29,13 @@ from .checkpoint.manager import Checkpoints, ResumableParts
 from .checkpoint.model_card import describe_run
 from .evaluation import Evaluation, Validation
 from .loop import TrainingLoop
+from .master_weights import required_autocast
 from .metrics import MetricsLogger, Progress, RunningMetrics
 from .optim import LRScheduler, frozen_by_pattern
 from .precision import Precision
+from .prompts import roles_of, saved_prompts
 from .recovery import Rollback, StopRequest
-from .step import Optimizations, TrainStep, Updater, warn_of_unknown_scopes
+from .step import Optimizations, TrainStep, Updater
 from .weights import Weights, root_of
 
 
@@ -60,13 +62,16 @@ class Setup:
         checkpoints = Checkpoints(args, model, group, self.cleanup)
         batching = Batching(group.size, accelerator.split_batches, checkpoints.scales_samplers)
         scheduler = self._scheduler(batching)
+        saved = group.broadcast_object(lambda: saved_prompts(model)) if checkpoints.uses_saved_prompts else None
+        for objectives in (self.objectives, self.held_out):
+            objectives[:] = [replace(each, roles=roles_of(each, args, saved)) for each in objectives]
         checkpoints.check_fits(weights, self.objectives, scheduler)
 
         # Then come the steps that need the whole weights, before the back end shards them.
         optimizations = self._prepare_models(weights)
         for loader in () if checkpoints.resumes else scheduler.loaders:
             loader.compare_ranks()
-        precision = Precision(accelerator, args.use_amp)
+        precision = Precision(accelerator, args.use_amp, required_autocast(model))
         LRScheduler.check(model, args)
         validation = Validation(self.held_out, optimizations, Backend(weights, group), precision, batching)
         metrics_logger = MetricsLogger(accelerator, output.path, group, self.objectives, self.held_out)
@@ -75,6 +80,8 @@ class Setup:
 
         backend: Backend = make_backend(weights, group, accelerator, precision, args)
         steps = [TrainStep(each, optimizations, backend, precision) for each in self.objectives]
+        for step, loader in zip(steps, scheduler.loaders):
+            step.gathering_loss.rows_in_a_pass = None if loader.drop_last else loader.row_count
         parts = ResumableParts(
             scheduler=scheduler,
             updater=Updater(backend, steps, scheduler.seed),
@@ -129,6 +136,7 @@ class Setup:
         )
 
     def _prepare_models(self, weights: Weights) -> Optimizations:
+        weights.convert_to_fp32()
         weights.copy_from_main(self.group)
         forget_saves()
         self.cleanup.callback(self.model.eval)
@@ -154,7 +162,6 @@ class Setup:
         return progress
 
     def _warn_of_losses(self, total_steps: int) -> None:
-        warn_of_unknown_scopes((*self.held_out, *self.objectives), self.group)
         for wait in {each.traits.steps_before_all_terms for each in self.objectives}:
             if wait >= total_steps > 0:
                 logger.warning(f"The run ends before step {wait + 1}, at which progressive_steps adds the last layer.")

@@ -17,7 +17,6 @@ from torch import Tensor
 
 from ..data.batches import GlobalBatch
 from ..data.collate import with_drawn_negatives
-from ..distributed.process_group import ProcessGroup
 from ..losses.base import GlobalMeanLoss
 from ..losses.traits import MODELS, Scope, figures_of, models_in, own_modules, reads_tokens
 from ..modeling.features import sent, to_device
@@ -32,6 +31,7 @@ from .arguments import Objective
 from .backends.base import Backend, Outcome
 from .global_batch import dividing_forward_passes, gathering_embeddings
 from .local_batch import LocalBatch, LocalBatcher
+from .own_collectives import GatheringLoss
 from .precision import Precision
 from .step_losses import Losses, StepLosses
 
@@ -66,10 +66,18 @@ class TrainStep:
         # The ranks agree on this, because a hook on one rank alone must not send them down different paths.
         reads_padding = any(backend.group.all_gather_object(_any_reads_padding(self._optimized.values())))
         self.batcher = batcher(objective, self._model, backend.group, backend.lockstep, reads_padding)
+        self.gathering_loss = GatheringLoss(self._loss, backend.group)
 
     def begin(self, steps_done: int) -> None:
+        self.convert_unfrozen_weights()
         self.tell_step(steps_done)
         self._train_mode()
+
+    def convert_unfrozen_weights(self) -> None:
+        """Give a half-precision layer that has just been unfrozen its fp32 master weights."""
+        if self._backend.weights.convert_to_fp32():
+            for optimizations in self._optimized.values():
+                optimizations.refresh()
 
     def tell_step(self, steps_done: int) -> None:
         """Tell the modules that follow the step count."""
@@ -147,8 +155,11 @@ class TrainStep:
             for model, optimizations in self._optimized.items():
                 stack.enter_context(optimizations.for_training(model, sparse_gradients=sparse, **options))
             if batch.is_global:
-                same_mini_batches = self.batcher.reads_padding and traits.pads_own_batches
-                stack.enter_context(dividing_forward_passes(self._loss, backend.group, same_mini_batches))
+                same_mini_batches = traits.has_batch_norm or (self.batcher.reads_padding and traits.pads_own_batches)
+                division = stack.enter_context(ExitStack())
+                division.enter_context(dividing_forward_passes(self._loss, backend.group, same_mini_batches))
+                if traits.may_gather:
+                    stack.enter_context(self.gathering_loss.watching(stop_dividing=division.close))
             if batch.order is not None:
                 order = sent(batch.order, backend.weights.device)
                 stack.enter_context(
@@ -157,15 +168,6 @@ class TrainStep:
             for miner in traits.miners:
                 stack.enter_context(override(backend.working(miner), "roles", self.objective.roles))
             yield
-
-
-def warn_of_unknown_scopes(objectives: Iterable[Objective], group: ProcessGroup) -> None:
-    for each in objectives if group.is_main and group.size > 1 else ():
-        if each.traits.scope is Scope.UNKNOWN and not hasattr(each.loss, "batch_scope"):
-            logger.warning(
-                f"{type(each.loss).__name__} is taken to be a mean over independent rows, and sees one rank's rows. "
-                "Set its `batch_scope` to 'global' if rows interact or are summed, or to 'process' to confirm."
-            )
 
 
 def _any_reads_padding(optimizations: Iterable[ModelOptimizations]) -> bool:

@@ -14,11 +14,19 @@ from ..distributed.process_group import ProcessGroup
 from ..utils.fingerprint import unused_modules
 from ..utils.hashing import digest_items, digest_tensors
 from .arguments import Objective
+from .master_weights import in_fp32, keep_trained_weights_in_fp32
 from .model_sync import copy_settings_from_main, differing_settings
 
 
 def root_of(model: SentenceTransformer, losses: Sequence[nn.Module]) -> nn.ModuleDict:
     return nn.ModuleDict({"model": model, **{f"loss{index}": loss for index, loss in enumerate(losses)}})
+
+
+def without_guides(root: nn.ModuleDict, objectives: Sequence[Objective]) -> dict[str, nn.Parameter]:
+    """Return the parameters that may be trained. A guide never gets a gradient, and is not synchronised or saved."""
+    guides = [guide for each in objectives for guide in each.traits.guides]
+    guiding = {id(p) for guide in guides for p in guide.parameters()} - set(map(id, root["model"].parameters()))
+    return {name: p for name, p in root.named_parameters() if id(p) not in guiding}
 
 
 class Weights:
@@ -37,10 +45,7 @@ class Weights:
         home = model.device if shards and model.device.type == "cpu" else device
         if any(tensor.device != home for tensor in (*self.root.parameters(), *self.root.buffers())):
             self.root.to(home)
-        # A guide never gets a gradient, so it need not be synchronised or saved.
-        guides = [guide for each in objectives for guide in each.traits.guides]
-        guiding = {id(p) for guide in guides for p in guide.parameters()} - {id(p) for p in model.parameters()}
-        self.candidates = {name: p for name, p in self.root.named_parameters() if id(p) not in guiding}
+        self.candidates = without_guides(self.root, objectives)
         # `trainable` grows when a layer is unfrozen. A layer that is frozen later stays, and gets no gradient.
         self.trainable = {name: p for name, p in self.candidates.items() if p.requires_grad}
         if trains and not self.trainable:
@@ -55,6 +60,11 @@ class Weights:
         in_losses = {id(p) for loss in losses for p in loss.parameters()}
         if in_losses and list(model.parameters()) and not any(id(p) in in_losses for p in model.parameters()):
             raise ValueError("No loss holds this model. Build the losses with the model that is trained.")
+
+    def convert_to_fp32(self) -> bool:
+        """Give every parameter that is trained, or has been, an fp32 master weight. Return whether any lacked one."""
+        trained = (p for name, p in self.candidates.items() if p.requires_grad or name in self.trainable)
+        return keep_trained_weights_in_fp32(self.model, self.root, trained)
 
     def buffers(self) -> dict[str, Tensor]:
         """Return the buffers that are part of a module's state, such as batch norm's running means."""
@@ -81,10 +91,11 @@ class Weights:
         floats = [p for p in self.root.parameters() if p.is_floating_point()]
         broadcast([*floats, *self.buffers().values()], group, self.device)
 
-    def frozen_digest(self) -> str:
-        """Hash the frozen weights that a vector depends on."""
+    def frozen_digest(self, as_stored: bool = False) -> str:
+        """Hash the frozen weights that a vector depends on: by value, since a saved model has them in fp32."""
         unused = {id(p) for module in unused_modules(self.root) for p in module.parameters()}
-        return digest_tensors(parameter for parameter in self.frozen() if id(parameter) not in unused)
+        used = [parameter for parameter in self.frozen() if id(parameter) not in unused]
+        return digest_tensors(used if as_stored else map(in_fp32, used))
 
     def requiring_gradients(self) -> list[str]:
         return [name for name, parameter in self.candidates.items() if parameter.requires_grad]

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from ...distributed.process_group import ProcessGroup
 from ..arguments import FitArguments
+from ..master_weights import in_fp32
 from ..optim import make_optimizer, parameter_groups
 from ..precision import Precision
 from ..step_losses import StepLosses
@@ -21,7 +22,6 @@ from ..weights import Weights
 
 T = TypeVar("T")
 OptimizerState = dict[str, Any]  # the optimizer's state for one parameter
-_LEAST_FP16_EPS = 1e-4  # about the largest gradient whose square is 0 in fp16
 
 
 class Outcome(enum.Enum):
@@ -147,12 +147,10 @@ class TorchOptimizerBackend(Backend):
         self.parameters, self._precision, self._args = parameters, precision, args
         self.optimizer = make_optimizer(parameters, args, announce=self.group.is_main)
         self.optimizer.zero_grad(set_to_none=True)
-        self._fragile = _prone_to_underflow(self.optimizer)
 
     def extend_optimizer(self, parameters: Mapping[str, nn.Parameter]) -> None:
         for group in parameter_groups(parameters, self._args):
             self.optimizer.add_param_group(group)
-        self._fragile = _prone_to_underflow(self.optimizer)
 
     def whole(self, value: Tensor) -> Tensor:
         """Gather a tensor that is laid out like a parameter. Without sharding, it is whole already."""
@@ -176,11 +174,6 @@ class TorchOptimizerBackend(Backend):
         if not parameters:
             losses.fetch()
             return Outcome.APPLIED if losses.is_finite else Outcome.NOT_FINITE
-        if any(parameter.grad is not None for parameter in self._fragile):
-            raise ValueError(
-                f"The model has fp16 weights, which {type(self.optimizer).__name__} would ruin: squared gradients "
-                "round to 0 in that type. Call model.float() first. For speed, use the Accelerator's mixed_precision."
-            )
         scale = torch.ones((), device=self.weights.device)
         if scaler is not None:
             scale = scaler.scale(scale)  # which also starts the scaler on a rank without rows
@@ -218,6 +211,7 @@ class TorchOptimizerBackend(Backend):
         def placed(key: str, value: Any) -> Any:
             if key == "step" or not isinstance(value, Tensor):
                 return step_on_its_device(self.optimizer, value, parameter.device)
+            value = in_fp32(value)  # releases before 0.6 trained half-precision weights as they were
             return self.own_part(value, parameter) if value.shape == parameter.shape else value.to(parameter.device)
 
         self.optimizer.state[parameter] = {key: placed(key, value) for key, value in saved.items()}
@@ -228,12 +222,6 @@ class TorchOptimizerBackend(Backend):
     def load_loss_scale_state(self, state: dict[str, Any]) -> None:
         if self._precision.scaler is not None and state:
             self._precision.scaler.load_state_dict({**self.loss_scale_state(), **state})
-
-
-def _prone_to_underflow(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    """Find the fp16 weights of an optimizer like Adam, which divides by squared gradients kept in that type."""
-    groups = [g for g in optimizer.param_groups if isinstance(g.get("eps"), float) and g["eps"] < _LEAST_FP16_EPS]
-    return [parameter for group in groups for parameter in group["params"] if parameter.dtype == torch.float16]
 
 
 def step_on_its_device(optimizer: torch.optim.Optimizer, step: Any, device: torch.device) -> Any:

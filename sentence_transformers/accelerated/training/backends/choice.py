@@ -36,7 +36,8 @@ def backend_for(
     if kind == "NO" or kind.startswith("MULTI_"):
         return DDPBackend
     if kind == "DEEPSPEED":
-        from .deepspeed import DeepSpeedBackend, undo_partitioned_loading
+        from .deepspeed import DeepSpeedBackend
+        from .zero3_loading import undo_partitioned_loading
 
         teachers = [teacher.model for each in objectives for teacher in each.traits.teachers]
         undo_partitioned_loading([model, *(each.loss for each in objectives), *teachers])

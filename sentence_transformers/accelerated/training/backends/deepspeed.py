@@ -45,7 +45,7 @@ class DeepSpeedBackend(ShardedBackend):
         if half is not None:
             precision.use_cast_weights(half)
         self._objectives = _objectives_by_parameter(weights, precision)
-        root = self.make_working_copy()
+        root = self.make_working_copy(all_in_fp32=half is None)  # ZeRO gathers all weights in one type
         group.sync()
         forget_deepspeeds_ended_group()
         if self._stage == 3 and weights.model.device.type != weights.device.type:
@@ -212,28 +212,6 @@ def _idle(model: SentenceTransformer, precision: Precision) -> list[nn.Parameter
         vector = model(to_device(dict(model.preprocess(["probe"])), model.device))["sentence_embedding"]
         gradients = torch.autograd.grad(vector.sum(), pooler, allow_unused=True)
     return [parameter for parameter, gradient in zip(pooler, gradients) if gradient is None]
-
-
-def undo_partitioned_loading(modules: Sequence[nn.Module]) -> None:
-    """Make models that transformers loaded in ZeRO-3 shards whole again, and turn such loading off.
-
-    A sharded load on one rank alone would wait for ever. With mixed precision, loading also rounds the weights.
-    They return to fp32, or saving would round away what they learn.
-    """
-    from transformers.integrations.deepspeed import unset_hf_deepspeed_config
-
-    unset_hf_deepspeed_config()
-    plain: dict[int, tuple[nn.Parameter, nn.Parameter]] = {}
-    for module in nn.ModuleList(modules).modules():
-        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            if hasattr(parameter, "ds_id"):
-                if id(parameter) not in plain:
-                    with deepspeed.zero.GatheredParameters(parameter):
-                        whole = nn.Parameter(parameter.detach().to("cpu", copy=True), parameter.requires_grad)
-                    plain[id(parameter)] = parameter, whole
-                setattr(module, name, plain[id(parameter)][1])
-    for module in modules if plain else ():
-        module.cpu().float()  # layers made after the load followed the rounded type
 
 
 def completed(given: dict[str, Any], args: FitArguments, accumulation: int) -> dict[str, Any]:

@@ -16,7 +16,9 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from torch import Tensor, nn
 
 from ...utils.checks import is_out_of_memory
+from ...utils.frozen_weights import FrozenHalfParameter
 from ...utils.logging import logger
+from ..master_weights import in_fp32
 from ..model_sync import assign_setting, setting_at
 from .base import Backend
 
@@ -38,11 +40,17 @@ class ShardedBackend(Backend):
     lockstep = True
     _too_large = False  # for one device
 
-    def make_working_copy(self) -> Root:
+    def make_working_copy(self, all_in_fp32: bool = False) -> Root:
+        """Copy the model and the losses. Frozen weights that compute in fp32 are sharded as fp32."""
         users = self.weights.root
         self._check_frozen_as_planned()
         trained = set(map(id, self.weights.trainable.values()))
-        self._copies: dict[int, Any] = {id(p): nn.Parameter(p.detach(), id(p) in trained) for p in users.parameters()}
+        self._copies: dict[int, Any] = {}
+        for parameter in users.parameters():
+            values = parameter.detach()
+            if all_in_fp32 or type(parameter) is FrozenHalfParameter:
+                values = in_fp32(values)
+            self._copies[id(parameter)] = nn.Parameter(values, id(parameter) in trained)
         for model in (module for module in users.modules() if isinstance(module, SentenceTransformer | CrossEncoder)):
             for shared in (model.model_card_data, getattr(model[0], "processor", None)):
                 self._copies[id(shared)] = shared

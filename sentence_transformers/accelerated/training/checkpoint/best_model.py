@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import filecmp
 import json
 import os
 import shutil
@@ -16,22 +14,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from sentence_transformers.base.model import BaseModel
+
 from ...distributed.process_group import ProcessGroup
+from ...distributed.saving import has_own_save
 from ...utils.hashing import digest_file, digest_items
-from ...utils.io import WEIGHT_SUFFIXES, atomic_write, files_under, flush, flush_tree, require_writable, write_json
+from ...utils.io import atomic_write, files_under, require_writable, write_json
 from ..metrics import METRICS, SETTINGS
 from ..weights import Weights
+from .replacing import finish_replacing, replace_model
 
 _BLOCK = 1 << 26
 _SCORE_FILE = ".best-score.json"
-# An earlier model's weights under one of these names could be loaded in place of the new ones.
-_WEIGHT_FILES = (
-    "model.safetensors*",
-    "model-*-of-*.safetensors",
-    "pytorch_model*.bin*",
-    "adapter_model.*",
-    "adapter_config.json",
-)
 
 
 class Output:
@@ -54,6 +48,7 @@ class Output:
     def _leave_marker(self) -> Path:
         assert self.path is not None
         require_writable(self.path, "output_path")
+        finish_replacing(self.path)
         descriptor, name = tempfile.mkstemp(prefix=".rank-check-", dir=self.path)
         os.close(descriptor)
         return Path(name)
@@ -68,6 +63,7 @@ class Output:
         """Replace the saved model on the main process. `write` saves the model into the folder that it is given."""
         if (path := self.path) is not None:
             self._group.broadcast_object(self._weights.require_finite)
+            join_own_save(self._weights.model, self._group)
             self._saved = self._group.broadcast_object(lambda: replace_model(path, write))
 
     def note_score(self, score: float, step: int) -> None:
@@ -106,6 +102,7 @@ class Output:
 
         def bring(path: Path) -> bool:
             if earlier != path and holds_it(earlier):
+                finish_replacing(earlier)
                 replace_model(path, copy)
             return holds_it(path)
 
@@ -154,50 +151,11 @@ class Output:
             return file.read(_BLOCK)
 
 
-def replace_model(folder: Path, save: Callable[[str], object]) -> list[Path]:
-    """Replace the model in `folder`, and return the new files. A crash never leaves a mix of old and new."""
-    folder = folder.resolve()
-    with atomic_write(folder, "model") as draft:
-        save(str(draft))
-        names = sorted(files_under(draft), key=lambda name: name.suffix in WEIGHT_SUFFIXES)
-        stale = {path.relative_to(folder) for pattern in _WEIGHT_FILES for path in folder.glob(pattern)} - set(names)
-        same = [name for name in names if (folder / name).exists() and filecmp.cmp(draft / name, folder / name, False)]
-        changed = [name for name in names if name not in same]
-        replaced = [name for name in (*changed, *stale) if (folder / name).exists()]
-        old_weights = {name for name in replaced if name.suffix in WEIGHT_SUFFIXES}
-        if old_weights and len({*changed, *stale} - {Path("README.md")}) > 1:
-            if _exchanged(folder, draft, changed, stale):
-                draft.mkdir()  # it went with the old folder, and nothing is left to move
-                return names
-            stale |= old_weights  # removed first, so that a half-replaced model cannot be loaded
-        for path in (*(folder / name for name in stale), *(draft / name for name in same)):
-            path.unlink()
-    return names
+def join_own_save(model: BaseModel, group: ProcessGroup) -> None:
+    """Call a subclass's `save` on the other ranks while the main process saves, since it may wait for them.
 
-
-def _exchanged(folder: Path, draft: Path, changed: list[Path], stale: set[Path]) -> bool:
-    """Build the new state beside the folder from hard links, and swap the two in one step. That needs Linux."""
-    if Path.cwd().is_relative_to(folder):
-        return False
-    staging = folder.with_name(f".{folder.name}.twin")
-    try:
-        shutil.rmtree(staging, ignore_errors=True)
-        shutil.copytree(
-            folder, staging, symlinks=True, copy_function=os.link, ignore=shutil.ignore_patterns(draft.name)
-        )
-        for name in (*changed, *stale):
-            (staging / name).unlink(missing_ok=True)
-        for name in changed:
-            (staging / name).parent.mkdir(parents=True, exist_ok=True)
-            os.link(draft / name, staging / name)
-        flush_tree(staging)
-        here, exchange = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
-        if ctypes.CDLL(None).renameat2(here, os.fsencode(staging), here, os.fsencode(folder), exchange):
-            return False
-    except (OSError, AttributeError):
-        return False
-    else:
-        flush(folder.parent)
-        return True
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+    What they write is discarded.
+    """
+    if not group.is_main and has_own_save(model):
+        with tempfile.TemporaryDirectory() as folder:
+            model.save(folder)

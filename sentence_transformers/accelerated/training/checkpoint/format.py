@@ -7,6 +7,7 @@ import math
 import re
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,11 @@ from ...utils.io import atomic_write, files_under, flush_tree, write_json
 from ...utils.logging import logger
 
 FORMAT = "sentence-transformers-accelerated checkpoint"
-VERSION = 2  # a release that reads only format 1 would pass over the layers that were unfrozen during the run
+VERSION = 3
 MANIFEST = "checkpoint.json"
 STATE = "training_state.pt"
 _STATE_KEYS = (
-    *("identity", "origin", "trained_origin", "fingerprint", "scales_samplers"),
+    *("identity", "pretrained", "first_settings", "uses_saved_prompts", "fingerprint", "scales_samplers"),
     *("parameters", "parts", "backend", "rollback_copies"),
 )
 # The key under "parts" of each of the training loop's `ResumableParts`.
@@ -45,7 +46,12 @@ def folders_in(parent: Path) -> list[tuple[float, int, Path]]:
     The step alone does not tell the newest: a run may have started anew in the folder, or from an earlier step.
     """
     matches = ((re.fullmatch(r"checkpoint-(\d+)", path.name), path) for path in parent.glob("checkpoint-*"))
-    return sorted((_sequence(path), int(match[1]), path) for match, path in matches if match and path.is_dir())
+    return sorted((_sequence(path), int(match[1]), path) for match, path in matches if match and _is_checkpoint(path))
+
+
+def _is_checkpoint(folder: Path) -> bool:
+    """Whether a folder holds more than the user's own files, which stay when a checkpoint is removed."""
+    return any((folder / name).exists() for name in (MANIFEST, STATE, "trainer_state.json", "modules.json"))
 
 
 def _sequence(folder: Path) -> float:
@@ -64,8 +70,7 @@ def keep_newest(parent: Path, limit: int) -> None:
 
 def write(parent: Path, step: int, save_model: Callable[[str], None], state: dict[str, Any]) -> None:
     """Write a checkpoint. The folder gets its name only once everything in it is on disk."""
-    for leftover in parent.glob(".checkpoint-*"):
-        shutil.rmtree(leftover, ignore_errors=True)
+    remove_leftovers(parent)
     final = parent / f"checkpoint-{step}"
     try:
         with atomic_write(parent, final.name) as drafts:
@@ -78,14 +83,35 @@ def write(parent: Path, step: int, save_model: Callable[[str], None], state: dic
             write_json(draft / MANIFEST, {**about, "files": digests})
             if final.exists():
                 flush_tree(draft)
-                remove(final)
+                remove(final)  # the new files then join any of the user's
     except Exception as error:  # safetensors and torch report a full disk in types of their own
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
         raise OSError(f"Could not write {str(final)!r}: {cause}. The earlier checkpoints are intact.") from error
 
 
 def remove(folder: Path) -> None:
-    shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.removed")))
+    """Remove the files that the checkpoint's manifest names. Other files stay, and with them the folder."""
+    try:
+        names = {Path(name) for name in json.loads((folder / MANIFEST).read_text(encoding="utf-8"))["files"]}
+    except (OSError, ValueError, KeyError, TypeError):
+        names = {Path(STATE)}
+    present = set(files_under(folder))
+    if present <= {*names, Path(MANIFEST)} and not folder.is_symlink():
+        shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.removed")))
+        return
+    for name in present & names:
+        (folder / name).unlink()
+    (folder / MANIFEST).unlink(missing_ok=True)
+    for subfolder in {name.parent for name in present & names} - {Path()}:
+        with suppress(OSError):
+            (folder / subfolder).rmdir()
+
+
+def remove_leftovers(parent: Path) -> None:
+    """Remove the drafts that a killed run has left."""
+    for path in parent.glob(".checkpoint-*"):
+        if re.fullmatch(r"\.checkpoint-\d+\.(tmp|removed)", path.name):
+            shutil.rmtree(path, ignore_errors=True)
 
 
 def verify(folder: Path) -> None:
@@ -132,8 +158,11 @@ def newest_intact(parent: Path) -> Path | None:
 def read_state(folder: Path) -> dict[str, Any]:
     """Load a checkpoint's training state in the current format. A missing key is an error."""
     state = torch.load(folder / STATE, map_location="cpu", weights_only=True)
-    if json.loads((folder / MANIFEST).read_text(encoding="utf-8"))["version"] == 1:
+    version = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))["version"]
+    if version == 1:
         state = _from_format_1(state)
+    if version <= 2:  # such a run took no prompts from the model, and goes on as it began
+        state |= {"pretrained": None, "first_settings": None, "uses_saved_prompts": False}
     missing = [key for key in _STATE_KEYS if key not in state]
     missing += [f"parts/{key}" for key in PART_KEYS.values() if key not in state.get("parts", {})]
     if missing:

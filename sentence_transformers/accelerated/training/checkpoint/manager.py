@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from sentence_transformers import SentenceTransformer
-from torch import Tensor
 
 from ...data.scheduler import MultiTaskScheduler
 from ...distributed.process_group import ProcessGroup
 from ...utils.fingerprint import differing_parts, format1_vocabulary_digest, stored_fingerprint, vocabulary_digest
 from ...utils.hashing import digest_tensors
 from ...utils.io import file_lock, require_writable
-from ...utils.logging import logger
 from ..arguments import FitArguments, Objective, trained_prompts
 from ..backends.base import Backend
 from ..evaluation import Evaluation
@@ -24,9 +21,12 @@ from ..recovery import Rollback
 from ..step import Updater
 from ..weights import Weights
 from . import format as checkpoint_format
+from .best_model import join_own_save
 from .format import PART_KEYS
+from .origin import another_model_error, continues_run, note_start, origin_digest
 
 _ARCHITECTURE = ("model_type", "num_attention_heads", "hidden_act")  # what the parameters' shapes do not show
+_LENGTHS = ("max_seq_length", "query_length", "document_length")
 
 
 class ResumableParts(NamedTuple):
@@ -48,7 +48,8 @@ class Checkpoints:
         self._args, self._model, self._group = args, model, group
         self._folder = args.checkpoint_path
         self._run_fingerprint: dict[str, Any] = {}
-        self._origin: dict[str, str] = {}
+        self._origin: str | None = None
+        self._first_settings: dict[str, Any] | None = None
         self._stored: dict[str, Any] | None = None
         self._last_step = 0
         if self._folder is not None and group.is_main:
@@ -62,9 +63,10 @@ class Checkpoints:
             self._stored = checkpoint_format.read_state(self._resumed)
         self.resumes = group.broadcast_object(lambda: self._stored is not None)
         self.scales_samplers = group.broadcast_object(lambda: not self._stored or self._stored["scales_samplers"])
+        self.uses_saved_prompts = group.broadcast_object(lambda: not self._stored or self._stored["uses_saved_prompts"])
 
     def check_fits(self, weights: Weights, objectives: list[Objective], scheduler: MultiTaskScheduler) -> None:
-        """Refuse a checkpoint of another run, before anything is changed. Then freeze and unfreeze as that run did."""
+        """Refuse a checkpoint of another run, before anything is changed. Then go to its place in the data."""
         if self._args.uses_checkpoints and self._group.is_main:
             miners = dict.fromkeys(miner for each in objectives for miner in each.traits.miners)
             # These keys are part of the stored format, as well as the words of the error message.
@@ -82,61 +84,85 @@ class Checkpoints:
                 "teacher": [teacher.digest for each in objectives for teacher in each.traits.teachers],
                 "mining corpus": [miner.data_digest for miner in miners],
             }
-            self._origin = self._digests(dict(self._model.named_parameters("model")), weights)
+            self._run_fingerprint["roles"] = [[each or "" for each in objective.roles[:2]] for objective in objectives]
+            self._origin = origin_digest(self._model)
+            self._first_settings = _settings(stored_fingerprint(self._model))
             if self._resumed is not None and self._stored is not None:
                 self._check(self._resumed, self._stored, weights)
-                self._origin = {key: self._stored[key] for key in self._origin}
+                self._origin = self._stored["pretrained"]
+                self._first_settings = self._stored["first_settings"]
+            note_start(self._model, self._origin)
+        if self.resumes:
+            stored = self._stored or {}
+            position = self._group.broadcast_object(lambda: stored["parts"][PART_KEYS["scheduler"]])
+            scheduler.load_state_dict(position, self._args.resume_on_other_rows)
         if names := self._group.broadcast_object(lambda: self._stored and self._stored["parameters"]):
             weights.add_trainable(names["trained"])
             weights.require_gradients(names["requiring_gradients"])
 
-    def _digests(self, tensors: Mapping[str, Tensor], weights: Weights) -> dict[str, str]:
-        """Hash the pretrained weights that identify the starting model. New layers differ in each run anyway."""
-        network, named = self._model.transformers_model, dict(self._model.named_parameters("model"))
-        pretrained = set() if network is None or hasattr(network, "peft_config") else set(map(id, network.parameters()))
-        trained = [name for name, p in weights.trainable.items() if id(p) in pretrained and ".pooler." not in name]
-        parts = {"origin": list(named)[:1], "trained_origin": trained}
-        return {key: digest_tensors(tensors[name] for name in names if name in tensors) for key, names in parts.items()}
-
     def _chosen(self) -> Path | None:
         wanted = self._args.resume_from_checkpoint
+        if wanted is True:
+            assert self._folder is not None
+            return checkpoint_format.newest_intact(self._folder)
         if isinstance(wanted, Path):
             checkpoint_format.verify(wanted)
-            return wanted
-        assert self._folder is not None
-        if wanted:
-            return checkpoint_format.newest_intact(self._folder)
+        if self._folder is None or (isinstance(wanted, Path) and wanted.parent.samefile(self._folder)):
+            return wanted or None
         if checkpoint_format.folders_in(self._folder):
-            logger.warning(
-                f"{str(self._folder)!r} holds checkpoints, and this run starts anew and may replace them. "
-                "To continue from them, pass resume_from_checkpoint=True."
+            raise FileExistsError(
+                f"The checkpoint_path {str(self._folder)!r} holds an earlier run's checkpoints, which this run would "
+                "replace. To continue that run, pass resume_from_checkpoint=True. To start anew, choose another "
+                "checkpoint_path or delete them."
             )
-        return None
+        return wanted or None
 
     def _check(self, folder: Path, state: dict[str, Any], weights: Weights) -> None:
-        expected = self._run_fingerprint
+        expected = dict(self._run_fingerprint)
+        identity = state["identity"]
         if state["fingerprint"] is None:  # format 1
-            expected = expected | {
-                "frozen weights": digest_tensors(weights.frozen()),
-                "vocabulary": format1_vocabulary_digest(self._model),
-            }
+            expected["frozen weights"] = digest_tensors(weights.frozen())
+            expected["vocabulary"] = format1_vocabulary_digest(self._model)
+        elif "roles" not in identity:  # format 2
+            expected["frozen weights"] = weights.frozen_digest(as_stored=True)
         for name, now in expected.items():
-            if (then := state["identity"][name]) != now:
+            if (then := identity.get(name, now)) != now:
                 detail = f" (then {then}, now {now})" if len(str(now)) < 200 else ""
-                raise _another_run(folder, name, detail)
-        if differing := {key: now for key, now in self._origin.items() if state[key] not in (now, None)}:
-            reached = self._digests(state["backend"]["weights"], weights)  # the model may be the checkpoint's own
-            if any(now != reached[key] for key, now in differing.items()):
-                logger.warning(
-                    f"The run in {str(folder)!r} began from other weights than this model's, and replaces them."
-                )
+                raise _another_run(folder, "prompts" if name == "roles" else name, detail)
+        if not self._has_same_origin(folder, state, weights):
+            raise another_model_error(folder)
         if state["fingerprint"] is not None:
-            trained = ("weights", "weight order")
-            then = {name: value for name, value in state["fingerprint"].items() if name not in trained}
-            if changed := differing_parts(then, stored_fingerprint(self._model)):
-                logger.warning(f"The model's {' and '.join(changed)} changed since {str(folder)!r} was written.")
+            self._check_settings(folder, state)
         elif expected["vocabulary"] != self._run_fingerprint["vocabulary"]:
             self._check_words(folder)
+
+    def _has_same_origin(self, folder: Path, state: dict[str, Any], weights: Weights) -> bool:
+        """Whether the model is the one that the run began with, or one that the run has made of it."""
+        reached = {name.removeprefix("model."): value for name, value in state["backend"]["weights"].items()}
+        if self._origin in (state["pretrained"], origin_digest(self._model, reached)):
+            return True
+        if continues_run(self._model, state["pretrained"], folder):
+            return True
+        if state["pretrained"] is not None:
+            return False
+        if all(state.get(key) in (now, None) for key, now in _format2_origin(self._model, weights).items()):
+            state["pretrained"] = self._origin if "origin" in state else None
+            return True
+        return False
+
+    def _check_settings(self, folder: Path, state: dict[str, Any]) -> None:
+        """Refuse other settings, but for lengths: a script may choose new ones, or else gets the checkpoint's."""
+        then, now = _settings(state["fingerprint"]), _settings(stored_fingerprint(self._model))
+        first = state["first_settings"] or then
+        changed = differing_parts(then, now)
+        if others := [name for name in changed if name not in _LENGTHS]:
+            raise ValueError(
+                f"Cannot resume from {str(folder)!r}: the model's {' and '.join(others)} changed since it was written. "
+                "Run the script as it was. If a callback made the change, load the model from the checkpoint."
+            )
+        for name in changed:
+            if now[name] == first[name]:  # a callback had changed it; the ranks copy it from the main process
+                setattr(self._model if name == "max_seq_length" else self._model[0], name, then[name])
 
     def _check_words(self, folder: Path) -> None:
         """Compare the vocabulary with the saved model's. Format 1 has no hash of a word tokenizer's word order."""
@@ -151,7 +177,8 @@ class Checkpoints:
         if self.resumes:
             states = self._group.broadcast_object(lambda: stored["parts"])
             for name, part in parts._asdict().items():
-                part.load_state_dict(states[PART_KEYS[name]])
+                if part is not parts.scheduler:  # which `check_fits` has restored
+                    part.load_state_dict(states[PART_KEYS[name]])
             backend.load_state_dict(stored.get("backend", {}))  # only the main process holds these three
             parts.evaluation.early_stopping.copies = stored.get("best_weights", {})
             parts.rollback.copies.update(stored.get("rollback_copies", {}))
@@ -168,7 +195,9 @@ class Checkpoints:
         weights = self._backend.weights
         state = {
             "identity": self._run_fingerprint,
-            **self._origin,
+            "pretrained": self._origin,
+            "first_settings": self._first_settings,
+            "uses_saved_prompts": self.uses_saved_prompts,
             "scales_samplers": self.scales_samplers,
             "parameters": {"trained": list(weights.trainable), "requiring_gradients": weights.requiring_gradients()},
             "parts": {PART_KEYS[name]: part.state_dict() for name, part in self._parts._asdict().items()},
@@ -177,15 +206,32 @@ class Checkpoints:
             "best_weights": self._parts.evaluation.early_stopping.copies,
         }
         with self._backend.whole_model():
+            self._group.broadcast_object(weights.require_finite)
+            join_own_save(self._model, self._group)
             self._group.broadcast_object(lambda: self._write(step, state))
 
     def _write(self, step: int, state: dict[str, Any]) -> None:
         assert self._folder is not None
-        self._backend.weights.require_finite()
         state["fingerprint"] = stored_fingerprint(self._model)
         checkpoint_format.write(self._folder, step, self._model.save, state)
         if limit := self._args.checkpoint_save_total_limit:
             checkpoint_format.keep_newest(self._folder, limit)
+
+
+def _settings(fingerprint: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fingerprint.items() if name not in ("weights", "weight order")}
+
+
+def _format2_origin(model: SentenceTransformer, weights: Weights) -> dict[str, str]:
+    """Hash the starting model as formats 1 and 2 did, where that hash holds no newly initialised head."""
+    digests = {"origin": digest_tensors(list(model.parameters())[:1])}
+    network: Any = model.transformers_model
+    is_backbone = network is not None and getattr(network, "base_model", None) is network
+    if is_backbone and not hasattr(network, "peft_config"):
+        pretrained = set(map(id, network.parameters()))
+        trained = [p for name, p in weights.trainable.items() if id(p) in pretrained and ".pooler." not in name]
+        digests["trained_origin"] = digest_tensors(trained)
+    return digests
 
 
 def _another_run(folder: Path, name: str, detail: str = "") -> ValueError:

@@ -2,33 +2,45 @@
 
 from __future__ import annotations
 
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.trainer import TRAINER_STATE_NAME
 
 from ...distributed.process_group import ProcessGroup
+from ...distributed.saving import has_own_save
 from ...losses.traits import traits_of
 from ...utils.compat import CHECKPOINT_WRITERS
-from ...utils.io import flush, flush_tree
+from ...utils.frozen_weights import HALF_TYPES
+from ...utils.io import files_under, flush, flush_tree
 from ...utils.logging import logger
+from ...utils.model_settings import is_from_library
 from ...utils.patching import override
-from ..checkpoint.format import remove
+from ..checkpoint.format import remove_leftovers
+from ..checkpoint.replacing import stale_weights
 
 FORMAT = "sentence-transformers-accelerated Trainer state"
-VERSION = 1
+VERSION = 2
 STATE = "accelerated_state.pt"
 
 
 @contextmanager
 def written_atomically(trainer: Any, final: Path, state: dict[str, Any] | None, group: ProcessGroup) -> Iterator[None]:
-    """Have stock write the checkpoint `final` under a hidden name, and rename it after its last file."""
+    """Have stock write the checkpoint `final` under a hidden name, and rename it after its last file.
+
+    A subclass's own writers run as on stock: on every rank, and into the folder itself. The other files join theirs,
+    and `trainer_state.json`, without which nothing resumes from the folder, comes last.
+    """
     draft, saves = final.with_name(f".{final.name}.tmp"), trainer.args.should_save
+    own_writers = _own_writers(trainer)
 
     def redirected(write: Callable[..., None], folder: str, *args: Any, **kwargs: Any) -> None:
         if saves:
@@ -38,26 +50,84 @@ def written_atomically(trainer: Any, final: Path, state: dict[str, Any] | None, 
     def finish(path: str) -> None:
         if trainer.state.best_global_step == trainer.state.global_step:  # stock looked for the folder in vain
             trainer.state.best_model_checkpoint = str(Path(path).parent)
-        type(trainer.state).save_to_json(trainer.state, str(draft / Path(path).name))
+        type(trainer.state).save_to_json(trainer.state, str(draft / TRAINER_STATE_NAME))
         if state is not None:
             with (draft / STATE).open("wb") as file:
                 torch.save({"format": FORMAT, "version": VERSION, **state}, file)
         flush_tree(draft)
         if final.exists():
-            remove(final)
-        draft.rename(final)
+            _move_into(final, draft, has_model="save_model" not in own_writers)
+        else:
+            draft.rename(final)
         flush(final.parent)
 
     with ExitStack() as stack:
         if saves:
-            for leftover in final.parent.glob(".checkpoint-*"):
-                shutil.rmtree(leftover, ignore_errors=True)
+            remove_leftovers(final.parent)
+            draft.mkdir(parents=True)
             stack.callback(shutil.rmtree, draft, ignore_errors=True)
+        if own_writers:
+            final.mkdir(parents=True, exist_ok=True)
+            (final / TRAINER_STATE_NAME).unlink(missing_ok=True)
+            group.sync()
         for name in CHECKPOINT_WRITERS:
-            stack.enter_context(override(trainer, name, partial(redirected, getattr(trainer, name))))
+            if name not in own_writers:
+                stack.enter_context(override(trainer, name, partial(redirected, getattr(trainer, name))))
         stack.enter_context(override(trainer.state, "save_to_json", finish))
         yield
     trainer.state.best_model_checkpoint = group.broadcast_object(lambda: trainer.state.best_model_checkpoint)
+
+
+def _own_writers(trainer: Any) -> set[str]:
+    """Name the Trainer's methods that write into a checkpoint, and that run a user's code."""
+    own = {name for name in CHECKPOINT_WRITERS if not is_from_library(getattr(trainer, name))}
+    model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+    if not is_from_library(trainer._save) or has_own_save(model):
+        own.add("save_model")
+    return own
+
+
+def _move_into(final: Path, draft: Path, has_model: bool) -> None:
+    """Move a checkpoint's files into a folder that exists, and keep the other files there."""
+    stale = stale_weights(final, draft) if has_model else set()
+    for name in (Path(TRAINER_STATE_NAME), Path(STATE), *stale):
+        (final / name).unlink(missing_ok=True)
+    for file in files_under(draft):
+        if file != Path(TRAINER_STATE_NAME):
+            (final / file).parent.mkdir(parents=True, exist_ok=True)
+            (draft / file).replace(final / file)
+    flush_tree(final)
+    (draft / TRAINER_STATE_NAME).replace(final / TRAINER_STATE_NAME)
+    flush(final)
+
+
+def whole_checkpoints(folder: str | Path) -> list[Path]:
+    """List the checkpoints in a folder that were written to their end, by their steps."""
+    found = [path for path in Path(folder).glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    whole = [path for path in found if (path / TRAINER_STATE_NAME).is_file()]
+    return sorted(whole, key=lambda path: int(path.name.removeprefix("checkpoint-")))
+
+
+def last_checkpoint(folder: str) -> str | None:
+    """Stand in for stock's `get_last_checkpoint`, which also takes a folder that holds only a callback's file."""
+    whole = whole_checkpoints(folder)
+    return str(whole[-1]) if whole else None
+
+
+def set_aside_earlier_run(folder: Path) -> None:
+    """Move an earlier run's checkpoints to a subfolder, where a new run neither replaces nor resumes them."""
+    earlier = whole_checkpoints(folder)
+    if not earlier:
+        return
+    names = (folder / f"earlier-run-{number}" for number in count(1))
+    target = next(path for path in names if not path.exists())
+    target.mkdir()
+    for checkpoint in earlier:
+        checkpoint.rename(target / checkpoint.name)
+    logger.warning(
+        f"This run starts anew, so the earlier run's checkpoints have moved to {str(target)!r}. To continue that run, "
+        "pass one of them as resume_from_checkpoint. Otherwise you can delete the folder."
+    )
 
 
 def read_state(folder: str | Path) -> dict[str, Any] | None:
@@ -70,7 +140,18 @@ def read_state(folder: str | Path) -> dict[str, Any] | None:
             f"{str(path)!r} has format {state['version']}, and this release reads up to {VERSION}. "
             "Upgrade sentence-transformers-accelerated."
         )
+    if state["version"] == 1:
+        state |= {"pretrained": None, "trained_in_fp32": {}}
     return state
+
+
+def trained_in_fp32(model: nn.Module) -> dict[str, Tensor]:
+    """Return the fp32 weights of a model whose frozen base is in half precision. Loading its files may round them."""
+    parameters = dict(model.named_parameters())
+    has_adapter = any(getattr(module, "peft_config", None) for module in model.modules())
+    if not has_adapter or not any(parameter.dtype in HALF_TYPES for parameter in parameters.values()):
+        return {}
+    return {name: parameter.detach() for name, parameter in parameters.items() if parameter.dtype == torch.float32}
 
 
 def own_tensors(losses: list[nn.Module], model: nn.Module) -> dict[str, Tensor]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
@@ -19,12 +19,16 @@ from torch.utils.data import ConcatDataset, DataLoader
 
 from ...data.arrow import has_transform, is_dataset, is_same_on_all_ranks, row_costs
 from ...data.batches import GlobalBatch, HeldBatch, IndexedBatch, linked
+from ...data.rank_data import SAMPLED_ROWS, SCANNED_ROWS, RowHashes, check_datasets, divided_data_error, from_one_source
+from ...data.reader import row_id
+from ...data.row_hashes import dataset_digest
 from ...data.sources import is_upstreams, raw, rebuilt
 from ...distributed.process_group import ProcessGroup
 from ...modeling.tokenizing import has_plain_preprocessing
 from ...utils import rng
 from ...utils.checks import length_of
 from ...utils.compat import is_split_by_node
+from ...utils.hashing import digest_items, item_id
 from ...utils.logging import logger
 from ...utils.model_settings import is_from_library
 from ..local_batch import longest_text
@@ -32,14 +36,15 @@ from . import lists
 
 BATCH = "global_batch"  # the one key of what the loader yields
 Record = dict[str, Any]
+_LOADER_ATTRIBUTES = ("batch_size", "collate_fn", "drop_last", "generator", "num_workers", "pin_memory", "sampler")
 
 
 class CollatedBatch(HeldBatch):
     """A global batch that the main process has put through a user's collator, which may draw or combine rows."""
 
-    def __init__(self, size: int, inputs: Record) -> None:
+    def __init__(self, size: int, inputs: Record, row_ids: Sequence[int] = ()) -> None:
         super().__init__([])
-        self.runs, self.inputs = [size], inputs
+        self.runs, self.inputs, self.row_ids = [size], inputs, row_ids
 
 
 class GlobalBatchLoader:
@@ -50,15 +55,25 @@ class GlobalBatchLoader:
     """
 
     def __init__(
-        self, build: Callable[[], DataLoader[Any]], accelerator: Accelerator, model: Any, group: ProcessGroup
+        self,
+        build: Callable[[], DataLoader[Any]],
+        accelerator: Accelerator,
+        model: Any,
+        group: ProcessGroup,
+        *,
+        trains: bool,
+        yields_inputs: bool = False,
     ) -> None:
+        """With `yields_inputs`, the training loop gets collated global batches, for a subclass that reads them."""
         self.build_stocks, loader = build, build()
-        self._begins_epoch = False
+        self._begins_epoch = self.serves_the_loop = False
         self.dataset: Any = loader.dataset
         if is_split_by_node(self.dataset):
             raise ValueError("The Trainer divides each batch among the ranks. Remove split_dataset_by_node.")
         self._group, self._longest, collator = group, longest_text(model), loader.collate_fn
-        self._collates = not tokenises_plainly(collator)
+        self.yields_inputs, self._trains, self._collator = yields_inputs, trains, collator
+        self._title = "train_dataset" if trains else "eval_dataset"
+        self._collates = yields_inputs or not tokenises_plainly(collator)
         loader.collate_fn = partial(_collated, partial(lists.collate, collator, model)) if self._collates else raw
         loader.pin_memory = False
         config = accelerator.dataloader_config
@@ -71,10 +86,30 @@ class GlobalBatchLoader:
         self.is_stream = is_dataset(self.dataset, "IterableDataset")
         self._parts: Any = self.dataset.datasets if isinstance(self.dataset, ConcatDataset) else [self.dataset]
         self._length = group.broadcast_object(partial(length_of, self._loader))
+        self._is_same_data = self.is_stream or is_same_on_all_ranks(self._parts, group)
+        if not self._is_same_data:
+            check_datasets(self._parts, self._title, trains, group)
         self._costs = self._costs_if_read_by_all()
+        self._compares_stream = self.is_stream and group.size > 1
         self._epoch = self._epochs_before = self._taken = self._to_skip = 0
         self._at_start = self._random_state()
         self._resumed: dict[str, Any] | None = None
+        self._before_first_batch: dict[str, Any] | None = None  # the position of a resumed pass, until it moves on
+        self._taken_digest = 0  # of a stream's rows in this pass
+        self._exhausted = self._pass_ended = self._epoch_ended = False
+
+    def __getattr__(self, name: str) -> Any:
+        """Give callbacks and subclasses a DataLoader's other attributes."""
+        if name not in _LOADER_ATTRIBUTES:
+            raise AttributeError(name)
+        return self._collator if name == "collate_fn" else getattr(self._loader, name)
+
+    @cached_property
+    def _digest(self) -> str | None:
+        """A hash of the rows of a `Dataset`."""
+        if self.is_stream:
+            return None
+        return digest_items(dataset_digest(part, part.column_names) for part in self._parts)
 
     def _costs_if_read_by_all(self) -> np.ndarray | None:
         group = self._group
@@ -82,7 +117,7 @@ class GlobalBatchLoader:
         seed = getattr(self.batch_sampler, "seed", None) if plain else None
         if set(group.all_gather_object(seed)) != {seed} or seed is None:
             return None
-        if not is_same_on_all_ranks(self._parts, group):
+        if not self._is_same_data:
             if group.is_main:
                 logger.warning(
                     "The ranks hold different data, so the main process reads its own for all, which is slower. Give "
@@ -114,19 +149,47 @@ class GlobalBatchLoader:
     def __iter__(self) -> Iterator[Record]:
         """Serve the training loop, which has just set the epoch. A callback gets stock's batches, on any rank alone."""
         for_loop, self._begins_epoch = self._begins_epoch, False
+        self.serves_the_loop |= for_loop
         return self.on_all_ranks() if for_loop else iter(self.build_stocks())
 
     def on_all_ranks(self) -> Iterator[Record]:
+        """Begin a pass. All ranks call this together."""
         skip, resumed, self._to_skip, self._resumed = self._to_skip, self._resumed, 0, None
         if resumed:
             self._restore(resumed["at_start" if skip else "now"])
-        self._taken, self._at_start = skip, self._random_state()
-        after_skipping = partial(rng.restore, resumed["now"]["global"]) if resumed and skip else lambda: None
+        self._taken, self._taken_digest, self._at_start = skip, 0, self._random_state()
+        self._exhausted = self._pass_ended = self._epoch_ended = False
+        self._before_first_batch = resumed if skip else None
+        return self._batches(skip, resumed if skip else None)
+
+    def _batches(self, skip: int, resumed: dict[str, Any] | None) -> Iterator[Record]:
         # A callback may have set a transform since the last epoch.
         by_all = self._costs is not None and not any(self._group.all_gather_object(self._has_transform()))
-        for batch in (self._by_index if by_all else self._from_main)(skip, after_skipping):
+        for batch in (self._by_index if by_all else self._from_main)(skip, partial(self._after_skipping, resumed)):
             self._taken += 1
-            yield {BATCH: batch}
+            self._before_first_batch = None
+            yield dict(batch.inputs) if self.yields_inputs and isinstance(batch, CollatedBatch) else {BATCH: batch}
+        self._before_first_batch = None
+        if resumed and resumed["epoch_ended"] and self._taken == skip:
+            # The stream ends just where the run stopped, and that epoch's end has been handled.
+            rng.restore(resumed["now"]["global"])
+            self._epochs_before += 1
+            self._epoch += 1
+            self._prepared.set_epoch(self._epoch)
+            yield from self.on_all_ranks()
+        self._exhausted = True
+
+    def _after_skipping(self, resumed: dict[str, Any] | None) -> None:
+        if resumed is None:
+            return
+        if self.is_stream and resumed["taken_rows"] not in (None, self._taken_digest):
+            raise _other_rows_error()
+        rng.restore(resumed["now"]["global"])
+
+    def end_epoch(self, stopped: bool) -> None:
+        """Note that the callbacks have seen the epoch's end. One of them may have `stopped` it early."""
+        self._epoch_ended = self.is_stream
+        self._pass_ended = self.is_stream and (self._exhausted or stopped)
 
     def _indices(self, skip: int, after_skipping: Callable[[], None]) -> Iterator[list[int]]:
         batches = iter(self.batch_sampler)
@@ -148,13 +211,38 @@ class GlobalBatchLoader:
     def _from_main(self, skip: int, after_skipping: Callable[[], None]) -> Iterator[GlobalBatch]:
         batches = self._read_for_all(skip, after_skipping)
         while (batch := self._group.broadcast_object(lambda: next(batches, None))) is not None:
+            if self._compares_stream and not skip:
+                self._compare_streams(batch)
             yield batch if self._collates else HeldBatch([batch], _texts_of)
+
+    def _compare_streams(self, first_batch: Any) -> None:
+        """Refuse a stream that the ranks have divided. One that begins otherwise must hold the main process's rows."""
+        group, self._compares_stream = self._group, False
+        start = group.broadcast_object(lambda: self._at_start["global"])
+
+        def first_rows(count: int) -> list[Record]:
+            with rng.Stream(start).active():
+                return list(islice(self.dataset, count))
+
+        ids = _row_ids(first_batch)
+        if all(group.all_gather_object(group.is_main or _row_ids(first_rows(len(ids))) == ids)):
+            return
+        sample = group.broadcast_object(lambda: RowHashes.of_rows(first_rows(SAMPLED_ROWS)))
+        own = RowHashes.of_rows([] if group.is_main else first_rows(SCANNED_ROWS))
+        if not all(group.all_gather_object(from_one_source(sample, own, at_random=False, augmented=True))):
+            raise divided_data_error(self._title)
+
+    def _hashing(self, batches: Iterable[Any]) -> Iterator[Any]:
+        for batch in batches:
+            self._taken_digest = item_id([self._taken_digest, *_row_ids(batch)])
+            yield batch
 
     def _read_for_all(self, skip: int, after_skipping: Callable[[], None]) -> Iterator[Any]:
         samplers = getattr(self.batch_sampler, "batch_samplers", [self.batch_sampler])
         looks_at_rows = any(type(each) is not DefaultBatchSampler for each in samplers)
         if self.is_stream or not skip or (looks_at_rows and self._has_transform()):  # it sees what that draws
-            batches = iter(self._loader)
+            batches: Iterator[Any] = iter(self._loader)
+            batches = self._hashing(batches) if self.is_stream else batches
             deque(islice(batches, skip), maxlen=0)
             after_skipping()
         else:
@@ -174,13 +262,30 @@ class GlobalBatchLoader:
         if state["sampler"] is not None and getattr(self.batch_sampler, "generator", None) is not None:
             self.batch_sampler.generator.set_state(state["sampler"])
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"epoch": self._epoch, "taken": self._taken, "at_start": self._at_start, "now": self._random_state()}
+    def position(self) -> dict[str, Any]:
+        """Return the place in the data. Only the main process's is complete."""
+        return self._before_first_batch or {
+            "epoch": self._epoch,
+            "taken": self._taken,
+            "taken_rows": self._taken_digest,
+            "at_start": self._at_start,
+            "now": self._random_state(),
+            "epoch_ended": self._epoch_ended,
+            "pass_ended": self._pass_ended,
+        }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def state_dict(self, position: dict[str, Any]) -> dict[str, Any]:
+        return self._group.broadcast_object(lambda: position | {"rows": self._digest})
+
+    def load_state_dict(self, state: dict[str, Any], saves_at_epoch_end: bool) -> None:
+        format1 = {"rows": None, "taken_rows": None, "pass_ended": False}
+        state = format1 | {"epoch_ended": self.is_stream and saves_at_epoch_end} | state
+        if state["rows"] is not None and self._group.broadcast_object(lambda: self._digest) != state["rows"]:
+            raise _other_rows_error()
         self._resumed = state
         if self.is_stream:  # the Trainer takes all steps for one epoch, also if the stream has begun anew
-            self._epochs_before, self._to_skip = state["epoch"], state["taken"]
+            self._epochs_before = state["epoch"] + 1 if state["pass_ended"] else state["epoch"]
+            self._to_skip = 0 if state["pass_ended"] else state["taken"]
 
 
 def tokenises_plainly(collator: Any) -> bool:
@@ -192,7 +297,19 @@ def tokenises_plainly(collator: Any) -> bool:
 
 
 def _collated(collator: Callable[[list[Record]], Record], rows: list[Record]) -> CollatedBatch:
-    return CollatedBatch(len(rows), dict(collator(rows)))
+    row_ids = list(map(row_id, rows))  # before the collator may change the rows
+    return CollatedBatch(len(rows), dict(collator(rows)), row_ids)
+
+
+def _row_ids(batch: Any) -> list[int]:
+    return list(batch.row_ids if isinstance(batch, CollatedBatch) else map(row_id, batch))
+
+
+def _other_rows_error() -> ValueError:
+    return ValueError(
+        "Cannot resume: train_dataset gives other rows than before the checkpoint, or the same in another order. "
+        "Restore the data, and seed whatever shuffles or draws it. To go on regardless, pass ignore_data_skip=True."
+    )
 
 
 def _texts_of(record: Record) -> list[str]:

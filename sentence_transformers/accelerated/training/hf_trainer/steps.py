@@ -5,18 +5,18 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ...data.arrow import is_dataset
 from ...data.batches import GlobalBatch, HeldBatch
 from ...distributed import launcher
 from ...distributed.process_group import ProcessGroup
 from ...distributed.saving import forget_saves
-from ...losses.traits import Scope, gathers_by_itself, models_in, traits_of
+from ...losses.traits import models_in, traits_of
 from ...modeling.cpu.allocator import memory_kept
 from ...modeling.features import Column, to_device
 from ...modeling.optimize import optimize
@@ -29,22 +29,36 @@ from ..arguments import Objective
 from ..backends.base import Backend
 from ..backends.ddp import Replicas
 from ..local_batch import LocalBatch, LocalBatcher
+from ..master_weights import keep_trained_weights_in_fp32
+from ..own_collectives import refusing_gathered_embeddings
 from ..precision import Precision
-from ..step import TrainStep, warn_of_unknown_scopes
-from ..weights import Weights
+from ..step import TrainStep
+from ..weights import Weights, root_of, without_guides
 from . import lists
 from .loader import CollatedBatch, tokenises_plainly
+from .own_step import AveragingBackward
 
 # A subclass's version of one of these sees the whole global batch, as it would in one process.
 _OWN_CODE = ("training_step", "prediction_step", "compute_loss", "collect_features", "_prepare_inputs")
+READ_THE_LOADER = {"get_batch_samples", "floating_point_ops"}
 
 
 def losses_of(trainer: Any) -> dict[str | None, nn.Module]:
     return dict(trainer.loss) if isinstance(trainer.loss, Mapping) else {None: trainer.loss}
 
 
-def has_own_code(trainer: Any) -> bool:
-    return not all(is_from_library(getattr(trainer, name)) for name in _OWN_CODE)
+def own_methods(trainer: Any) -> set[str]:
+    """Name the methods that get a batch and that the user has replaced."""
+    return {name for name in (*_OWN_CODE, *READ_THE_LOADER) if not is_from_library(getattr(trainer, name))}
+
+
+def convert_to_fp32(trainer: Any) -> None:
+    """Give what the Trainer trains its fp32 master weights, before a checkpoint is loaded into them."""
+    model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+    objectives = [_objective(name, loss) for name, loss in losses_of(trainer).items()]
+    root = root_of(model, [each.loss for each in objectives])
+    trained = [parameter for parameter in without_guides(root, objectives).values() if parameter.requires_grad]
+    keep_trained_weights_in_fp32(model, root, trained)
 
 
 class CollatorBatcher(LocalBatcher):
@@ -88,8 +102,9 @@ class _Filtered(Tensor):
 class TrainerSteps:
     """What one call of `train` or `evaluate` needs for its steps. `cleanup` undoes what it does to the model."""
 
-    def __init__(self, trainer: Any, own_code: bool, group: ProcessGroup, cleanup: ExitStack) -> None:
-        self._trainer, self._own_code, self._group = trainer, own_code, group
+    def __init__(self, trainer: Any, own_methods: set[str], group: ProcessGroup, cleanup: ExitStack) -> None:
+        self._trainer, self._own_code, self._group = trainer, bool(own_methods), group
+        self._own_training_step = "training_step" in own_methods
         self._model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
         self._precision = precision = Precision(trainer.accelerator, use_amp=False)
         precision.autocast = None  # the model is cast for the whole run, as Accelerate casts a prepared one
@@ -108,11 +123,12 @@ class TrainerSteps:
         objectives = {name: _objective(name, loss) for name, loss in losses_of(trainer).items()}
         device = launcher.device_of(accelerator)
         self.weights = weights = Weights(self._model, list(objectives.values()), device, trains=trainer.is_in_train)
+        if trainer.is_in_train:
+            weights.convert_to_fp32()
         weights.copy_from_main(group)
         forget_saves()
-        warn_of_unknown_scopes(objectives.values(), group)
         self._replicas = Replicas(weights, group, accelerator) if trainer.is_in_train else None
-        backend = Backend(weights, group)
+        self.backend = backend = Backend(weights, group)
         backend.takes_sparse_gradients = device.type == "cpu"
         within, compiling = nn.ModuleList([weights.root, trainer.model]), launcher.compile_options_of(accelerator)
         optimizations = {each: optimize(each, within, compiling) for each in models_in(weights.root)}
@@ -126,6 +142,7 @@ class TrainerSteps:
         for step in self._steps.values():
             vars(step.batcher).update(trainer=trainer, own_code=self._own_code)
             step.batcher.works_ahead &= not self._own_code
+            step.gathering_loss.rows_in_a_pass = _rows_in_a_pass(trainer)
         self._built_for = self._parts()
 
     def _parts(self) -> list[Any]:
@@ -142,9 +159,13 @@ class TrainerSteps:
         self._follow_callbacks()
         assert self._replicas is not None
         step, device = self._step_for(batch), self.weights.device
+        step.convert_unfrozen_weights()
         step.tell_step(self.batches_trained)
         updates, local = self._trainer.accelerator.sync_gradients, step.local_batch(batch)
+        averaging = AveragingBackward(self._replicas, self.weights, self._group)
+        shows_gradients = self._own_code and self._group.size > 1
         with (
+            averaging.active(after_backward=self._own_training_step) if shows_gradients else nullcontext(),
             self._replicas.overlapping(step) if updates and step.overlaps(local) else nullcontext(),
             self._running(step, local) as inputs,
             torch.random.fork_rng(devices=[]),
@@ -152,7 +173,9 @@ class TrainerSteps:
             rng.seed_torch(device, self._group.rank, self._trainer.args.seed, self.batches_trained)
             loss = training_step(inputs)
         self.batches_trained += 1
-        if updates:
+        if updates and shows_gradients and self._own_training_step:
+            averaging.average_if_changed()
+        elif updates:
             self._replicas.average_all()
         filters = self._trainer.args.logging_nan_inf_filter and not loss.is_cpu
         mean = mean_loss_since_log(self._trainer) if filters else None
@@ -180,14 +203,21 @@ class TrainerSteps:
         inputs = copy.copy(local.inputs) | ({} if local.labels is None else {"label": local.labels})
         self.weight = local.weight
         try:
-            with step.wrapped_models(local), ahead.batcher.preparing(local.following):
+            with (
+                refusing_gathered_embeddings() if self._own_code and self._group.size > 1 else nullcontext(),
+                step.wrapped_models(local),
+                ahead.batcher.preparing(local.following),
+            ):
                 yield to_device(inputs, self.weights.device)
         finally:
             self.weight = 1.0
 
 
+def _rows_in_a_pass(trainer: Any) -> int | None:
+    keeps_last_batch = is_dataset(trainer.train_dataset, "Dataset") and not trainer.args.dataloader_drop_last
+    return len(trainer.train_dataset) if keeps_last_batch else None
+
+
 def _objective(name: str | None, loss: nn.Module) -> Objective:
     traits = traits_of(loss)
-    if traits.scope is Scope.UNKNOWN and not hasattr(loss, "batch_scope") and not gathers_by_itself(loss):
-        traits = replace(traits, scope=Scope.WHOLE)
     return Objective(name or "loss", f"the data set {name!r}" if name else "the data set", None, loss, traits, False)

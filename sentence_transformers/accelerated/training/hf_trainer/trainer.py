@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, pairwise
@@ -21,9 +21,12 @@ from ...losses.traits import figures_of, traits_of
 from ...utils.checks import length_of
 from ...utils.patching import override
 from .. import trainer_arguments as arguments
+from ..checkpoint.origin import another_model_error, continues_run, note_start, origin_digest
+from ..model_changes import syncing_changes
 from . import checkpoints, lists
-from .loader import BATCH, GlobalBatchLoader
-from .steps import TrainerSteps, has_own_code, losses_of
+from .jit import agree_on_jit_checkpoints
+from .loader import BATCH, CollatedBatch, GlobalBatchLoader
+from .steps import READ_THE_LOADER, TrainerSteps, convert_to_fp32, losses_of, own_methods
 
 
 @dataclass
@@ -31,13 +34,32 @@ class _Call:
     """What lasts for the outermost call of `train` or `evaluate`."""
 
     group: ProcessGroup
-    own_code: bool
+    own_methods: set[str]
     cleanup: ExitStack = field(default_factory=ExitStack)
     steps: TrainerSteps | None = None
     train_loader: GlobalBatchLoader | None = None
     resumed_from: str | None = None
     resumed: dict[str, Any] | None = None
     has_new_loss: bool = False  # from a prediction step, and not yet gathered
+    step_start: _StepStart | None = None
+
+
+@dataclass(frozen=True)
+class _StepStart:
+    """Where the running step began. A checkpoint that is written before its update resumes from there."""
+
+    global_step: int
+    batches_trained: int
+    position: dict[str, Any]
+
+
+@dataclass
+class _Run:
+    """What lasts for one call of `train`."""
+
+    origin: str | None = None  # a hash of the pretrained weights
+    has_started: bool = False
+    resumed_in: Path | None = None
 
 
 class SentenceTransformerTrainer(sentence_transformers.SentenceTransformerTrainer):
@@ -48,6 +70,7 @@ class SentenceTransformerTrainer(sentence_transformers.SentenceTransformerTraine
     """
 
     _call: _Call | None = None
+    _run: _Run | None = None
 
     def create_accelerator_and_postprocess(self) -> None:
         arguments.refuse_sharding(self.args)
@@ -70,11 +93,72 @@ class SentenceTransformerTrainer(sentence_transformers.SentenceTransformerTraine
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         """Train on every process that the launcher started. The arguments are those of upstream's `train`."""
-        with self._on_global_batches():
+        with (
+            self._on_global_batches(),
+            override(self, "_run", _Run()),
+            override(transformers.trainer, "get_last_checkpoint", checkpoints.last_checkpoint),
+        ):
             output = super().train(*args, **kwargs)
             if self._call and self._call.steps and self.args.load_best_model_at_end:
                 self._call.steps.weights.copy_from_main(self._call.group)  # another machine has no checkpoint to load
             return output
+
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        self._start_run()
+        if self._run is not None:
+            note_start(self._unwrapped_model, self._run.origin)
+            self._make_room(Path(self._get_output_dir(kwargs.get("trial"))), self._run)
+        return super()._inner_training_loop(*args, **kwargs)
+
+    def _start_run(self) -> None:
+        """Note the starting model and convert it, once `model_init` has made it and before a checkpoint replaces it."""
+        if self._run is None or self._run.has_started:
+            return
+        self._run.has_started = True
+        convert_to_fp32(self)
+        self._run.origin = origin_digest(self._unwrapped_model)
+        if (call := self._call) is not None:
+            self._follow_the_loop(call)
+
+    def _make_room(self, folder: Path, run: _Run) -> None:
+        """Keep another run's checkpoints in the folder from being replaced or rotated away."""
+        may_save = self.args.save_strategy != "no" or getattr(self.args, "enable_jit_checkpoint", False)
+        if not may_save or run.resumed_in == folder.resolve():
+            return
+        group = world_group()
+        for rank in range(group.size):  # with save_on_each_node, several may share the folder
+            if rank == group.rank and self.args.should_save:
+                checkpoints.set_aside_earlier_run(folder)
+            group.sync()
+
+    @property
+    def _unwrapped_model(self) -> Any:
+        return self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+
+    def _follow_the_loop(self, call: _Call) -> None:
+        """Keep track of the place in the data, for a checkpoint that is written at any moment."""
+        read_samples, end_epoch = self.get_batch_samples, self.callback_handler.on_epoch_end
+
+        def get_batch_samples(*args: Any, **kwargs: Any) -> Any:
+            if call.steps is None or call.train_loader is None:
+                return read_samples(*args, **kwargs)
+            start = _StepStart(self.state.global_step, call.steps.batches_trained, call.train_loader.position())
+            samples = read_samples(*args, **kwargs)
+            call.step_start = start if samples[0] else None
+            return samples
+
+        def on_epoch_end(*args: Any, **kwargs: Any) -> Any:
+            control = end_epoch(*args, **kwargs)
+            if call.train_loader is not None:
+                call.train_loader.end_epoch(stopped=control.should_epoch_stop)
+            return control
+
+        def has_changed_state() -> bool:
+            return call.steps is not None and bool(call.steps.weights.buffers())
+
+        call.cleanup.enter_context(override(self, "get_batch_samples", get_batch_samples))
+        call.cleanup.enter_context(override(self.callback_handler, "on_epoch_end", on_epoch_end))
+        agree_on_jit_checkpoints(self.callback_handler.callbacks, has_changed_state, call.group, call.cleanup)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """Evaluate on every process. The arguments are those of upstream's `evaluate`."""
@@ -90,7 +174,7 @@ class SentenceTransformerTrainer(sentence_transformers.SentenceTransformerTraine
             yield
             return
         with launcher.accelerator_or_default(self.accelerator), (group := world_group()).guard():
-            call = _Call(group, has_own_code(self))
+            call = _Call(group, own_methods(self))
             replaced = [
                 (self, "_call", call),
                 (self, "training_step", partial(self._training_step, call, self.training_step)),
@@ -111,7 +195,7 @@ class SentenceTransformerTrainer(sentence_transformers.SentenceTransformerTraine
     def _prepare_model(self, call: _Call, model: nn.Module, *_: Any, **__: Any) -> nn.Module:
         """Stand in for Accelerate's, whose DDP wrapper misses a loss's own weights and replayed forward passes."""
         if call.steps is None:
-            call.steps = TrainerSteps(self, call.own_code, call.group, call.cleanup)
+            call.steps = TrainerSteps(self, call.own_methods, call.group, call.cleanup)
             call.steps.batches_trained = (call.resumed or {}).get("batches_trained", 0)
         return model
 
@@ -121,13 +205,17 @@ class SentenceTransformerTrainer(sentence_transformers.SentenceTransformerTraine
         size = arguments.global_batch(self.args, batch_size, call.group.size)
         stocks = partial(super()._build_dataloader, dataset, size, dataset_kind)
         self._check_lists(dataset)
-        loader = GlobalBatchLoader(stocks, self.accelerator, self.model, call.group)
-        if dataset_kind == "train" and call.train_loader is None:
+        trains = dataset_kind == "train"
+        yields_inputs = trains and bool(call.own_methods & READ_THE_LOADER)
+        loader = GlobalBatchLoader(
+            stocks, self.accelerator, self.model, call.group, trains=trains, yields_inputs=yields_inputs
+        )
+        if trains and call.train_loader is None:
             call.train_loader = loader
             if call.resumed_from is not None and not self.args.ignore_data_skip:
                 checkpoints.check_batches(call.resumed, self._batches(call), call.resumed_from, call.group)
                 if call.resumed is not None:
-                    loader.load_state_dict(call.resumed["loader"])
+                    loader.load_state_dict(call.resumed["loader"], self.args.save_strategy == "epoch")
         return loader
 
     def _batches(self, call: _Call) -> dict[str, int]:
@@ -141,12 +229,17 @@ class SentenceTransformerTrainer(sentence_transformers.SentenceTransformerTraine
     def _training_step(
         self, call: _Call, step: Callable[..., Tensor], model: nn.Module, inputs: Any, *rest: Any
     ) -> Any:
+        if call.train_loader is not None and call.train_loader.yields_inputs and call.train_loader.serves_the_loop:
+            # A subclass may have changed the batch at random, and the main process draws as one process would.
+            collated: dict[str, Any] = call.group.broadcast_object(partial(dict, inputs))
+            inputs = {BATCH: CollatedBatch(1, collated)}
         if BATCH in inputs and call.steps is not None:
             return call.steps.train(inputs[BATCH], lambda local: step(model, local, *rest))
         if call.group.size > 1:
             raise ValueError(
                 "On several processes, this SentenceTransformerTrainer cannot divide the batches of your own "
-                "get_train_dataloader. Pass a batch_sampler in the arguments, or a data_collator, in its place."
+                "get_train_dataloader or get_resumed_dataloader. Return the loader that the base class gives, and pass "
+                "a batch_sampler in the arguments, or a data_collator."
             )
         return step(model, inputs, *rest)
 
@@ -190,6 +283,11 @@ class SentenceTransformerTrainer(sentence_transformers.SentenceTransformerTraine
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         """Evaluate on global batches, each of which counts for the loss as it does in one process."""
+        steps = self._call.steps if self._call and self.is_in_train and self.evaluator is not None else None
+        with nullcontext() if steps is None else syncing_changes(steps.backend):
+            return self._evaluation_loop(dataloader, *args, **kwargs)
+
+    def _evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         if self._call is None or not isinstance(dataloader, GlobalBatchLoader):
             return self._without_preparation_time(super().evaluation_loop(dataloader, *args, **kwargs))
         size = arguments.global_batch(self.args, self.args.eval_batch_size, self._call.group.size)
@@ -204,29 +302,55 @@ class SentenceTransformerTrainer(sentence_transformers.SentenceTransformerTraine
         return output
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        call, state = self._call, None
-        if call and call.steps and call.train_loader is not None and not self.args.save_only_model:
-            state = {
-                "batches": self._batches(call),
-                "batches_trained": call.steps.batches_trained,
-                "loader": call.train_loader.state_dict(),
-                "loss_weights": {name: tensor.detach() for name, tensor in self._loss_tensors().items()},
-            }
         final = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
-        with checkpoints.written_atomically(self, final, state, world_group()):
+        with checkpoints.written_atomically(self, final, self._own_state(), world_group()):
             super()._save_checkpoint(model, trial)
+
+    def _own_state(self) -> dict[str, Any] | None:
+        call = self._call
+        if not (call and call.steps and self._run) or call.train_loader is None or self.args.save_only_model:
+            return None
+        start = call.step_start
+        if start is None or start.global_step != self.state.global_step:
+            start = _StepStart(self.state.global_step, call.steps.batches_trained, call.train_loader.position())
+        return {
+            "batches": self._batches(call),
+            "batches_trained": start.batches_trained,
+            "loader": call.train_loader.state_dict(start.position),
+            "loss_weights": {name: tensor.detach() for name, tensor in self._loss_tensors().items()},
+            "pretrained": self._run.origin,
+            "reached": origin_digest(self._unwrapped_model) if self.args.should_save else None,
+            "trained_in_fp32": checkpoints.trained_in_fp32(self._unwrapped_model),
+        }
 
     def _loss_tensors(self) -> dict[str, Tensor]:
         return checkpoints.own_tensors(list(losses_of(self).values()), self.model)
 
     def _load_from_checkpoint(self, checkpoint_path: str) -> None:
+        resumes = self._run is not None and not self._run.has_started  # later, it is the best model that is loaded
+        self._start_run()
         state = checkpoints.read_state(checkpoint_path)
+        if resumes:
+            self._note_resume(Path(checkpoint_path), state)
         if state is not None:
             checkpoints.load_own_tensors(state, self._loss_tensors(), str(checkpoint_path))
         super()._load_from_checkpoint(checkpoint_path)
-        if (call := self._call) and call.steps is None:  # later, it is the best model that is loaded
-            call.resumed_from, call.resumed = str(checkpoint_path), state
-            if len(set(call.group.all_gather_object(Path(checkpoint_path).name))) > 1:
+        if state is not None and state["trained_in_fp32"]:
+            self._unwrapped_model.load_state_dict(state["trained_in_fp32"], strict=False)
+
+    def _note_resume(self, checkpoint: Path, state: dict[str, Any] | None) -> None:
+        run, model = self._run, self._unwrapped_model
+        assert run is not None
+        origin = None if state is None else state["pretrained"]
+        if state is not None and origin is not None:
+            is_known = run.origin in (origin, state["reached"])  # the model may be the checkpoint's own
+            if not is_known and not continues_run(model, origin, checkpoint):
+                raise another_model_error(checkpoint)
+        run.origin = origin
+        run.resumed_in = checkpoint.resolve().parent
+        if (call := self._call) is not None:
+            call.resumed_from, call.resumed = str(checkpoint), state
+            if len(set(call.group.all_gather_object(checkpoint.name))) > 1:
                 raise ValueError("The ranks found different checkpoints to resume from. Pass the path of one.")
 
     def _load_rng_state(self, checkpoint: str | None) -> None:

@@ -1,0 +1,74 @@
+"""Recognising the pretrained model from which a run began, so that it is not resumed in place of another."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from weakref import WeakKeyDictionary
+
+from sentence_transformers.base.model import BaseModel
+from sentence_transformers.sentence_transformer.modules import Transformer
+from torch import Tensor, nn
+
+from ...utils.hashing import digest_tensors
+from ..master_weights import adapter_parameters, in_fp32
+
+# A script may train a model, and then resume that run on the same object, whose weights have moved on.
+_began_as: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
+
+
+def origin_digest(model: BaseModel, in_place_of: Mapping[str, Tensor] | None = None) -> str:
+    """Hash the model's pretrained weights. What a script initialises anew in each run does not count.
+
+    That is a head, a pooler, an adapter and the embeddings of added tokens.
+
+    Args:
+        in_place_of: Values to take for the model's own, by parameter name.
+    """
+    rows = _pretrained_rows(model)
+    values = in_place_of or {}
+    parts = (values.get(name, p)[: rows[id(p)]] for name, p in model.named_parameters() if id(p) in rows)
+    return digest_tensors(map(in_fp32, parts))
+
+
+def _pretrained_rows(model: BaseModel) -> dict[int, int | None]:
+    """Map the id of each pretrained parameter to the number of its rows that count, or to None for all."""
+    rows: dict[int, int | None] = {}
+    adapters = adapter_parameters(model)
+    for module in model.modules():
+        if isinstance(module, Transformer) and isinstance(module.model, nn.Module):
+            backbone = getattr(module.model, "base_model", module.model)
+            for name, parameter in backbone.named_parameters():
+                is_new = id(parameter) in adapters or "pooler." in name or "modules_to_save" in name
+                if parameter.ndim and not is_new and not name.endswith("_scale"):
+                    rows[id(parameter)] = None
+            rows.update(_word_table_rows(backbone, getattr(module.tokenizer, "vocab_size", None)))
+    if not rows:  # a static model begins with its table
+        rows = {id(parameter): None for parameter in list(model.parameters())[:1] if parameter.ndim}
+    return rows
+
+
+def _word_table_rows(backbone: nn.Module, words: int | None) -> dict[int, int | None]:
+    tables = (module.weight for module in backbone.modules() if isinstance(module, nn.Embedding))
+    return {id(table): words for table in tables if words and len(table) > words}
+
+
+def note_start(model: nn.Module, origin: str | None) -> None:
+    """Remember that this object has been trained on from these pretrained weights."""
+    if origin is not None:
+        _began_as.setdefault(model, set()).add(origin)
+
+
+def continues_run(model: BaseModel, origin: str | None, checkpoint: Path) -> bool:
+    """Whether a model whose weights are not the run's first ones comes from that run."""
+    source = Path(getattr(model.transformers_model, "name_or_path", "")).resolve()
+    is_sibling = source.name.startswith("checkpoint-") and source.parent == checkpoint.resolve().parent
+    return is_sibling or origin in _began_as.get(model, ())
+
+
+def another_model_error(checkpoint: Path) -> ValueError:
+    return ValueError(
+        f"Cannot resume from {str(checkpoint)!r}: that run began from other weights than this model's, which the "
+        "checkpoint would replace. To train this model, start anew in another folder. To continue that run, load the "
+        "model that it began with, or load the model from the checkpoint."
+    )

@@ -1,0 +1,154 @@
+"""Ranks that divided their data are refused, and ranks that drew theirs at random use the main process's."""
+
+import random
+
+import numpy as np
+import pytest
+import sentence_transformers as st
+from datasets import Dataset, concatenate_datasets
+from hypothesis import given, settings
+from hypothesis import strategies as some
+from sentence_transformers import InputExample
+from sentence_transformers.accelerated.data.rank_data import RowHashes, from_one_source
+from sentence_transformers.accelerated.data.row_hashes import dataset_digest
+from sentence_transformers.sentence_transformer import losses as L
+from torch.utils.data import DataLoader
+
+from ..support import models, trainers
+from ..support.models import examples, texts
+from ..support.ranks import rank
+from ..support.reference import SGD, assert_same_training, weights
+
+ROWS = examples(16)
+QUERIES, PASSAGES = texts(200, 1, 60), texts(400, 2, 60)
+
+
+def row(*parts, label=0):
+    return InputExample(texts=list(parts), label=label)
+
+
+def pairs():
+    return [row(query, passage) for query, passage in zip(QUERIES, PASSAGES)]
+
+
+DIVIDED = {
+    "pairs": pairs,
+    "a few repeated rows": lambda: pairs() + pairs()[1:10],
+    "shared passages": lambda: [row(query, PASSAGES[number // 5]) for number, query in enumerate(QUERIES)],
+    "a right and a wrong answer": lambda: [row(QUERIES[n // 2], PASSAGES[n], label=n % 2) for n in range(400)],
+    "two positives": lambda: [row(QUERIES[n // 2], PASSAGES[n]) for n in range(400)],
+    "many triplets": lambda: [row(QUERIES[n // 8], PASSAGES[n // 8], PASSAGES[n]) for n in range(400)],
+    "a grid": lambda: [row(query, passage) for query in QUERIES[:20] for passage in PASSAGES[:21]],
+}
+DRAWN = {
+    "shuffled": lambda draws: draws.sample(pairs(), 200),
+    "a sample": lambda draws: draws.sample(pairs(), 80),
+    "with replacement": lambda draws: draws.choices(pairs(), k=200),
+    "a positive": lambda draws: [row(query, draws.choice(PASSAGES)) for query in QUERIES],
+    "a negative": lambda draws: [row(*each.texts, str(draws.random())) for each in pairs()],
+}
+
+
+@pytest.mark.parametrize("name", DIVIDED)
+def test_divided_rows_are_not_taken_for_a_draw(name):
+    rows = DIVIDED[name]()
+    half = len(rows) // 2
+    for parts in ((rows[::2], rows[1::2]), (rows[:half], rows[half:])):
+        assert not from_one_source(*map(RowHashes.of_rows, parts), at_random=False)
+
+
+@pytest.mark.parametrize("name", DRAWN)
+def test_drawn_rows_are_recognised(name):
+    for seed in range(10):
+        parts = (DRAWN[name](random.Random(2 * seed + number)) for number in range(2))
+        assert from_one_source(*map(RowHashes.of_rows, parts), at_random=False)
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(
+    some.lists(some.tuples(some.text(max_size=4), some.lists(some.integers(0, 9), max_size=3)), min_size=2), some.data()
+)
+def test_a_data_sets_digest_follows_its_rows_and_not_its_storage(rows, data):
+    def digest(dataset):
+        return dataset_digest(dataset, ["text", "scores"])
+
+    def of(rows):
+        return Dataset.from_dict({"text": [text for text, _ in rows], "scores": [[0, *scores] for _, scores in rows]})
+
+    order, cut = data.draw(some.permutations(range(len(rows)))), data.draw(some.integers(1, len(rows) - 1))
+    reordered = [rows[place] for place in order]
+    assert digest(concatenate_datasets([of(rows[:cut]), of(rows[cut:])]).select(order)) == digest(of(reordered))
+    assert digest(of(rows * 40).select(order)) == digest(of(reordered))
+    assert (digest(of(reordered)) == digest(of(rows))) == (reordered == rows)
+
+
+def whole():
+    return trainers.dataset_of(ROWS)
+
+
+SHARDS = {
+    "contiguous": lambda: whole().shard(2, rank()),
+    "strided": lambda: whole().shard(2, rank(), contiguous=False),
+    "shuffled first": lambda: whole().shuffle(seed=1).shard(2, rank()),
+    "built apart": lambda: trainers.dataset_of(ROWS[rank() :: 2]),
+    "transformed": lambda: whole().shard(2, rank()).with_transform(dict),
+    "a stream": lambda: whole().to_iterable_dataset(2).shard(2, rank()),
+}
+
+
+def fit(zoo, data, **options):
+    model = models.load(zoo)
+    model.fit([(data, L.CosineSimilarityLoss(model))], shuffle=False, max_steps=2, **SGD, **options)
+    return weights(model)
+
+
+def train(zoo, data, *kind):
+    def build():
+        model = models.load(zoo)
+        return {"model": model, "loss": L.CosineSimilarityLoss(model), "train_dataset": data}
+
+    return trainers.run(build, *kind, max_steps=2, batch=4)
+
+
+@pytest.mark.parametrize("name", SHARDS)
+def test_a_sharded_data_set_is_refused_on_every_rank(two, zoo, name):
+    for entry in (fit, train):
+        errors = two.errors(lambda entry=entry: entry(zoo, SHARDS[name]()))
+        assert all("Give every rank all the rows" in str(error) for error in errors)
+
+
+def test_a_slice_of_a_list_is_refused_also_where_its_rows_look_drawn(two, zoo):
+    def divided():
+        triplets = [row(QUERIES[n // 2], PASSAGES[n // 2], PASSAGES[-n]) for n in range(16)]
+        fit(zoo, DataLoader(triplets[rank() :: 2], 2))
+
+    assert all("loader.sharded = True" in str(error) for error in two.errors(divided))
+
+
+DRAWS = {
+    "a selection": lambda seed: whole().shuffle(seed=seed).select(range(12)),
+    "a sample": lambda seed: trainers.dataset_of(random.Random(seed).sample(ROWS, 12)),
+    "a stream": lambda seed: whole().to_iterable_dataset().shuffle(seed=seed),
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_a_drawn_data_set_gives_the_weights_of_the_main_processs(two, zoo, model, name):
+    results = two.run(lambda: fit(zoo, DRAWS[name](rank()), batch_size=2))
+    assert_same_training(results, (weights(model), fit(zoo, DRAWS[name](0), batch_size=4)))
+    results = two.run(lambda: train(zoo, DRAWS[name](rank()))[1])
+    assert_same_training(results, train(zoo, DRAWS[name](0), st.SentenceTransformerTrainer)[:2])
+
+
+def test_pairs_drawn_from_the_same_texts_and_a_loader_declared_whole_use_the_main_processs_rows(two, zoo, model):
+    def drawn(seed, size):
+        np.random.seed(seed)
+        return fit(zoo, DataLoader([row(*np.random.choice(QUERIES[:40], 2).tolist()) for _ in range(100)], size))
+
+    def declared(own, size):
+        loader = DataLoader(ROWS[own::2], size)
+        loader.sharded = False
+        return fit(zoo, loader)
+
+    for run in (drawn, declared):
+        assert_same_training(two.run(lambda run=run: run(rank(), 2)), (weights(model), run(0, 4)))
