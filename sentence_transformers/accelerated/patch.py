@@ -10,13 +10,16 @@ from sentence_transformers.base.model import BaseModel
 from sentence_transformers.base.trainer import BaseTrainer
 from sentence_transformers.base.training_args import BaseTrainingArguments
 from sentence_transformers.sentence_transformer import losses as upstream_losses
+from sentence_transformers.sentence_transformer.modules import Transformer
+from sentence_transformers.sparse_encoder.modules import SparseStaticEmbedding
 
 from . import losses
 from .data.collate import smart_batching_collate
 from .distributed.saving import save
 from .encoding import api, plain, scores
 from .encoding.arguments import marking_the_default
-from .modeling import columns
+from .encoding.own_methods import wrapping_subclasses
+from .modeling import columns, preprocessing
 from .training import cross_encoder, stock_trainer, trainer_arguments
 from .training.fit import fit
 from .utils.patching import override
@@ -27,6 +30,8 @@ PATCHES: list[tuple[Any, str, Any]] = [
     (CrossEncoder, "fit", cross_encoder.fit),
     (BaseTrainer, "train", stock_trainer.train),
     (BaseTrainer, "training_step", stock_trainer.training_step),
+    (Transformer, "preprocess", preprocessing.preprocess),
+    (SparseStaticEmbedding, "preprocess", preprocessing.static_preprocess),
     (SparseEncoder, "encode", plain.sparse_encode),
     (CrossEncoder, "predict", scores.predict),
     (CrossEncoder, "start_multi_process_pool", api.start_multi_process_pool),
@@ -54,6 +59,7 @@ def install() -> None:
         with ExitStack() as stack:
             for owner, name, value in PATCHES:
                 stack.enter_context(override(owner, name, value))
+            stack.enter_context(wrapping_subclasses(SentenceTransformer, CrossEncoder))
             _undo = stack.pop_all()
 
 

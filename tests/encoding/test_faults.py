@@ -10,9 +10,10 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from sentence_transformers.accelerated.modeling.tokenizing import shortened
+from sentence_transformers.accelerated.modeling.preprocessing import shortened_inputs
 
 from ..support import models
+from ..support.stock import unpatched
 from .test_pool import TEXTS, assert_close
 
 POISON = "lop lop lop lop lop"
@@ -139,10 +140,12 @@ def test_a_huge_text_is_cut_before_tokenising_and_keeps_its_vector(model, side):
     model.tokenizer.truncation_side = side
     words = " ".join(models.texts(3000))
     texts = [words, " " * 40_000 + words + " " * 40_000, "a" * 50_000 + " " + words, "bap"]
-    assert_close(model.encode_multi_process(texts), model.encode(texts))
+    with unpatched():
+        expected = model.encode(texts)
+    assert_close(model.encode_multi_process(texts), expected)
     huge = words * 70
     assert len(huge) > 10_000_000
-    assert len(shortened(model, [huge], None, {})[0]) < 20_000
+    assert len(shortened_inputs(model[0], [huge], None, {})[0]) < 20_000
     assert_close(model.encode_multi_process([huge]), model.encode([words]))
 
 

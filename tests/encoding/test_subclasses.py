@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 from accelerate import Accelerator
-from sentence_transformers import SentenceTransformer, quantize_embeddings
+from sentence_transformers import CrossEncoder, SentenceTransformer, quantize_embeddings
 from sentence_transformers.sentence_transformer import modules
 
 from ..support import models
-from ..support.ranks import logged
+from ..support.stock import unpatched
 from .test_pool import assert_close
 
 TEXTS = models.texts(300, longest=8)
@@ -56,10 +56,127 @@ def test_chunks_and_files_hold_what_a_subclass_returns(zoo, expected, tmp_path):
     assert np.abs(ours.astype(int) - quantize_embeddings(expected, "int8", ranges=ranges)).max() <= 1
 
 
-def test_a_file_written_from_within_a_subclass_comes_with_a_warning(zoo, expected, tmp_path):
-    with logged() as messages:
-        assert_close(np.array(load(zoo).encode(TEXTS, output_path=tmp_path / "x.npy")), expected)
-    assert "encode_multi_process(output_path" in messages[0]
+class Doubling:
+    def encode(self, inputs, prompt=None, *, factor=2, **options):
+        return factor * super().encode(inputs, prompt=prompt, **options)
+
+
+class Mixed(Doubling, SentenceTransformer):
+    def encode_query(self, inputs, **options):
+        return 1 + super().encode_query(inputs, **options)
+
+
+@pytest.mark.parametrize("kind", [Prefixing, Mixed])
+@pytest.mark.parametrize("method", ["encode", "encode_query", "encode_document"])
+def test_a_file_holds_a_subclasss_last_step(zoo, kind, method, tmp_path):
+    model = load(zoo, kind)
+    model.prompts.update(query="dap ", document="fit ")
+    encode, expected = getattr(model, method), getattr(model, method)(TEXTS)
+    for _ in range(2):
+        found = encode(iter(TEXTS), output_path=tmp_path / "x.npy", accelerator=Accelerator())
+        assert isinstance(found, np.memmap)
+        assert_close(np.load(tmp_path / "x.npy"), expected)
+
+
+def test_a_subclasss_own_options_reach_it_and_belong_to_the_file(zoo, model, tmp_path):
+    own, path = load(zoo, Mixed), tmp_path / "x.npy"
+    found = own.encode(TEXTS, "bap ", factor=3, output_path=path, convert_to_tensor=True)
+    assert_close(found.numpy(), 3 * model.encode(TEXTS, prompt="bap "))
+    with pytest.raises(ValueError, match="other vectors"):
+        own.encode(TEXTS, "bap ", output_path=path)
+
+
+def test_a_file_holds_a_cross_encoders_last_step(zoo, tmp_path):
+    class Negated(CrossEncoder):
+        def predict(self, pairs, **options):
+            return -super().predict(pairs, **options)
+
+    plain, pairs = models.cross_encoder(zoo, tmp_path / "model"), list(zip(TEXTS, TEXTS[::-1]))
+    Negated(str(tmp_path / "model"), device="cpu").predict(pairs=pairs, output_path=tmp_path / "x.npy")
+    assert_close(np.load(tmp_path / "x.npy"), -plain.predict(pairs))
+
+
+class Naming(SentenceTransformer):
+    def encode(self, inputs, output_path=None, **options):
+        return 2 * super().encode(inputs, output_path=output_path, **options)
+
+
+def test_a_file_that_would_lack_the_last_step_is_refused(zoo, model, tmp_path):
+    plain = model.encode
+    model.encode = lambda texts, **options: 2 * plain(texts, **options)
+    for own in (model, load(zoo, Naming)):
+        with pytest.raises(ValueError, match="own encode: the file would lack"):
+            own.encode(TEXTS, output_path=tmp_path / "x.npy")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_subclass_may_have_an_output_path_of_its_own(zoo, model, tmp_path):
+    class Saving(SentenceTransformer):
+        def encode(self, inputs, **options):
+            path = options.pop("output_path")
+            np.savetxt(path, super().encode(inputs, **options))
+
+    load(zoo, Saving).encode(TEXTS[:3], output_path=tmp_path / "x.txt")
+    np.testing.assert_allclose(np.loadtxt(tmp_path / "x.txt"), model.encode(TEXTS[:3]), atol=1e-6)
+
+
+def test_a_last_step_over_all_texts_is_not_taken_window_by_window(zoo, tmp_path):
+    class Centring(SentenceTransformer):
+        def encode(self, inputs, **options):
+            vectors = super().encode(inputs, **options)
+            return vectors - vectors.mean(axis=0)
+
+    model, options = load(zoo, Centring), {"accelerator": Accelerator()}
+    assert_close(
+        np.array(model.encode(TEXTS[:9], output_path=tmp_path / "few.npy", **options)), model.encode(TEXTS[:9])
+    )
+    with pytest.raises(ValueError, match="depends on the other texts"):
+        model.encode(TEXTS, output_path=tmp_path / "x.npy", **options)
+    with pytest.raises(ValueError, match="depends on the other texts"):
+        chunks(model, TEXTS, **options)
+
+
+@pytest.mark.parametrize("name", ["is_singular_input", "get_model_kwargs", "supports", "preprocess", "eval", "forward"])
+def test_a_method_gets_the_calls_that_stock_makes(model, speedups, name):
+    def method(self, *args, **options):
+        self.calls = [*self.calls, repr((args, options))]
+        return getattr(SentenceTransformer, name)(self, *args, **options)
+
+    model.__class__ = type("Own", (SentenceTransformer,), {name: method, "calls": ()})
+    with unpatched():
+        model.encode(TEXTS[:40])
+    expected, model.calls = model.calls, ()
+    model.encode(TEXTS[:40])
+    assert model.calls == expected != ()
+
+
+def test_an_engine_gives_own_preprocessing_stocks_batches_and_arguments(zoo, model):
+    class ByNumber(SentenceTransformer):
+        def preprocess(self, inputs, prompt):
+            assert len(inputs) <= 32
+            return super().preprocess([TEXTS[row] for row in inputs], prompt=prompt)
+
+        def is_singular_input(self, inputs):
+            return isinstance(inputs, int)
+
+    assert_close(load(zoo, ByNumber).encode(range(300), accelerator=Accelerator()), model.encode(TEXTS))
+
+
+def test_a_call_that_needs_a_pool_starts_and_stops_it_through_the_subclass(zoo, model, tmp_path):
+    calls = []
+
+    class Noting(SentenceTransformer):
+        def start_multi_process_pool(self, target_devices=None):
+            calls.append(target_devices)
+            return super().start_multi_process_pool(target_devices)
+
+        def stop_multi_process_pool(self, pool):
+            calls.append("stop")
+            super().stop_multi_process_pool(pool)
+
+    found = load(zoo, Noting).encode(TEXTS, device=["cpu"], output_path=tmp_path / "x.npy")
+    assert_close(np.array(found), model.encode(TEXTS))
+    assert calls == [["cpu"], "stop"]
 
 
 def test_a_subclass_on_ranks(two, zoo, expected, tmp_path):

@@ -270,14 +270,54 @@ def test_options_work_when_streaming(model, path, method, precision):
     assert np.mean(np.abs(ours.astype(float) - stock) > 1e-5) < 0.001
 
 
-def test_int8_keeps_one_calibration_across_a_resume_and_for_queries(model, path, monkeypatch):
-    monkeypatch.setattr("sentence_transformers.accelerated.encoding.streaming.CALIBRATION_ROWS", 500)
+def assert_as_stocks_int8(found, model, texts):
+    expected = model.encode(texts, precision="int8")
+    assert found.dtype == np.int8 and np.abs(found.astype(int) - expected).max() <= 1
+    assert np.mean(found != expected) < 0.001
+
+
+def test_int8_has_the_ranges_of_all_rows_across_a_resume_and_for_queries(model, path):
     interrupt(model, path, precision="int8")
-    vectors = model.encode_multi_process(TEXTS, output_path=path, precision="int8")
-    expected = quantize_embeddings(model.encode(TEXTS), "int8", calibration_embeddings=model.encode(TEXTS[:500]))
-    assert np.mean(vectors != expected) < 0.001
+    with pytest.raises(ValueError, match="until it is finished"):
+        load_ranges(path)
+    rows = counting(model)
+    for _ in range(2):
+        vectors = model.encode_multi_process(iter(TEXTS), output_path=path, precision="int8", accelerator=Accelerator())
+    assert sum(rows) == 2 + 2000 - 768  # with two probes
+    assert_as_stocks_int8(vectors, model, TEXTS)
+    assert sorted(os.listdir(path.parent)) == ["x.npy", "x.npy.json"]
     queries = model.encode_multi_process(TEXTS[1500:1510], precision="int8", ranges=load_ranges(path))
     assert np.mean(queries != vectors[1500:1510]) < 0.01
+
+
+@pytest.mark.parametrize("wrap", [list, iter])
+def test_int8_clips_no_late_or_rare_row(path, wrap):
+    model, texts = models.by_formula(), ["bap dar", "bap bap dar"] * 9000
+    texts[-2:] = "fit", "gut"
+    options = {"precision": "int8", "accelerator": Accelerator(), "batch_size": 512}
+    assert_as_stocks_int8(model.encode(wrap(texts), output_path=path, **options), model, texts)
+    firsts, parts = zip(*model.encode_chunks(wrap(texts), **options))
+    assert list(firsts) == [0, *np.cumsum(list(map(len, parts)))[:-1]]
+    assert np.array_equal(np.concatenate(parts), np.load(path))
+
+
+@pytest.mark.parametrize("step", ["encoding.store.npy.digest_items", "encoding.store.npy.Store._publish"])
+def test_an_int8_file_survives_a_failure_in_its_last_steps(model, path, step):
+    options = {"output_path": path, "precision": "int8", "accelerator": Accelerator()}
+    with mock.patch(f"sentence_transformers.accelerated.{step}", side_effect=OSError), pytest.raises(OSError):
+        model.encode(TEXTS[:300], **options)
+    rows = counting(model)
+    found = model.encode(TEXTS[:300], **options)
+    assert sum(rows) == 1 and sorted(os.listdir(path.parent)) == ["x.npy", "x.npy.json"]
+    assert_as_stocks_int8(found, model, TEXTS[:300])
+
+
+def test_ranks_share_an_int8_file(two, zoo, model, path):
+    def encode():
+        return np.array(models.load(zoo).encode_multi_process(iter(TEXTS), output_path=path, precision="int8"))
+
+    for result in two.run(encode):
+        assert_as_stocks_int8(result, model, TEXTS)
 
 
 def test_a_calibration_that_does_not_fit_is_reported(model, path):
@@ -376,3 +416,17 @@ def test_equal_pairs_are_the_same_input(model, path):
     pairs = [[TEXTS[0]] * 2]
     first = np.array(model.encode_multi_process(pairs, output_path=path))
     assert np.array_equal(model.encode_multi_process(json.loads(json.dumps(pairs)), output_path=path), first)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_stored_int8_file_of_each_format_is_resumed(tmp_path, version):
+    model, path = models.by_formula(), tmp_path / "unfinished"
+    shutil.copytree(Path(__file__).parents[1] / "stored" / f"embeddings-{version}-int8", tmp_path, dirs_exist_ok=True)
+    rows = []
+    model.register_forward_hook(lambda _, __, output: rows.append(len(output["sentence_embedding"])))
+    vectors = model.encode(TEXTS[:20], output_path=path, precision="int8", accelerator=Accelerator())
+    assert sum(rows) == 1 + 8
+    assert (
+        np.abs(vectors - quantize_embeddings(model.encode(TEXTS[:20]), "int8", load_ranges(path)).astype(int)).max()
+        <= 1
+    )

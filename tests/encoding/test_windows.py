@@ -24,3 +24,10 @@ def test_lists_and_iterators_agree(texts, others, rows, first_rows):
     with mock.patch.object(batching, "_WINDOW_CHARACTERS", 25):
         assert windows(texts + others) == windows(iter(texts + others))
     assert digest_batches([texts, others]) == digest_items(texts + others)
+
+
+def test_pairs_and_messages_count_towards_a_windows_size():
+    with mock.patch.object(batching, "_WINDOW_CHARACTERS", 25):
+        for item in (("a" * 5, "b" * 5), {"text": "a" * 10}, [{"role": "user", "content": "a" * 10}]):
+            assert [len(window.texts) for window in batching.windows_of([item] * 7)] == [3, 3, 1]
+            assert [len(window.texts) for window in batching.windows_of([item] * 7, sizes_all=False)] == [7]

@@ -10,6 +10,7 @@ import torch
 
 from ..support.devices import GPU
 from ..support.ranks import Ranks
+from ..support.strict import no_fallback  # noqa: F401
 
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for deterministic algorithms
 

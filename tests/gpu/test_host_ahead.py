@@ -123,13 +123,13 @@ def test_a_wrong_kernel_is_found_before_its_first_use(broken):
     lengths, draws = Lengths([40, 9, 3], torch.device(GPU, 0)), torch.Generator().manual_seed(0)
     on_cpu = [torch.randn(1, 2, 52, 16, generator=draws, requires_grad=True) for _ in range(3)]
     on_gpu = [each.detach().to(GPU, HALF).requires_grad_() for each in on_cpu]
-    for function in (varlen.kernel_for, varlen._warn_once):
+    for function in (varlen.checked_kernel, varlen._warn_once):
         function.cache_clear()
     with mock.patch.object(varlen, "flash_attention", broken), logged() as messages:
         packed_attention(on_gpu, lengths, Pattern(), dropout_p=1e-9).square().sum().backward()
-    varlen.kernel_for.cache_clear()
+    varlen.checked_kernel.cache_clear()
     packed_attention(on_cpu, lengths, Pattern()).square().sum().backward()
-    assert len(messages) == 1 and "use padded attention: flash" in messages[0]
+    assert ["use padded attention: flash" in each for each in messages] == ([] if broken is _missing else [True])
     torch.testing.assert_close(on_gpu[1].grad.float().cpu(), on_cpu[1].grad, atol=0.15, rtol=0.05)
 
 
@@ -152,11 +152,11 @@ def test_without_a_kernel_only_a_plain_call_lets_a_measurement_decide(zoo, speed
 def test_a_pass_with_dropout_and_its_replay_take_the_same_kernel():
     lengths, outputs = Lengths([40, 9, 3], torch.device(GPU, 0)), []
     inputs = [torch.randn(1, 2, 52, 16).to(GPU, HALF).requires_grad_() for _ in range(3)]
-    varlen.kernel_for.cache_clear()
+    varlen.checked_kernel.cache_clear()
     with mock.patch.object(varlen, "flash_attention", _wrong_backward):
         for learns in (False, True):
             torch.manual_seed(0)
             with torch.set_grad_enabled(learns):
                 outputs.append(packed_attention(inputs, lengths, Pattern(), dropout_p=0.5).detach().cpu())
-    varlen.kernel_for.cache_clear()
+    varlen.checked_kernel.cache_clear()
     torch.testing.assert_close(*outputs, atol=0.02, rtol=0.02)

@@ -1,4 +1,8 @@
 import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -6,14 +10,15 @@ import torch
 import transformers
 from hypothesis import given, settings, strategies
 from sentence_transformers import SentenceTransformer
-from sentence_transformers.accelerated.modeling import tokenizing
+from sentence_transformers.accelerated.modeling import preprocessing, shortening
 from sentence_transformers.accelerated.modeling.token_arrays import token_arrays
-from sentence_transformers.accelerated.modeling.tokenizing import shortened, tokenize
+from sentence_transformers.accelerated.modeling.tokenizing import are_truncated, tokenize
 from sentence_transformers.sentence_transformer import modules
 from tokenizers.pre_tokenizers import ByteLevel
 
 from ..encoding.test_pool import assert_close
 from ..support import models
+from ..support.stock import assert_as_stock, unpatched
 
 WITH_EMPTY = ["a", "bap dar", "", "b", ""]
 
@@ -66,11 +71,32 @@ def words(count, seed):
     return " ".join(random.Random(seed).choices(models.WORDS, k=count))
 
 
+@contextmanager
+def tokenised():
+    """The length of each input that reaches a tokenizer during the block."""
+    lengths, encode = [], transformers.TokenizersBackend._encode_plus
+
+    def noting(self, text, *args, **options):
+        lengths.extend(len("".join(item)) for item in ([text] if isinstance(text, str) else text))
+        return encode(self, text, *args, **options)
+
+    with (
+        mock.patch.object(transformers.TokenizersBackend, "_encode_plus", noting),
+        mock.patch.object(preprocessing, "_has_library_tokenizer", lambda _: True),
+    ):
+        yield lengths
+
+
 def assert_stocks_tokens(model, texts, **options):
-    ours, stock = tokenize(model, texts, **options), model.preprocess(texts, **options)
+    """Return the lengths of what was tokenised, the final batch's last."""
+    with unpatched():
+        stock = model.preprocess(texts, **options)
+    with tokenised() as lengths:
+        ours = tokenize(model, texts, **options)
     assert ours.keys() == stock.keys()
     for key, value in stock.items():
         np.testing.assert_array_equal(ours[key], value)
+    return lengths
 
 
 @pytest.mark.parametrize("side", ["right", "left"])
@@ -79,23 +105,113 @@ def test_long_pairs_are_cut_and_keep_stocks_tokens(model, bare, monkeypatch, kin
     model = model if kind == "bert" else decoder(bare, kind)  # both leave an odd number of tokens for the pair
     model.tokenizer.truncation_side = side
     model.max_seq_length = 128 if kind == "bert" else 127
-    for name, value in {"_LONG": 512, "_COUNTED_AT_ONCE": 1024, "_OVERLAP": 128}.items():
-        monkeypatch.setattr(tokenizing, name, value)  # stock, the reference, needs gigabytes for two longer texts
-    unit = 100 if kind == "bert" else 30  # words for about 100 tokens
+    for name, value in {"LONG": 512, "_COUNTED_AT_ONCE": 1024, "_OVERLAP": 128, "_CHARACTERS_A_TOKEN": 1}.items():
+        monkeypatch.setattr(shortening, name, value)  # stock, the reference, needs gigabytes for two longer texts
+    unit = 200 if kind == "bert" else 60  # words for about 200 tokens
     long, longer, short = words(10 * unit, 0), words(14 * unit, 1), words(5 * unit, 3)
     sparse = words(8 * unit, 2).replace(" ", " " * 3)
     cut = [("bap", longer), [longer, "bap"], (long, longer), (longer, long), (sparse, long), (longer, short)]
-    for pair in (*cut, (long, long), (long, long + " bap"), (long + " bap", long)):
+    for pair in cut:
+        assert assert_stocks_tokens(model, [pair])[-1] < len("".join(pair))
+    for pair in ((long, long), (long, long + " bap"), (long + " bap", long)):
         assert_stocks_tokens(model, [pair])
     for pair in ((long, long), (long, "dap " * 9 + long), (short, long)):
         assert_stocks_tokens(model, [pair], prompt="dap " * 9)
-    for pair, pieces in zip(cut, shortened(model, cut, None, {})):
-        assert len("".join(pieces)) < len("".join(pair))
 
 
 def test_a_huge_text_in_a_pair_is_never_tokenised_whole(model):
-    huge = words(1000, 0) * 10_000
-    assert len(shortened(model, [("bap", huge)], None, {})[0][1]) < 5000
+    with tokenised() as lengths:
+        model.preprocess([("bap", words(1000, 0) * 10_000)])
+    assert max(lengths) < 5000
+
+
+SIZE = 70_001
+KINDS_OF_TEXT = {
+    "words": words(SIZE // 4, 0),
+    "no spaces": words(SIZE // 4, 0).replace(" ", ","),
+    "CJK": "".join(random.Random(0).choices("漢字仮名交じり文", k=SIZE)),
+    "an endless word": f"bap dar {words(SIZE // 3, 0).replace(' ', '')} fit gut",
+    "white space": " " * SIZE + "bap dar" + "\n \t" * (SIZE // 3) + "fit",
+    "dropped characters": "ba" + "\0" * SIZE + "p" + "\0" * 999 + " " + "\0" * 999 + "dar",
+}
+TEMPLATE = "{% for each in messages %}bap {{ each.content | trim }} dar {% endfor %}fit"
+
+
+def with_chat_template(model, template=TEMPLATE):
+    first = model[0]
+    first.tokenizer.chat_template = template
+    first.modality_config = {**first.modality_config, "message": {**first.modality_config["text"], "format": "flat"}}
+    first.input_formatter.message_format, first.input_formatter.supported_modalities = "flat", ["text", "message"]
+    return model
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize("kind", ["bert", "qwen2", "chat"])
+def test_any_long_text_keeps_stocks_tokens_and_is_read_in_small_parts(model, bare, kind, side):
+    model = decoder(bare, kind) if kind == "qwen2" else with_chat_template(model) if kind == "chat" else model
+    model.max_seq_length, model.tokenizer.truncation_side = 33, side
+    for name, text in KINDS_OF_TEXT.items():
+        assert max(assert_stocks_tokens(model, [text, "bap"], prompt="dap ")) < 35_000, name
+
+
+def test_a_run_whose_tokens_depend_on_its_whole_length(bare):
+    model = decoder(bare, "gpt2")
+    vocabulary = {token: number for number, token in enumerate(["a", "aa", "aaaa", "b", "<|endoftext|>"])}
+    merges = [("a", "a"), ("aa", "aa")]
+    model[0].processor = transformers.GPT2Tokenizer(vocabulary, merges, pad_token="<|endoftext|>", model_max_length=9)
+    for model.tokenizer.truncation_side in ("right", "left"):
+        for length in range(20_000, 20_004):
+            assert_stocks_tokens(model, ["b" + "a" * length])
+
+
+def test_messages_and_lengths_of_the_call_are_cut_too(zoo, bare):
+    long, chat = KINDS_OF_TEXT["words"], with_chat_template(decoder(bare, "qwen2"))
+    conversation = [{"role": "user", "content": long}, {"role": "assistant", "content": long[::-1]}]
+    for item in (conversation, ("bap", long), {"text": long}):
+        assert max(assert_stocks_tokens(chat, [item])) < 9000
+    assert_stocks_tokens(chat, [" " * SIZE + "bap"])  # the template trims what the tokenizer would read
+    model = models.load(zoo)
+    model[0].document_length = 3000
+    for options in ({"task": "document"}, {"max_length": 3000}, {"processing_kwargs": {"text": {"max_length": 3000}}}):
+        assert max(assert_stocks_tokens(model, [long * 2], **options)) < SIZE
+    assert_stocks_tokens(model, [long], processing_kwargs={"text": {"truncation": False}})
+
+
+def test_no_entry_point_tokenises_a_long_document_whole(zoo, model, tmp_path):
+    long, reranker = KINDS_OF_TEXT["words"], models.cross_encoder(zoo, tmp_path / "reranker")
+    sparse = models.splade(zoo, tmp_path / "sparse")
+    for call in (
+        lambda: model.encode(long),
+        lambda: reranker.predict(("bap", long)),
+        lambda: sparse.encode_document([long, "bap"]),
+    ):
+        assert_as_stock(call)
+        with tokenised() as lengths:
+            call()
+        assert max(lengths) < 9000
+    with tokenised() as lengths:
+        assert are_truncated(model, [long, "bap"], None, {"task": "document"}) == [True, False]
+    assert max(lengths) < 9000
+
+
+def test_threads_that_share_a_tokenizer_keep_their_own_lengths(model, monkeypatch):
+    model[0].query_length, documents = 4, models.texts(20)
+    calls = [
+        lambda: model.encode_query(documents[0]),
+        lambda: model.encode_document(documents[0]),
+        lambda: model.encode(documents[:2], processing_kwargs={"text": {"max_length": 6}}),
+        lambda: tokenize(model, documents, task="document")["input_ids"],
+    ]
+    expected, configure = [call() for call in calls], type(model.tokenizer).set_truncation_and_padding
+
+    def slowly(*args, **options):
+        configure(*args, **options)
+        time.sleep(0.002)  # time for another thread to set its own
+
+    monkeypatch.setattr(type(model.tokenizer), "set_truncation_and_padding", slowly)
+    with ThreadPoolExecutor(4) as threads:
+        for number, found in enumerate(threads.map(lambda call: call(), calls * 10)):
+            np.testing.assert_array_equal(found, expected[number % 4])
 
 
 def test_a_router_cuts_by_the_branch_that_gets_the_text(zoo):
@@ -104,8 +220,7 @@ def test_a_router_cuts_by_the_branch_that_gets_the_text(zoo):
     model = SentenceTransformer(modules=[modules.Router.for_query_document(query, document)], device="cpu")
     long = words(9000, 0)
     for texts, extra in (([long], {"task": "query"}), ([long], {}), ([{"query": long}], {})):
-        assert_stocks_tokens(model, texts, **extra)
-        assert len(str(shortened(model, texts, None, extra))) < 20_000
+        assert max(assert_stocks_tokens(model, texts, **extra)) < 20_000
 
 
 def test_a_subclass_preprocesses_the_whole_text_and_needs_no_prompt_argument(zoo):

@@ -1,5 +1,7 @@
+from unittest import mock
+
 import pytest
-from sentence_transformers.accelerated.utils.io import atomic_write, files_under
+from sentence_transformers.accelerated.utils.io import atomic_write, files_under, when_unused
 
 
 def content(folder):
@@ -26,3 +28,13 @@ def test_a_failed_draft_changes_nothing(tmp_path):
         write(draft, {"a": "new"})
         raise KeyboardInterrupt
     assert content(tmp_path) == {"a": "old"}
+
+
+def test_a_file_that_windows_holds_open_is_tried_again():
+    in_use, denied = PermissionError(), PermissionError()
+    in_use.winerror = 32
+    change = mock.Mock(side_effect=[in_use, in_use, None, denied])
+    when_unused(change, "a", "b")
+    assert change.call_args_list == [mock.call("a", "b")] * 3
+    with pytest.raises(PermissionError):
+        when_unused(change, "a", "b")

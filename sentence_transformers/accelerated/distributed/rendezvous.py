@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import time
 from contextlib import suppress
 from datetime import timedelta
@@ -53,7 +54,7 @@ def _connect(timeout: timedelta) -> dist.Store:
     if launcher.rank() == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         # This rank hosts the store. torch's rendezvous would wait until every other has connected.
         address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        libuv = os.environ.get("USE_LIBUV", "1") == "1"
+        libuv = os.environ.get("USE_LIBUV", "0" if sys.platform == "win32" else "1") == "1"  # as torch decides
         return dist.TCPStore(address, port, is_master=True, wait_for_workers=False, multi_tenant=True, use_libuv=libuv)
     return next(dist.rendezvous("env://", launcher.rank(), launcher.world_size(), timeout=timeout))[0]
 

@@ -16,6 +16,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from ..utils.hashing import digest_items
+from .local_store import LocalStore
 
 _SILENCE = 60.0  # seconds without a sign of life after which a rank counts as lost
 
@@ -25,14 +26,14 @@ class WorkQueue:
 
     def __init__(self, store: dist.Store | None, path: Path) -> None:
         self._name = os.urandom(8).hex()
-        self._store = dist.PrefixStore(
-            f"file/{digest_items([str(path)])}", dist.HashStore() if store is None else store
-        )
+        self._store: dist.Store | LocalStore = LocalStore()
+        if store is not None:
+            self._store = store = dist.PrefixStore(f"file/{digest_items([str(path)])}", store)
         self.token = self._store.compare_set("leader", "", self._name).decode()
         while self.token == "nobody":
             self.token = self._store.compare_set("leader", "nobody", self._name).decode()
         self.leads = self.token == self._name
-        self._job = dist.PrefixStore(self.token, self._store)
+        self._job: dist.Store | LocalStore = LocalStore() if store is None else dist.PrefixStore(self.token, store)
         self._others: dict[int, str] = {}  # who has taken each window that this rank has not
 
     @contextmanager

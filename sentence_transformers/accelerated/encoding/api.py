@@ -17,22 +17,21 @@ from sentence_transformers.base.model import BaseModel
 
 from ..distributed import launcher
 from ..utils.checks import length_of
-from ..utils.compat import POOL_METHODS, overrides, stock_encode, stock_start_pool, stock_stop_pool
-from ..utils.logging import logger
+from ..utils.compat import POOL_LIFETIME, POOL_METHODS, overrides, stock_encode, stock_start_pool, stock_stop_pool
 from .arguments import BUDGET_HELP, DEFAULT_BATCH_SIZE, inputs_and_options, named_arguments, with_added_help
-from .batching import is_single, windows_of
-from .call import Call
+from .batching import is_single
+from .call import Call, implied_by
 from .encoder import Runtime
 from .engines.pool import Pool, StockPool, Workers, devices_for
 from .engines.ranks import current_service
 from .engines.subclasses import DelegatesError, call_override, refuse_reentry
+from .own_methods import converted, refuse_file_from_within
 from .plain import run_plain
-from .quantization import collect, needs_ranges, quantized, quantized_together
+from .quantization import collect, quantized, quantized_together
 from .store.writer import encode_to_file
 from .streaming import Chunks
 
 _ADDED = ("accelerator", "output_path", "ranges")
-_PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
 
 
 def start_multi_process_pool(
@@ -79,18 +78,14 @@ def encode(self: SentenceTransformer, *args: Any, **kwargs: Any) -> Any:
     as_tensor, as_array = given.pop("convert_to_tensor", False), given.pop("convert_to_numpy", True)
     single = is_single(self, inputs)
     output_path = added.pop("output_path", None)
-    if output_path is not None and _has_own_encode(self):
-        logger.warning(
-            f"The file gets the vectors that SentenceTransformer.encode returns to {type(self).__name__}'s own encode. "
-            "If that changes them afterwards, write the file with encode_multi_process(output_path=...)."
-        )
+    if output_path is not None:
+        refuse_file_from_within(self)
     result = encoded(Call.checked(self, **given, **added), [inputs] if single else inputs, output_path)
-    if isinstance(result, np.ndarray) and (as_tensor or not as_array):
-        tensor = torch.from_numpy(np.array(result) if isinstance(result, np.memmap) else result)
-        if tensor.is_floating_point() and self.dtype == torch.bfloat16:  # NumPy has no such type
-            tensor = tensor.bfloat16()
-        tensor = tensor.to(self.device) if serving else tensor
-        result = tensor if as_tensor else list(tensor)
+    if serving and isinstance(result, np.ndarray) and (as_tensor or not as_array):
+        result = converted(result, self, convert_to_tensor=True).to(self.device)
+        result = result if as_tensor else list(result)
+    else:
+        result = converted(result, self, as_tensor, as_array)
     return result[0] if single else result
 
 
@@ -107,7 +102,7 @@ def uses_our_pool(model: BaseModel, given: dict[str, Any]) -> bool:
     """Whether a call names a pool of ours, or devices for which the model would start one."""
     pool, device = given.get("pool"), given.get("device")
     on_devices = pool is None and isinstance(device, list) and len(device) > 0
-    on_devices = on_devices and not overrides(model, "start_multi_process_pool", "stop_multi_process_pool")
+    on_devices = on_devices and not overrides(model, *POOL_LIFETIME)
     return (isinstance(pool, Pool) or on_devices) and not overrides(model, *POOL_METHODS)
 
 
@@ -148,6 +143,8 @@ def encode_multi_process(
         max_batch_tokens: The most tokens in one forward pass. A longer text runs alone.
     """
     refuse_reentry(self)
+    if output_path is not None:
+        refuse_file_from_within(self)
     vector_options: dict[str, Any] = {
         "prompt_name": prompt_name,
         "prompt": prompt,
@@ -204,7 +201,7 @@ def encode_chunks(
 def streaming_call(model: SentenceTransformer, pool: Any, encode_as: str | None, options: dict[str, Any]) -> Call:
     """Return the call that encodes window by window, through the model's own method if it has one."""
     refuse_reentry(model)
-    implied = {} if encode_as is None else _implied_by(model, encode_as, options)
+    implied = {} if encode_as is None else implied_by(model, encode_as, options)
     call = Call.checked(model, pool=pool, **{**options, **implied})
     name = "encode" if encode_as is None else f"encode_{encode_as}"
     if _has_own_encode(model) or overrides(model, name):
@@ -214,31 +211,19 @@ def streaming_call(model: SentenceTransformer, pool: Any, encode_as: str | None,
     return call
 
 
-def _implied_by(model: SentenceTransformer, encode_as: str, options: dict[str, Any]) -> dict[str, Any]:
-    """Return the arguments that `encode_query` or `encode_document` adds for `encode`."""
-    if encode_as not in _PROMPT_NAMES:
-        raise ValueError(f"encode_as must be 'query', 'document' or None, got {encode_as!r}.")
-    if "task" in options:
-        raise ValueError("encode_as sets the task. Pass only one of encode_as= and task=.")
-    if options.get("prompt") is not None or options.get("prompt_name") is not None:
-        return {"task": encode_as}
-    names = (name for name in _PROMPT_NAMES[encode_as] if name in model.prompts)
-    return {"task": encode_as, "prompt_name": next(names, None)}
-
-
 def encoded(call: Call, texts: Iterable[Any], output_path: Any) -> Any:
     if output_path is not None:
         return encode_to_file(call, texts, output_path)
     total, matrix = length_of(texts), call.options.output_value == "sentence_embedding"
     if total == 0:
         return call.no_rows() if matrix else []
-    windows = windows_of(texts, call.window_rows)
+    windows = call.windows(texts)
     with call.engine() as engine, call.job(total) as job, closing(engine.run(windows, job)) as results:
         blocks = (block for _, block in results)
         if not matrix:
             items = quantized([item for block in blocks for item in block], call.precision, call.ranges)
             return [torch.from_numpy(item) if isinstance(item, np.ndarray) else item for item in items]
-        if needs_ranges(call.precision) and call.ranges is None:
+        if call.calibrates:
             result = collect(quantized_together(blocks, call.precision), total)
         else:
             result = collect((quantized(block, call.precision, call.ranges) for block in blocks), total)

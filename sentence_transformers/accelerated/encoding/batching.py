@@ -14,7 +14,7 @@ import numpy as np
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from torch import Tensor
 
-from ..utils.compat import input_length
+from ..utils.compat import input_length, overrides
 from ..utils.hashing import digest_batches
 
 WINDOW_ROWS = 8192
@@ -47,12 +47,13 @@ def is_single(model: SentenceTransformer, inputs: Any) -> bool:
     if not isinstance(inputs, str) and (hasattr(inputs, "columns") or hasattr(inputs, "column_names")):
         raise TypeError(f"Pass one column of the {type(inputs).__name__}, such as data['text'].")
     may_be_a_pair = isinstance(inputs, tuple) and isinstance(model, CrossEncoder)
-    if may_be_a_pair or isinstance(inputs, str | bytes | Mapping | Tensor | np.ndarray | list):
+    decides_itself = overrides(model, "is_singular_input") and not isinstance(inputs, Iterator)
+    if may_be_a_pair or decides_itself or isinstance(inputs, str | bytes | Mapping | Tensor | np.ndarray | list):
         return model.is_singular_input(inputs)
     return not isinstance(inputs, Iterable)
 
 
-def checked(item: Any, row: int) -> Any:
+def checked(item: Any, row: int, any_input: bool = False) -> Any:
     if hasattr(item, "as_py"):  # an Arrow scalar
         item = item.as_py()
     if isinstance(item, str):
@@ -61,7 +62,7 @@ def checked(item: Any, row: int) -> Any:
         except UnicodeEncodeError as error:
             raise ValueError(f"The text in row {row} is not valid Unicode: {error.reason}.") from None
         return str(item) if isinstance(item, np.str_) else item
-    if (
+    if not any_input and (
         item is None
         or isinstance(item, int | float | bytes | np.number)
         or type(item).__name__ in ("NAType", "NaTType")
@@ -72,7 +73,7 @@ def checked(item: Any, row: int) -> Any:
         item = item.tolist()
     if isinstance(item, list | tuple) and len(item) == 2 and any(isinstance(part, str) for part in item):  # a pair
         for part in item:
-            checked(part, row)
+            checked(part, row, any_input)
     return item
 
 
@@ -87,8 +88,19 @@ def _are_short_texts(items: list[Any]) -> bool:
     return True
 
 
-def windows_of(texts: Iterable[Any], rows: int = WINDOW_ROWS, first_rows: int | None = None) -> Iterator[Window]:
-    """Yield windows of `rows` texts, or of fewer long ones. With `first_rows`, the windows start small and double."""
+def windows_of(
+    texts: Iterable[Any],
+    rows: int = WINDOW_ROWS,
+    first_rows: int | None = None,
+    *,
+    any_input: bool = False,
+    sizes_all: bool = True,
+) -> Iterator[Window]:
+    """Yield windows of `rows` inputs, or of fewer large ones. With `first_rows`, the windows start small and double.
+
+    With `any_input`, None, numbers and bytes are inputs too. Without `sizes_all`, only plain texts count towards a
+    window's size, as in embedding files of formats 1 and 2.
+    """
     window, characters, limit = Window(0, []), 0, min(first_rows or rows, rows)
     if type(texts) in (list, tuple):
         while _are_short_texts(part := list(texts[window.first : window.first + limit])):  # type: ignore[index]
@@ -96,8 +108,11 @@ def windows_of(texts: Iterable[Any], rows: int = WINDOW_ROWS, first_rows: int | 
             window, limit = Window(window.first + len(part), []), min(2 * limit, rows)
         texts = islice(texts, window.first, None)
     for row, item in enumerate(texts, window.first):
-        window.texts.append(text := checked(item, row))
-        characters += len(text) if isinstance(text, str) else 0
+        window.texts.append(text := checked(item, row, any_input))
+        if isinstance(text, str | bytes):
+            characters += len(text)
+        elif sizes_all:
+            characters += input_length(text)
         if len(window.texts) >= limit or characters >= _WINDOW_CHARACTERS:
             yield window
             window, characters, limit = Window(row + 1, []), 0, min(2 * limit, rows)

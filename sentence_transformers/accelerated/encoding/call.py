@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Integral
 from typing import Any
@@ -17,11 +17,21 @@ from sentence_transformers import SentenceTransformer
 from tqdm.auto import tqdm
 
 from ..distributed import launcher
-from ..utils.compat import POOL_METHODS, is_dispatched, overrides, resolve_prompt, stock_encode, stock_predict
+from ..modeling.tokenizing import has_plain_preprocessing
+from ..utils.compat import (
+    POOL_LIFETIME,
+    POOL_METHODS,
+    is_dispatched,
+    overrides,
+    resolve_prompt,
+    shallow_copy,
+    stock_encode,
+    stock_predict,
+)
 from ..utils.logging import logger
 from ..utils.model_settings import is_pool
 from .arguments import DEFAULT_BATCH_SIZE
-from .batching import WINDOW_ROWS
+from .batching import WINDOW_ROWS, Window, windows_of
 from .encoder import Options, Runtime
 from .engines.local import Engine, Job
 from .engines.pool import OnWorkers, Pool, Workers, devices_for, in_process
@@ -30,6 +40,19 @@ from .engines.subclasses import Reproducible, ThroughMethod, call_override
 from .quantization import needs_ranges, quantized
 
 _PRECISIONS = ("float32", "int8", "uint8", "binary", "ubinary")
+_PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
+
+
+def implied_by(model: SentenceTransformer, encode_as: str, options: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments that `encode_query` or `encode_document` adds for `encode`."""
+    if encode_as not in _PROMPT_NAMES:
+        raise ValueError(f"encode_as must be 'query', 'document' or None, got {encode_as!r}.")
+    if "task" in options:
+        raise ValueError("encode_as sets the task. Pass only one of encode_as= and task=.")
+    if options.get("prompt") is not None or options.get("prompt_name") is not None:
+        return {"task": encode_as}
+    names = (name for name in _PROMPT_NAMES[encode_as] if name in model.prompts)
+    return {"task": encode_as, "prompt_name": next(names, None)}
 
 
 def _has_workers(pool: dict[str, Any] | None) -> bool:
@@ -102,6 +125,11 @@ class Call:
         return cls(model, options, precision, ranges, pool, devices or None, accelerator, chunk_size, show_progress_bar)
 
     @property
+    def calibrates(self) -> bool:
+        """Whether the int8 ranges come from the call's own vectors."""
+        return needs_ranges(self.precision) and self.ranges is None
+
+    @property
     def has_workers(self) -> bool:
         return _has_workers(self.pool) if self.pool is not None else self.devices is not None
 
@@ -124,13 +152,21 @@ class Call:
         """The size of a stream's first window, which is small so that the first results come soon."""
         return min(256, int(self.chunk_size or 256))
 
+    def windows(
+        self, texts: Iterable[Any], rows: int | None = None, first_rows: int | None = None, sizes_all: bool = True
+    ) -> Iterator[Window]:
+        """Cut the input into windows. A `preprocess` of the user's own may take inputs that are no texts."""
+        any_input = not has_plain_preprocessing(self.model)
+        return windows_of(texts, rows or self.window_rows, first_rows, any_input=any_input, sizes_all=sizes_all)
+
     @contextmanager
     def engine(self, shared: bool = True) -> Iterator[Engine]:
         """Open the engine for this call. Without `shared`, a rank works alone on the windows that it is given."""
         with ExitStack() as stack:
             pool = self.pool
             needs_pool = self.accelerator is None and (current_service.get() is None or self.has_workers)
-            if pool is None and needs_pool and overrides(self.model, *POOL_METHODS):
+            starts_its_own = overrides(self.model, *POOL_LIFETIME) and not self.on_ranks
+            if pool is None and needs_pool and (starts_its_own or overrides(self.model, *POOL_METHODS)):
                 pool = self.model.start_multi_process_pool(self.devices)
                 stack.callback(self.model.stop_multi_process_pool, pool)
             if pool is not None and not isinstance(pool, Pool):
@@ -138,7 +174,7 @@ class Call:
                     raise ValueError("With a stock pool, output_path and ranges take sentence embeddings only.")
                 yield ThroughMethod(partial(self._encode_on, pool), None)
                 return
-            engine = self._own_engine(shared, stack)
+            engine = replace(self, pool=pool)._own_engine(shared, stack)
             if self.method is None:
                 yield engine
             else:
@@ -184,6 +220,7 @@ class Call:
     def no_rows(self) -> np.ndarray:
         if self.options.scoring is not None:
             return np.zeros(0, np.float32)
-        with self.model.truncate_embeddings(self.options.truncate_dim):
-            width = self.model.get_embedding_dimension() or 0
+        model = shallow_copy(self.model)  # other threads may be encoding with the model's own `truncate_dim`
+        model.truncate_dim = self.options.truncate_dim
+        width = model.get_embedding_dimension() or 0
         return quantized(np.zeros((1, width), np.float32), self.precision, np.zeros((2, width)))[:0]

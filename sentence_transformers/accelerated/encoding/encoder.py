@@ -17,27 +17,30 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from torch import Tensor
 
 from ..modeling.branches import hidden_size
+from ..modeling.fallback import FASTER_PATH, or_stock
 from ..modeling.features import padded_rows, take, to_device
 from ..modeling.hooks import has_user_hooks
 from ..modeling.microbatch import MicroBatchCosts
 from ..modeling.optimize import optimize
 from ..modeling.probe import Padding
-from ..modeling.tokenizing import tokenize
+from ..modeling.tokenizing import has_plain_preprocessing, tokenize
 from ..onnx.export import graph_in, graph_of
 from ..onnx.session import Session
 from ..utils.checks import is_out_of_memory
 from ..utils.compat import (
-    BATCH_METHODS,
     INFERENCE_METHOD,
+    INFERENCE_STEPS,
     LOCAL_INFERENCE,
     overrides,
     padded_inputs,
+    place_modules,
     shallow_copy,
     stock_encode,
     stock_predict,
 )
 from ..utils.hashing import digest_bytes
 from ..utils.model_settings import describe
+from ..utils.switches import default_max_batch_tokens
 from .arguments import DEFAULT_BATCH_SIZE
 from .pipeline import Pipeline
 
@@ -80,28 +83,46 @@ class Encoder:
     on_gpu = False  # and with inert padding, so that large chunks suit it
 
     def __init__(self, model: SentenceTransformer) -> None:
-        self._model = model.eval()
+        self._model, self.padding = model.eval(), Padding.MATTERS
+        place_modules(model)
         # A user's own handling of a batch gets the batches that stock makes.
-        optimizations = None if overrides(model, *BATCH_METHODS) else optimize(model)
-        self.padding = Padding.MATTERS if optimizations is None else optimizations.padding
-        if optimizations is not None and self.padding is Padding.INERT:
+        if not overrides(model, *INFERENCE_STEPS) and has_plain_preprocessing(model):
+            or_stock(model, FASTER_PATH, self._prepare, lambda: None)
+
+    def _prepare(self) -> None:
+        model = self._model
+        optimizations = optimize(model)
+        if optimizations.padding is Padding.INERT:
             self._optimized = optimizations.for_inference(divide=False, pooled_only=True)
             self._costs = MicroBatchCosts.on(model.device, hidden_size(model), training=False)
             self._packs, self.on_gpu = optimizations.packs, model.device.type != "cpu"
+        self.padding = optimizations.padding
 
     @torch.inference_mode()
     def encode(self, texts: list[Any], options: Options) -> Encoded:
+        as_stock = partial(self._in_stocks_batches, texts, options)
+        if not self._has_faster_path(texts, options):
+            return as_stock()
+        default_max_batch_tokens()  # a bad value is the user's to hear of
+        return or_stock(self._model, FASTER_PATH, partial(self._faster, texts, options), as_stock)
+
+    def _has_faster_path(self, texts: list[Any], options: Options) -> bool:
         regroup = self.padding is Padding.INERT and options.output_value == "sentence_embedding"
-        if regroup and not has_user_hooks(self._model) and all(isinstance(text, str) for text in texts):
-            places = {text: place for place, text in enumerate(dict.fromkeys(texts))}  # a repeated text is run once
-            if self.on_gpu:
-                settings = options.max_batch_tokens, options.prompt, options.truncate_dim, options.normalize_embeddings
-                pipeline = Pipeline(self._model, self._optimized, options.batch_size, *settings, dict(options.extra))
-                vectors = _as_array(pipeline.run(list(places), to_host=True))
-                return vectors if len(places) == len(texts) else vectors[[places[text] for text in texts]]
-            features = self._features(list(places), options)
-            if padded_rows(features):
-                return self._by_length(features, options)[[places[text] for text in texts]]
+        return regroup and not has_user_hooks(self._model) and all(isinstance(text, str) for text in texts)
+
+    def _faster(self, texts: list[Any], options: Options) -> Encoded:
+        places = {text: place for place, text in enumerate(dict.fromkeys(texts))}  # a repeated text is run once
+        if self.on_gpu:
+            settings = options.max_batch_tokens, options.prompt, options.truncate_dim, options.normalize_embeddings
+            pipeline = Pipeline(self._model, self._optimized, options.batch_size, *settings, dict(options.extra))
+            vectors = _as_array(pipeline.run(list(places), to_host=True))
+            return vectors if len(places) == len(texts) else vectors[[places[text] for text in texts]]
+        features = self._features(list(places), options)
+        if padded_rows(features):
+            return self._by_length(features, options)[[places[text] for text in texts]]
+        return self._in_stocks_batches(texts, options)
+
+    def _in_stocks_batches(self, texts: list[Any], options: Options) -> Encoded:
         batches = _stock_batches(texts, options)
         return joined([_within_memory(lambda part: self._as_stock(part, options), batch) for batch in batches])
 
@@ -132,21 +153,30 @@ class Encoder:
 class Scorer(Encoder):
     """Scores a chunk of pairs with a cross-encoder."""
 
-    def __init__(self, model: CrossEncoder) -> None:
-        self._model = model.eval()
-        self._optimizations = None if overrides(model, *BATCH_METHODS) else optimize(model)
-        self.padding = Padding.MATTERS if self._optimizations is None else self._optimizations.padding
+    def _prepare(self) -> None:
+        self._optimizations = optimize(self._model)
+        self.padding = self._optimizations.padding
 
     def encode(self, texts: list[Any], options: Options) -> Encoded:
-        if wrong := [item for item in texts if not isinstance(item, list | tuple)]:
+        wrong = [item for item in texts if not isinstance(item, list | tuple)]
+        if wrong and has_plain_preprocessing(self._model):
             raise ValueError(f"A CrossEncoder scores pairs, such as (query, document), but got {wrong[0]!r:.80}.")
-        model = self._model
-        if self._optimizations is not None and not options.extra.get("processing_kwargs"):
-            model = self._optimizations.for_inference(
-                divide=True, pooled_only=True, max_tokens=options.max_batch_tokens
-            )
-        score = partial(stock_predict, _for_one_batch(model), show_progress_bar=False, **options.as_keywords())
-        return joined([_within_memory(score, batch) for batch in _stock_batches(texts, options)])
+        return super().encode(texts, options)
+
+    def _has_faster_path(self, texts: list[Any], options: Options) -> bool:
+        return self.padding is Padding.INERT and not options.extra.get("processing_kwargs")
+
+    def _faster(self, texts: list[Any], options: Options) -> Encoded:
+        fast = self._optimizations.for_inference(divide=True, pooled_only=True, max_tokens=options.max_batch_tokens)
+        return _scores(fast, texts, options)
+
+    def _in_stocks_batches(self, texts: list[Any], options: Options) -> Encoded:
+        return _scores(self._model, texts, options)
+
+
+def _scores(model: CrossEncoder, pairs: list[Any], options: Options) -> Encoded:
+    score = partial(stock_predict, _for_one_batch(model), show_progress_bar=False, **options.as_keywords())
+    return joined([_within_memory(score, batch) for batch in _stock_batches(pairs, options)])
 
 
 def _stock_batches(texts: list[Any], options: Options) -> list[list[Any]]:
@@ -164,6 +194,16 @@ def _for_one_batch(model: SentenceTransformer) -> SentenceTransformer:
 
 def _as_array(vectors: Tensor) -> np.ndarray:
     return (vectors.float() if vectors.dtype == torch.bfloat16 else vectors).cpu().numpy()
+
+
+def in_models_dtype(vectors: Tensor, model: SentenceTransformer) -> Tensor:
+    """Undo the widening of bf16 vectors, for which NumPy has no type. A model of mixed types may give true fp32."""
+    if vectors.dtype != torch.float32 or isinstance(model, CrossEncoder):
+        return vectors
+    if not any(weight.dtype == torch.bfloat16 for weight in model.parameters()):
+        return vectors
+    narrow = vectors.bfloat16()
+    return narrow if ((narrow == vectors) | vectors.isnan()).all() else vectors
 
 
 def _on_cpu(item: Any) -> Any:
@@ -230,9 +270,15 @@ class OnnxEncoder(Encoder):
             raise ValueError("An ONNX runtime cannot run the model's own _inference. Use a pool with runtime='torch'.")
         self._model, self._session = model.eval(), Session(graph, torch.get_num_threads())
         with padded_inputs(model):
-            inert = not overrides(model, "preprocess") and optimize(model).padding is Padding.INERT
+            inert = has_plain_preprocessing(model) and optimize(model).padding is Padding.INERT
         self.padding = Padding.INERT if inert else Padding.MATTERS
         self._costs, self._packs = MicroBatchCosts.on_cpu(hidden_size(model), training=False), False
+
+    @torch.inference_mode()
+    def encode(self, texts: list[Any], options: Options) -> Encoded:
+        """Never fall back on torch: the user has chosen this runtime, and a file must not mix the two."""
+        run = self._faster if self._has_faster_path(texts, options) else self._in_stocks_batches
+        return run(texts, options)
 
     def _features(self, texts: list[Any], options: Options) -> dict[str, Any]:
         if options.output_value != "sentence_embedding" or options.extra.keys() - {"task", "processing_kwargs"}:

@@ -20,7 +20,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..modeling.branches import hidden_size
-from ..modeling.features import Features, padded_rows, pinned, real_span, take, to_device
+from ..modeling.features import Features, padded_rows, pinned, put_rows, real_span, take, to_device
 from ..modeling.tokenizing import tokenize
 from ..utils.checks import is_out_of_memory
 from ..utils.compat import INFERENCE_METHOD
@@ -146,7 +146,7 @@ class _Result:
                 len(self._order), *vectors.shape[1:], dtype=vectors.dtype, device=vectors.device
             )
         rows = {"rows": self._order[self._placed : self._placed + len(vectors)]}
-        self._vectors.index_copy_(0, to_device(rows, vectors.device)["rows"], vectors)
+        put_rows(self._vectors, to_device(rows, vectors.device)["rows"], vectors)
         self._placed += len(vectors)
 
     def finished(self) -> Tensor:

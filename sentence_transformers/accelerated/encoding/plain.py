@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sized
-from functools import wraps
+from functools import partial, wraps
 from itertools import accumulate
 from typing import Any
 
@@ -12,10 +12,12 @@ from sentence_transformers import SentenceTransformer, SparseEncoder
 from sentence_transformers.base.model import BaseModel
 
 from ..modeling.cpu.streams import open_streams
+from ..modeling.fallback import FASTER_PATH, or_stock
 from ..modeling.optimize import optimize
 from ..modeling.stock_path import stock_reason
 from ..utils.checks import checked_count
-from ..utils.compat import input_length, is_served_by_ranks, stock_sparse_encode
+from ..utils.compat import CALL_STEPS, input_length, is_served_by_ranks, overrides, place_modules, stock_sparse_encode
+from ..utils.switches import default_max_batch_tokens
 from .arguments import BUDGET_HELP, named_arguments, with_added_help, with_default_batch_size
 from .pipeline import use_pipeline
 from .streamed import use_streams
@@ -23,6 +25,7 @@ from .streamed import use_streams
 # On fewer characters, checking the model would cost more than the speed-ups gain.
 _FEWEST_ON_CPU, _FEWEST_ON_GPU = 1000, 1 << 16
 _TWO_BATCHES = 64
+_NOT_RUN = object()
 
 
 def run_plain(stock: Callable[..., Any], model: BaseModel, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -31,18 +34,39 @@ def run_plain(stock: Callable[..., Any], model: BaseModel, args: Any, kwargs: di
         budget = checked_count("max_batch_tokens", budget)
     given = named_arguments(stock, args, kwargs)
     inputs = given.get("inputs", given.get("sentences"))
-    if not (_has_work(model, inputs, budget) and _is_usual(model, given)) or stock_reason(model):
-        return stock(model, *args, **kwargs)
-    pooled_only = given.get("output_value", "sentence_embedding") == "sentence_embedding"
+    as_stock = partial(stock, model, *args, **kwargs)
+    try:
+        applies = not overrides(model, *CALL_STEPS) and _has_work(model, inputs, budget) and _is_usual(model, given)
+    except Exception:  # stock reports what is wrong with the arguments
+        applies = False
+    if not applies:
+        return as_stock()
+    default_max_batch_tokens()  # a bad value is the user's to hear of
+    result = or_stock(model, FASTER_PATH, partial(_run_fast, stock, model, args, kwargs, budget), as_stock)
+    return as_stock() if result is _NOT_RUN else result
+
+
+def _run_fast(
+    stock: Callable[..., Any], model: BaseModel, args: Any, kwargs: dict[str, Any], budget: int | None
+) -> Any:
+    if stock_reason(model):
+        return _NOT_RUN
+    place_modules(model)
+    output_value = named_arguments(stock, args, kwargs).get("output_value", "sentence_embedding")
     optimizations = optimize(model.eval())
     with open_streams(model.device) as streams:
-        count = 1 if streams is None else streams.count
         fast = optimizations.for_inference(
-            divide=True, pooled_only=pooled_only, max_tokens=budget, streams=count, measures=True
+            divide=True,
+            pooled_only=output_value == "sentence_embedding",
+            max_tokens=budget,
+            streams=1 if streams is None else streams.count,
+            measures=True,
         )
-        if streams is not None and fast is not model:
+        if fast is model:
+            return _NOT_RUN
+        if streams is not None:
             use_streams(fast, model, streams)
-        if model.device.type != "cpu" and fast is not model and isinstance(model, SentenceTransformer):
+        if model.device.type != "cpu" and isinstance(model, SentenceTransformer):
             use_pipeline(fast, model, budget)
             kwargs = with_default_batch_size(stock, args, kwargs)
         return stock(fast, *args, **kwargs)

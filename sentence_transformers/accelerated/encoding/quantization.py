@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,11 @@ def ranges_of(vectors: np.ndarray) -> np.ndarray:
 
 def checked_calibration(ranges: np.ndarray, rows: int, precision: str) -> np.ndarray:
     """Return the ranges of `rows` vectors. Refuse ranges of no width, which would quantise every value alike."""
+    if not np.isfinite(ranges).all():
+        raise ValueError(
+            f"Cannot compute {precision} quantization ranges, since a vector is not finite. If the model runs in fp16, "
+            "it may have overflowed: load it in bf16 or fp32."
+        )
     if np.max(ranges[1] - ranges[0]) <= 1e-5 * np.max(np.abs(ranges)):
         raise ValueError(
             f"Cannot compute {precision} quantization ranges from a single embedding, or from copies of one. Pass "
@@ -51,16 +56,25 @@ def quantized(vectors: Any, precision: str, ranges: np.ndarray | None) -> np.nda
     return vectors if precision == "float32" else quantize_embeddings(vectors, precision, ranges=ranges)
 
 
-def quantized_together(blocks: Iterable[np.ndarray], precision: str) -> Iterator[np.ndarray]:
+def widened(ranges: np.ndarray | None, vectors: np.ndarray) -> np.ndarray:
+    """Return the ranges that also cover these vectors."""
+    return ranges_of(vectors if ranges is None else np.concatenate([ranges, ranges_of(vectors)]))
+
+
+def quantized_together(
+    blocks: Iterable[np.ndarray], precision: str, on_ranges: Callable[[np.ndarray], Any] = lambda ranges: None
+) -> Iterator[np.ndarray]:
     """Quantise with the ranges of all blocks, as stock does. The floats wait in a temporary file for those ranges."""
     ranges, sizes = None, []
     with tempfile.TemporaryFile() as spill:
         for block in blocks:
-            ranges = ranges_of(block if ranges is None else np.concatenate([ranges, ranges_of(block)]))
-            np.save(spill, block)
+            ranges = widened(ranges, block)
+            spill.write(np.ascontiguousarray(block, np.float32).data)
             sizes.append(len(block))
-        if ranges is not None:
-            checked_calibration(ranges, sum(sizes), precision)
+        if ranges is None:
+            return
+        on_ranges(checked_calibration(ranges, sum(sizes), precision))
         spill.seek(0)
-        for _ in sizes:
-            yield quantized(np.load(spill), precision, ranges)
+        for rows in sizes:
+            floats = np.frombuffer(spill.read(rows * ranges[0].nbytes), np.float32)
+            yield quantized(floats.reshape(rows, -1), precision, ranges)

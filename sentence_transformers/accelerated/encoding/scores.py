@@ -5,8 +5,6 @@ from __future__ import annotations
 from functools import wraps
 from typing import Any
 
-import numpy as np
-import torch
 from sentence_transformers import CrossEncoder
 
 from ..utils.compat import stock_predict
@@ -14,6 +12,7 @@ from .api import encoded, uses_our_pool
 from .arguments import BUDGET_HELP, inputs_and_options, named_arguments, with_added_help
 from .batching import is_single
 from .call import Call
+from .own_methods import converted, refuse_file_from_within, scoring_of
 from .plain import run_plain
 
 
@@ -25,16 +24,12 @@ def predict(self: CrossEncoder, *args: Any, **kwargs: Any) -> Any:
     pairs, given = inputs_and_options(stock_predict, args, kwargs)
     as_tensor, as_array = given.pop("convert_to_tensor", False), given.pop("convert_to_numpy", True)
     given.pop("num_workers", None)  # this one and `activation_fct` are deprecated, and stock still takes them
-    activations = given.pop("activation_fn", None), given.pop("activation_fct", None), self.activation_fn
-    scoring = {
-        "activation_fn": next((each for each in activations if each is not None), None),
-        "apply_softmax": bool(given.pop("apply_softmax", False)),
-    }
+    scoring = scoring_of(self, given)
     single, output_path = is_single(self, pairs), added.pop("output_path", None)
+    if output_path is not None:
+        refuse_file_from_within(self)
     scores = encoded(Call.checked(self, scoring=scoring, **given, **added), [pairs] if single else pairs, output_path)
-    if as_tensor or not as_array:
-        tensor = torch.from_numpy(np.array(scores))
-        scores = tensor if as_tensor else list(tensor)
+    scores = converted(scores, self, as_tensor, as_array)
     return scores[0] if single else scores
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -29,12 +28,7 @@ def use_streams(fast: BaseModel, model: BaseModel, streams: Streams) -> None:
     if (stock := getattr(fast, INFERENCE_METHOD, None)) is not None:
         longest = 5 * (fast.max_seq_length or np.inf)  # about the characters that truncation leaves
         vars(fast)[INFERENCE_METHOD] = partial(_inference, stock, streams, longest)
-        vars(fast)["preprocess"] = partial(_in_turn, threading.Lock(), partial(tokenize, model))
-
-
-def _in_turn(lock: Any, preprocess: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with lock:  # each call sets the tokenizer's padding and truncation
-        return preprocess(*args, **kwargs)
+        vars(fast)["preprocess"] = partial(tokenize, model)
 
 
 def _inference(stock: Callable[..., Any], streams: Streams, longest: float, inputs: list[Any], **options: Any) -> Any:

@@ -4,41 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
-from itertools import chain, islice
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ..utils.checks import length_of
 from ..utils.logging import logger
-from .batching import Window, checked, windows_of
+from .batching import Window
 from .call import Call
-from .engines.local import Engine, Job
-from .quantization import checked_calibration, needs_ranges, quantized, ranges_of
+from .engines.local import Engine, Job, Results
+from .quantization import quantized, quantized_together
 
 CALIBRATION_ROWS = 8192
 _NOTABLE_CLIPPING = 0.01
-
-
-def calibrate(call: Call, engine: Engine, texts: Iterable[Any]) -> tuple[np.ndarray | None, Iterable[Any]]:
-    """Return the int8 ranges, and the texts to read in place of `texts`.
-
-    The sample is spread over the input if that can be indexed, and is otherwise its beginning.
-    """
-    if call.ranges is not None or not needs_ranges(call.precision):
-        return call.ranges, texts
-    indexed: Any = getattr(texts, "iloc", texts)
-    total = length_of(texts) or 0
-    if total > CALIBRATION_ROWS and hasattr(indexed, "__getitem__") and not hasattr(indexed, "__next__"):
-        rows = np.linspace(0, total - 1, CALIBRATION_ROWS).astype(int).tolist()
-        sample = [checked(indexed[row], row) for row in rows]
-    else:
-        rest = iter(texts)
-        sample = [checked(text, row) for row, text in enumerate(islice(rest, CALIBRATION_ROWS))]
-        texts = chain(sample, rest)
-    if not sample:
-        return None, texts
-    return checked_calibration(ranges_of(encode_now(call, engine, sample)), len(sample), call.precision), texts
+_LONG_STREAM = 50_000  # rows, after which an input may be endless
 
 
 def encode_now(call: Call, engine: Engine, texts: list[Any]) -> np.ndarray:
@@ -89,11 +69,32 @@ def _generate(
     call: Call, texts: Iterable[Any], calibration: list[Any]
 ) -> Generator[tuple[int, np.ndarray], None, None]:
     with call.engine() as engine, call.job(length_of(texts)) as job:
-        calibration[0], texts = calibrate(call, engine, texts)
-        quantize = Quantizer(call.precision, calibration[0])
-        with closing(engine.run(windows_of(texts, call.window_rows, call.first_window_rows), job)) as results:
+        windows = call.windows(texts, first_rows=call.first_window_rows)
+        with closing(engine.run(windows, job)) as results:
+            if call.calibrates:
+                yield from _quantized_at_the_end(results, call.precision, calibration, length_of(texts))
+                return
+            quantize = Quantizer(call.precision, call.ranges)
             for window, vectors in results:
-                yield (
-                    window.first,
-                    np.require(quantize(window, vectors), requirements="O"),
-                )  # not a pool's shared memory
+                owned = np.require(quantize(window, vectors), requirements="O")  # not a pool's shared memory
+                yield window.first, owned
+
+
+def _quantized_at_the_end(
+    results: Results, precision: str, calibration: list[Any], total: int | None
+) -> Iterator[tuple[int, np.ndarray]]:
+    """Hold the vectors back until all are known, since ranges from the first rows would clip later ones."""
+
+    def blocks() -> Iterator[np.ndarray]:
+        for window, vectors in results:
+            if total is None and window.first <= _LONG_STREAM < window.first + len(vectors):
+                logger.warning(
+                    f"encode_chunks yields nothing until its input ends, since the {precision} ranges must cover every "
+                    "vector. Pass ranges= to get each chunk at once."
+                )
+            yield vectors
+
+    first = 0
+    for vectors in quantized_together(blocks(), precision, partial(calibration.__setitem__, 0)):
+        yield first, vectors
+        first += len(vectors)

@@ -20,11 +20,11 @@ from .attention import PackedMask, attention_dtype
 from .varlen import Kernel, Texts, Use, kernel_for
 
 _NAME = "sdpa_on_packed_batches"
-_kernels: dict[tuple[Any, ...], Kernel] = {}  # by `_key`. A check cannot run while the compiler traces.
+_kernels: dict[tuple[Any, ...], Kernel | None] = {}  # by `_key`. A check cannot run while the compiler traces.
 
 
 def _key(use: Use) -> tuple[Any, ...]:
-    return (use.device.type, *use[1:-1])
+    return (use.device.type, use.dtype, use.width, use.group, use.causal, use.slides, use.drops)
 
 
 def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
@@ -110,7 +110,6 @@ def _check_kernels(backbone: Any, device: torch.device, causal: bool, slides: bo
     width = getattr(config, "head_dim", None) or config.hidden_size // heads
     group = heads // (getattr(config, "num_key_value_heads", None) or heads)
     dtype = attention_dtype(next(backbone.parameters()))
-    for drops in (False, True) if dtype in (torch.float16, torch.bfloat16) and device.type == "cuda" else ():
-        use = Use(device, dtype, width, group, causal, slides, drops, learns=True)
-        if (kernel := kernel_for(use)) is not None:
-            _kernels[_key(use)] = kernel
+    for drops in (False, True) if dtype in (torch.float16, torch.bfloat16) and device.type != "cpu" else ():
+        use = Use(device, dtype, width, group, causal, slides, drops, learns=True, compiles=True)
+        _kernels[_key(use)] = kernel_for(use)

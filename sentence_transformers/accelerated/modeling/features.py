@@ -138,6 +138,14 @@ def host_features(features: Mapping[str, Any]) -> Features | None:
     return None if any(each is None for each in originals.values()) else {**features, **originals}
 
 
+def put_rows(target: Tensor, index: Tensor, rows: Tensor) -> None:
+    """Write `rows` to these places of `target`. `index_copy_` is quicker on a CPU, but MPS lacks it in torch 2.7."""
+    if target.is_cpu:
+        target.index_copy_(0, index, rows)
+    else:
+        target.index_put_((index,), rows)
+
+
 def spread(parts: Sequence[Tensor], places: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
     """Put each part's tokens at their flat places in a batch of zeros of [rows, tokens] `shape`."""
     return _Spread.apply(places, shape[0] * shape[1], *parts).unflatten(0, shape)
@@ -150,7 +158,7 @@ class _Spread(torch.autograd.Function):
     def forward(ctx: Any, places: Sequence[Tensor], size: int, *parts: Tensor) -> Tensor:
         ctx.places, result = places, parts[0].new_zeros(size, *parts[0].shape[1:])
         for index, part in zip(places, parts):
-            result.index_copy_(0, index, part)
+            put_rows(result, index, part)
         return result
 
     @staticmethod

@@ -270,7 +270,8 @@ class ModelOptimizations:
 def _conditions(model: BaseModel) -> list[Any]:
     """Return the settings that a probe's verdict depends on."""
     layers = [(type(each), class_forward(each), vars(each).get("is_causal")) for each in model.modules()]
-    conditions = [model.device, model.dtype, layers, has_user_hooks(model)]
+    weights = {(type(each), each.dtype) for each in model.parameters()}
+    conditions = [model.device, weights, layers, has_user_hooks(model)]
     for branch in branches_of(model):
         first = branch.first
         config = getattr(getattr(first, "model", None), "config", None)

@@ -75,7 +75,7 @@ class Packer:
         tensors = {key: value for key, value in inputs.items() if isinstance(value, Tensor)}
         if len(places) > 1:  # transformers reshapes the mask of a single token
             del tensors["attention_mask"]
-        packed: Features = {key: value.take(places)[None] for key, value in tensors.items()}
+        packed: Features = {key: value.flatten().index_select(0, places)[None] for key, value in tensors.items()}
         if len(places) > 1:
             lengths = Lengths(lengths, places.device)
             mask: Any = PackedMask.of(lengths, self._causal, places.device, self.window)

@@ -10,6 +10,7 @@ from torch import nn
 
 from ..utils.checks import check_is_model
 from ..utils.compat import (
+    CALL_STEPS,
     INFERENCE_STEPS,
     class_forward,
     forward_hooks,
@@ -21,6 +22,7 @@ from ..utils.compat import (
 from ..utils.model_settings import is_from_library
 from ..utils.switches import SPEEDUPS, speedups_enabled
 from .branches import Branch, branches_of
+from .fallback import FASTER_PATH, lasting_failure
 from .hooks import has_own_forward, has_user_hooks
 from .optimize import optimize
 from .packing import Packer
@@ -47,6 +49,10 @@ def explain_speedups(model: BaseModel, loss: nn.Module | None = None) -> Explana
     check_is_model("explain_speedups", model)
     if reason := stock_reason(model) or (loss is not None and loss_reason(loss)):
         return Explanation("stock", reason)
+    if loss is None and (own := [name for name in CALL_STEPS if overrides(model, name)]):
+        return Explanation("stock", f"it has its own {own[0]}")
+    if loss is None and (failure := lasting_failure(model, FASTER_PATH)):
+        return Explanation("stock", f"the faster path keeps failing with {failure}")
     optimizations, branches = optimize(model), branches_of(model)
     if optimizations.padding is Padding.ABSENT:
         return Explanation("stock", "its batches have no padding to skip")

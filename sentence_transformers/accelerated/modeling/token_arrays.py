@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from ..utils.compat import TOKENIZER_METHODS
+from .preprocessing import shortened_inputs, tokenizer_lock
 from .variants import is_plain_transformer
 
 _FEWEST = 16  # texts, which make up for the probe
+_AT_ONCE = 1 << 19  # characters, each of which costs the tokenizer over 100 bytes
 _PROBE = " A Probe,\tin Café  2 \n"
 _ARRAYS = {"input_ids", "attention_mask", "token_type_ids"}
 
@@ -26,7 +28,13 @@ def token_arrays(model: Any, texts: list[Any], options: Mapping[str, Any]) -> di
     """
     if len(texts) < _FEWEST or set(map(type, texts)) != {str} or not _only_tokenises(model, options):
         return None
+    with tokenizer_lock(model[0].tokenizer):
+        return _token_arrays(model, texts, options)
+
+
+def _token_arrays(model: Any, texts: list[str], options: Mapping[str, Any]) -> dict[str, Any] | None:
     tokenizer, prompt = model[0].tokenizer, options.get("prompt") or ""
+    texts = shortened_inputs(model[0], texts, prompt, options)
     backend, features = tokenizer.backend_tokenizer, dict(model.preprocess([_PROBE], **options))
     arrays = {key for key, value in features.items() if isinstance(value, Tensor)}
     settings = padding, _ = backend.padding, backend.truncation
@@ -36,13 +44,22 @@ def token_arrays(model: Any, texts: list[Any], options: Mapping[str, Any]) -> di
         return None
     if backend.encode(prompt + _PROBE).ids != features["input_ids"][0].tolist():
         return None
-    try:
-        encodings = backend.encode_batch_fast([prompt + text for text in texts] if prompt else texts)
-    except TypeError:  # a text that is not valid Unicode, which `preprocess` reports
+    on_left = padding["direction"] == "left"
+    rows: list[list[int]] = []
+    step = max(_FEWEST, _AT_ONCE // max(1, *map(len, texts)))
+    for start in range(0, len(texts), step):
+        some = texts[start : start + step]
+        try:
+            rows += _without_padding(
+                backend.encode_batch_fast([prompt + text for text in some] if prompt else some), on_left
+            )
+        except TypeError:  # a text that is not valid Unicode, which `preprocess` reports
+            return None
+    if (backend.padding, backend.truncation) != settings or not any(
+        rows
+    ):  # by a thread that calls the tokenizer itself
         return None
-    if (backend.padding, backend.truncation) != settings or not len(encodings[0]):  # by another thread, say
-        return None
-    return features | {key: value for key, value in _padded(encodings, padding).items() if key in arrays}
+    return features | {key: value for key, value in _padded(rows, padding["pad_id"], on_left).items() if key in arrays}
 
 
 def _only_tokenises(model: Any, options: Mapping[str, Any]) -> bool:
@@ -59,12 +76,16 @@ def _only_tokenises(model: Any, options: Mapping[str, Any]) -> bool:
     return is_generic and hasattr(tokenizer, "backend_tokenizer") and list(module.modality_config) == ["text"]
 
 
-def _padded(encodings: list[Any], padding: Mapping[str, Any]) -> dict[str, Tensor]:
-    width, on_left = len(encodings[0]), padding["direction"] == "left"
-    lengths = [each.attention_mask.count(1) for each in encodings]
-    rows = (each.ids[width - count :] if on_left else each.ids[:count] for each, count in zip(encodings, lengths))
-    real = np.arange(width)[:: -1 if on_left else 1] < np.array(lengths)[:, None]
-    ids = np.full(real.shape, padding["pad_id"], np.int64)
+def _without_padding(encodings: list[Any], on_left: bool) -> list[list[int]]:
+    width = len(encodings[0])
+    lengths = (each.attention_mask.count(1) for each in encodings)
+    return [each.ids[width - count :] if on_left else each.ids[:count] for each, count in zip(encodings, lengths)]
+
+
+def _padded(rows: list[list[int]], pad_id: int, on_left: bool) -> dict[str, Tensor]:
+    lengths = list(map(len, rows))
+    real = np.arange(max(lengths))[:: -1 if on_left else 1] < np.array(lengths)[:, None]
+    ids = np.full(real.shape, pad_id, np.int64)
     ids[real] = np.fromiter(chain.from_iterable(rows), np.int64, sum(lengths))
     arrays = {"input_ids": ids, "attention_mask": real.astype(np.int64), "token_type_ids": np.zeros_like(ids)}
     return {key: torch.from_numpy(value) for key, value in arrays.items()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import time
 from collections.abc import Callable
 from functools import cache, partial
@@ -30,11 +31,20 @@ def least_padding_to_pack(device: torch.device, dtype: torch.dtype, width: int) 
 
 def _seconds(work: Callable[[], torch.Tensor], device: torch.device) -> float:
     def once() -> float:
-        torch.get_device_module(device).synchronize()
+        _wait_for(device)
         began = time.perf_counter()
         for _ in range(_ROUNDS):
             work()
-        torch.get_device_module(device).synchronize()
+        _wait_for(device)
         return (time.perf_counter() - began) / _ROUNDS
 
     return min(once() for _ in range(3))
+
+
+def _wait_for(device: torch.device) -> None:
+    """Without an argument, `synchronize` waits for the current GPU. MPS has one device, and takes no argument."""
+    synchronize = torch.get_device_module(device).synchronize
+    if inspect.signature(synchronize).parameters:
+        synchronize(device)
+    else:
+        synchronize()

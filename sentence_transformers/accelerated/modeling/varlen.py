@@ -43,6 +43,7 @@ class Use(NamedTuple):
     slides: bool
     drops: bool
     learns: bool
+    compiles: bool = False
 
 
 def _window(texts: Texts) -> tuple[int, int]:
@@ -68,28 +69,49 @@ def _memory_efficient(query: Tensor, key: Tensor, value: Tensor, texts: Texts, p
     return efficient_attention(query, key, value, texts.offsets, texts.longest, texts.causal, scale)
 
 
-def _candidates(use: Use) -> list[Kernel]:
+def _candidates(use: Use, flash: bool, efficient: bool) -> list[Kernel]:
     half = use.dtype in (torch.float16, torch.bfloat16)
+    flash = flash and half and use.width <= 256 and _is_supported(use, torch.backends.cuda.can_use_flash_attention)
+    # The compiler cannot trace this kernel's backward pass: torch's meta function for it lacks an argument.
+    efficient = efficient and (half or use.dtype == torch.float32) and not use.compiles
+    efficient = efficient and _is_supported(use, torch.backends.cuda.can_use_efficient_attention)
     suits: dict[Kernel, bool] = {
-        _flash: half and use.width <= 256,
-        _varlen_attn: half and use.width <= 256 and not use.drops,
-        _memory_efficient: (half or use.dtype == torch.float32) and not (use.slides or use.drops or use.group > 1),
+        _flash: flash,
+        _varlen_attn: flash and not use.drops,
+        _memory_efficient: efficient and not (use.slides or use.drops or use.group > 1),
     }
     return [kernel for kernel in suits if suits[kernel] and use.width % 8 == 0]
 
 
-@cache
+def _is_supported(use: Use, can_use: Callable[[Any], bool]) -> bool:
+    """Ask torch, which knows what its build and each NVIDIA or AMD GPU can run. A T4 or V100 has no FlashAttention."""
+    if use.device.type != "cuda":
+        return True
+    with torch.inference_mode(False), torch.enable_grad():
+        sample = torch.empty(1, 2, 8, use.width, dtype=use.dtype, device=use.device, requires_grad=use.learns)
+        dropout = _DROPOUT if use.drops else 0.0
+        return can_use(torch.backends.cuda.SDPAParams(sample, sample, sample, None, dropout, use.causal, False))
+
+
 def kernel_for(use: Use) -> Kernel | None:
-    """Return the first kernel that gives plain attention's output and gradients on this device, if any."""
+    """Return the first kernel that gives plain attention's output and gradients on this device, if any.
+
+    A back end that the user has turned off, as with `sdpa_kernel`, is passed over.
+    """
+    return checked_kernel(use, torch.backends.cuda.flash_sdp_enabled(), torch.backends.cuda.mem_efficient_sdp_enabled())
+
+
+@cache
+def checked_kernel(use: Use, flash: bool, efficient: bool) -> Kernel | None:
     problems, chosen = [], None
-    for kernel in _candidates(use):
+    for kernel in _candidates(use, flash, efficient):
         try:
             with _apart_from_the_model(use.device):
                 error = _error(kernel, use)
         except Exception as failure:
             if is_out_of_memory(failure):
                 raise
-            problems.append(f"{kernel.__name__[1:]} fails ({str(failure).partition(chr(10))[0]:.100})")
+            logger.debug(f"{use.device} has no {kernel.__name__[1:]} kernel for {use.dtype}: {failure}")
             continue
         if error <= max(2e-3, 6 * torch.finfo(use.dtype).eps):
             chosen = kernel
@@ -125,7 +147,7 @@ def _error(kernel: Kernel, use: Use) -> float:
     errors = _errors(kernel, use, [150, 3, 1, 70], 0.0)
     if use.drops:
         errors += _errors(kernel, use, [min(32, use.width)] * 8, _DROPOUT)
-    return float(torch.tensor(errors, device="cpu").nan_to_num(torch.inf).max())
+    return float(torch.tensor(errors, dtype=torch.float64, device="cpu").nan_to_num(torch.inf).max())
 
 
 def _errors(kernel: Kernel, use: Use, lengths: list[int], p: float) -> list[float]:

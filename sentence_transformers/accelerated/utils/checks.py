@@ -10,6 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
+# The last two are cuBLAS's and hipBLAS's, and MPS's for one tensor that is too large.
+_OUT_OF_MEMORY = ("out of memory", "allocate memory", "bad_alloc", "status_alloc_failed", "invalid buffer size")
+
 
 def install_hint(extra: str) -> str:
     return f'In the project\'s folder, run: pip install ".[{extra}]"'
@@ -80,5 +83,5 @@ def length_of(collection: Any) -> int | None:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Recognise an out-of-memory error, by its message too, since ONNX Runtime has error classes of its own."""
-    by_message = any(sign in str(error).lower() for sign in ("out of memory", "allocate memory", "bad_alloc"))
+    by_message = any(sign in str(error).lower() for sign in _OUT_OF_MEMORY)
     return by_message or isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)

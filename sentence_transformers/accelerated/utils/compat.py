@@ -18,6 +18,7 @@ from sentence_transformers.base.model import BaseModel
 from sentence_transformers.base.training_args import BaseTrainingArguments
 from sentence_transformers.sentence_transformer.losses.matryoshka import ForwardDecorator
 from sentence_transformers.sentence_transformer.modules import Router, Transformer
+from sentence_transformers.sparse_encoder.modules import SparseStaticEmbedding
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
@@ -30,16 +31,20 @@ __all__ = ["ForwardDecorator", "embed_columns"]
 stock_encode = SentenceTransformer.encode
 stock_predict = CrossEncoder.predict
 stock_sparse_encode = SparseEncoder.encode
+stock_preprocess = Transformer.preprocess
+stock_static_preprocess = SparseStaticEmbedding.preprocess
 stock_save = BaseModel.save
 stock_arguments_post_init = BaseTrainingArguments.__post_init__
 stock_start_pool = SentenceTransformer.start_multi_process_pool
 stock_stop_pool = SentenceTransformer.stop_multi_process_pool
 # What stock's pool calls in the parent and in a worker, and what a worker's `_inference` does with each batch.
 POOL_METHODS = ("_multi_process", "_multi_process_worker")
+POOL_LIFETIME = ("start_multi_process_pool", "stop_multi_process_pool")
 INFERENCE_METHOD = "_inference"
 BATCH_METHODS = (INFERENCE_METHOD, "preprocess")
 # What stock's `encode` and `predict` call on the model. A user's version must run on the model itself, not on a copy.
 INFERENCE_STEPS = (*BATCH_METHODS, "__call__", "tokenize", "eval", "train", "_input_length", "_resolve_prompt")
+CALL_STEPS = ("is_singular_input", "get_model_kwargs", "supports", "to", "_resolve_inference_device")
 LOCAL_INFERENCE = {"_distributed_inference": None}  # with these attributes, stock's `encode` stays in its process
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"  # a transformers layer's activation checkpoint
 # The Trainer's methods that write into a checkpoint's folder. Our subclass overrides further private ones.
@@ -54,6 +59,15 @@ M = TypeVar("M", bound=nn.Module)
 
 def resolve_prompt(model: BaseModel, prompt: str | None, prompt_name: str | None) -> str | None:
     return model._resolve_prompt(prompt, prompt_name)
+
+
+@torch.inference_mode(False)
+def place_modules(model: BaseModel) -> None:
+    """Move modules that were added or moved later to the model's device, as stock does before each call."""
+    if hasattr(model, "_resolve_inference_device"):
+        model._resolve_inference_device(None)
+    elif not is_dispatched(model):
+        model.to(model.device)
 
 
 def is_served_by_ranks(model: BaseModel) -> bool:
@@ -390,3 +404,12 @@ def without_order_warning(collator: Any, column: str) -> Any:
     """Keep upstream's collator from warning that a column, which it gets alone, is out of order."""
     getattr(collator, "_warned_columns", set[Any]()).add((column,))
     return collator
+
+
+def sdpa_priority() -> list[int]:
+    """Return the order in which `scaled_dot_product_attention` tries its back ends."""
+    return torch._C._get_sdp_priority_order()
+
+
+def set_sdpa_priority(order: list[int]) -> None:
+    torch._C._set_sdp_priority_order(order)

@@ -12,6 +12,8 @@ import torch
 import xxhash
 from torch import Tensor
 
+_JOINED_AT_ONCE = 1 << 23  # characters
+
 
 def _bytes_of(item: Any) -> bytes:
     if isinstance(item, str):
@@ -36,8 +38,6 @@ def _framed(item: Any) -> bytes:
 
 def _all_framed(items: Sequence[Any]) -> bytes:
     """Return the bytes that `digest_items` hashes, without a Python call for each of many texts."""
-    if set(map(type, items)) != {str}:
-        return b"".join(map(_framed, items))
     try:
         texts = list(map(str.encode, items))
     except UnicodeEncodeError:
@@ -53,7 +53,9 @@ def digest_batches(batches: Iterable[Sequence[Any]]) -> str:
     """Return the `digest_items` of all the batches' items."""
     digest = xxhash.xxh3_128()
     for batch in batches:
-        digest.update(_all_framed(batch))
+        one_by_one = set(map(type, batch)) != {str} or sum(map(len, batch)) > _JOINED_AT_ONCE
+        for data in map(_framed, batch) if one_by_one else [_all_framed(batch)]:
+            digest.update(data)
     return digest.hexdigest()
 
 
@@ -71,6 +73,10 @@ def digest_tensors(tensors: Iterable[Tensor]) -> str:
     for tensor in tensors:
         digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
         plain = tensor.dequantize() if tensor.is_quantized else tensor.detach()
+        if hasattr(plain, "__tensor_flatten__"):  # a wrapper without memory of its own, as torchao's weights are
+            digest.update(digest_tensors(getattr(plain, name) for name in plain.__tensor_flatten__()[0]).encode())
+            continue
+        plain = plain if plain.layout is torch.strided else plain.to_dense()
         if not plain.is_meta:
             digest.update(plain.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()

@@ -7,22 +7,44 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+import filelock
 
 from .logging import logger
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin")
+_IN_USE = (5, 32)  # Windows' codes for a file that is open or mapped: access denied, and sharing violation
+_PATIENCE = 5.0  # seconds
 _held: set[int] = set()  # descriptors
+
+
+def when_unused(change: Callable[..., object], *paths: str | os.PathLike[str]) -> None:
+    """Rename or remove a file or folder. Windows refuses while a reader or a virus scanner has it open, so retry."""
+    deadline = time.monotonic() + _PATIENCE
+    while True:
+        try:
+            change(*paths)
+            return
+        except PermissionError as error:
+            if getattr(error, "winerror", None) not in _IN_USE or time.monotonic() > deadline:
+                raise
+        time.sleep(0.05)
 
 
 def flush(path: Path) -> None:
     """Make a file's content, or a folder's list of names, durable, where the file system offers that."""
-    if os.name == "nt":
-        return
-    descriptor = os.open(path, os.O_RDONLY)
+    if hasattr(os, "O_DIRECTORY"):
+        descriptor = os.open(path, os.O_RDONLY)
+    else:
+        try:
+            descriptor = os.open(path, os.O_RDWR)  # Windows flushes only what is open for writing
+        except (PermissionError, IsADirectoryError):  # and cannot open a folder
+            return
     try:
         os.fsync(descriptor)
     except OSError as error:
@@ -60,7 +82,7 @@ def atomic_write(folder: Path, name: str | None = None) -> Iterator[Path]:
         entries = [*map(Path, new), *(file for file in files_under(draft) if file.parts[0] not in new)]
         for entry in sorted(entries, key=lambda entry: entry.suffix in WEIGHT_SUFFIXES):
             (folder / entry).parent.mkdir(parents=True, exist_ok=True)
-            (draft / entry).replace(folder / entry)
+            when_unused(os.replace, draft / entry, folder / entry)
         for parent in {(folder / entry).parent for entry in entries}:
             flush(parent)
     finally:
@@ -99,26 +121,55 @@ def file_lock(path: Path, busy: Exception | None = None, required: bool = True) 
     Where the file system has no locks, a lock that is not `required` is skipped with a warning.
     """
     try:
-        descriptor = _acquire(path, busy)
-    except (OSError, ImportError) as error:
-        if required:
-            raise
-        logger.warning(f"Cannot lock {str(path)!r} ({error}), so nothing keeps a second job out of its folder.")
-        descriptor = None
+        import fcntl
+    except ImportError:
+        lock = _windows_lock(path, busy)
+    else:
+        lock = _flock(fcntl, path, busy)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(lock)
+        except OSError as error:
+            if required or error is busy:
+                raise
+            logger.warning(f"Cannot lock {str(path)!r} ({error}), so nothing keeps a second job out of its folder.")
+            stack.callback(_remove, path)
+        yield
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()
+
+
+@contextmanager
+def _windows_lock(path: Path, busy: Exception | None) -> Iterator[None]:
+    """The file is removed after the lock ends. That is safe, as Windows keeps a file that the next holder has open."""
+    lock = filelock.FileLock(path)
+    try:
+        lock.acquire(blocking=busy is None)
+    except filelock.Timeout as error:
+        raise (busy or error) from None
     try:
         yield
     finally:
-        if descriptor is None or descriptor in _held:
-            with suppress(OSError):
-                path.unlink()
+        lock.release()
+        _remove(path)
+
+
+@contextmanager
+def _flock(fcntl: Any, path: Path, busy: Exception | None) -> Iterator[None]:
+    descriptor = _acquire(fcntl, path, busy)
+    try:
+        yield
+    finally:
         if descriptor in _held:
+            _remove(path)
             _held.remove(descriptor)
             os.close(descriptor)
 
 
-def _acquire(path: Path, busy: Exception | None) -> int:
-    import fcntl
-
+def _acquire(fcntl: Any, path: Path, busy: Exception | None) -> int:
     while True:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
         _held.add(descriptor)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Generator, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,6 +14,7 @@ from ...distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from ...distributed.sharding import balanced_shares
 from ...modeling.probe import Padding
 from ...utils.compat import input_length
+from ...utils.torch_settings import TorchSettings
 from ..batching import Window, chunks_of
 from ..encoder import Encoded, Encoder, Options
 
@@ -31,6 +32,7 @@ class Job:
     on_done: Callable[[int], Any] = lambda texts: None
     # Rounding depends on a text's neighbours in its batch. With this set, the worker count does not change them.
     reproducible: bool = False
+    settings: TorchSettings = field(default_factory=TorchSettings.current)  # the caller's, for whoever does the work
 
     def chunks(self, window: Window, workers: int, padding: Padding, on_gpus: bool) -> list[list[int]]:
         # A GPU idles at the start of each chunk, while its first texts are tokenised.

@@ -25,11 +25,12 @@ from ...utils.checks import is_out_of_memory
 from ...utils.compat import is_dispatched, stock_stop_pool
 from ...utils.fingerprint import model_digest
 from ...utils.logging import logger
+from ...utils.torch_settings import TorchSettings
 from ..batching import Window
-from ..encoder import Encoded, Options, Runtime, encoder_for, joined
+from ..encoder import Encoded, Runtime, encoder_for, joined
 from .local import Engine, InProcess, Job, Results, in_order
 from .queues import InputQueue, ThisProcess
-from .shared_rows import IS_AVAILABLE, Places, SharedRows
+from .shared_rows import Places, SharedRows, can_share_rows
 from .transfer import Parcel
 from .worker import Worker, WorkerDiedError
 
@@ -46,11 +47,12 @@ class Snapshot:
     digest: str
     graph: bytes | None
     parcel: Parcel
+    settings: TorchSettings
 
     @classmethod
     def of(cls, model: SentenceTransformer, runtime: Runtime) -> Snapshot:
         digest = model_digest(model)
-        return cls(model, digest, runtime.graph(model, digest), Parcel(model))
+        return cls(model, digest, runtime.graph(model, digest), Parcel(model), TorchSettings.current())
 
 
 class Request(NamedTuple):
@@ -58,7 +60,7 @@ class Request(NamedTuple):
 
     snapshot: Snapshot
     window: Window
-    options: Options
+    job: Job
     shared: SharedRows | None
 
 
@@ -90,7 +92,7 @@ class WorkerSupervisor:
         if self._loaded != snapshot.digest or not self.worker.is_alive():
             self._loaded = None
             try:
-                self.worker.start(snapshot.model, snapshot.graph, snapshot.parcel)
+                self.worker.start(snapshot.model, snapshot.graph, snapshot.parcel, snapshot.settings)
             except WorkerDiedError as death:
                 raise RuntimeError(f"A worker could not start: {death}.") from None
             if model_digest(snapshot.model) != snapshot.digest:
@@ -101,11 +103,12 @@ class WorkerSupervisor:
         """Encode a chunk. If its worker dies, redo it whole, and after that in halves, to find the text at fault."""
         if deaths >= 2 and len(positions) > 1:
             return [part for half in np.array_split(positions, 2) for part in self._encode(request, half, deaths=1)]
-        snapshot, window, options, shared = request
+        snapshot, window, job, shared = request
         self._load(snapshot)
         texts = window.at(positions.tolist())
         try:
-            return [self.worker.call(texts, options, Places(positions, len(window.texts)), shared)]
+            places = Places(positions, len(window.texts))
+            return [self.worker.call(texts, job.options, job.settings, places, shared)]
         except WorkerDiedError as death:
             if self._stopped.is_set():
                 raise RuntimeError(_STOPPED) from None
@@ -161,7 +164,8 @@ class Workers:
         self.runtime, snapshot = runtime, Snapshot.of(model, runtime)
         cores = max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         threads = [max(1, (cores + index) // len(devices)) for index in range(len(devices))]
-        self.processes = [Worker(device, count) for device, count in zip(devices, threads)]
+        warned: set[str] = set()
+        self.processes = [Worker(device, count, warned) for device, count in zip(devices, threads)]
         self._supervisors = [WorkerSupervisor(worker, self._work, self._stopped, snapshot) for worker in self.processes]
         self._end_processes = weakref.finalize(
             self, _stop, self._supervisors, self._work, self._stopped, self._submitting, self._owner
@@ -247,9 +251,7 @@ class OnWorkers:
                     raise
                 chunks = job.chunks(window, len(processes), processes[0].padding, on_gpus)
                 is_large = len(window.texts) >= _FEWEST_SHARED and job.options.output_value == "sentence_embedding"
-                request = Request(
-                    self._snapshot, window, job.options, SharedRows() if is_large and IS_AVAILABLE else None
-                )
+                request = Request(self._snapshot, window, job, SharedRows() if is_large and can_share_rows() else None)
                 futures: list[Future[list[Any]]] = []
                 pending.append((request, chunks, futures))
                 futures.extend(self._workers.submit(request, chunk) for chunk in chunks)

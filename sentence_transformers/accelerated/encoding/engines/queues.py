@@ -15,8 +15,9 @@ import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from ...utils.compat import INFERENCE_METHOD, stock_class
+from ...utils.torch_settings import TorchSettings
 from ..batching import Window
-from ..encoder import VECTOR_OPTIONS, Options
+from ..encoder import VECTOR_OPTIONS, Options, in_models_dtype
 from .local import Engine, Job
 
 
@@ -54,7 +55,7 @@ class InputQueue(OutputQueue):
         with self._lock:
             self._engine = self._engine or self._new_engine()
             self._unanswered += 1
-            super().put((self._engine, item[0], list(item[1]), item[2]))
+            super().put((self._engine, item[0], list(item[1]), item[2], TorchSettings.current()))
             if self._spare_threads:
                 self._spare_threads -= 1
                 threading.Thread(target=self._drain, daemon=True, name="encoding-queue").start()
@@ -68,9 +69,10 @@ class InputQueue(OutputQueue):
                 if self.empty():
                     self._spare_threads += 1
                     return
-                engine, name, inputs, arguments = self.get()
+                engine, name, inputs, arguments, settings = self.get()
             try:
-                answer = self._encode(engine, inputs, arguments)
+                with settings.in_thread():
+                    answer = self._encode(engine, inputs, arguments)
             except Exception as error:
                 answer = error
             with self._lock:
@@ -89,8 +91,7 @@ class InputQueue(OutputQueue):
         if not isinstance(result, np.ndarray):
             return result
         vectors = torch.from_numpy(np.require(result, requirements="O"))  # not a pool's shared memory
-        in_bf16 = self._model.dtype == torch.bfloat16 and options.scoring is None  # NumPy has no such type
-        return vectors.bfloat16() if in_bf16 else vectors
+        return in_models_dtype(vectors, self._model)
 
     def _options(self, inputs: list[Any], arguments: dict[str, Any]) -> Options:
         signature = inspect.signature(getattr(stock_class(self._model), INFERENCE_METHOD))

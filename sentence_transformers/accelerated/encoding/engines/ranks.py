@@ -33,7 +33,7 @@ class OnRanks:
         self._model, self._encoder, self._quantization = model, encoder, quantization
 
     def run(self, windows: Iterable[Window], job: Job) -> Results:
-        call = [model_digest(self._model), job.options.description(), str(self._quantization)]
+        call = [model_digest(self._model), job.options.description(), str(self._quantization), job.settings.precision()]
         group: ProcessGroup | None = None
         for window in windows:
             finished: Finished = {}
@@ -92,7 +92,7 @@ class Service:
                 continue
             try:
                 with self._group.guard():
-                    self._group.broadcast_object(lambda: (window, job.options, job.chunk_size))  # noqa: B023
+                    self._group.broadcast_object(lambda: (window, job.options, job.chunk_size, job.settings))  # noqa: B023
                     vectors = encode_together(self._encoder, window, job, self._group)
             except BaseException as error:
                 # The other ranks have left, even if the caller catches this.
@@ -102,8 +102,9 @@ class Service:
 
     def wait_for_work(self) -> None:
         while (request := self._group.broadcast_object(lambda: None)) is not None:
-            window, options, chunk_size = request
-            encode_together(self._encoder, window, Job(options, chunk_size), self._group)
+            window, options, chunk_size, settings = request
+            with settings.in_process():  # the evaluator may have changed them, on the main process alone
+                encode_together(self._encoder, window, Job(options, chunk_size), self._group)
             self._group.sync()
 
 

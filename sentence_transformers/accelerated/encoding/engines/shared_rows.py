@@ -9,7 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-IS_AVAILABLE = hasattr(os, "memfd_create")
+from .channels import has_socket_pairs
+
+
+def can_share_rows() -> bool:
+    return hasattr(os, "memfd_create") and has_socket_pairs()
 
 
 class Places(NamedTuple):

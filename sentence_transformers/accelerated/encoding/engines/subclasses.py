@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import inspect
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from sentence_transformers import SentenceTransformer
 
+from ...utils.compat import input_length
+from ...utils.model_settings import is_from_library
 from ..batching import Window
 from .local import Engine, Job, Results
 
@@ -40,7 +43,7 @@ def call_override(model: SentenceTransformer, method: Callable[..., Any], texts:
     Raises `DelegatesError` where stock would recurse for ever, or fail to pass its arguments round.
     """
     outer = _entry.get()
-    nested = (outer is not None and outer.model is model) or _is_running(model.encode)
+    nested = (outer is not None and outer.model is model) or is_running(getattr(model, "encode", None))
     token = _entry.set(_Entry(model, nested))
     try:
         return method(texts, **arguments)
@@ -52,11 +55,23 @@ def call_override(model: SentenceTransformer, method: Callable[..., Any], texts:
         _entry.reset(token)
 
 
-def _is_running(method: Callable[..., Any]) -> bool:
+def is_running(method: Any) -> bool:
     """Return whether `method` is on the call stack."""
+    while isinstance(method, partial):
+        method = method.func
     function = getattr(method, "__func__", method)
-    code = getattr(inspect.unwrap(function), "__code__", None)
+    if not inspect.isroutine(function):
+        function = type(function).__call__
+    # The user's code lies beneath decorators, or is itself a decorator around a library's method.
+    own = [each for each in _layers_of(function) if not is_from_library(each)]
+    code = getattr(own[-1], "__code__", None) if own else None
     return any(frame.f_code is code for frame, _ in traceback.walk_stack(inspect.currentframe()))
+
+
+def _layers_of(function: Any) -> Iterator[Any]:
+    while function is not None:
+        yield function
+        function = getattr(function, "__wrapped__", None)
 
 
 @dataclass(frozen=True)
@@ -67,9 +82,13 @@ class ThroughMethod:
     fallback: Engine | None  # takes a window if the function only calls back into this package
 
     def run(self, windows: Iterable[Window], job: Job) -> Results:
+        is_checked = self.fallback is None
         for window in windows:
             try:
-                vectors = _as_matrix(self.encode(list(window.texts), job), window, job.options.scoring is not None)
+                vectors = self._encode(window, job)
+                if not (is_checked or window.last or len(window.texts) < 2):
+                    self._refuse_mixed_rows(window, vectors, job)
+                    is_checked = True
             except DelegatesError:
                 if self.fallback is None:
                     raise RuntimeError("The model's encode and encode_multi_process call each other.") from None
@@ -77,6 +96,34 @@ class ThroughMethod:
                 continue
             job.on_done(len(window.texts))
             yield window, vectors
+
+    def _encode(self, window: Window, job: Job) -> np.ndarray:
+        return _as_matrix(self.encode(list(window.texts), job), window, job.options.scoring is not None)
+
+    def _refuse_mixed_rows(self, window: Window, vectors: np.ndarray, job: Job) -> None:
+        """Refuse a method whose result for a text depends on the call's other texts, as centring does."""
+        assert self.fallback is not None
+        row = int(np.argmax(list(map(input_length, window.texts))))  # which has no padding in either call
+        alone = Window(0, [window.texts[row]])
+        if _agrees(self._encode(alone, job)[0], vectors, row):
+            return
+        (_, single), (_, together) = self.fallback.run([alone, window], Job(job.options))
+        if _agrees(single[0], together, row):  # else the model's own vectors depend on their batch
+            raise ValueError(
+                "The model's own encode or predict gives a text a result that depends on the other texts of the call. "
+                "Files and chunks call it for a part of the input at a time, and so would be wrong. Call it on the "
+                "whole input, and save what it returns."
+            )
+
+
+def _agrees(found: np.ndarray, vectors: np.ndarray, row: int) -> bool:
+    """Compare with one row of `vectors`, loosely enough for half precision and for a few flipped bits."""
+    values = vectors.astype(np.float64).reshape(len(vectors), -1)
+    if np.size(found) != values.shape[1]:
+        return False
+    typical = np.linalg.norm(values, axis=1).mean()
+    differences = np.ravel(found) - values[row]
+    return bool(np.linalg.norm(differences) <= 0.05 * typical or np.mean(differences != 0) <= 0.25)
 
 
 def _as_matrix(result: Any, window: Window, scores: bool) -> np.ndarray:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import gc
+import logging
 import os
 import pickle
 import signal
-import socket
 import stat
 import subprocess
 import sys
@@ -14,8 +14,6 @@ import threading
 import time
 import warnings
 from contextlib import suppress
-from multiprocessing.connection import Connection, Pipe
-from multiprocessing.reduction import recvfds, sendfds
 from typing import Any, NoReturn
 
 import cloudpickle
@@ -26,18 +24,14 @@ from ...distributed.process_group import RemoteError, describe_error, restore_er
 from ...modeling.cpu.allocator import memory_kept
 from ...modeling.probe import Padding
 from ...utils.checks import is_out_of_memory
+from ...utils.logging import logger
+from ...utils.torch_settings import TorchSettings
 from ..encoder import Options, encoder_for
+from .channels import Channel, SocketChannel, channel_to_parent, has_socket_pairs, socket_pair, start_interpreter
 from .shared_rows import Places, SharedRows, put
 from .transfer import Parcel, load_model
 
 _FORK_PATIENCE = 60.0  # seconds; a fork can inherit a lock that another thread held, and then never gets ready
-_BOOTSTRAP = """
-import importlib, sys
-from multiprocessing.connection import Connection
-channel = Connection(int(sys.argv[1]))
-sys.path[:], arguments = channel.recv()
-importlib.import_module(sys.argv[2]).serve(channel, None, *arguments)
-"""
 
 
 class WorkerDiedError(RuntimeError):
@@ -45,59 +39,64 @@ class WorkerDiedError(RuntimeError):
 
 
 class Worker:
-    """A process behind a socket pair, which no other process can connect to.
+    """A process behind a private channel.
 
     A CPU worker on Linux is forked, and so starts at once and shares the weights' memory. Any other is a new
-    interpreter that runs our code alone, never the user's script.
+    interpreter that runs our code alone, never the user's script. The workers of a pool share the set `warned`, so
+    that the parent logs each of their warnings once.
     """
 
-    def __init__(self, device: str, threads: int) -> None:
-        self.device, self._threads = device, threads
+    def __init__(self, device: str, threads: int, warned: set[str]) -> None:
+        self.device, self._threads, self._warned = device, threads, warned
         self.pid: int | None = None
         self.exitcode: int | None = None
         self.padding = Padding.MATTERS
-        self._channel: Connection | None = None
+        self._channel: Channel | None = None
         self._popen: subprocess.Popen[bytes] | None = None
         self._reaping = threading.RLock()
 
-    def start(self, model: SentenceTransformer, graph: bytes | None, parcel: Parcel) -> None:
+    def start(self, model: SentenceTransformer, graph: bytes | None, parcel: Parcel, settings: TorchSettings) -> None:
         """Start the process and wait until it is ready. An earlier process of this handle is ended first."""
-        forkable = sys.platform == "linux" and self.device == "cpu" and model.device.type == "cpu"
-        if forkable and os.environ.get("SENTENCE_TRANSFORMERS_ACCELERATED_FORK") != "0":
+        self.close()
+        if self._may_fork(model):
             with suppress(WorkerDiedError):
-                self._launch(model, graph)
+                self._fork(model, graph, settings)
                 self.padding = self._receive(_FORK_PATIENCE)
                 return
         data = parcel.data()
-        self._launch(None, None)
-        self._send(pickle.dumps((sys.path, (graph, self.device, self._threads, os.getpid()))))
+        popen, channel = start_interpreter(__name__)
+        self._adopt(popen.pid, channel, popen)
+        self._send(pickle.dumps((graph, self.device, self._threads, settings, os.getpid())))
         self._send(data)
         del data
         self.padding = self._receive()
 
-    def _launch(self, model: SentenceTransformer | None, graph: bytes | None) -> None:
-        self.close()
-        channel, theirs = Pipe()
-        parent, popen = os.getpid(), None
-        if model is None:
-            command = [sys.executable, "-c", _BOOTSTRAP, str(theirs.fileno()), __name__]
-            popen = subprocess.Popen(
-                command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, start_new_session=True
-            )
-            pid = popen.pid
-        else:
-            warnings.filterwarnings("ignore", r".*use of fork\(\) may lead to deadlocks", DeprecationWarning, __name__)
-            if (pid := os.fork()) == 0:
-                _run_forked(theirs, model, graph, self._threads, parent)
+    def _may_fork(self, model: SentenceTransformer) -> bool:
+        allowed = os.environ.get("SENTENCE_TRANSFORMERS_ACCELERATED_FORK") != "0"
+        possible = sys.platform == "linux" and hasattr(os, "fork") and has_socket_pairs()
+        on_cpu = self.device == "cpu" and all(tensor.is_cpu for tensor in (*model.parameters(), *model.buffers()))
+        return allowed and possible and on_cpu
+
+    def _fork(self, model: SentenceTransformer, graph: bytes | None, settings: TorchSettings) -> None:
+        channel, theirs = socket_pair()
+        parent = os.getpid()
+        warnings.filterwarnings("ignore", r".*use of fork\(\) may lead to deadlocks", DeprecationWarning, __name__)
+        if (pid := os.fork()) == 0:
+            _run_forked(theirs, model, graph, self._threads, settings, parent)
         theirs.close()
+        self._adopt(pid, channel, None)
+
+    def _adopt(self, pid: int, channel: Channel, popen: subprocess.Popen[bytes] | None) -> None:
         with self._reaping:
             self._channel, self._popen, self.pid, self.exitcode = channel, popen, pid, None
 
-    def call(self, texts: list[Any], options: Options, places: Places, shared: SharedRows | None) -> Any:
+    def call(
+        self, texts: list[Any], options: Options, settings: TorchSettings, places: Places, shared: SharedRows | None
+    ) -> Any:
         """Return the chunk's vectors or, if they have been put in `shared`, their `Layout`."""
         # A cross-encoder's activation may be a lambda.
         self._send(cloudpickle.dumps((texts, options)))
-        self._send(pickle.dumps(shared and places), shared)
+        self._send(pickle.dumps((settings, shared and places)), shared)
         return self._receive()
 
     def _send(self, data: bytes | memoryview, shared: SharedRows | None = None) -> None:
@@ -105,8 +104,8 @@ class Worker:
         try:
             self._channel.send_bytes(data)
             if shared is not None:
-                with _socket_of(self._channel) as end:
-                    sendfds(end, [shared.descriptor])
+                assert isinstance(self._channel, SocketChannel)
+                self._channel.send_descriptor(shared.descriptor)
         except OSError:
             self._died()
 
@@ -117,9 +116,13 @@ class Worker:
             while not self._channel.poll(0.5):
                 if (not self.is_alive() and not self._channel.poll()) or time.monotonic() > deadline:
                     self._died()
-            succeeded, value = pickle.loads(self._channel.recv_bytes())
+            succeeded, value, notes = pickle.loads(self._channel.recv_bytes())
         except (EOFError, OSError):
             self._died()
+        for template, message in notes.items():
+            if template not in self._warned:
+                self._warned.add(template)
+                logger.warning(message)
         if succeeded is None:
             self.close()  # the next chunk starts a new process
         if not succeeded:
@@ -139,8 +142,12 @@ class Worker:
 
     def kill(self) -> None:
         with self._reaping, suppress(ProcessLookupError):
-            if self.is_alive() and self.pid is not None:
+            if not self.is_alive() or self.pid is None:
+                return
+            if hasattr(signal, "SIGKILL"):
                 os.kill(self.pid, signal.SIGKILL)
+            elif self._popen is not None:
+                self._popen.terminate()
 
     terminate = kill
 
@@ -156,12 +163,6 @@ class Worker:
             self._channel.close()
 
 
-def _socket_of(channel: Connection) -> socket.socket:
-    end = socket.fromfd(channel.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)
-    end.setblocking(True)  # under `socket.setdefaulttimeout`, the copy has made the channel itself non-blocking
-    return end
-
-
 def _exit_code(pid: int) -> int | None:
     try:
         ended, status = os.waitpid(pid, os.WNOHANG)
@@ -171,7 +172,12 @@ def _exit_code(pid: int) -> int | None:
 
 
 def _run_forked(
-    channel: Connection, model: SentenceTransformer, graph: bytes | None, threads: int, parent: int
+    channel: SocketChannel,
+    model: SentenceTransformer,
+    graph: bytes | None,
+    threads: int,
+    settings: TorchSettings,
+    parent: int,
 ) -> NoReturn:
     try:
         gc.freeze()  # a collection would touch, and so copy, every page of the parent's objects
@@ -183,62 +189,117 @@ def _run_forked(
                 kind = stat.S_IFMT(os.fstat(descriptor).st_mode)
                 if descriptor not in (1, 2, channel.fileno()) and kind in (stat.S_IFSOCK, stat.S_IFIFO):
                     os.dup2(null, descriptor)
-        serve(channel, model, graph, "cpu", threads, parent)
+        _serve(channel, model, graph, "cpu", threads, settings, parent)
     finally:
         os._exit(1)
 
 
-def serve(
-    channel: Connection, model: SentenceTransformer | None, graph: bytes | None, device: str, threads: int, parent: int
-) -> None:
-    """Answer each (texts, options) with (True, vectors) or (False, error). The first answer says "ready".
+def main(ends: list[int]) -> None:
+    """Run a worker that is a new interpreter."""
+    channel = channel_to_parent(ends)
+    with suppress(EOFError):
+        _serve(channel, None, *pickle.loads(channel.recv_bytes()))
 
-    (None, error) says that the device is lost to this process, which must be replaced.
-    """
+
+def _serve(
+    channel: Channel,
+    model: SentenceTransformer | None,
+    graph: bytes | None,
+    device: str,
+    threads: int,
+    settings: TorchSettings,
+    parent: int,
+) -> None:
+    """Work until the parent is gone."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the workers too, and is the parent's to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def has_parent() -> bool:
+        # On Windows a process keeps the id of its dead parent, and a virtual environment puts a launcher between them.
+        return os.getppid() == parent if isinstance(channel, SocketChannel) else not channel.has_ended
+
     # Work in a new thread: after a fork, the old thread's OpenMP threads are gone, and it would wait for them for ever.
-    work = threading.Thread(target=_work, args=(channel, model, graph, device, threads), daemon=True)
+    work = threading.Thread(target=_work, args=(channel, model, graph, device, threads, settings), daemon=True)
     with memory_kept():
         work.start()
-        while work.is_alive() and os.getppid() == parent:
+        while work.is_alive() and has_parent():
             time.sleep(0.2)
         os._exit(0)
 
 
+class _Answers(logging.Handler):
+    """Packs a worker's answers, each with the warnings since the last, which belong in the parent's log."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._notes: dict[str, str] = {}
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._notes[str(record.msg)] = record.getMessage()
+
+    def pack(self, succeeded: bool | None, value: Any) -> bytes:
+        answer = pickle.dumps((succeeded, value, self._notes))
+        self._notes = {}
+        return answer
+
+
 def _work(
-    channel: Connection, model: SentenceTransformer | None, graph: bytes | None, device: str, threads: int
+    channel: Channel,
+    model: SentenceTransformer | None,
+    graph: bytes | None,
+    device: str,
+    threads: int,
+    settings: TorchSettings,
 ) -> None:
+    """Answer each chunk with (True, vectors) or (False, error). The first answer says "ready".
+
+    (None, error) says that the device is lost to this process, which must be replaced.
+    """
     # A GPU would wait for a tokenizer on one thread. After a fork, the tokenizer's threads may be gone.
     if device == "cpu":
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
     else:
         os.environ.setdefault("RAYON_NUM_THREADS", str(threads))
     torch.set_num_threads(threads)
+    answers = _Answers()
+    logger.handlers, logger.propagate = [answers], False
     try:
         try:
+            settings.apply_to_process()
+            torch.set_flush_denormal(settings.flush_denormal)  # before OpenMP's threads start, which inherit it
+            _make_current(torch.device(device))
             if model is None:
                 model = load_model(channel.recv_bytes(), device)
             model.default_prompt_name = model.truncate_dim = None  # each call brings its own
             encoder = encoder_for(model, graph)
         except Exception as error:
-            channel.send_bytes(pickle.dumps((False, describe_error(error))))
+            channel.send_bytes(answers.pack(False, describe_error(error)))
             return
-        channel.send_bytes(pickle.dumps((True, encoder.padding)))
+        channel.send_bytes(answers.pack(True, encoder.padding))
         while True:
-            request, places = channel.recv_bytes(), channel.recv()
-            with _socket_of(channel) as end:
-                descriptor = recvfds(end, 1)[0] if places else None
+            request = channel.recv_bytes()
+            earlier = settings
+            settings, places = pickle.loads(channel.recv_bytes())
+            descriptor = channel.receive_descriptor() if places and isinstance(channel, SocketChannel) else None
             try:
-                vectors = encoder.encode(*pickle.loads(request))
-                answer = pickle.dumps((True, vectors if descriptor is None else put(vectors, places, descriptor)))
+                if settings != earlier:
+                    settings.apply_to_process()
+                with settings.in_thread():
+                    vectors = encoder.encode(*pickle.loads(request))
+                answer = answers.pack(True, vectors if descriptor is None else put(vectors, places, descriptor))
             except Exception as error:
-                answer = pickle.dumps((False if _still_works(device) else None, describe_error(error)))
+                answer = answers.pack(False if _still_works(device) else None, describe_error(error))
             if descriptor is not None:
                 os.close(descriptor)
             channel.send_bytes(answer)
     except (EOFError, OSError):  # the parent is gone
         return
+
+
+def _make_current(device: torch.device) -> None:
+    """Keep kernels and pinned memory that name no device from taking memory on the first GPU."""
+    if device.index is not None and hasattr(module := torch.get_device_module(device), "set_device"):
+        module.set_device(device)
 
 
 def _still_works(device: str) -> bool:

@@ -2,6 +2,8 @@
 
 `x.npy.partial` takes the rows at their final offsets and gets its NumPy header, and then the name `x.npy`, only
 when it is whole. `x.npy.progress` has a fixed-size entry for each durable window.
+
+Rows that await their int8 ranges are floats. At the end they are quantised into `x.npy.partial.quantized`.
 """
 
 from __future__ import annotations
@@ -10,14 +12,16 @@ import io
 import os
 import struct
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from ...utils.hashing import digest_bytes, digest_items
-from ...utils.io import flush
+from ...utils.io import flush, when_unused
 from ..batching import Window
+from ..quantization import checked_calibration, quantized, ranges_of, widened
 from .record import Record, record_path
 
 HEADER_BYTES = 128
@@ -43,6 +47,7 @@ class Store:
     def __init__(self, path: Path) -> None:
         self.path, self._record = path, record_path(path)
         self._partial, self._progress = (path.with_name(f"{path.name}.{end}") for end in ("partial", "progress"))
+        self._quantized = path.with_name(f"{path.name}.partial.quantized")
 
     def refuse(self, what: Iterable[str]) -> ValueError:
         return ValueError(
@@ -70,6 +75,7 @@ class Store:
 
     def create(self, record: Record) -> None:
         self._progress.unlink(missing_ok=True)
+        self._quantized.unlink(missing_ok=True)
         record.write(self._record)
         self._partial.write_bytes(b"Unfinished embeddings. Repeat the call that made this file.\n".ljust(HEADER_BYTES))
         self._progress.touch()
@@ -106,18 +112,52 @@ class Store:
         if [entry.input_digest for entry in entries] != input_digests:
             raise self.refuse(["input texts"])
         rows = sum(entry.rows for entry in entries)
-        os.truncate(self._partial, HEADER_BYTES + rows * record.row_bytes)
-        _write_at(self._partial, 0, _header(record, rows))
-        vectors = digest_items(entry.vector_digest for entry in entries)
+        if record.awaits_ranges and entries:
+            whole, vector_digests = self._quantized, self._quantize(record, entries)
+        else:
+            whole, vector_digests = self._partial, [entry.vector_digest for entry in entries]
+        os.truncate(whole, HEADER_BYTES + rows * record.row_bytes)
+        _write_at(whole, 0, _header(record, rows))
+        vectors = digest_items(vector_digests)
         record.finished = {"rows": rows, "input": digest_items(input_digests), "vectors": vectors}
         record.write(self._record)
         self._publish()
 
+    def _quantize(self, record: Record, entries: list[Entry]) -> list[str]:
+        """Quantise the floats with the ranges of them all, and note those ranges. Return each window's digest."""
+        floats, precision = record.of_partial_file(), record.options["precision"]
+
+        def vectors_of(entry: Entry) -> np.ndarray:
+            data = _read(self._partial, floats, entry.first, entry.rows)
+            if digest_bytes(data) != entry.vector_digest:
+                raise RuntimeError(f"{str(self._partial)!r} was damaged during the job. The same call repairs it.")
+            return np.frombuffer(data, floats.dtype).reshape(entry.rows, -1)
+
+        ranges = ranges_of(vectors_of(entries[0]))
+        for entry in entries[1:]:
+            ranges = widened(ranges, vectors_of(entry))
+        try:
+            checked_calibration(ranges, sum(entry.rows for entry in entries), precision)
+        except ValueError:  # the rows are copies of one vector, and would stand in the way of a call with ranges=
+            for path in (self._partial, self._progress, self._record):
+                when_unused(os.unlink, path)
+            raise
+        self._quantized.write_bytes(b"")
+        digests = []
+        for entry in entries:
+            data = quantized(vectors_of(entry), precision, ranges).tobytes()
+            _write_at(self._quantized, HEADER_BYTES + entry.first * record.row_bytes, data)
+            digests.append(digest_bytes(data))
+        record.ranges = ranges.tolist()
+        return digests
+
     def _publish(self) -> None:
         if os.path.lexists(self.path):
             raise FileExistsError(f"{str(self.path)!r} appeared during the job. Move it, and repeat the call.")
-        self._progress.unlink(missing_ok=True)
-        self._partial.rename(self.path)
+        if self._quantized.exists():
+            when_unused(os.replace, self._quantized, self._partial)
+        when_unused(partial(Path.unlink, missing_ok=True), self._progress)
+        when_unused(os.rename, self._partial, self.path)
         flush(self.path.parent)
 
     def check_finished(self, record: Record, windows: Iterable[Window]) -> None:
@@ -135,9 +175,13 @@ class Store:
 
     @staticmethod
     def _digest(path: Path, record: Record, first: int, rows: int) -> str:
-        with path.open("rb") as file:
-            file.seek(HEADER_BYTES + first * record.row_bytes)
-            return digest_bytes(file.read(rows * record.row_bytes))
+        return digest_bytes(_read(path, record, first, rows))
+
+
+def _read(path: Path, record: Record, first: int, rows: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(HEADER_BYTES + first * record.row_bytes)
+        return file.read(rows * record.row_bytes)
 
 
 def _header(record: Record, rows: int) -> bytes:
@@ -149,12 +193,15 @@ def _header(record: Record, rows: int) -> bytes:
 
 def _write_at(path: Path, offset: int, data: bytes | memoryview) -> None:
     """Write durably at an offset. O_DSYNC also keeps NFS from widening the write into another machine's rows."""
+    synchronous = getattr(os, "O_DSYNC", 0)  # Windows lacks it
     try:
-        with io.FileIO(os.open(path, os.O_WRONLY | os.O_DSYNC), "w") as file:
+        with io.FileIO(os.open(path, os.O_WRONLY | synchronous | getattr(os, "O_BINARY", 0)), "w") as file:
             file.seek(offset)
             rest = memoryview(data)
             while rest:
                 rest = rest[file.write(rest) :]
+            if not synchronous:
+                os.fsync(file.fileno())
     except OSError as error:
         raise OSError(
             error.errno, f"{error.strerror}; the same call resumes from the finished rows", str(path)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +15,16 @@ from sentence_transformers import SentenceTransformer
 from ...utils.fingerprint import differing_parts, format1_vocabulary_digest, parameters_digest, stored_fingerprint
 from ...utils.hashing import digest_batches
 from ...utils.io import write_json
-from ..batching import WINDOW_ROWS, windows_of
+from ..batching import WINDOW_ROWS
 from ..call import Call
 from ..engines.local import Engine
-from ..quantization import quantized
+from ..quantization import needs_ranges, quantized
 from ..streaming import encode_now
 
 FORMAT = "sentence-transformers-accelerated embeddings"
-VERSION = 2  # format 1 hashed unused weights too, and neither the tokenizer nor the configuration
+# Format 1 hashed unused weights too, and neither the tokenizer nor the configuration. Formats 1 and 2 took int8 ranges
+# from a sample, and bounded a window by its plain texts alone.
+VERSION = 3
 # This text's vector stands for what a stored fingerprint cannot cover: hooks, and the code of the modules.
 _PROBE = "Which MODEL made these 1,024 vectors? Ünïcode, CamelCase and punctuation (too) tell it apart."
 
@@ -38,7 +40,7 @@ class Record:
     width: int | None  # None for one score a row
     ranges: list[list[float]] | None = None
     finished: dict[str, Any] | None = None  # rows, and digests of the input and the vectors
-    version: int = VERSION  # a file keeps the format in which it was begun
+    version: int = 2  # a file keeps the format in which it was begun; the fields are the same in 2 and 3
 
     @classmethod
     def of(cls, call: Call, engine: Engine, texts: Iterable[Any]) -> Record:
@@ -62,7 +64,7 @@ class Record:
                 **json.loads(json.dumps({"task": None, **options.extra}, default=repr)),  # as they are read back
             },
             probe=probe.ravel().tolist(),
-            input_digest=digest_batches(window.texts for window in windows_of(texts)) if in_memory else None,
+            input_digest=digest_batches(window.texts for window in call.windows(texts)) if in_memory else None,
             window_rows=[call.first_window_rows, WINDOW_ROWS],
             dtype=stored.dtype.str,
             width=stored.shape[1] if stored.ndim > 1 else None,
@@ -87,6 +89,15 @@ class Record:
         if None not in (self.input_digest, wanted.input_digest) and self.input_digest != wanted.input_digest:
             found.append("input texts")
         return found
+
+    @property
+    def awaits_ranges(self) -> bool:
+        """Whether the rows so far are floats, which are quantised once all are known."""
+        return self.version >= 3 and needs_ranges(self.options["precision"]) and not (self.ranges or self.finished)
+
+    def of_partial_file(self) -> Record:
+        """Describe the rows as they are stored until the file is finished."""
+        return replace(self, dtype="<f4") if self.awaits_ranges else self
 
     @property
     def row_bytes(self) -> int:
@@ -131,6 +142,8 @@ def record_path(path: Path) -> Path:
 def load_ranges(output_path: str | os.PathLike[str]) -> np.ndarray:
     """Load the calibration of an int8 or uint8 embedding file. Pass it as `ranges=` to quantise queries alike."""
     record = Record.read(record_path(Path(output_path)))
+    if record.awaits_ranges:
+        raise ValueError(f"{os.fspath(output_path)!r} has no ranges until it is finished. Repeat its call.")
     if (ranges := record.calibration()) is None:
         raise ValueError(f"{os.fspath(output_path)!r} has precision {record.options['precision']}, and so no ranges.")
     return ranges

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +14,14 @@ import numpy as np
 from ...distributed.rendezvous import launch_store
 from ...distributed.work_queue import WorkQueue
 from ...utils.checks import length_of
-from ...utils.io import file_lock, flush, require_writable
+from ...utils.io import file_lock, flush, require_writable, when_unused
 from ...utils.logging import logger
-from ..batching import Window, windows_of
+from ..batching import Window
 from ..call import Call
 from ..engines.local import Engine
-from ..streaming import Quantizer, calibrate
+from ..streaming import Quantizer
 from .npy import Store
-from .record import Record, record_path
+from .record import VERSION, Record, record_path
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(::.*)?:/")  # one slash, since `Path` drops the second
 _OTHER_FORMATS = {
@@ -43,13 +43,10 @@ def encode_to_file(call: Call, texts: Iterable[Any], output_path: str | os.PathL
                 stack.enter_context(exclusive(path, work_queue.token))
             engine = stack.enter_context(call.engine(shared=False))
             wanted = Record.of(call, engine, texts)
-            if work_queue.leads:
-                record, texts = _open(call, engine, store, wanted, texts)
-            else:
-                record = _join(call, work_queue, store, wanted)
+            record = _open(call, store, wanted) if work_queue.leads else _join(call, work_queue, store, wanted)
             work_queue.announce("open")
             first_rows, most_rows = record.window_rows
-            windows = windows_of(texts, most_rows, first_rows)
+            windows = call.windows(texts, most_rows, first_rows, sizes_all=record.version >= 3)
             if record.finished:
                 # The leader writes the record first, and then renames the file.
                 if not (work_queue.leads or path.exists()):
@@ -64,25 +61,22 @@ def encode_to_file(call: Call, texts: Iterable[Any], output_path: str | os.PathL
     return np.load(path, mmap_mode="r")
 
 
-def _open(
-    call: Call, engine: Engine, store: Store, wanted: Record, texts: Iterable[Any]
-) -> tuple[Record, Iterable[Any]]:
+def _open(call: Call, store: Store, wanted: Record) -> Record:
     if (record := store.existing()) is None:
-        ranges, texts = calibrate(call, engine, texts)
-        wanted.ranges = None if ranges is None else ranges.tolist()
+        wanted.version = VERSION
         store.create(wanted)
-        return wanted, texts
+        return wanted
     if changed := record.differences(wanted, call.model):
         raise store.refuse(changed)
     if not record.finished:
-        store.keep_intact_windows(record)
-    return record, texts
+        store.keep_intact_windows(record.of_partial_file())
+    return record
 
 
 def _join(call: Call, work_queue: WorkQueue, store: Store, wanted: Record) -> Record:
     work_queue.wait_for("open")
     try:
-        same_folder = lock_path(store.path).read_text() == work_queue.token
+        same_folder = _token_path(store.path).read_text(encoding="ascii") == work_queue.token
     except FileNotFoundError:  # the leader may be done already
         same_folder = store.path.exists()
     if not same_folder:
@@ -110,7 +104,7 @@ def _fill(
         logger.info(f"Resuming {str(store.path)!r} after {sum(entry.rows for entry in done.values())} rows.")
     digests: list[str] = []
     indices: dict[int, int] = {}
-    quantize = Quantizer(call.precision, record.calibration())
+    convert = _finite_floats if record.awaits_ranges else Quantizer(call.precision, record.calibration())
     with call.job(total, reproducible=True) as job:
 
         def claimed_windows() -> Iterator[Window]:
@@ -131,11 +125,18 @@ def _fill(
         with closing(engine.run(claimed_windows(), job)) as results:
             for window, vectors in results:
                 work_queue.check()
-                store.write(record, index := indices.pop(window.first), window, quantize(window, vectors))
+                index = indices.pop(window.first)
+                store.write(record.of_partial_file(), index, window, convert(window, vectors))
                 work_queue.announce(f"written/{index}")
     if work_queue.leads:
         work_queue.wait_for_windows(len(digests))
         store.finish(record, digests)
+
+
+def _finite_floats(window: Window, vectors: np.ndarray) -> np.ndarray:
+    if not (finite := np.isfinite(vectors).all(axis=1)).all():
+        raise ValueError(f"The vector in row {window.first + finite.argmin()} is not finite, so no range covers it.")
+    return vectors.astype("<f4", copy=False)
 
 
 def checked_path(output_path: str | os.PathLike[str]) -> Path:
@@ -163,15 +164,20 @@ def _was_begun(path: Path) -> bool:
     return True
 
 
-def lock_path(path: Path) -> Path:
-    return path.with_name(f"{path.name}.lock")
+def _token_path(path: Path) -> Path:
+    """The token has a file of its own, since Windows lets nobody read a locked file."""
+    return path.with_name(f"{path.name}.lock.token")
 
 
 @contextmanager
 def exclusive(path: Path, token: str) -> Iterator[None]:
-    """Lock the output file. By the `token` in the lock file, the job's other ranks know that they see this folder."""
+    """Lock the output file. By the `token` beside the lock, the job's other ranks know that they see this folder."""
     busy = RuntimeError(f"Another job is already writing to {str(path)!r}. Wait for it, or choose another output_path.")
-    with file_lock(lock_path(path), busy):
-        lock_path(path).write_text(token)
-        flush(lock_path(path))
-        yield
+    with file_lock(path.with_name(f"{path.name}.lock"), busy):
+        try:
+            _token_path(path).write_text(token, encoding="ascii")
+            flush(_token_path(path))
+            yield
+        finally:
+            with suppress(OSError):
+                when_unused(os.unlink, _token_path(path))

@@ -70,7 +70,8 @@ class _Attention(torch.autograd.Function):
     ) -> Any:
         scores = (query * scale) @ key.mT
         if mask is not None:
-            scores += mask if mask.is_floating_point() else torch.where(mask, 0.0, torch.finfo(scores.dtype).min)
+            lowest = scores.new_tensor(torch.finfo(scores.dtype).min)
+            scores += mask if mask.is_floating_point() else torch.where(mask, 0.0, lowest)
         weights = scores.softmax(dim=-1)
         kept, keep = _dropped(weights, p, 1)
         ctx.scale, ctx.factor, ctx.mask_shape = scale, 1 / (1 - p), None if mask is None else mask.shape

@@ -28,11 +28,19 @@ def prefers_onednn() -> bool:
     return on_amd and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 
 
+def _wants_bf16_products() -> bool:
+    """Whether the user lets fp32 products run in bf16. torch's own functions then know best what to do."""
+    if (setting := getattr(torch.backends.mkldnn, "matmul", None)) is None:  # before torch 2.9
+        return torch.get_float32_matmul_precision() == "medium"
+    return setting.fp32_precision == "bf16"
+
+
 def _suits_onednn(left: Tensor, right: Tensor, columns: int) -> bool:
     return (
         prefers_onednn()
         and bool(torch.backends.mkldnn.enabled)
         and not torch.is_autocast_enabled("cpu")
+        and not _wants_bf16_products()
         and all(type(each) in (Tensor, nn.Parameter) and each.is_cpu for each in (left, right))
         and left.dtype == right.dtype == torch.float32
         and left.numel() * columns >= _FEWEST_MULTIPLICATIONS
@@ -53,7 +61,13 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def fused_linear(layer: Any, input: Tensor, gelu: bool = False, residual: Tensor | None = None) -> Tensor:
     """Apply a linear layer, and then GELU or a residual. For inference on a plain layer, with no new tensor for it."""
-    if type(layer) is not nn.Linear or torch.is_grad_enabled() or torch.is_autocast_enabled(input.device.type):
+    promotes = residual is not None and residual.dtype != input.dtype
+    if (
+        type(layer) is not nn.Linear
+        or promotes
+        or torch.is_grad_enabled()
+        or torch.is_autocast_enabled(input.device.type)
+    ):
         output = layer(input)
         return F.gelu(output) if gelu else output if residual is None else output + residual
     if _suits_onednn(input, layer.weight, layer.out_features):

@@ -1,0 +1,65 @@
+"""Taking stock's way when a faster way fails."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+from weakref import WeakKeyDictionary
+
+from torch import nn
+
+from ..utils.checks import is_out_of_memory
+from ..utils.logging import logger
+
+T = TypeVar("T")
+FASTER_PATH = "The faster path"
+_MOST_FAILURES = 3  # in a row, after which a model no longer tries the faster way
+
+
+@dataclass
+class _Failures:
+    in_a_row: int = 0
+    last: str = ""
+
+
+_failures: WeakKeyDictionary[nn.Module, dict[str, _Failures]] = WeakKeyDictionary()
+
+
+def or_stock(model: nn.Module, name: str, fast: Callable[[], T], stock: Callable[[], T]) -> T:
+    """Return `fast()` or, if that fails, `stock()`, with one warning for each model.
+
+    An error that stock raises too is the caller's own. It is raised as stock raises it, and brings no warning.
+    """
+    if lasting_failure(model, name):
+        return stock()
+    try:
+        result = fast()
+    except Exception as error:
+        logger.debug(f"{name} failed.", exc_info=True)
+        problem = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
+        may_last = not is_out_of_memory(error)
+    else:
+        if failures := _failures.get(model, {}).get(name):
+            failures.in_a_row = 0
+        return result
+    # Outside the `except` block, whose traceback still holds the failed pass's tensors.
+    result = stock()
+    note_failure(model, name, problem, may_last)
+    return result
+
+
+def note_failure(model: nn.Module, name: str, problem: str, may_last: bool) -> None:
+    new = _Failures()
+    failures = _failures.setdefault(model, {}).setdefault(name, new)
+    failures.last = problem
+    if may_last:
+        failures.in_a_row += 1
+    if failures is new:
+        logger.warning(f"{name} failed, so stock's way is taken, which gives the same result: %s", problem)
+
+
+def lasting_failure(model: nn.Module, name: str) -> str | None:
+    """Return the error for which the model no longer tries the faster way, if there is one."""
+    failures = _failures.get(model, {}).get(name)
+    return failures.last if failures and failures.in_a_row >= _MOST_FAILURES else None

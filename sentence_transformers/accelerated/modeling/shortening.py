@@ -1,0 +1,128 @@
+"""Shortening a very long text before it is tokenised, without changing the tokens that truncation keeps.
+
+A tokenizer needs over 100 bytes for each character, also for those that it then drops. Everything here rests on one
+premise, which is checked at each cut: an edit changes only the tokens near it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+LONG = 1 << 14  # characters; a shorter text is never worth the checks
+_SPARE_TOKENS = 64
+_CHARACTERS_A_TOKEN = 8  # more than ordinary text has
+_SPARSE = 32  # characters a token, from which on a text may have stretches that give no tokens
+_CONTEXT, _SMALLEST_BLOCK, _LARGEST_BLOCK = 256, 512, 1 << 15  # characters
+_COUNTED_AT_ONCE, _OVERLAP = 1 << 16, 1024  # characters
+_CUTS_IN_A_RUN = 24
+
+Tokenize = Callable[[str], list[int]]
+
+
+@dataclass(frozen=True)
+class Shortener:
+    """Shortens texts for one tokenizer. Positions count from the side of the text that truncation keeps."""
+
+    tokens: Tokenize  # all tokens of a text, with whatever the model puts around it
+    keeps_end: bool
+
+    def shorten(self, text: str, limit: int) -> str:
+        """Return a text whose `limit` kept tokens are those of `text`, and that has more tokens if `text` has."""
+        if len(text) <= 4 * _CHARACTERS_A_TOKEN * (limit + _SPARE_TOKENS):
+            return text
+        wanted = limit + _SPARE_TOKENS + len(self.tokens(""))
+        size = _CHARACTERS_A_TOKEN * wanted
+        squeezed = 0
+        while 3 * size < len(text):
+            excerpt = self._span(text, 0, size)
+            if len(tokens := self.tokens(excerpt)) >= wanted:
+                if self._is_safe_cut(text, size, tokens, wanted):
+                    return excerpt
+            elif size >= _SPARSE * wanted:
+                text = self._squeezed(text, squeezed, 2 * size)
+                squeezed = 2 * size
+            size *= 2
+        return text
+
+    def _span(self, text: str, start: int, stop: int) -> str:
+        if self.keeps_end:
+            return text[max(0, len(text) - stop) : max(0, len(text) - start)]
+        return text[start:stop]
+
+    def _joined(self, *parts: str) -> str:
+        return "".join(reversed(parts) if self.keeps_end else parts)
+
+    def _is_safe_cut(self, text: str, size: int, tokens: list[int], wanted: int) -> bool:
+        """Whether the kept tokens stay the same wherever else the text is cut.
+
+        The second cut lies at a distance that no group of two to six digits divides. In a run such as "aaaa", the
+        tokens can depend on the run's whole length, so many more cuts are tried there.
+        """
+        cuts = [size + size // 60 * 60 + 1]
+        around = self._span(text, max(0, size - 2 * _CONTEXT), size)
+        if around.count(around[:32]) > 1 or around.count(around[-32:]) > 1:
+            cuts += [size + number * (number + 1) // 2 for number in range(1, _CUTS_IN_A_RUN)]
+        kept = slice(-wanted, None) if self.keeps_end else slice(wanted)
+        return all(self.tokens(self._span(text, 0, cut))[kept] == tokens[kept] for cut in cuts)
+
+    def _squeezed(self, text: str, start: int, stop: int) -> str:
+        """Remove the blocks that give no tokens, as in white space or an endless word, until `stop` characters stay."""
+        tokens = lru_cache(4)(self.tokens)  # a run repeats its blocks
+        position = max(start, _CONTEXT)
+        kept = self._span(text, 0, position)
+        size = _SMALLEST_BLOCK
+        while len(kept) < stop and position + _SMALLEST_BLOCK + _CONTEXT <= len(text):
+            size = min(size, len(text) - position - _CONTEXT)
+            before = self._span(kept, len(kept) - _CONTEXT, len(kept))
+            block = self._span(text, position, position + size)
+            after = self._span(text, position + size, position + size + _CONTEXT)
+            # The letters show whether the block separates two words.
+            if tokens(self._joined("a", before, block, after, "a")) == tokens(self._joined("a", before, after, "a")):
+                position += size
+                size = min(2 * size, _LARGEST_BLOCK)
+            elif size > _SMALLEST_BLOCK:
+                size = max(size // 2, _SMALLEST_BLOCK)
+            else:
+                kept = self._joined(kept, block)
+                position += size
+        return self._joined(kept, self._span(text, position, len(text)))
+
+
+def shorten_pair(shortener: Shortener, pair: Sequence[str], prompt: str, limit: int) -> list[str]:
+    """Shorten both texts so that the longer stays the longer: truncation gives the longer text the odd token."""
+    prompts = (prompt, "")
+    bare = shortener.tokens
+    shorteners = [Shortener(lambda text: bare(prompt + text), shortener.keeps_end), shortener]
+    excerpts = [each.shorten(text, limit) for each, text in zip(shorteners, pair)]
+    counts = [len(bare(start + excerpt)) for start, excerpt in zip(prompts, excerpts)]
+    if min(counts) < limit or excerpts == list(pair):  # a text with so few tokens has kept them all
+        return excerpts
+    if prompt + pair[0] == pair[1]:
+        return list(pair) if prompt else excerpts
+    if (longer := _longer(bare, prompt + pair[0], pair[1])) is None:
+        return list(pair)
+    excerpts[longer] = shorteners[longer].shorten(pair[longer], counts[1 - longer])
+    return excerpts
+
+
+def _longer(tokens: Tokenize, *texts: str) -> int | None:
+    """Return which of two texts has more tokens, or None if that is too close to call."""
+    counts, read = [0, 0], [0, 0]
+    while True:
+        margin = 2 * sum(position // _COUNTED_AT_ONCE for position in read)  # a count may be off at each seam
+        behind = int(counts[1] < counts[0])
+        if read[behind] < len(texts[behind]):
+            side = behind
+        elif counts[1 - behind] > counts[behind] + margin:
+            return 1 - behind
+        elif read[1 - behind] < len(texts[1 - behind]):
+            side = 1 - behind
+        else:
+            return None
+        # What the cuts change is in both terms, and cancels.
+        start, stop = max(0, read[side] - _OVERLAP), read[side] + _COUNTED_AT_ONCE
+        counts[side] += len(tokens(texts[side][start:stop]))
+        counts[side] -= len(tokens(texts[side][start : read[side]]))
+        read[side] = stop

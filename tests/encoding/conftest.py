@@ -1,0 +1,1 @@
+from ..support.strict import falling_back, no_fallback  # noqa: F401
