@@ -4,6 +4,8 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 OLDEST := 6.0.0
 ON_CPU := CUDA_VISIBLE_DEVICES=
+# A test mostly waits for its ranks or workers, so two files run at a time.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: demo test test-slow test-gpu test-standin test-oldest lint
 
@@ -19,17 +21,17 @@ demo: $(READY)
 		--mixed_precision no --dynamo_backend no examples/demo.py
 
 test: $(READY)
-	$(ON_CPU) $(BIN)/pytest --ignore tests/gpu -m 'not slow'
+	$(ON_CPU) $(PYTEST) --ignore tests/gpu -m 'not slow'
 
 test-slow: $(READY)
-	$(ON_CPU) $(BIN)/pytest --ignore tests/gpu -m slow
+	$(ON_CPU) $(PYTEST) --ignore tests/gpu -m slow
 
 test-gpu: $(READY)
 	$(BIN)/pytest tests/gpu
 
 # The same tests on a second torch device that keeps CUDA's rules.
 test-standin: $(READY)
-	$(ON_CPU) PYTHONPATH=$(abspath tests/support/standin_site)$${PYTHONPATH:+:$$PYTHONPATH} $(BIN)/pytest -rs tests/gpu
+	$(ON_CPU) PYTHONPATH=$(abspath tests/support/standin_site)$${PYTHONPATH:+:$$PYTHONPATH} $(PYTEST) -rs tests/gpu
 
 # A short check on the oldest sentence-transformers that setup.py accepts.
 test-oldest: $(READY)

@@ -1,6 +1,7 @@
 """A run neither continues another run by mistake nor destroys its files, in `fit` and in the Trainer."""
 
 import shutil
+import uuid
 from pathlib import Path
 
 import pytest
@@ -61,6 +62,20 @@ def test_the_trainer_refuses_a_resume_with_one_other_row(two, zoo, tmp_path, kin
     resume = str(tmp_path / "checkpoint-2")
     assert all("gives other rows" in str(error) for error in two.errors(lambda: train(EDITED, resume=resume)))
     assert torch.equal(train(ROWS, resume=resume), whole)
+
+
+def test_a_stream_that_varies_a_column_at_random_is_compared_by_the_others(zoo, tmp_path):
+    def train(rows, **options):
+        def noisy():
+            stream = DATA["stream"](rows)
+            return stream.map(lambda row: {"text1": f"{row['text1']} {uuid.uuid4().hex[:4]}"}, features=stream.features)
+
+        return trainers.run(building(zoo, COSINE, noisy), max_steps=3, **options)[1]
+
+    train(ROWS, folder=str(tmp_path), **SAVING)
+    assert torch.isfinite(train(ROWS, resume=str(tmp_path / "checkpoint-2"))).all()
+    with pytest.raises(ValueError, match="gives other rows"):
+        train(EDITED, resume=str(tmp_path / "checkpoint-2"))
 
 
 def test_the_trainer_resumes_only_the_runs_own_model(zoo, tmp_path):

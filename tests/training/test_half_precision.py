@@ -19,6 +19,7 @@ from ..support.reference import SGD, assert_same_training, batches, weights
 from ..support.reference import train as plain_training
 from ..support.sharding import sharding
 from .test_evaluation import Scripted
+from .test_trainer import ALL
 
 ROWS = examples(12, label=lambda row: row % 3)
 SCORED = examples(12)
@@ -196,3 +197,29 @@ def test_zero_3_with_mixed_precision_does_not_round_a_model_that_it_loads(two, z
         model.transformers_model.name_or_path = str(zoo / "gone")
 
     assert all("before you create the Accelerator" in str(error) for error in two.errors(lambda: train(lose_the_files)))
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_every_loss_trains_a_bf16_model_as_in_fp32(stored, name):
+    def train(convert):
+        torch.manual_seed(0)
+        loss = make_loss(model := convert(models.load(stored)))
+        before = weights(model).float()
+        model.fit([(DataLoader(rows[:4], 4), loss)], **SGD)
+        return before, weights(model)
+
+    make_loss, rows = ALL[name]
+    assert_same_training([train(lambda model: model)[1]], train(torch.nn.Module.float))
+
+
+def test_a_bf16_teacher_stays_in_bf16(stored):
+    def train(convert):
+        student, teacher = models.load(stored, "llama"), convert(models.load(stored))
+        student.fit([(DataLoader(examples(8, 1), 4), L.LayerwiseDistillationLoss(student, teacher))], **SGD)
+        return weights(student), teacher.dtype
+
+    found, dtype = train(lambda model: model)
+    assert dtype == torch.bfloat16
+    assert_same_training(
+        [found], (weights(models.load(stored, "llama")).float(), train(torch.nn.Module.float)[0]), 0.05
+    )

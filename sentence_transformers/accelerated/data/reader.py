@@ -57,8 +57,6 @@ def listed_rows(source: Source) -> list[Any] | None:
 def row_id(row: Any) -> int:
     if isinstance(row, str | np.integer):
         return item_id(str(row))
-    if isinstance(row, Mapping):
-        return item_id([value for value in row.values() if isinstance(value, str | int | float | list)])
     label = getattr(row, "label", None)
     texts = [text for text in getattr(row, "texts", None) or () if isinstance(text, str)]
     return item_id(repr((texts, float(label) if isinstance(label, int | float | np.number) else None)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
 from itertools import islice
 from typing import Any
@@ -19,8 +19,7 @@ from torch.utils.data import ConcatDataset, DataLoader
 
 from ...data.arrow import has_transform, is_dataset, is_same_on_all_ranks, row_costs
 from ...data.batches import GlobalBatch, HeldBatch, IndexedBatch, linked
-from ...data.rank_data import SAMPLED_ROWS, SCANNED_ROWS, RowHashes, check_datasets, divided_data_error, from_one_source
-from ...data.reader import row_id
+from ...data.rank_data import check_datasets, divided_data_error
 from ...data.row_hashes import dataset_digest
 from ...data.sources import is_upstreams, raw, rebuilt
 from ...distributed.process_group import ProcessGroup
@@ -28,11 +27,12 @@ from ...modeling.tokenizing import has_plain_preprocessing
 from ...utils import rng
 from ...utils.checks import length_of
 from ...utils.compat import is_split_by_node
-from ...utils.hashing import digest_items, item_id
+from ...utils.hashing import digest_items
 from ...utils.logging import logger
 from ...utils.model_settings import is_from_library
 from ..local_batch import longest_text
 from . import lists
+from .stream_checks import ColumnIds, chained, column_ids, gives_other_rows, is_divided
 
 BATCH = "global_batch"  # the one key of what the loader yields
 Record = dict[str, Any]
@@ -42,9 +42,9 @@ _LOADER_ATTRIBUTES = ("batch_size", "collate_fn", "drop_last", "generator", "num
 class CollatedBatch(HeldBatch):
     """A global batch that the main process has put through a user's collator, which may draw or combine rows."""
 
-    def __init__(self, size: int, inputs: Record, row_ids: Sequence[int] = ()) -> None:
+    def __init__(self, size: int, inputs: Record, ids: ColumnIds | None = None) -> None:
         super().__init__([])
-        self.runs, self.inputs, self.row_ids = [size], inputs, row_ids
+        self.runs, self.inputs, self.column_ids = [size], inputs, ids or {}
 
 
 class GlobalBatchLoader:
@@ -95,7 +95,7 @@ class GlobalBatchLoader:
         self._at_start = self._random_state()
         self._resumed: dict[str, Any] | None = None
         self._before_first_batch: dict[str, Any] | None = None  # the position of a resumed pass, until it moves on
-        self._taken_digest = 0  # of a stream's rows in this pass
+        self._taken_ids: ColumnIds = {}  # of a stream's rows in this pass
         self._exhausted = self._pass_ended = self._epoch_ended = False
 
     def __getattr__(self, name: str) -> Any:
@@ -157,7 +157,7 @@ class GlobalBatchLoader:
         skip, resumed, self._to_skip, self._resumed = self._to_skip, self._resumed, 0, None
         if resumed:
             self._restore(resumed["at_start" if skip else "now"])
-        self._taken, self._taken_digest, self._at_start = skip, 0, self._random_state()
+        self._taken, self._taken_ids, self._at_start = skip, {}, self._random_state()
         self._exhausted = self._pass_ended = self._epoch_ended = False
         self._before_first_batch = resumed if skip else None
         return self._batches(skip, resumed if skip else None)
@@ -182,7 +182,8 @@ class GlobalBatchLoader:
     def _after_skipping(self, resumed: dict[str, Any] | None) -> None:
         if resumed is None:
             return
-        if self.is_stream and resumed["taken_rows"] not in (None, self._taken_digest):
+        then = resumed["taken_rows"]
+        if self.is_stream and then is not None and gives_other_rows(self.dataset, then, self._taken_ids):
             raise _other_rows_error()
         rng.restore(resumed["now"]["global"])
 
@@ -216,25 +217,14 @@ class GlobalBatchLoader:
             yield batch if self._collates else HeldBatch([batch], _texts_of)
 
     def _compare_streams(self, first_batch: Any) -> None:
-        """Refuse a stream that the ranks have divided. One that begins otherwise must hold the main process's rows."""
-        group, self._compares_stream = self._group, False
-        start = group.broadcast_object(lambda: self._at_start["global"])
-
-        def first_rows(count: int) -> list[Record]:
-            with rng.Stream(start).active():
-                return list(islice(self.dataset, count))
-
-        ids = _row_ids(first_batch)
-        if all(group.all_gather_object(group.is_main or _row_ids(first_rows(len(ids))) == ids)):
-            return
-        sample = group.broadcast_object(lambda: RowHashes.of_rows(first_rows(SAMPLED_ROWS)))
-        own = RowHashes.of_rows([] if group.is_main else first_rows(SCANNED_ROWS))
-        if not all(group.all_gather_object(from_one_source(sample, own, at_random=False, augmented=True))):
+        self._compares_stream = False
+        start = self._group.broadcast_object(lambda: self._at_start["global"])
+        if is_divided(self.dataset, _column_ids(first_batch), len(first_batch), start, self._group):
             raise divided_data_error(self._title)
 
     def _hashing(self, batches: Iterable[Any]) -> Iterator[Any]:
         for batch in batches:
-            self._taken_digest = item_id([self._taken_digest, *_row_ids(batch)])
+            self._taken_ids = chained(self._taken_ids, _column_ids(batch))
             yield batch
 
     def _read_for_all(self, skip: int, after_skipping: Callable[[], None]) -> Iterator[Any]:
@@ -267,7 +257,7 @@ class GlobalBatchLoader:
         return self._before_first_batch or {
             "epoch": self._epoch,
             "taken": self._taken,
-            "taken_rows": self._taken_digest,
+            "taken_rows": self._taken_ids,
             "at_start": self._at_start,
             "now": self._random_state(),
             "epoch_ended": self._epoch_ended,
@@ -297,12 +287,12 @@ def tokenises_plainly(collator: Any) -> bool:
 
 
 def _collated(collator: Callable[[list[Record]], Record], rows: list[Record]) -> CollatedBatch:
-    row_ids = list(map(row_id, rows))  # before the collator may change the rows
-    return CollatedBatch(len(rows), dict(collator(rows)), row_ids)
+    ids = column_ids(rows)  # before the collator may change the rows
+    return CollatedBatch(len(rows), dict(collator(rows)), ids)
 
 
-def _row_ids(batch: Any) -> list[int]:
-    return list(batch.row_ids if isinstance(batch, CollatedBatch) else map(row_id, batch))
+def _column_ids(batch: Any) -> ColumnIds:
+    return batch.column_ids if isinstance(batch, CollatedBatch) else column_ids(batch)
 
 
 def _other_rows_error() -> ValueError:

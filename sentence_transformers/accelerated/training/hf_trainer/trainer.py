@@ -59,7 +59,7 @@ class _Run:
 
     origin: str | None = None  # a hash of the pretrained weights
     has_started: bool = False
-    resumed_in: Path | None = None
+    folder: Path | None = None  # that holds this run's checkpoints
 
 
 class SentenceTransformerTrainer(sentence_transformers.SentenceTransformerTrainer):
@@ -107,7 +107,6 @@ class SentenceTransformerTrainer(sentence_transformers.SentenceTransformerTraine
         self._start_run()
         if self._run is not None:
             note_start(self._unwrapped_model, self._run.origin)
-            self._make_room(Path(self._get_output_dir(kwargs.get("trial"))), self._run)
         return super()._inner_training_loop(*args, **kwargs)
 
     def _start_run(self) -> None:
@@ -116,15 +115,21 @@ class SentenceTransformerTrainer(sentence_transformers.SentenceTransformerTraine
             return
         self._run.has_started = True
         convert_to_fp32(self)
-        self._run.origin = origin_digest(self._unwrapped_model)
+        self._run.origin = world_group().broadcast_object(lambda: origin_digest(self._unwrapped_model))
         if (call := self._call) is not None:
             self._follow_the_loop(call)
 
-    def _make_room(self, folder: Path, run: _Run) -> None:
+    def _evaluate(self, trial: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.control.should_save or self.args.save_strategy == "best":  # a callback may write into its folder
+            self._make_room(trial)
+        return super()._evaluate(trial, *args, **kwargs)
+
+    def _make_room(self, trial: Any) -> None:
         """Keep another run's checkpoints in the folder from being replaced or rotated away."""
-        may_save = self.args.save_strategy != "no" or getattr(self.args, "enable_jit_checkpoint", False)
-        if not may_save or run.resumed_in == folder.resolve():
+        folder = Path(self._get_output_dir(trial)).resolve()
+        if self._run is None or self._run.folder == folder:
             return
+        self._run.folder = folder
         group = world_group()
         for rank in range(group.size):  # with save_on_each_node, several may share the folder
             if rank == group.rank and self.args.should_save:
@@ -302,6 +307,7 @@ class SentenceTransformerTrainer(sentence_transformers.SentenceTransformerTraine
         return output
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        self._make_room(trial)
         final = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
         with checkpoints.written_atomically(self, final, self._own_state(), world_group()):
             super()._save_checkpoint(model, trial)
@@ -347,7 +353,7 @@ class SentenceTransformerTrainer(sentence_transformers.SentenceTransformerTraine
             if not is_known and not continues_run(model, origin, checkpoint):
                 raise another_model_error(checkpoint)
         run.origin = origin
-        run.resumed_in = checkpoint.resolve().parent
+        run.folder = checkpoint.resolve().parent
         if (call := self._call) is not None:
             call.resumed_from, call.resumed = str(checkpoint), state
             if len(set(call.group.all_gather_object(checkpoint.name))) > 1:
