@@ -17,7 +17,7 @@ NLI_LABELS = ("entailment", "neutral", "contradiction")
 
 def arguments(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", help="CSV, TSV, JSON Lines or Parquet; gzipped or not")
+    parser.add_argument("data", help="CSV, TSV, JSON, JSON Lines or Parquet; gzipped or not")
     parser.add_argument("output", help="the folder for the model and its checkpoints")
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--batch-size", type=int, default=16, help="per process")
@@ -30,13 +30,14 @@ def arguments(description: str | None) -> argparse.ArgumentParser:
 
 
 def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--format", choices=["lines", "csv", "tsv", "jsonl", "parquet"], help="default: by file name")
+    parser.add_argument("--format", choices=["lines", "csv", "tsv", "jsonl", "json", "parquet"], help="or by its name")
     parser.add_argument("--encoding", help="default: UTF-8, or what a byte order mark says")
     parser.add_argument("--quoted", action=argparse.BooleanOptionalAction, help="whether quotes enclose fields")
+    parser.add_argument("--no-header", dest="header", action="store_false", help="only the needed columns, in order")
 
 
 def reading_options(args: argparse.Namespace) -> dict[str, Any]:
-    return {"format": args.format, "encoding": args.encoding, "quoted": args.quoted}
+    return {"format": args.format, "encoding": args.encoding, "quoted": args.quoted, "header": args.header}
 
 
 def is_empty(cell: Any) -> bool:

@@ -12,21 +12,22 @@ from sentence_transformers.accelerated.readers import read_texts
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("corpus", help="lines, CSV, TSV, JSON Lines or Parquet; gzipped or not")
+    parser.add_argument("corpus", help="lines, CSV, TSV, JSON, JSON Lines or Parquet; gzipped or not")
     parser.add_argument("output", help="the .npy file to write")
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--column", default="text")
-    parser.add_argument("--format", choices=["lines", "csv", "tsv", "jsonl", "parquet"], help="default: by file name")
+    parser.add_argument("--format", choices=["lines", "csv", "tsv", "jsonl", "json", "parquet"], help="or by its name")
     parser.add_argument("--encoding", help="default: UTF-8, or what a byte order mark says")
     parser.add_argument("--blank", choices=["error", "skip", "keep"], default="error", help="for blank records")
     parser.add_argument("--quoted", action=argparse.BooleanOptionalAction, help="whether quotes enclose fields")
+    parser.add_argument("--no-header", dest="header", action="store_false", help="then --column is a number, from 1")
     parser.add_argument("--precision", choices=["float32", "int8", "uint8", "binary", "ubinary"], default="float32")
     parser.add_argument("--normalize", action="store_true")
     parser.add_argument("--truncate-dim", type=int)
     parser.add_argument("--batch-size", type=int, default=32)
     args = parser.parse_args()
 
-    reading = {name: getattr(args, name) for name in ("column", "format", "encoding", "blank", "quoted")}
+    reading = {name: getattr(args, name) for name in ("column", "format", "encoding", "blank", "quoted", "header")}
     # A fault in the last line should show before hours of encoding, not after.
     if not sum(1 for _ in read_texts(args.corpus, **reading)):
         raise ValueError(f"{args.corpus} holds no records.")

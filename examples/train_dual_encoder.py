@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader
 
 
 def pairs_in(path: str, args: argparse.Namespace) -> list[list[str]]:
-    pairs = list(filled_records(path, ["first text", "second text"], header=False, **reading_options(args)))
+    pairs = list(filled_records(path, ["first text", "second text"], **reading_options(args) | {"header": False}))
     if not pairs:
         raise ValueError(f"{path} must have lines of two texts with a tab between them.")
     return pairs

@@ -73,8 +73,8 @@ def test_a_folder_with_other_files_is_left_alone(job, rows, output):
 
 def test_a_later_format_is_refused(job, output):
     job()
-    (output / "_job" / "revision-00000009.json").write_text(json.dumps(manifest(output) | {"version": 2}))
-    with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
+    (output / "_job" / "revision-00000009.json").write_text(json.dumps(manifest(output) | {"version": 3}))
+    with pytest.raises(ValueError, match=r"format 3.*Upgrade"):
         job()
 
 
@@ -98,6 +98,7 @@ def test_a_byte_of_another_encoding_is_named_with_its_row(job, inputs):
     (inputs / "z.csv").write_bytes(b"id,text\nx,bap\ny,bar\nz,caf\xe9\n")
     with pytest.raises(ValueError, match=r"z.csv, row 2: .*line 4 has the byte 0xe9"):
         job()
+    (inputs / "z.csv").write_bytes(b"id,text\nx,bap\nz,caf\xe9\ny,bar\n")
     assert job(on_error="skip").documents == 92
 
 

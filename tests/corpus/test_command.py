@@ -18,6 +18,27 @@ def test_encode_reports_and_shows_the_time_left(command, zoo, model, rows, input
     assert_holds(output, model, rows, prompt="bap ", truncate_dim=8)
 
 
+def test_encode_says_what_it_used_and_what_it_left_out(command, zoo, tmp_path, output):
+    (path := tmp_path / "a.csv").write_text("id,title,text,url\n1,a,bap,x\n,,,\n1,b,bar,y\n,c,bas,z\n2,d\n")
+    flags = ["--id", "id", "--keep", "url", "--prompt", "dip ", "--on-error", "skip", "--device", "cpu"]
+    out = command("encode", zoo / "bert", path, output, *flags, "--changes", tmp_path / "changes.csv")[1]
+    assert [line.strip() for line in out.splitlines()[1:]] == [
+        "Model: dense (BertModel, mean pooling)",
+        "Prompt: 'dip '",
+        "Columns: id 'id', text 'text', kept 'url'",
+        "Left out: 'title'",
+        "Dropped: 1 (unusable id), 1 (unreadable record), 1 (repeated id), 1 (blank record)",
+        "Revision: 2",
+        f"Changes: {tmp_path / 'changes.csv'} lists 1 changed and 0 removed since revision 0",
+    ]
+
+
+def test_errors_speak_of_flags(command, zoo, inputs, output):
+    error = command("encode", zoo / "bert", inputs, output, "--changes-since", 2)[0]
+    assert error == "error: --changes-since needs --changes, the file to write the list to."
+    assert "--encoding must name" in command("encode", zoo / "bert", inputs, output, "--encoding", "excel")[0]
+
+
 def test_help_has_examples(command):
     code, out, _ = command("encode", "--help")
     assert code == 0 and "\n    st-accelerated encode MODEL s3://" in out

@@ -16,6 +16,7 @@ from sentence_transformers.accelerated.corpus.tables import TableReader, as_list
 from sentence_transformers.accelerated.data.formats.parquet import BATCH_BYTES
 from sentence_transformers.accelerated.data.formats.source import Seen
 
+from ..support import models
 from ..support.corpora import assert_holds, shard, write
 
 
@@ -77,6 +78,25 @@ def test_a_passage_is_its_title_and_text(tmp_path):
     assert read(path, on_fault=faults.append) == [(0, "a b"), (1, "c"), (2, "d")]
     causes = ["holds 2 passages", "'text.text' is 1.5", "not valid Unicode", "in place of a text"]
     assert len(faults) == 4 and all(cause in fault.reason for cause, fault in zip(causes, faults))
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+def test_tevatrons_passages_become_documents(job, model, tmp_path, output, suffix):
+    texts = models.texts(8)
+    passages = [{"docid": str(number), "title": "bap", "text": text} for number, text in enumerate(texts)]
+    given = [
+        {"query": "bar", "positive_passages": [passages[row]], "negative_passages": passages[row + 1 : row + 4]}
+        for row in range(8)
+    ]
+    options = {"inputs": write(tmp_path / f"a.{suffix}", given), "id_column": "docid", "keep_columns": "title"}
+    options["text_columns"] = ["positive_passages", "negative_passages"]
+    report = [job(task=(task, 2), **options) for task in range(2)][-1]
+    assert (report.documents, report.rejected, report.left_out) == (8, 0, ("query",))
+    assert_holds(output, model, [{"id": each["docid"], "text": f"bap {each['text']}"} for each in passages])
+    given[0]["negative_passages"][0] = passages[1] | {"text": "another"}
+    write(options["inputs"], given)
+    with pytest.raises(ValueError, match="the id '1' repeats"):
+        job(**options)
 
 
 def test_views_work_as_ids_texts_and_carried_columns(job, model, rows, tmp_path, output):

@@ -2,17 +2,19 @@
 
 import os
 import socket
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from sentence_transformers.accelerated.corpus import storage
+from sentence_transformers.accelerated.corpus import storage, tables
 from sentence_transformers.accelerated.corpus.places import is_within
 from sentence_transformers.accelerated.corpus.shards import find_shards
 from sentence_transformers.accelerated.corpus.storage import Folder
 from sentence_transformers.accelerated.corpus.tables import TableReader, refuse
 
+from ..support import models
 from ..support.corpora import assert_holds, shard, write
 from ..support.servers import refusing_store, web_server
 
@@ -73,6 +75,19 @@ def test_files_from_a_web_server(job, model, rows, inputs, output, monkeypatch, 
         with pytest.raises(ValueError, match="HTTP is for reading"):
             job(output=f"{server.url}/vectors")
     assert_holds(output, model, rows)
+
+
+def test_an_update_fetches_only_the_row_groups_that_it_encodes(job, tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "_SMALL_FILE", 0)
+    random = np.random.default_rng(0)
+    rows = [{"id": row, "text": random.bytes(1000).hex()} for row in range(1000)]
+    with web_server(write(tmp_path / "in" / "a.parquet", rows).parent) as server:
+        run = partial(job, model=models.by_formula(), pool=None, devices=["cpu"], inputs=f"{server.url}/a.parquet")
+        run()
+        size = write(tmp_path / "in" / "a.parquet", [*rows[:-1], {"id": 999, "text": "bap"}]).stat().st_size
+        server.sent.clear()
+        assert run().encoded == 1
+    assert size < sum(server.sent) < 1.2 * size
 
 
 def test_only_the_needed_bytes_of_a_parquet_file_are_fetched(tmp_path):

@@ -14,6 +14,7 @@ EXAMPLES = """\b
 Examples:
   st-accelerated encode sentence-transformers/all-MiniLM-L6-v2 corpus/ vectors/ --id id --text title --text body
   st-accelerated encode MODEL 'shards/*.jsonl.gz' vectors/ --id id --dtype int8 --changes changes.csv
+  st-accelerated encode MODEL collection.tsv vectors/ --no-header
   st-accelerated encode MODEL s3://bucket/corpus s3://bucket/vectors --id id --task $SLURM_ARRAY_TASK_ID/20
   accelerate launch -m sentence_transformers.accelerated encode MODEL corpus/ vectors/ --id id
 """
@@ -34,6 +35,12 @@ def encode(
     truncate_dim: Annotated[int | None, option(help="Keep only so many dimensions.")] = None,
     normalize: Annotated[bool, option("--normalize", help="Scale the vectors to length 1.")] = False,
     changes: Annotated[str | None, option(help="A .parquet, .csv or .jsonl file for changed and removed ids.")] = None,
+    changes_since: Annotated[
+        int | None, option(metavar="REVISION", help="List the changes since this revision, not since the last run.")
+    ] = None,
+    allow_removal: Annotated[
+        bool, option("--allow-removal", help="Confirm a run that removes over a fifth of the output's documents.")
+    ] = False,
     overwrite: Annotated[bool, option("--overwrite", help="Replace an output of another model or options.")] = False,
     on_error: Annotated[OnError, option(help="With skip, bad rows go to _rejected.jsonl.")] = OnError["raise"],
     task: Annotated[str | None, option(help="Such as 3/20, to run one of 20 independent jobs.")] = None,
@@ -67,7 +74,9 @@ def encode(
         truncate_dim=truncate_dim,
         normalize_embeddings=normalize,
         changes=changes,
+        changes_since=changes_since,
         overwrite=overwrite,
+        allow_removal=allow_removal,
         on_error=on_error.value,
         task=task,
         runtime=runtime,
@@ -80,4 +89,4 @@ def encode(
         trust_remote_code=trust_remote_code,
         show_progress_bar=not quiet,
     )
-    say(f"{output}: {report}")
+    say(f"{output}: {report}\n{report.details()}")

@@ -1,35 +1,33 @@
-"""Ending a job: choosing the parts that stay, rebuilding the other rows, and listing what has changed."""
+"""Ending a job: choosing the parts that stay, rebuilding the other rows, and telling what has changed."""
 
 from __future__ import annotations
 
 import json
-import posixpath
 import shutil
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.csv
-import pyarrow.parquet as pq
 
+from . import history
 from .carried import packed, packed_type, unpacked
-from .columns import EMBEDDING, ID, TRUNCATED, conformed
+from .columns import EMBEDDING, TRUNCATED, conformed
 from .index import Index
-from .parts import WORK, PartWriter, final, opened_part, tag_of, with_vectors
+from .parts import WORK, PartWriter, final, read_part, tag_of, with_vectors
 from .scan import POSITION, Scan
-from .state import REJECTED, State, is_revision, reported_revision, write_manifest
+from .state import REJECTED, State, is_ours, is_passing, write_manifest
 from .storage import Folder, token
 
-CHANGE_FORMATS = (".parquet", ".csv", ".jsonl")
-_CHANGES = pa.schema({ID: "string", "change": "string"})
 _REBUILT_ROWS = 8192
 
 
 def next_state(folder: Folder, index: Index, state: State, run: dict[str, Any]) -> State:
     """Write what the next revision needs, and return it. `index` holds all documents."""
-    litter = [name for name in (*folder.names(), *folder.names(WORK)) if _is_litter(name)]
+    litter = [name for name in (*folder.names(), *folder.names(WORK)) if _is_litter(name, state)]
     index.load_stored(folder)
     if lacking := index.find_missing(state.tag)[1]:
         raise RuntimeError(
@@ -44,17 +42,20 @@ def next_state(folder: Folder, index: Index, state: State, run: dict[str, Any]) 
         writer.add([table], position)
         truncated += int(np.sum(table[TRUNCATED]))
     writer.flush()
-    changes, removed = write_changes(folder, index, state, schema.field(ID).type)
+    following = history.with_step(folder, index, state, replace(state, revision=state.revision + 1, run=run), schema)
+    removed = history.count_removed(index, state)[0]
+    if history.EMPTY_REVISION < following.since < state.revision:  # no run has told of those revisions
+        with suppress(history.LostHistoryError):
+            removed = history.list_changes(folder, index, following, following.since).get("removed", 0)
     obsolete = [name for name in {*index.parts, *litter} if final(name) not in files]
     counts = {"documents": index.number("SELECT count(*) FROM documents"), "removed": removed, "truncated": truncated}
     files = dict(sorted((files | writer.written).items()))
-    following = replace(state, revision=state.revision + 1, run=run, changes=changes)
     return replace(following, files=files, counts=counts, obsolete=sorted(obsolete))
 
 
-def _is_litter(name: str) -> bool:
-    is_draft = name.startswith(".") and name.endswith(".tmp")
-    return is_draft or (name.startswith(f"{WORK}/") and not is_revision(name))
+def _is_litter(name: str, state: State) -> bool:
+    is_lost_step = name.startswith(f"{WORK}/{state.revision:08d}-") and name != state.changes  # its commit failed
+    return is_passing(name) or (is_lost_step and is_ours(name))
 
 
 def _kept(index: Index, schema: pa.Schema) -> dict[str, int]:
@@ -101,13 +102,15 @@ def _rebuilt(folder: Folder, index: Index, schema: pa.Schema) -> Iterator[tuple[
     plain = pa.schema([*((f"c{i}", packed_type(each.type)) for i, each in enumerate(schema)), ("position", pa.int64())])
     index.load("carried", plain, (_as_plain(keys, schema, plain) for _, keys in index.key_tables()))
     number, stored = -1, None
-    for batch in index.batches("SELECT carried.*, source FROM carried JOIN sources USING (position) ORDER BY source"):
+    query = "SELECT carried.*, source FROM carried JOIN sources USING (position) ORDER BY source"
+    for batch in index.batches(query, index.widest_rows["carried"]):
         parts, rows = np.divmod(batch["source"].to_numpy(), 1 << 32)
         keys = pa.table([unpacked(batch[i], each.type) for i, each in enumerate(schema)], schema=schema)
         starts = sorted({*np.unique(parts, return_index=True)[1].tolist(), *range(0, len(batch), _REBUILT_ROWS)})
         for start, stop in zip(starts, [*starts[1:], len(batch)]):
             if parts[start] != number:
-                stored = _vectors(folder, index.parts[number := int(parts[start])])
+                number = int(parts[start])
+                stored = read_part(folder, index.parts[number], [EMBEDDING, TRUNCATED]).combine_chunks()
             assert stored is not None
             yield (
                 batch["position"][start].as_py(),
@@ -119,70 +122,23 @@ def _as_plain(keys: pa.Table, schema: pa.Schema, plain: pa.Schema) -> pa.Table:
     return pa.table([*map(packed, conformed(keys, schema).columns), keys[POSITION]], schema=plain)
 
 
-def _vectors(folder: Folder, name: str) -> pa.Table:
-    try:
-        with opened_part(folder, name) as file:
-            return file.read([EMBEDDING, TRUNCATED]).combine_chunks()
-    except (pa.ArrowInvalid, OSError) as error:
-        raise ValueError(f"{folder.path(name)} is damaged ({error}). Delete it, and run the job again.") from None
-
-
-def write_changes(folder: Folder, index: Index, state: State, id_type: pa.DataType) -> tuple[str, int]:
-    """List the ids that differ from those of the last job that ended. Return the file, and how many are removed."""
-    # To a database, the integer 7 is another id than the text "7".
-    alike = [
-        each and pa.types.is_integer(each.field(ID).type) == pa.types.is_integer(id_type) for each in index.schemas
-    ]
-    index.choose_parts("before", (n for n, name in enumerate(index.parts) if name in state.files and alike[n]))
-    index.choose_parts("shown", (number for number, name in enumerate(index.parts) if name == final(name)))
-    untold = state.changes is not None and state.revision > reported_revision(folder)
-    earlier = _changes_in(folder, state) if untold else ()
-    index.load("earlier", _CHANGES, (conformed(pa.table(batch), _CHANGES) for batch in earlier))
-    index.run("""
-        CREATE OR REPLACE TABLE removed AS
-        SELECT DISTINCT id FROM (SELECT id FROM stored SEMI JOIN shown USING (part) UNION ALL SELECT id FROM earlier)
-        ANTI JOIN documents USING (id)
-    """)
-    batches = index.batches("""
-        SELECT id, 'changed' AS change FROM documents ANTI JOIN (
-            FROM stored SEMI JOIN before USING (part) ANTI JOIN earlier USING (id)
-        ) USING (id, fingerprint)
-        UNION ALL SELECT id, 'removed' FROM removed
-    """)
-    odd = "SELECT count(*) FROM removed WHERE try_cast(id AS BIGINT)::VARCHAR IS DISTINCT FROM id"
-    fits = id_type == pa.string() or (pa.types.is_integer(id_type) and not index.number(odd))
-    schema = _CHANGES.set(
-        0, pa.field(ID, pa.int64() if fits and id_type not in (pa.string(), pa.uint64()) else pa.string())
-    )
-    with folder.writing(name := f"{WORK}/{token()}.changes") as file, pq.ParquetWriter(file, schema) as writer:
-        for batch in batches:
-            writer.write(batch.cast(schema))
-    return name, index.number("SELECT count(*) FROM removed")
-
-
-def _changes_in(folder: Folder, state: State) -> Iterator[pa.RecordBatch]:
-    with folder.open(str(state.changes)) as file:
-        yield from pq.ParquetFile(file).iter_batches()
-
-
 def cleared(folder: Folder, index: Index, state: State, settings: State) -> State:
-    """Return the revision that drops all vectors for other `settings`. Each old id counts as changed or removed."""
+    """Return the revision that drops all vectors for other `settings`."""
     index.load_stored(folder)
-    index.run("ALTER TABLE documents RENAME TO scanned; CREATE TABLE documents AS FROM scanned LIMIT 0")
-    changes, _ = write_changes(folder, index, state, pa.string())
-    index.run("DROP TABLE documents; ALTER TABLE scanned RENAME TO documents")
     obsolete = [name for name in index.parts if tag_of(name) == state.tag]
-    return replace(settings, revision=state.revision + 1, changes=changes, obsolete=obsolete)
+    following = replace(settings, revision=state.revision + 1, obsolete=obsolete)
+    return history.with_step(folder, index, state, following, None)
 
 
-def with_rejected(folder: Folder, state: State, lines: Iterable[bytes]) -> State:
-    """Put the readers' rejected rows into one file of the revision."""
-    count = 0
+def with_rejected(folder: Folder, state: State, lines: Iterable[bytes], blank: int) -> State:
+    """Put the readers' rejected rows into one file of the revision, and count them by their kind."""
+    kinds = Counter[str]()
     with folder.writing(name := f"{WORK}/{token()}.rejected") as file:
         for line in lines:
             file.write(line)
-            count += 1
-    return replace(state, rejected=name, counts=state.counts | {"rejected": count})
+            kinds[json.loads(line)["kind"]] += 1
+    dropped = dict(kinds + Counter({"blank record": blank}))
+    return replace(state, rejected=name, counts=state.counts | {"rejected": kinds.total()}, dropped=dropped)
 
 
 def rejected_lines(folder: Folder, scans: Sequence[Scan]) -> Iterator[bytes]:
@@ -191,28 +147,26 @@ def rejected_lines(folder: Folder, scans: Sequence[Scan]) -> Iterator[bytes]:
             yield from file
 
 
-def publish(folder: Folder, state: State, changes: Folder | None) -> None:
-    """Write the lists of a revision that has been carried out, and then call the job complete."""
+def publish(folder: Folder, index: Index, state: State, changes: Folder | None, since: int | None) -> str | None:
+    """Write the lists of a revision that has been carried out, and then call the job complete.
+
+    Return what the file of `changes` holds, in words.
+    """
     if state.counts["rejected"]:
         with folder.open(str(state.rejected)) as source, folder.writing(REJECTED) as file:
             shutil.copyfileobj(source, file)
     else:
         folder.remove(REJECTED)
-    if changes is not None:
-        with folder.open(str(state.changes)) as source, changes.writing("") as file:
-            _convert(source, file, posixpath.splitext(changes.root)[1].lower())
+    listed = None if changes is None else _write_changes(folder, index, state, changes, since)
     write_manifest(folder, state, complete=True)
+    return listed
 
 
-def _convert(source: IO[bytes], file: IO[bytes], suffix: str) -> None:
-    if suffix == ".parquet":
-        shutil.copyfileobj(source, file)
-        return
-    table = pq.ParquetFile(source)
-    if suffix == ".csv":
-        with pyarrow.csv.CSVWriter(file, table.schema_arrow) as writer:
-            for batch in table.iter_batches():
-                writer.write(batch)
-    else:
-        for batch in table.iter_batches():
-            file.writelines(json.dumps(row).encode() + b"\n" for row in batch.to_pylist())
+def _write_changes(folder: Folder, index: Index, state: State, target: Folder, given: int | None) -> str:
+    since = state.since if given is None else given
+    counts = history.list_changes(folder, index, state, since)
+    if given is None and not counts and target.system.isfile(target.root) and target.system.size(target.root):
+        return f"none since revision {since}, so {target.location} keeps its earlier list"
+    history.write_listed(index, state, target)
+    listed = f"{counts.get('changed', 0):,} changed and {counts.get('removed', 0):,} removed"
+    return f"{target.location} lists {listed} since revision {since}"

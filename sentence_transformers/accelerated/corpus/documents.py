@@ -237,9 +237,10 @@ class DocumentReader:
                 return None
             batch = batch.take(good)
         given = batch.columns[0]
-        is_typed = isinstance(given, pa.Array | pa.ChunkedArray) and pa.types.is_integer(given.type)
+        is_arrow = isinstance(given, pa.Array | pa.ChunkedArray)
+        is_typed = is_arrow and (pa.types.is_integer(given.type) or pa.types.is_string(given.type))
         kept = list(map(as_array, batch.columns[1 + len(names) :]))
-        columns = {ID: as_array(given if is_typed else ids), **dict(zip(self.keep_columns, kept))}
+        columns = {ID: given if is_typed else as_array(ids), **dict(zip(self.keep_columns, kept))}
         columns[FINGERPRINT] = pa.array(_fingerprints(texts, batch.columns[1 + len(names) :]), pa.string())
         positions = np.asarray(batch.rows, np.int64) + (shard.number << ROW_BITS)
         return Documents(positions, batch.lines, texts, pa.table(columns))

@@ -19,15 +19,17 @@ from ..distributed.process_group import SINGLE_PROCESS, ProcessGroup, world_grou
 from ..encoding.encoder import Runtime
 from ..encoding.engines.pool import Pool
 from ..encoding.store.record import Record
+from ..utils.checks import checked_count
 from ..utils.hashing import digest_items
 from ..utils.logging import logger
-from .commit import CHANGE_FORMATS
 from .documents import DocumentReader, names_of
+from .history import CHANGE_FORMATS
 from .index import open_index
 from .listing import is_hidden, name_within, would_be_listed
 from .models import load_model
 from .places import Places, is_within
-from .run import Report, Run
+from .report import Report
+from .run import Run, RunOptions
 from .shards import Shard, find_shards, parse_task
 from .state import REJECTED, State, check_is_ours, latest
 from .storage import Folder, Location, token
@@ -50,6 +52,7 @@ def encode_corpus(
     normalize_embeddings: bool = False,
     ranges: np.ndarray | None = None,
     changes: Location | None = None,
+    changes_since: int | None = None,
     overwrite: bool = False,
     allow_removal: bool = False,
     on_error: Literal["raise", "skip"] = "raise",
@@ -84,6 +87,8 @@ def encode_corpus(
         normalize_embeddings: Scale the vectors to length 1.
         ranges: The calibration for int8 and uint8. By default it comes from a sample of the corpus.
         changes: A .parquet, .csv or .jsonl file for the ids that are changed or removed since the last complete run.
+            If there are none, an existing file keeps its list.
+        changes_since: List the changes since this revision, the `revision` of an earlier report. 0 lists every id.
         overwrite: Replace an output that has another model or other options.
         allow_removal: Confirm a run that removes over a fifth of the output's documents.
         on_error: With "skip", bad rows and damaged shards are listed in `_rejected.jsonl`, and left out.
@@ -107,6 +112,10 @@ def encode_corpus(
             raise ValueError(f"on_error must be 'raise' or 'skip', got {on_error!r}.")
         if changes is not None and not os.fspath(changes).lower().endswith(CHANGE_FORMATS):
             raise ValueError(f"`changes` must name a {', '.join(CHANGE_FORMATS)} file, got {os.fspath(changes)!r}.")
+        if changes_since is not None:
+            changes_since = checked_count("`changes_since`", changes_since, least=0)
+            if changes is None:
+                raise ValueError("`changes_since` needs `changes`, the file to write the list to.")
         options: dict[str, Any] = {"precision": precision_of(dtype), "ranges": ranges, "truncate_dim": truncate_dim}
         options |= {"prompt": prompt, "prompt_name": prompt_name, "normalize_embeddings": normalize_embeddings}
         options |= {} if batch_size is None else {"batch_size": batch_size}
@@ -122,7 +131,7 @@ def encode_corpus(
         changes_file = None if changes is None else Folder(changes, storage_options)
         shards = find_shards(inputs, format, storage_options, folder)
         folder.check_writable()
-        check_is_ours(folder)
+        check_is_ours(folder, overwrite)
         if changes_file is not None:
             _check_changes_file(changes_file, folder, shards, would_be_listed(changes_file, inputs, storage_options))
         if group.is_main and id_column and (plain := [each.name for each in shards if each.format == "lines"]):
@@ -140,15 +149,15 @@ def encode_corpus(
         if not np.isfinite(record.probe).all():
             raise ValueError("The model gives vectors that are not finite.")
         name = name or getattr(getattr(encoder[0], "config", None), "name_or_path", None) or None
-        settings = State(1, name, {"dtype": dtype, **columns}, record, token())
+        settings = State(1, name, {"dtype": dtype, **columns}, record, token(), oldest=0)
         if any(group.all_gather_object(settings.vector_differences(group.broadcast_object(lambda: settings), encoder))):
             raise ValueError("The ranks have different models or options.")
 
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="st-accelerated-")))
         show = logger.isEnabledFor(logging.INFO) if show_progress_bar is None else show_progress_bar
-        index, skip = stack.enter_context(open_index(scratch)), on_error == "skip"
-        places = shards, reader, folder, changes_file
-        return Run(call, engine, group, *places, settings, which, skip, overwrite, scratch, index, show).run()
+        index = stack.enter_context(open_index(scratch))
+        run = RunOptions(which, on_error == "skip", overwrite, allow_removal, changes_file, changes_since, show)
+        return Run(call, engine, group, shards, reader, folder, settings, run, scratch, index).run()
 
 
 def _recorded_prompt(output: Folder) -> str | None:
@@ -196,6 +205,3 @@ def workers(model: Any, pool: Any, devices: Sequence[str] | None, runtime: Locat
     else:
         with model.start_multi_process_pool(devices, **{} if runtime == "torch" else {"runtime": runtime}) as pool:
             yield pool
-
-
-loaded = load_model

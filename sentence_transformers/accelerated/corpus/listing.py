@@ -112,7 +112,7 @@ def _below(system: Any, folder: str, own: Places, above: tuple[str, ...] = ()) -
     if above and {f"{folder}/_manifest.json", f"{folder}/_job"} <= entries.keys():  # the vectors of another run
         return
     for path, details in entries.items():
-        if path != folder and not is_hidden(posixpath.basename(path)) and not own.hold(system, path):
+        if path != folder and not is_hidden(posixpath.basename(path)) and not own.hold_entry(system, path, details):
             details = _followed(system, path, details)
             if details["type"] == "directory":
                 yield from _below(system, path, own, (*above, real))

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import io
 import math
 import re
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from xxhash import xxh3_64_hexdigest
 
+from ..utils.logging import logger
 from .columns import EMBEDDING, FINGERPRINT, ID, TRUNCATED, common_schema, conformed
 from .documents import ROW_BITS
-from .storage import Folder, token
+from .storage import Folder, UnreachableError, token
 
 WORK = "_job"  # a subfolder, whose files lack the suffix that a reader of Parquet would look for
-_PART = re.compile(r"part-(\w{12})-\d+-\d+-\w{12}\.parquet")
+# The settings' tag, the first row's place, a token, and from format 2 on a checksum of the file.
+_STEM = r"part-([0-9a-f]{12})-\d+-\d+-[0-9a-f]{12}(?:-([0-9a-f]{16}))?"
+_PART, _STAGED = re.compile(rf"{_STEM}\.parquet"), re.compile(rf"{WORK}/{_STEM}\.staged")
+DAMAGE_NOTE = re.compile(rf"{WORK}/{_STEM}\.damaged")
 _BYTES, _FIRST_ROWS, _SECONDS = 64 << 20, 256, 60
 
 
@@ -30,9 +36,14 @@ def final(name: str) -> str:
     return name.removeprefix(f"{WORK}/").replace(".staged", ".parquet")
 
 
+def damage_note(name: str) -> str:
+    """Return the file that tells every rank and task not to use a part's vectors."""
+    return f"{WORK}/{final(name).removesuffix('.parquet')}.damaged"
+
+
 def tag_of(name: str) -> str | None:
     """Return the tag of the settings that made a part's vectors, or None if the file is no part."""
-    match = _PART.fullmatch(final(name))
+    match = _PART.fullmatch(name) or _STAGED.fullmatch(name)
     return match and match[1]
 
 
@@ -40,6 +51,44 @@ def tag_of(name: str) -> str | None:
 def opened_part(folder: Folder, name: str) -> Iterator[pq.ParquetFile]:
     with folder.open(name, in_order=False) as file:
         yield pq.ParquetFile(file, page_checksum_verification=True, pre_buffer=False)
+
+
+class DamagedPartError(ValueError):
+    def __init__(self, message: str, name: str = "") -> None:
+        super().__init__(message)
+        self.name = name
+
+
+def read_part(folder: Folder, name: str, columns: list[str]) -> pa.Table:
+    """Read some columns of a part, after checking all of it. A damaged part gets a note that says so."""
+    with folder.open(name, in_order=False) as file:
+        size = file.seek(0, io.SEEK_END)
+        file.seek(0)
+        content = file.read(size)
+    match = _PART.fullmatch(final(name))
+    assert match is not None
+    try:
+        if match[2] not in (None, xxh3_64_hexdigest(content)):
+            raise OSError("its checksum differs")
+        part = pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True)
+        # Format 1 has only the checksums of Parquet's pages, which are compared as each is read.
+        return part.read(columns if match[2] else None, use_threads=False).select(columns)
+    except (pa.ArrowException, OSError, KeyError, UnicodeError) as error:
+        if isinstance(error, MemoryError):
+            raise
+        logger.warning(f"{folder.path(name)} is damaged ({error}), so its documents are encoded again.")
+        folder.write_json(damage_note(name), str(error))
+        advice = "Run the job again, with every task if there are several."
+        raise DamagedPartError(f"{folder.path(name)} is damaged ({error}). {advice}", name) from None
+
+
+def check_part(folder: Folder, name: str) -> None:
+    try:
+        with suppress(DamagedPartError):
+            read_part(folder, name, [])
+    except UnreachableError as error:
+        if not error.is_missing:  # else another task has committed
+            raise
 
 
 def with_vectors(keys: pa.Table, embedding: Any, truncated: Any) -> pa.Table:
@@ -77,12 +126,15 @@ class PartWriter:
         table = pa.concat_tables(conformed(each, schema) for each in self._tables)
         self._tables, self._rows, self._bytes = [], 0, 0
         shard, row = divmod(self._position, 1 << ROW_BITS)
-        name = f"part-{self._tag}-{shard:06d}-{row:010d}-{token()}.parquet"
         others = [name for name in table.column_names if name != EMBEDDING]
         options: dict[str, Any] = {"use_dictionary": [name for name in others if name not in (ID, FINGERPRINT)]}
         options |= {"write_statistics": others, "compression": dict.fromkeys(others, "snappy")}
+        sink = io.BytesIO()
+        pq.write_table(table, sink, write_page_checksum=True, **options)
+        content = sink.getbuffer()
+        name = f"part-{self._tag}-{shard:06d}-{row:010d}-{token()}-{xxh3_64_hexdigest(content)}.parquet"
         with self._folder.writing(staged(name) if self._is_staged else name) as file:
-            pq.write_table(table, file, write_page_checksum=True, **options)
+            file.write(content)
         self.written[name], self._written_at = len(table), time.monotonic()
         if self._after_write is not None:
             self._after_write()

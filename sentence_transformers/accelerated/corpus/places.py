@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fsspec.implementations.local import LocalFileSystem
@@ -26,6 +26,12 @@ class Places:
             return bool(self._known) and self._hold_local(_real(path))
         alike = (place for place in self._remote if type(place.system) is type(system))
         return any(f"{path}/".startswith(f"{place.root}/") for place in alike)
+
+    def hold_entry(self, system: Any, path: str, details: Mapping[str, Any]) -> bool:
+        """The same, but faster, for an entry of a folder that is not among the places."""
+        if isinstance(system, LocalFileSystem) and not details.get("islink") and details["type"] == "file":
+            return _identity(path) in self._identities
+        return self.hold(system, path)
 
     def _hold_local(self, path: str) -> bool:
         """The identity sees through hard links, bind mounts and a file system that ignores letter case."""

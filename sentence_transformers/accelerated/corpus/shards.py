@@ -40,13 +40,13 @@ class Shard:
     def is_dataset(self) -> bool:
         return self.format == "dataset"
 
-    @property
-    def file_name(self) -> str:
-        """The name that tells the format, which in a URL ends before the query."""
-        return posixpath.basename(self.path.partition("?")[0]) if self.path.startswith(WEB) else self.name
-
     def takes(self, row: int) -> bool:
         return row % self.step == self.first
+
+
+def file_name_of(path: str) -> str:
+    """Return the name that tells a file's format, which in a URL ends before the query."""
+    return posixpath.basename(path.partition("?")[0] if path.startswith(WEB) else path)
 
 
 def find_shards(
@@ -73,15 +73,14 @@ def find_shards(
     for number, (system, path, info) in enumerate(files):
         name = path.lstrip("/")[len(common) :].lstrip("/")
         stamp = next((str(info[key]) for key in _STAMPS if key in info), "")
-        shard = Shard(name, info.get("size") or 0, stamp, format, system, path, number=number)
-        kind = format or FORMATS.get(suffix_of(shard.file_name))
+        kind = format or FORMATS.get(suffix_of(file_name_of(path)))
         if kind in (None, "lines") and format is None and info.get("mimetype") == "text/html":
             raise ValueError(f"{path} is a web page. Name the files that it links to, or a glob such as {path}/*.csv.")
         if kind is None:
             raise ValueError(
                 f"{path}: unknown format. Leave the file out with a glob, or set `format` to {FORMAT_NAMES}."
             )
-        shards.append(replace(shard, format=kind))
+        shards.append(Shard(name, info.get("size") or 0, stamp, kind, system, path, number=number))
     return shards
 
 
@@ -102,7 +101,10 @@ def share_of(shards: Sequence[Shard], index: int, count: int) -> list[Shard]:
     """Return one of `count` shares of about equal size. Several readers take turns at the rows of a huge shard."""
     total, pieces = sum(shard.size for shard in shards) or 1, []
     for shard in shards:
-        readers = max(1, int(shard.size * count / total + 0.4))
+        readers = int(shard.size * count / total + 0.4)
+        if readers < 2:
+            pieces.append(shard)
+            continue
         firsts = range(shard.first, shard.first + readers * shard.step, shard.step)
         pieces += [replace(shard, size=shard.size // readers, first=each, step=readers * shard.step) for each in firsts]
     loads, mine = [0] * count, []

@@ -8,8 +8,7 @@ import os
 import posixpath
 import re
 import tempfile
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -20,13 +19,12 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from ..utils.checks import require
-from ..utils.io import flush
+from ..utils.io import flush, when_unused
 
 Location = str | os.PathLike[str]
 WEB = ("http://", "https://")
 _PATIENCE = 40  # seconds, for a store's first answer
 _REMOTE_BUFFER, _LOCAL_BUFFER = 8 << 20, 1 << 16
-_BUSY_TRIES = 50 if os.name == "nt" else 1
 
 
 def token() -> str:
@@ -79,13 +77,22 @@ def first_contact(system: Any, location: str) -> Iterator[dict[str, Any]]:
 class UnreachableError(RuntimeError):
     """A file could not be fetched, which says nothing about its content."""
 
+    @property
+    def is_missing(self) -> bool:
+        return isinstance(self.__cause__, FileNotFoundError)
+
+
+class DamagedFileError(ValueError):
+    """A file of the job's own does not hold what the job wrote."""
+
 
 class _Fetched(io.RawIOBase):
     """Tells the storage's errors apart from those of damaged content, which decoders raise as `OSError` too."""
 
     def __init__(self, system: Any, path: str) -> None:
         self._path = path
-        self._file = self._tried(partial(system.open, cache_type="none"), path, "rb")
+        is_local = isinstance(system, LocalFileSystem)
+        self._file = self._tried(io.FileIO if is_local else partial(system.open, cache_type="none"), path, "rb")
 
     def _tried(self, call: Any, *arguments: Any) -> Any:
         try:
@@ -172,7 +179,7 @@ class Folder:
         except FileNotFoundError:
             return None
         except ValueError:
-            raise ValueError(f"{self.path(name)} is damaged: it is not JSON.") from None
+            raise DamagedFileError(f"{self.path(name)} is damaged: it is not JSON.") from None
 
     def write_json(self, name: str, content: Any, exclusive: bool = False) -> None:
         with self.writing(name, exclusive) as file:
@@ -194,7 +201,7 @@ class Folder:
             with open(draft, "wb") as local:
                 yield local
             flush(Path(draft))
-            _when_free(_link if exclusive else os.replace, draft, target)
+            when_unused(_link if exclusive else os.replace, draft, target)
             flush(Path(target).parent)
         finally:
             Path(draft).unlink(missing_ok=True)
@@ -219,7 +226,7 @@ class Folder:
         """Rename a file, unless another process has done so."""
         with suppress(FileNotFoundError):
             if self.is_local:
-                _when_free(os.replace, self.path(name), self.path(to))
+                when_unused(os.replace, self.path(name), self.path(to))
                 flush(Path(self.path(to)).parent)
             else:
                 self.system.cp_file(self.path(name), self.path(to))
@@ -227,7 +234,7 @@ class Folder:
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
-            _when_free(self.system.rm_file, self.path(name))
+            when_unused(self.system.rm_file, self.path(name))
 
 
 def _draft_name() -> str:
@@ -237,16 +244,6 @@ def _draft_name() -> str:
 def is_draft(name: str) -> bool:
     """Whether a file is one that `Folder.writing` has not finished."""
     return bool(re.fullmatch(r"\.[0-9a-f]{12}\.tmp", name))
-
-
-def _when_free(change: Callable[..., object], *paths: str) -> None:
-    """Replace or remove a file. Windows refuses that for as long as another process reads it."""
-    for _ in range(_BUSY_TRIES - 1):
-        with suppress(PermissionError):
-            change(*paths)
-            return
-        time.sleep(0.1)
-    change(*paths)
 
 
 def _link(draft: str, target: str) -> None:

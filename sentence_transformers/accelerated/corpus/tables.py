@@ -16,11 +16,12 @@ import pyarrow as pa
 from ..data.formats.parquet import BATCH_BYTES, BATCH_ROWS, open_parquet, parquet_tables, without_views
 from ..data.formats.source import DAMAGE, Seen, Source, check_compressed, opened, places_of
 from ..data.readers import numbered_records
-from .shards import Shard
+from .shards import Shard, file_name_of
 from .storage import reading
 
 MOST_CHARACTERS = 1 << 24  # in a document
 _FIRST_TRANSFORMED_ROWS = 32
+_SMALL_FILE = 1 << 20  # bytes, which one request fetches sooner than several fetch their parts
 
 
 class Fault(NamedTuple):
@@ -152,9 +153,10 @@ class TableReader:
 
     def _source(self, shard: Shard) -> Source:
         format = None if shard.format == "lines" and not self.format_is_given else shard.format
-        file = partial(reading, shard.system, shard.path, in_order=shard.format != "parquet")
+        in_order = shard.format != "parquet" or shard.size * shard.step < _SMALL_FILE
+        file = partial(reading, shard.system, shard.path, in_order=in_order)
         options = self.encoding, self.quoted, self.header
-        return Source(shard.file_name, file, format, *options, longest_line=8 * MOST_CHARACTERS)
+        return Source(file_name_of(shard.path), file, format, *options, longest_line=8 * MOST_CHARACTERS)
 
     def _names(self, names: list[str], where: str, seen: Seen) -> list[str | None]:
         seen.add_columns(names)
@@ -166,7 +168,7 @@ class TableReader:
             file = open_parquet(data)
             names = self._names(file.schema_arrow.names, "the file", seen)
             for row, table in parquet_tables(file, _distinct(names), is_needed):
-                yield from _valid_rows(shard, table.combine_chunks(), names, row)
+                yield from _valid_rows(shard, table, names, row)
 
     def _dataset(self, shard: Shard, seen: Seen, is_needed: IsNeeded | None) -> Iterator[Batch | Fault]:
         if shard.system.format["type"] == "custom":  # a transform, which may make the columns
@@ -241,7 +243,6 @@ def bounded_slices(table: Any, offset: int = 0) -> Iterator[tuple[int, Any]]:
 
 def _valid_rows(shard: Shard, table: pa.Table, names: list[str | None], row: int) -> Iterator[Batch | Fault]:
     """Parquet's writers need not check that a text is UTF-8."""
-    table = pa.table(list(map(without_views, table.columns)), table.column_names) if table.num_columns else table
     try:
         table.validate(full=True)
     except pa.ArrowInvalid as error:
@@ -249,6 +250,7 @@ def _valid_rows(shard: Shard, table: pa.Table, names: list[str | None], row: int
             yield Fault(shard.name, row, None, f"it holds an invalid value ({error}).")
             return
         half = len(table) // 2
+        table = pa.table(list(map(without_views, table.columns)), table.column_names)
         yield from _valid_rows(shard, table.take(np.arange(half)), names, row)
         yield from _valid_rows(shard, table.take(np.arange(half, len(table))), names, row + half)
     else:

@@ -6,7 +6,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -17,8 +16,8 @@ from ..encoding.api import streaming_call
 from ..encoding.batching import Window
 from ..encoding.call import Call
 from ..encoding.engines.local import Engine, Job
-from ..encoding.quantization import checked_calibration, ranges_of
-from ..encoding.streaming import CALIBRATION_ROWS, Quantizer, encode_now
+from ..encoding.quantization import quantized
+from ..encoding.streaming import Quantizer
 from ..modeling.tokenizing import are_truncated
 from .columns import embedding_column
 from .documents import DocumentReader, Documents
@@ -29,7 +28,6 @@ from .shards import Shard
 
 DTYPES = ("float32", "float16", "int8", "uint8", "binary", "ubinary")
 _WINDOW_SECONDS, _WINDOW_CHARACTERS = 20, 1 << 25
-_CALIBRATION_SHARDS = 16
 
 
 def precision_of(dtype: str) -> str:
@@ -53,10 +51,14 @@ def prompted_call(
 
 
 class Converter:
-    """Turns a window's vectors into the output's type, and refuses any that is not finite."""
+    """Turns a window's vectors into the output's type, and refuses any that is not finite.
 
-    def __init__(self, dtype: str, ranges: np.ndarray | None) -> None:
-        self._dtype, self._quantize = dtype, Quantizer(precision_of(dtype), ranges)
+    It warns of clipping, unless the ranges are `checked` against the corpus in another way.
+    """
+
+    def __init__(self, dtype: str, ranges: np.ndarray | None, checked: bool = False) -> None:
+        self._dtype, self._ranges = dtype, ranges
+        self._quantize = None if checked else Quantizer(precision_of(dtype), ranges)
 
     def __call__(self, window: Window, vectors: np.ndarray) -> np.ndarray:
         with np.errstate(over="ignore"):
@@ -64,32 +66,23 @@ class Converter:
         if not (finite := np.isfinite(vectors).all(axis=1)).all():
             text = window.texts[int(finite.argmin())]
             raise ValueError(f"The vector of the text {text!r:.80} is not finite in {vectors.dtype}.")
+        if self._quantize is None:
+            return quantized(vectors, precision_of(self._dtype), self._ranges)
         return self._quantize(window, vectors)
-
-
-def calibrated(call: Call, engine: Engine, shards: Sequence[Shard], reader: DocumentReader) -> np.ndarray:
-    """Return int8 ranges from the first documents of shards all over the corpus, whichever task asks."""
-    picks = len(shards) if shards[0].is_dataset else min(len(shards), _CALIBRATION_SHARDS)
-    chosen, sample = [shards[len(shards) * index // picks] for index in range(picks)], list[str]()
-    for shard in chosen + [shard for shard in shards if shard not in chosen]:
-        if shard in chosen or len(sample) < CALIBRATION_ROWS // 2:  # many small shards
-            texts = (text for documents in reader.documents(shard, lambda _: None) for text in documents.texts)
-            sample += islice(texts, CALIBRATION_ROWS // picks)
-    return checked_calibration(ranges_of(encode_now(call, engine, sample)), len(sample), call.precision)
 
 
 def missing_documents(index: Index, rank: int, shards: Sequence[Shard], reader: DocumentReader) -> Iterator[Documents]:
     """Read again the shards that have texts to encode, up to the last such text. The scan has reported the faults."""
-    for shard in shards:
-        with closing(reader.documents(shard, lambda _: None)) as batches:
-            documents = None
-            for wanted in index.missing_rows(rank, shard):
-                while documents is not None or (documents := next(batches, None)) is not None:
-                    if len(rows := np.flatnonzero(np.isin(documents.positions, wanted))):
-                        yield documents if len(rows) == len(documents.texts) else documents.take(rows)
-                    if documents.positions[-1] >= wanted[-1]:
-                        break
-                    documents = None
+    missing = index.missing_rows(rank)
+    for shard in (shard for shard in shards if shard.number in missing):
+        wanted = missing[shard.number]
+        with closing(reader.documents(shard, lambda _: None, is_needed=wanted.may_have_any)) as batches:
+            for documents in batches:
+                rows = np.flatnonzero(wanted.has(documents.positions))
+                if len(rows):
+                    yield documents if len(rows) == len(documents.texts) else documents.take(rows)
+                if documents.positions[-1] >= wanted.last:
+                    break
 
 
 class _Windows:
@@ -107,7 +100,8 @@ class _Windows:
                 texts = documents.texts[start : start + max(1, self._rows - len(window.texts))]
                 keys.append((int(documents.positions[start]), documents.table[start : start + len(texts)]))
                 window.texts.extend(texts)
-                start, characters = start + len(texts), characters + sum(map(len, texts))
+                start += len(texts)
+                characters += sum(map(len, texts)) + keys[-1][1].nbytes
                 if len(window.texts) >= self._rows or characters >= _WINDOW_CHARACTERS:
                     self.pending.append(keys)
                     yield window

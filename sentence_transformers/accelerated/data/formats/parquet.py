@@ -14,6 +14,8 @@ from .source import Rows, Seen, places_of
 BATCH_ROWS, BATCH_BYTES = 4096, 4 << 20
 _STEP_ROWS = 32  # decoded at a time: the metadata tells no row's size, and a dictionary hides even their sum
 _is = pa.types
+_VIEWS = {kind.id for kind in (pa.string_view(), pa.binary_view(), pa.dictionary(pa.int8(), pa.int8()))}
+_VIEWS |= {pa.list_view(pa.int8()).id, pa.large_list_view(pa.int8()).id}
 
 
 def open_parquet(data: IO[bytes]) -> pq.ParquetFile:
@@ -48,7 +50,7 @@ def joined(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:
             rows += len(batch)
             size += batch.get_total_buffer_size()
             if rows >= BATCH_ROWS or size >= BATCH_BYTES:
-                table = pa.Table.from_batches(held)
+                table = pa.Table.from_batches(held).combine_chunks()
                 held = []
                 rows = size = 0
                 yield table
@@ -57,7 +59,8 @@ def joined(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:
             yield pa.Table.from_batches(held)
         raise
     if held:
-        yield pa.Table.from_batches(held)
+        table = pa.Table.from_batches(held)
+        yield table if len(held) == 1 else table.combine_chunks()
 
 
 def parquet_rows(data: IO[bytes], columns: Sequence[str], optional: Sequence[str], seen: Seen) -> Rows:
@@ -72,9 +75,7 @@ def parquet_rows(data: IO[bytes], columns: Sequence[str], optional: Sequence[str
 def _has_views(kind: pa.DataType) -> bool:
     if isinstance(kind, pa.BaseExtensionType):
         return _has_views(kind.storage_type)
-    tests = (_is.is_string_view, _is.is_binary_view, _is.is_list_view, _is.is_large_list_view, _is.is_dictionary)
-    inner = (kind.field(index).type for index in range(kind.num_fields))
-    return any(test(kind) for test in tests) or any(map(_has_views, inner))
+    return kind.id in _VIEWS or any(_has_views(kind.field(index).type) for index in range(kind.num_fields))
 
 
 def without_views(column: Any) -> Any:

@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from pathlib import PurePosixPath
+from posixpath import splitext
 from typing import Any, NamedTuple
 
 from ...utils.checks import require
@@ -65,8 +65,8 @@ class Seen:
 
 def suffix_of(name: str) -> str:
     """Return the suffix that tells a file's format, in lower case and without that of its compression."""
-    path = PurePosixPath(name.lower())
-    return (PurePosixPath(path.stem) if path.suffix in _COMPRESSIONS else path).suffix
+    stem, suffix = splitext(name.lower())
+    return splitext(stem)[1] if suffix in _COMPRESSIONS else suffix
 
 
 @contextmanager
@@ -100,7 +100,7 @@ def _codec(file: Any, source: Source) -> str | None:
         file.seek(0)
     if start == _GZIP_START:
         return "gzip"
-    codec = _COMPRESSIONS.get(PurePosixPath(source.name.lower()).suffix)
+    codec = _COMPRESSIONS.get(splitext(source.name.lower())[1])
     if codec is not None and len(start) < 2:  # even an archive of nothing has a header
         raise EOFError(f"it has {len(start)} bytes, which is too few for {codec}")
     return None if codec == "gzip" else codec  # a browser has unpacked it
