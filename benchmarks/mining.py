@@ -88,14 +88,14 @@ def many_positives(data: Path, folder: Path) -> None:
 
 def long_texts(data: Path, folder: Path) -> None:
     """Each positive has 100 kB, and comes back as a negative seven times on average."""
-    rows = pairs_of(data, 2000)
+    rows = pairs_of(data, 500)
     words = " ".join(rows["positive"][:200]).split()
 
     def pairs(count: int) -> Iterator[tuple[str, str]]:
         rng = random.Random(0)
         return ((query, " ".join(rng.choices(words, k=20_000))[:100_000]) for query in rows["query"][:count])
 
-    compare_files("transformer", data, folder, {f"{count // 10} MB of pairs": pairs(count) for count in (500, 2000)})
+    compare_files("transformer", data, folder, {f"{count // 10} MB of pairs": pairs(count) for count in (100, 500)})
 
 
 def main() -> None:

@@ -63,7 +63,7 @@ def test_a_label_can_be_named_or_declined(read):
 
 @pytest.mark.parametrize("value", [2, -1, 0.5, "neutral", None, "", [1, 0], [2]])
 def test_a_label_that_is_not_0_or_1_is_refused(read, value):
-    with pytest.raises(ValueError, match=r"row 1 .*'label' (is|has) .*--label ''"):
+    with pytest.raises(ValueError, match=r"row 1 .*'label' (is|has) .*--label"):
         read(labelled("label", 0, value))
 
 

@@ -105,6 +105,13 @@ def test_a_passage_with_the_querys_id_does_not_compete(model, tmp_path):
         assert scores_of(task, model) == pytest.approx([expected], abs=1e-4)
 
 
+@pytest.mark.parametrize("line", ["q\tb\t2\n", "q\t0\tb\t2\n"])
+def test_qrels_need_no_header(tmp_path, line):
+    beir_folder(tmp_path, {"q": "bap"}, {"b": "lot"}, {"q": "b"})
+    (tmp_path / "qrels.tsv").write_text(line)
+    assert retrieval.beir(tmp_path).gains == [{"b": 2}]
+
+
 @pytest.mark.parametrize("similarity", ["dot", "euclidean"])
 def test_a_model_trains_on_its_own_similarity(ranks, zoo, similarity):
     columns = {"query": QUERIES[:5], "positive": PASSAGES[:5], "negative": PASSAGES[5:10]}
@@ -202,7 +209,7 @@ def test_no_input_may_be_in_the_output_and_the_output_is_no_input(zoo, model, tm
     assert (output / "model.safetensors").read_bytes() == saved
 
 
-def test_other_kinds_of_model_are_refused(command, zoo, teacher, tmp_path):
+def test_other_kinds_of_model_and_bad_flags_are_refused(command, zoo, teacher, tmp_path):
     teacher.save(cross := str(tmp_path / "cross"))
     data = write(tmp_path / "pairs.csv", [{"query": q, "positive": p} for q, p in PAIRS])
     for name in ("mine", "train"):
@@ -210,4 +217,5 @@ def test_other_kinds_of_model_are_refused(command, zoo, teacher, tmp_path):
         assert (
             "needs a cross-encoder" in command(name, zoo / "bert", data, tmp_path / name, "--teacher", zoo / "bert")[0]
         )
+        assert "error: --num-negatives must" in command(name, cross, data, tmp_path / name, "--num-negatives", -1)[0]
         assert not (tmp_path / name).exists()

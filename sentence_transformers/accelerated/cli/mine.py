@@ -6,7 +6,15 @@ from typing import Annotated
 import typer
 
 from .options import Devices, Encoding, FileFormat, Header, Model, Quiet, Quoted, Runtime, Trust, option, say
-from .pair_options import Corpus, CorpusColumns, LabelColumn, NegativeColumns, PositiveColumn, QueryColumn
+from .pair_options import (
+    Corpus,
+    CorpusColumns,
+    LabelColumn,
+    NegativeColumns,
+    PositiveColumn,
+    QueryColumn,
+    errors_in_flags,
+)
 
 Sampling = Enum("Sampling", {name: name for name in ("top", "random")})  # type: ignore[misc]
 Layout = Enum("Layout", {name: name for name in ("list", "n-tuple", "triplet")})  # type: ignore[misc]
@@ -19,6 +27,7 @@ Examples:
 """
 
 
+@errors_in_flags()
 def mine(
     model: Model,
     pairs: Annotated[str, typer.Argument(metavar="PAIRS", help="A file, folder, glob or URL.")],

@@ -6,7 +6,15 @@ from typing import Annotated
 import typer
 
 from .options import Encoding, FileFormat, Header, Model, Quiet, Quoted, Trust, option, say
-from .pair_options import Corpus, CorpusColumns, LabelColumn, NegativeColumns, PositiveColumn, QueryColumn
+from .pair_options import (
+    Corpus,
+    CorpusColumns,
+    LabelColumn,
+    NegativeColumns,
+    PositiveColumn,
+    QueryColumn,
+    errors_in_flags,
+)
 
 EXAMPLES = """\b
 Examples:
@@ -16,6 +24,7 @@ Examples:
 """
 
 
+@errors_in_flags()
 def train(
     model: Model,
     data: Annotated[str, typer.Argument(metavar="DATA", help="Pairs: a file, folder, glob or URL.")],

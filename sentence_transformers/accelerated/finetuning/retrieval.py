@@ -6,6 +6,7 @@ import heapq
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import repeat
@@ -19,7 +20,8 @@ import torch
 
 from ..corpus.documents import joined_text
 from ..corpus.models import default_prompt
-from ..corpus.tables import Fault, as_list, refuse
+from ..corpus.tables import Batch, Fault, as_list, refuse
+from ..mining.cells import is_number
 from ..mining.files import tables_of, writing_arrow
 from ..mining.forms import words_key
 from ..mining.inputs import Pair
@@ -29,6 +31,7 @@ from ..mining.similarity import Similarity
 from ..utils.hashing import digest_items, item_id
 
 _CUT = 10
+_AS_BEIR = Reading()  # whatever the flags say about the pairs
 _PASSAGES = pa.schema({"id": pa.string(), "text": pa.string()})
 _FEWEST_QUERIES, _MOST_HELD_OUT, _MOST_OTHER_PASSAGES = 20, 1000, 10_000
 
@@ -166,7 +169,7 @@ def beir(folder: Path) -> Task:
     corpus, queries = (_file(folder, f"{name}.jsonl") for name in ("corpus", "queries"))
     gains = defaultdict[str, dict[str, float]](dict)
     qrels = _file(folder, "qrels.tsv", "qrels/test.tsv", "qrels/dev.tsv")
-    for query, passage, gain in _rows(qrels, ["query-id", "corpus-id", "score"], (), _judgement):
+    for query, passage, gain in _judgements(qrels):
         if gain > 0:
             gains[query][passage] = gain
     texts = dict(_rows(queries, ["_id", "text"], (), _document))
@@ -185,6 +188,20 @@ def _file(folder: Path, *names: str) -> Path:
     raise FileNotFoundError(f"{folder} is no BEIR folder: it has no {' or '.join(names)}.")
 
 
+def _judgements(path: Path) -> Iterator[tuple[str, str, float]]:
+    """Read qrels with BEIR's header, or without one: BEIR's three columns, or TREC's four."""
+    numbered = Reading(header=False)
+    (shard,) = numbered.shards(path, ())
+    numbers = numbered.table(()).column_names(shard)
+    if len(numbers) in (3, 4):
+        columns = [numbers[0], *numbers[-2:]]
+        with closing(numbered.table(columns).parts(shard)) as parts:
+            first = next(parts)
+        if isinstance(first, Batch) and is_number(first.columns[-1][0]):
+            return _rows(path, columns, (), _judgement, numbered)
+    return _rows(path, ["query-id", "corpus-id", "score"], (), _judgement)
+
+
 def _judgement(query: str, passage: str, score: str) -> tuple[str, str, float]:
     return query.strip(), passage.strip(), float(score)
 
@@ -193,9 +210,11 @@ def _document(name: Any, text: Any, title: Any = None) -> tuple[str, str]:
     return joined_text([name], ["_id"]), joined_text([title, text], ["title", "text"])
 
 
-def _rows(path: Path, columns: list[str], optional: Sequence[str], parse: Callable[..., Any]) -> Iterator[Any]:
-    (shard,) = Reading().shards(path, columns)
-    for batch in Reading().table(columns, optional).batches(shard, refuse):
+def _rows(
+    path: Path, columns: list[str], optional: Sequence[str], parse: Callable[..., Any], reading: Reading = _AS_BEIR
+) -> Iterator[Any]:
+    (shard,) = reading.shards(path, columns)
+    for batch in reading.table(columns, optional).batches(shard, refuse):
         for row, line, *values in zip(batch.rows, batch.lines, *map(as_list, batch.columns)):
             try:
                 parsed = parse(*values)

@@ -74,8 +74,7 @@ def as_label(value: Any) -> bool | None:
 
 def labels_of(cell: Any, column: str, answers: int) -> list[bool]:
     """Return a label for each of a row's answers. One label stands for them all."""
-    advice = "Keep only the rows that you want, or name another column with --label, or none with --label ''"
-    advice += " (label_column=)."
+    advice = "Name another column with --label (label_column=), or give that flag '' if every row is a right answer."
     labels = []
     for value in label_values(cell):
         label = as_label(value)

@@ -72,13 +72,12 @@ class Words(NamedTuple):
         return cls(f" {' '.join(words)} ", len(words))
 
     def repeats(self, positive: Words) -> bool:
-        """Whether this passage is the positive, perhaps with a title or other text added, or with a little left out."""
+        """Whether this passage is the positive, or one holds the other and that is no mere phrase."""
         if self == positive:
             return True
-        if positive.number >= _FEWEST_WORDS_ANYWHERE and positive.text in self.text:
-            return True
         short, long = (self, positive) if self.number < positive.number else (positive, self)
-        return short.number >= max(_FEWEST_WORDS, long.number / 2) and short.text in long.text
+        fewest = min(_FEWEST_WORDS_ANYWHERE, max(_FEWEST_WORDS, long.number / 2))
+        return short.number >= fewest and short.text in long.text
 
 
 class TokenKeys:

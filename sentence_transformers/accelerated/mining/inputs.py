@@ -231,7 +231,7 @@ class _RowParser:
             for column in (name for name in layout.negatives if name in numeric):
                 raise ValueError(
                     f"{self._shard.name}: the column {column!r} holds only numbers, which may be ids or scores. Name "
-                    "the columns of negative texts with --negative, or none with --negative '' (negative_columns=)."
+                    "the columns of negative texts with --negative (negative_columns=), or give that flag '' for none."
                 )
 
 

@@ -139,6 +139,8 @@ class MinedRows:
             if len(places) < fewest:
                 report.dropped["pairs with too few negatives"] += len(links.positives)
                 continue
+            if self.layout == "n-tuple":
+                report.dropped["given negatives that have no column"] += max(0, len(given) - count)
             negatives = list(map(texts.passage, row.passages[places].tolist()))
             scores = row.output_scores[places].tolist()
             for positive, score in zip(map(texts.passage, links.positives), row.output_scores[row.found :].tolist()):
