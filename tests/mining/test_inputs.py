@@ -14,6 +14,7 @@ from sentence_transformers.accelerated.mining.inputs import Pair, Pairs, Reading
 from sentence_transformers.accelerated.mining.passages import Passages
 
 from ..support.corpora import write
+from ..support.servers import web_server
 
 NO_HEADER = Reading(header=False)
 
@@ -222,6 +223,14 @@ def test_string_views_and_deep_json(tmp_path):
         (path := tmp_path / "pairs.jsonl").write_text(f'{{"query": "q", "positive": {"[" * depth}{"]" * depth}}}\n')
         with pytest.raises(ValueError, match="row 0"):
             list(Pairs(path, Reading()).read(True))
+
+
+def test_pairs_and_passages_from_a_server_without_range_requests(tmp_path):
+    write(tmp_path / "pairs.parquet", labelled("label", 0, 1))
+    write(tmp_path / "c.jsonl.gz", [{"text": "t"}])
+    with web_server(tmp_path, ranges=False) as server:
+        assert next(Pairs(f"{server.url}/pairs.parquet", Reading()).read(True)) == Pair("q", "yes", ["no", "nor"])
+        assert list(Passages(f"{server.url}/c.jsonl.gz", Reading(), [])) == ["t"]
 
 
 def test_batches_keep_every_item_and_end_at_either_limit():

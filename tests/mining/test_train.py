@@ -140,15 +140,19 @@ def test_a_model_trains_on_its_own_similarity(ranks, zoo, similarity):
     assert_same_training(ranks.run(train), (before, weights(model)))
 
 
-def test_the_passage_prompt_is_used_and_saved_as_the_document_prompt(zoo, tmp_path):
-    def train(output, **prompts):
+def test_the_passage_prompt_is_used_once_and_saved_as_the_document_prompt(zoo, tmp_path):
+    queries = {f"q{n}": query for n, query in enumerate(QUERIES[:9])}
+    beir = beir_folder(tmp_path / "beir", queries, dict(enumerate(PASSAGES)), {f"q{n}": n for n in range(9)})
+    prompted = [(f"lit {query}", f"lot {text}") for query, text in PAIRS]
+
+    def train(output, pairs=PAIRS, **prompts):
         model = models.load(zoo)
         model.prompts |= prompts
-        return fine_tune(model, PAIRS, tmp_path / output, Recipe(batch_size=64)), weights(model)
+        return fine_tune(model, pairs, tmp_path / output, Recipe(batch_size=64), evaluation=beir), weights(model)
 
     (outcome, found), (expected, wanted) = (
         train("a", query="lit ", passage="lot "),
-        train("b", query="lit ", document="lot "),
+        train("b", prompted, query="lit ", document="lot "),
     )
     assert outcome == expected and torch.equal(found, wanted)
     assert SentenceTransformer(str(tmp_path / "a")).prompts["document"] == "lot "
@@ -191,6 +195,17 @@ def test_overwrite_replaces_a_model_with_another_pooling_and_only_its_files(zoo,
     assert fine_tune(load(pooling="cls"), PAIRS, tmp_path, QUICK, overwrite=True).before != first.before
     assert json.loads((tmp_path / "1_Pooling/config.json").read_text())["pooling_mode"] == "cls"
     assert [path.read_text() for path in notes] == ["mine"] * len(notes)
+
+
+def test_a_run_that_cannot_resume_names_the_way_out(zoo, tmp_path):
+    with mock.patch.object(retrieval.Task, "scores", side_effect=[[0.0], Stop]), pytest.raises(Stop):
+        fine_tune(models.load(zoo), PAIRS, tmp_path, QUICK)
+    other_rows = mock.patch.object(
+        Dataset, "select_columns", return_value=Dataset.from_list([{"a": "bap", "b": "lot"}])
+    )
+    with other_rows, pytest.raises(ValueError, match=r"Cannot resume.*Delete .*checkpoints") as error:
+        fine_tune(models.load(zoo), PAIRS, tmp_path, QUICK)
+    assert "checkpoint_path" not in str(error.value)
 
 
 def test_no_input_may_be_in_the_output_and_the_output_is_no_input(zoo, model, tmp_path):

@@ -12,7 +12,7 @@ from ..corpus.storage import Folder, Location
 from ..mining.files import read_manifest
 from ..training.checkpoint import format as checkpoints
 from ..training.metrics import METRICS, SETTINGS
-from ..utils.io import WEIGHT_SUFFIXES, file_lock, files_under, flush, require_writable
+from ..utils.io import WEIGHT_SUFFIXES, file_lock, files_under, flush, require_writable, when_unused
 
 FORMAT, VERSION = "sentence-transformers-accelerated training run", 3
 CURVES = "curves.png"
@@ -91,6 +91,6 @@ class RunFolder:
                 with (self.draft / name).open("rb") as log, Folder(self.path).writing(name) as file:
                     shutil.copyfileobj(log, file)
             else:
-                os.replace(self.draft / name, target)
+                when_unused(os.replace, self.draft / name, target)
                 flush(target.parent)
         return taken

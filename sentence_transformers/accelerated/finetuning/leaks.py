@@ -16,7 +16,7 @@ from sentence_transformers.base.modules import Router
 
 from ..mining.batches import in_batches
 from ..mining.files import tables_of, writing_arrow
-from ..mining.forms import TokenKeys, form_key, joined, parts_of, words_key
+from ..mining.forms import TokenKeys, form_key, joined, parts_of, without_prompt, words_key
 from ..mining.inputs import Pair, PairSource
 from ..mining.passages import PassageSource
 from ..modeling.tokenizing import has_own_lengths
@@ -33,6 +33,7 @@ class EvaluationQueries:
     def __init__(self, queries: Sequence[str], model: SentenceTransformer, prompts: Mapping[str, str]) -> None:
         roles_differ = len({*prompts.values()}) > 1 or has_own_lengths(model) or isinstance(model[0], Router)
         self._token_keys = [TokenKeys(model, role, prompts[role]) for role in (prompts if roles_differ else ["query"])]
+        self.prompts = prompts
         self.texts = set(queries)
         self._numbers = defaultdict[bytes, set[int]](set)
         for number, keys in enumerate(self._keys(queries)):
@@ -41,6 +42,8 @@ class EvaluationQueries:
         self._harmless: set[int] = set()  # passages recur from row to row
 
     def _keys(self, texts: Sequence[str]) -> Iterator[tuple[bytes, ...]]:
+        for prompt in sorted(self.prompts.values(), key=len, reverse=True):
+            texts = [without_prompt(text, prompt) for text in texts]
         return zip(map(words_key, texts), *(keys(texts) for keys in self._token_keys))
 
     def find(self, texts: Iterable[str]) -> dict[str, set[int]]:
@@ -64,7 +67,11 @@ class EvaluationQueries:
         return {number for batch in batches for numbers in self.find(batch).values() for number in numbers}
 
     def clean(self, pairs: Iterable[Pair], counts: Counter[str]) -> Iterator[Pair]:
-        """Yield the pairs that may be trained on. Count those "kept", "asked" and "disguised", and the "negatives"."""
+        """Yield the pairs that may be trained on, without prompts that are written into their texts.
+
+        `counts` gets the pairs that are "kept", that have a query as it is "asked" or "disguised", and the "negatives"
+        that are left out.
+        """
         for batch in in_batches(pairs, _AT_ONCE):
             found = self.find(text for pair in batch for text in (pair.query, pair.positive, *pair.negatives))
             for pair in batch:
@@ -74,7 +81,8 @@ class EvaluationQueries:
                 negatives = [text for text in pair.negatives if text not in found]
                 counts["negatives"] += len(pair.negatives) - len(negatives)
                 counts["kept"] += 1
-                yield pair._replace(negatives=negatives)
+                passages = [without_prompt(text, self.prompts["document"]) for text in (pair.positive, *negatives)]
+                yield Pair(without_prompt(pair.query, self.prompts["query"]), passages[0], passages[1:])
 
 
 class CleanPassages(PassageSource):
@@ -90,7 +98,7 @@ class CleanPassages(PassageSource):
             found = self._queries.find(batch)
             kept = [text for text in batch if text not in found]
             self.left_out += len(batch) - len(kept)
-            yield from kept
+            yield from (without_prompt(text, self._queries.prompts["document"]) for text in kept)
 
 
 def without_own_positive(pair: Pair, counts: Counter[str]) -> Pair:

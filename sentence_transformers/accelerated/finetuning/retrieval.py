@@ -23,7 +23,7 @@ from ..corpus.models import default_prompt
 from ..corpus.tables import Batch, Fault, as_list, refuse
 from ..mining.cells import is_number
 from ..mining.files import tables_of, writing_arrow
-from ..mining.forms import words_key
+from ..mining.forms import without_prompt, words_key
 from ..mining.inputs import Pair
 from ..mining.reading import Reading
 from ..mining.search import Nearest
@@ -76,7 +76,8 @@ class Task:
 
         def encode(texts: Iterable[str], role: str) -> Iterator[tuple[int, torch.Tensor]]:
             prompt = default_prompt(model, role) if prompts is None else prompts[role]
-            for first, vectors in model.encode_chunks(texts, pool, encode_as=role, prompt=prompt, **options):
+            bare = (without_prompt(text, prompt) for text in texts)
+            for first, vectors in model.encode_chunks(bare, pool, encode_as=role, prompt=prompt, **options):
                 if not np.isfinite(vectors).all():
                     raise ValueError(
                         "The model's vectors are not finite. If training diverged, lower --learning-rate "

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -34,6 +35,7 @@ from ..mining.teacher import described
 from ..utils.checks import checked_count
 from ..utils.fingerprint import lasting_digest
 from ..utils.hashing import digest_items
+from ..utils.logging import logger
 from . import earlier
 from .folder import CURVES, RunFolder, State
 from .leaks import CleanPassages, EvaluationQueries, TrainingPairs, without_own_positive
@@ -266,7 +268,8 @@ class _Run:
         options["checkpoint_save_steps"] = min(500, max(10, recipe.steps(len(rows)) // 10))
         options["resume_from_checkpoint"] = self.group.broadcast_object(folder.newest_checkpoint) is not None
         options |= {"prompts": state["prompts"], "by_cosine": "earlier" in state}
-        recipe.fit(self.model, rows, self.teacher is not None, self.accelerator, **options)
+        with _in_the_commands_words(folder):
+            recipe.fit(self.model, rows, self.teacher is not None, self.accelerator, **options)
 
         def publish() -> tuple[list[str], list[str]]:
             draw_curves(folder.draft, folder.draft / CURVES)
@@ -276,6 +279,28 @@ class _Run:
         for name in taken:
             self.say(f"{folder.path / name} is not from this run, and stays. The run's own is in {folder.draft}.")
         return self.model
+
+
+@contextmanager
+def _in_the_commands_words(folder: RunFolder) -> Iterator[None]:
+    """Replace the advice of `fit` about its arguments, which the command's user never sees."""
+
+    def reword(record: logging.LogRecord) -> bool:
+        record.msg = str(record.msg).replace(
+            "; resume_from_checkpoint=True goes on", ". Run the same command to resume"
+        )
+        return True
+
+    logger.addFilter(reword)
+    try:
+        yield
+    except ValueError as error:
+        if "checkpoint_path" not in str(error):
+            raise
+        cause = str(error).partition(". ")[0]
+        raise ValueError(f"{cause}. Delete {folder.checkpoints} to train from the start.") from error
+    finally:
+        logger.removeFilter(reword)
 
 
 def _widen(model: SentenceTransformer) -> bool:

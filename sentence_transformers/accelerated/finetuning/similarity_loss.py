@@ -10,10 +10,7 @@ from torch import Tensor
 
 from ..losses import GatheredInBatchNegativesLoss, InBatchPlusHardNegativesLoss
 from ..losses.contrastive import LocalEmbeddings
-from ..losses.grad_cache import embed_with_grad_cache
 from ..modeling.autocast import at_least_fp32
-from ..modeling.columns import embed_columns, embed_each
-from ..modeling.features import Features
 
 
 class OwnSimilarityLoss(InBatchPlusHardNegativesLoss):
@@ -29,12 +26,6 @@ class OwnSimilarityLoss(InBatchPlusHardNegativesLoss):
         self.typical_length = typical_length
         self.hard_term = hard_term
         self.by_distance = model.similarity_fn_name != "dot"
-
-    def _embed(self, columns: list[Features]) -> list[Tensor]:
-        if self.mini_batch_size:
-            return self.comparable([embed_with_grad_cache(self.model, each, self.mini_batch_size) for each in columns])
-        is_ragged = any(getattr(column, "rows", None) is not None for column in columns)
-        return self.comparable((embed_each if is_ragged else embed_columns)(self.model, columns))
 
     def comparable(self, columns: list[Tensor]) -> list[Tensor]:
         scaled = [at_least_fp32(vectors) / self.typical_length for vectors in columns]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..utils.checks import require
-from ..utils.io import flush
+from ..utils.io import flush, when_unused
 from .search import Vectors
 from .similarity import CUSTOM
 
@@ -69,7 +69,7 @@ class Faiss:
         with draft.open("wb") as file:  # FAISS cannot open every path on Windows
             faiss.write_index(index, faiss.PyCallbackIOWriter(file.write))  # type: ignore[attr-defined]
         flush(draft)
-        os.replace(draft, path)
+        when_unused(os.replace, draft, path)
 
     def read(self, path: Path) -> Any:
         import faiss

@@ -14,6 +14,7 @@ from torch import nn
 
 from ..corpus.places import is_within
 from ..corpus.storage import Folder
+from ..utils.io import when_unused
 from .batches import in_batches
 
 _TABLE_ROWS, _TABLE_CHARACTERS = 2048, 1 << 24
@@ -69,6 +70,6 @@ def writing_arrow(path: Path, schema: pa.Schema) -> Iterator[Any]:
         with Folder(path.parent).writing(draft.name) as file, pa.ipc.new_stream(file, schema) as stream:
             yield stream
         if not (path.exists() and filecmp.cmp(draft, path, shallow=False)):
-            os.replace(draft, path)
+            when_unused(os.replace, draft, path)
     finally:
         draft.unlink(missing_ok=True)

@@ -46,6 +46,12 @@ def parts_of(text: str) -> tuple[str, ...]:
     return text.parts if isinstance(text, Joined) else ()
 
 
+def without_prompt(text: str, prompt: str) -> str:
+    """Remove a prompt that the text has already. `fit` gives such a text no second one."""
+    bare = text.removeprefix(prompt) if prompt and text.startswith(prompt) else ""
+    return joined(bare, parts_of(text)) if bare.strip() else text
+
+
 def form_key(text: str) -> bytes:
     """Hash a text without regard to letter case, spacing and Unicode's equivalent spellings."""
     start = unicodedata.normalize("NFKC", text[:_COMPARED]).casefold()

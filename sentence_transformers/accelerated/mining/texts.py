@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from xxhash import xxh3_128, xxh3_128_digest
 
+from ..utils.io import when_unused
 from . import database
 from .batches import in_batches
 from .forms import form_key, parts_of
@@ -128,7 +129,7 @@ def store_texts(folder: Path, pairs: Iterable[Pair], passages: Iterable[str]) ->
         positives = by_query("SELECT count(*) FROM links WHERE query = q.id AND is_positive")
         other_answers = by_query(f"SELECT count(DISTINCT f.passage) FROM {_ANSWERS}") - positives
         other_spellings = np.maximum(0, by_query(f"SELECT count(*) FROM {_ITSELF}") - 1)
-    os.replace(draft, folder / _FILE)
+    when_unused(os.replace, draft, folder / _FILE)
     digests = writer.digest.hexdigest(), writer.forms_digest.hexdigest()
     return Summary(*digests, count, positives, other_answers + other_spellings)
 
