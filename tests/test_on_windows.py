@@ -79,6 +79,7 @@ def fit_and_resume(zoo, folder):
         )
         return weights(model)
 
+    models.load(zoo, "roberta").save(str(folder / "best"), create_model_card=False)
     assert torch.equal(fit(), fit(resume_from_checkpoint=True))
     assert SentenceTransformer(str(folder / "best"))[0].config.model_type == "bert"
 

@@ -11,7 +11,6 @@ from torch.utils.data import DataLoader
 
 from ..onnx.test_runtimes import cosines, encode
 from ..support import models
-from ..support.ranks import logged
 from ..support.reference import SGD, assert_same_training, weights
 
 TEXTS = models.texts(60, longest=8)
@@ -68,9 +67,13 @@ def test_a_saved_model_loads_in_fp32_and_gets_its_scales_back(zoo, model, tmp_pa
     prepared.save(str(tmp_path), create_model_card=False)
     loaded = SentenceTransformer(str(tmp_path))
     assert np.array_equal(loaded.encode(TEXTS), model.encode(TEXTS))
-    with logged() as messages:
-        export_onnx(loaded, tmp_path / "onnx", int8=True)
-    assert "fake_quantize" in messages[0]
+    for runtime in ("onnx-int8", export_onnx(loaded, tmp_path / "onnx", int8=True)):
+        assert typical_error(encode(loaded, runtime, TEXTS), prepared.encode(TEXTS)) < 1e-5
+    assert np.array_equal(loaded.encode(TEXTS), model.encode(TEXTS))
+    moved = SentenceTransformer(str(tmp_path))
+    moved[0].model.name_or_path = str(tmp_path / "gone")
+    with pytest.raises(ValueError, match="scales that it learned are not at hand"):
+        export_onnx(moved, tmp_path / "onnx", int8=True)
     assert np.array_equal(fake_quantize(fake_quantize(loaded)).encode(TEXTS), prepared.encode(TEXTS))
 
 
@@ -98,14 +101,13 @@ def test_an_export_spares_the_tokenizer_of_another_model_in_the_folder(model, tm
         model.save(str(tmp_path), create_model_card=False)
     else:
         export_onnx(model, tmp_path / neighbour)
-    with logged() as messages:
-        export_onnx(model, tmp_path)
-        model.max_seq_length = 20
-        export_onnx(model, tmp_path)
-    assert len(messages) == 1 and "at 20 tokens in place of 128" in messages[0]
+    export_onnx(model, tmp_path)
     before, words = content(), models.VOCABULARY[:5] + models.VOCABULARY[:4:-1]
-    model.tokenizer.__init__(vocab={word: n for n, word in enumerate(words)}, model_input_names=INPUTS)
     model.max_seq_length = 20
+    with pytest.raises(ValueError, match=f"another tokenizer, which {neighbour} needs"):
+        export_onnx(model, tmp_path)
+    model.tokenizer.__init__(vocab={word: n for n, word in enumerate(words)}, model_input_names=INPUTS)
+    model.max_seq_length = 128
     with pytest.raises(ValueError, match=f"another tokenizer, which {neighbour} needs"):
         export_onnx(model, tmp_path)
     assert content() == before

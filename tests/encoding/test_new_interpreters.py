@@ -166,3 +166,12 @@ def crowded_device(folder):
 def test_the_model_leaves_a_device_that_has_no_room_for_a_worker_and_returns(zoo):
     script = f"from {__name__} import crowded_device; crowded_device({str(zoo / 'bert')!r})"
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, env={**os.environ, **standin.environment()}, check=True)
+
+
+def test_a_scripts_subclass_with_its_own_encode_can_be_sent(zoo, model):
+    class Doubling(SentenceTransformer):
+        def encode(self, inputs, **options):
+            return 2 * super().encode(inputs, **options)
+
+    data = transfer.Parcel(Doubling(str(zoo / "bert"), device="cpu")).data()
+    assert_close(transfer.load_model(bytes(data), "cpu").encode(TEXTS[:5]), 2 * model.encode(TEXTS[:5]))

@@ -140,3 +140,17 @@ def test_a_default_timeout_for_sockets_does_not_reach_the_workers(model):
             assert pool["processes"][0].pid == first
     finally:
         socket.setdefaulttimeout(None)
+
+
+def test_half_and_mixed_precision_keep_stocks_types(zoo):
+    halved, mixed = models.load(zoo).bfloat16(), models.load(zoo).bfloat16()
+    mixed[1].register_forward_hook(
+        lambda _, __, out: {**out, "sentence_embedding": out["sentence_embedding"].float() / 3}
+    )
+    for model in (halved, mixed):
+        expected = model.encode(TEXTS[:9], convert_to_tensor=True)
+        with model.start_multi_process_pool(["cpu"]) as pool:
+            for each in (pool, dict(pool)):
+                torch.testing.assert_close(
+                    model.encode(TEXTS[:9], pool=each, convert_to_tensor=True), expected, atol=0.05, rtol=0
+                )

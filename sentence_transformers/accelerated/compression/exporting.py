@@ -7,20 +7,30 @@ import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from sentence_transformers import CrossEncoder, SentenceTransformer
+from transformers import AutoTokenizer
 
 from ..modeling.probe import SAMPLE
 from ..onnx.export import graph_of, labelled
 from ..utils.checks import check_is_model
-from ..utils.compat import padded_inputs
+from ..utils.compat import INFERENCE_METHOD, overrides, stock_class
 from ..utils.io import atomic_write, require_writable
-from ..utils.logging import logger
+from .export_tokenizer import PROBES, tokenizer_for_export
 
 
-def export_onnx(model: SentenceTransformer, path: str | os.PathLike[str], int8: bool = False) -> Path:
+def export_onnx(
+    model: SentenceTransformer, path: str | os.PathLike[str], int8: bool = False, *, tokenizer: bool = True
+) -> Path:
     """Write the whole model as one graph, checked against torch, beside its tokenizer. Return the graph's path.
 
-    `path` is a folder, which gets `model.onnx`, or the name of an `.onnx` file.
+    Together they give the vectors of `model.encode`, with its chat template, default prompt and `truncate_dim`.
+
+    Args:
+        model: The model to export. It is not changed.
+        path: A folder, which gets `model.onnx`, or the name of an `.onnx` file.
+        int8: Quantize the linear layers and the word table.
+        tokenizer: With False, write the graph alone. It takes the tokens that `model.preprocess` returns.
     """
     check_is_model("export_onnx", model)
     if isinstance(model, CrossEncoder):
@@ -28,17 +38,32 @@ def export_onnx(model: SentenceTransformer, path: str | os.PathLike[str], int8: 
     target = Path(path) if Path(path).suffix == ".onnx" else Path(path, "model.onnx")
     require_writable(target.parent, "path")
     graph = graph_of(model, bool(int8), for_pool=False)
-    _check_neighbours(target, model.tokenizer)
+    exported = None
+    if tokenizer:
+        _check_own_methods(model)
+        exported = tokenizer_for_export(model)
+        _check_neighbours(target, exported)
     with atomic_write(target.parent) as draft:
-        tokenizer = copy.deepcopy(model.tokenizer)
         (draft / target.name).write_bytes(labelled(graph, model, bool(int8)))
-        # A call leaves its padding and truncation in tokenizer.json, for those who use it without transformers.
-        plain = tokenizer(SAMPLE, padding=True, truncation=True, max_length=model.max_seq_length)["input_ids"]
-        with padded_inputs(model):
-            if plain != model.preprocess(SAMPLE)["input_ids"].tolist():
-                logger.warning("The model does more than tokenise, as with a chat template. The graph needs that too.")
-        tokenizer.save_pretrained(draft)
+        if exported is not None:
+            exported.save_pretrained(draft)
     return target
+
+
+def _check_own_methods(model: SentenceTransformer) -> None:
+    """Refuse a subclass that changes texts or vectors outside `forward`, which is all that the graph holds."""
+    for name in ("encode", "encode_query", "encode_document", INFERENCE_METHOD):
+        if overrides(model, name) and (name == INFERENCE_METHOD or not _gives_stocks_vectors(model, name)):
+            raise ValueError(
+                f"The export would lack what {type(model).__name__}'s own {name} does. Move that step into a module, "
+                "or pass tokenizer=False to export the graph alone."
+            )
+
+
+def _gives_stocks_vectors(model: SentenceTransformer, name: str) -> bool:
+    own, stock = getattr(model, name)(SAMPLE), getattr(stock_class(model), name)(model, SAMPLE)
+    own = own.float().cpu().numpy() if hasattr(own, "cpu") else own
+    return np.shape(own) == stock.shape and np.allclose(own, stock, atol=1e-5)
 
 
 def _check_neighbours(target: Path, tokenizer: Any) -> None:
@@ -48,13 +73,15 @@ def _check_neighbours(target: Path, tokenizer: Any) -> None:
     if not others or not (folder / "tokenizer_config.json").exists():
         return
     try:
-        present = type(tokenizer).from_pretrained(folder, local_files_only=True)
+        present = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
     except Exception:  # a tokenizer of another kind; the libraries have no common exception for that
         present = None
-    if present is None or present.get_vocab() != tokenizer.get_vocab():
-        raise ValueError(f"{str(folder)!r} holds another tokenizer, which {others[0]} needs. Export to another folder.")
-    if present.model_max_length != tokenizer.model_max_length:
-        logger.warning(
-            f"The tokenizer in {str(folder)!r}, which {others[0]} shares, will cut texts at "
-            f"{tokenizer.model_max_length} tokens in place of {present.model_max_length}."
+    if present is None or _behaviour(present) != _behaviour(copy.deepcopy(tokenizer)):
+        raise ValueError(
+            f"{str(folder)!r} holds another tokenizer, which {others[0]} needs: its words, its length limit or what it "
+            "puts around a text differs. Export to another folder."
         )
+
+
+def _behaviour(tokenizer: Any) -> list[Any]:
+    return [tokenizer.get_vocab(), tokenizer.model_max_length, tokenizer(PROBES, verbose=False)["input_ids"]]

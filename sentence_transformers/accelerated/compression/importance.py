@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from ..distributed.process_group import ProcessGroup
 from ..modeling.features import Features, to_device
-from ..utils.compat import padded_inputs
+from ..modeling.tokenizing import tokenize
+from ..utils.compat import padded_inputs, resolve_prompt
 from ..utils.hashing import item_id
 
 _BATCH = 8
@@ -33,11 +34,12 @@ class Importance:
 def own_batches(
     model: SentenceTransformer, texts: Sequence[str], group: ProcessGroup
 ) -> Iterator[tuple[list[str], Features]]:
-    """Yield this rank's batches, as texts and features. The batches are the same for any number of ranks."""
+    """Yield this rank's batches, as texts and as features with the default prompt. Any ranks get the same."""
     ordered = sorted(texts, key=len)
     for start in range(group.rank * _BATCH, len(ordered), group.size * _BATCH):
+        batch = ordered[start : start + _BATCH]
         with padded_inputs(model):
-            features = dict(model.preprocess(batch := ordered[start : start + _BATCH]))
+            features = tokenize(model, batch, resolve_prompt(model, None, None))
         yield batch, to_device(features, model.device)
 
 
@@ -90,7 +92,7 @@ def _mean_inputs(
     model: SentenceTransformer, readers: list[nn.Linear], texts: Sequence[str], group: ProcessGroup
 ) -> list[Tensor]:
     sums = {reader: torch.zeros(reader.in_features, dtype=torch.float64) for reader in readers}
-    tokens = torch.zeros(())
+    tokens = torch.zeros((), dtype=torch.int64)
 
     def add(reader: Any, inputs: tuple[Tensor]) -> None:
         sums[reader] += inputs[0][real].float().sum(dim=0).cpu()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from sentence_transformers import SentenceTransformer
 from torch import Tensor, nn
 
 from ..distributed.process_group import ProcessGroup
+from ..modeling.autocast import copy_in_fp32
 from ..utils.hashing import item_id
 from .importance import own_batches, summed_over_ranks
 
@@ -33,7 +33,7 @@ def refit_layers(
     """
 
     def copied(part: nn.Module) -> Any:
-        return copy.deepcopy(part).to(student.device).eval()
+        return copy_in_fp32(part).to(student.device).eval()
 
     small, embeddings = student.transformers_model, copied(whole.embeddings)
     ours: list[Tensor] = []  # the states of each batch's real tokens

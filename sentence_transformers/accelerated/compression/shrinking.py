@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -15,6 +14,7 @@ from torch import nn
 
 from ..distributed import launcher
 from ..distributed.process_group import ProcessGroup, world_group
+from ..modeling.autocast import copy_in_fp32
 from ..modeling.features import Features
 from ..utils.checks import check_is_model, checked_count, class_path
 from ..utils.compat import forget_model_card
@@ -79,7 +79,7 @@ def shrink(
         if any(theirs != request for theirs in group.all_gather_object(request)):
             raise ValueError("The ranks passed different models or sizes to shrink.")
 
-        student = copy.deepcopy(model).eval()
+        student = copy_in_fp32(model).eval()  # half precision would round the corrections away
         forget_model_card(student)
         student.to(launcher.device_of(accelerator) if group.size > 1 else model.device)
         small, dimensions = student.transformers_model, torch.arange(width)
@@ -97,7 +97,8 @@ def shrink(
             student[1] = Pooling(**{**student[1].get_config_dict(), "embedding_dimension": width})
             student.insert(2, _projection(student, model, sample, group))
             student.module_kwargs = _shifted(student.module_kwargs)
-        return student.eval()
+        dtypes = {weight.dtype for weight in model.parameters()}
+        return student.to(dtypes.pop() if len(dtypes) == 1 else torch.float32).eval()
 
 
 def _checked_network(model: SentenceTransformer) -> Any:
@@ -180,4 +181,4 @@ def _projection(
     solved = torch.linalg.solve(squares + _RIDGE * squares.diag()[:-1].mean() * torch.eye(narrow + 1), targets)
     weight, bias = group.broadcast_object(lambda: (solved[:-1].T.float().contiguous(), solved[-1].float()))
     dense = Dense(narrow, wide, activation_function=nn.Identity(), init_weight=weight, init_bias=bias)
-    return dense.to(teacher.device, teacher.dtype)
+    return dense.to(teacher.device)

@@ -6,13 +6,17 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import MethodType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from accelerate.utils import convert_to_fp32
 from torch import Tensor, nn
 
+from ..utils.frozen_weights import FrozenHalfParameter
+from ..utils.model_settings import is_pool
 from .features import Features
+
+M = TypeVar("M", bound=nn.Module)
 
 
 def run_cast(autocast: Callable[[], Any], forward: Callable[..., Features], features: Features, **kwargs: Any) -> Any:
@@ -43,3 +47,15 @@ class AutocastForward:
 
 def at_least_fp32(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+def copy_in_fp32(model: M) -> M:
+    """Return a deep copy whose weights are plain fp32 parameters. A pool that the model holds is not copied."""
+    pools = {id(value): None for value in vars(model).values() if is_pool(value)}
+    other = copy.deepcopy(model, pools)
+    with torch.inference_mode(False):
+        other.float()
+    for weight in other.parameters():
+        if type(weight) is FrozenHalfParameter:
+            weight.__class__ = nn.Parameter  # type: ignore[assignment]
+    return other

@@ -58,7 +58,8 @@ class Int8Linear(nn.Linear):
             return super().forward(input)
         weight_scales, factor = scales_of(self)
         input = fake_quantized(input, row_scales(input, INPUT_STEPS) * factor, -INPUT_STEPS - 1, INPUT_STEPS)
-        return F.linear(input, fake_quantized(self.weight, weight_scales, -WEIGHT_STEPS, WEIGHT_STEPS), self.bias)
+        weight = self.weight.to(torch.promote_types(self.weight.dtype, input.dtype))  # a frozen one may be narrower
+        return F.linear(input, fake_quantized(weight, weight_scales, -WEIGHT_STEPS, WEIGHT_STEPS), self.bias)
 
 
 class Int8Embedding(nn.Embedding):
@@ -74,7 +75,7 @@ def scales_of(layer: nn.Linear) -> tuple[Tensor, Tensor]:
     scales = row_scales(layer.weight, WEIGHT_STEPS)
     if isinstance(layer, Int8Linear):
         return scales * layer.weight_scale.exp()[:, None], layer.input_scale.exp()
-    return scales, torch.ones(())
+    return scales, scales.new_ones(())
 
 
 def simulates_int8(model: nn.Module) -> bool:

@@ -155,7 +155,7 @@ class _Cutter:
 
 def _is_text_only(item: Any) -> bool:
     if isinstance(item, str):
-        return infer_modality(item) == "text"  # a string may be an image's address
+        return infer_modality(item[: shortening.LONG]) == "text"  # a string may be an image, or its address
     if isinstance(item, dict):
         return item.keys() <= _TEXT_KEYS and all(map(_is_text_only, item.values()))
     return isinstance(item, list | tuple) and all(map(_is_text_only, item))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..utils.compat import TOKENIZER_METHODS
-from .preprocessing import shortened_inputs, tokenizer_lock
+from .preprocessing import tokenizer_lock
 from .variants import is_plain_transformer
 
 _FEWEST = 16  # texts, which make up for the probe
@@ -34,7 +34,6 @@ def token_arrays(model: Any, texts: list[Any], options: Mapping[str, Any]) -> di
 
 def _token_arrays(model: Any, texts: list[str], options: Mapping[str, Any]) -> dict[str, Any] | None:
     tokenizer, prompt = model[0].tokenizer, options.get("prompt") or ""
-    texts = shortened_inputs(model[0], texts, prompt, options)
     backend, features = tokenizer.backend_tokenizer, dict(model.preprocess([_PROBE], **options))
     arrays = {key for key, value in features.items() if isinstance(value, Tensor)}
     settings = padding, _ = backend.padding, backend.truncation

@@ -15,7 +15,8 @@ from torch import Tensor
 from ..utils.compat import padded_inputs, text_route
 from ..utils.model_settings import is_from_library
 from .fallback import or_stock
-from .preprocessing import UNLIMITED
+from .preprocessing import UNLIMITED, shortened_inputs, tokenizer_lock
+from .shortening import LONG
 from .token_arrays import token_arrays
 
 _COUNTED_AT_ONCE = 1 << 16  # tokens
@@ -34,12 +35,15 @@ def tokenize(
     options = {"prompt": prompt, **extra}
 
     def as_stock() -> dict[str, Any]:
-        return _preprocessed(model, texts, options)
+        return _preprocessed(model, list(texts), options)
 
     if not has_plain_preprocessing(model):
         if prompt is None and not _takes_prompt(model):
             del options["prompt"]
         return as_stock()
+    if isinstance(first := model[0], Transformer):  # now, since the model's `preprocess` copies each text several times
+        with tokenizer_lock(first.tokenizer):
+            texts = shortened_inputs(first, texts, prompt, extra)
     arrays = or_stock(model, "Tokenising into arrays", lambda: token_arrays(model, texts, options), as_stock)
     return as_stock() if arrays is None else arrays
 
@@ -108,7 +112,7 @@ def _input_module(model: SentenceTransformer, texts: list[Any], extra: Mapping[s
 
 def are_truncated(model: Any, texts: list[str], prompt: str | None, extra: Mapping[str, Any]) -> list[bool]:
     """Tell which texts have more tokens than the model reads."""
-    module, found = _input_module(model, texts, extra), [False] * len(texts)
+    module, found = _input_module(model, [text[:LONG] for text in texts], extra), [False] * len(texts)
     limit = getattr(module, f"{extra.get('task')}_length", None) or getattr(module, "max_seq_length", None)
     if not isinstance(module, Transformer) or not limit or limit > UNLIMITED:
         return found

@@ -21,8 +21,10 @@ from sentence_transformers.sentence_transformer.modules import Pooling, Router, 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..modeling.autocast import copy_in_fp32
 from ..modeling.fake_quant import fake_quant_disabled, simulates_int8
 from ..modeling.features import Features, padded_rows
+from ..modeling.int8_scales import add_fake_quantization, was_trained_for_int8
 from ..modeling.probe import SAMPLE
 from ..utils.checks import require
 from ..utils.compat import padded_inputs, shallow_copy
@@ -38,18 +40,19 @@ _MOST_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the nodes
 _CACHED_GRAPHS = 8
 _exporting = threading.Lock()  # torch's exporter has global state
 _METADATA_KEY = "sentence-transformers-accelerated"
+_TRUNCATION = "truncate_dim"
 VERSION = 1
 OUTPUT = "sentence_embedding"
 
 
 def graph_of(model: SentenceTransformer, int8: bool, *, for_pool: bool = True) -> bytes:
     """Export the model's graph, or take it from the cache. Errors name a pool's options, or else `export_onnx`'s."""
+    if int8:
+        model = _with_learned_scales(model)
     with _exportable(model, for_pool=for_pool) as plain:
         if simulates_int8(model) and not int8:
             option = "runtime='onnx-int8'" if for_pool else "int8=True"
             raise ValueError(f"it went through fake_quantize, and so computes what the int8 graph does. Pass {option}")
-        if int8 and hasattr(model[0].config, "int8_scales") and not simulates_int8(model):
-            logger.warning("This model was trained for int8. Call fake_quantize on it to use the scales it learned.")
         versions = map(version, ("torch", "transformers", "sentence-transformers"))
         key = digest_items([model_digest(model), str(model[0].config), str(int8), _REVISION, *versions])
         if graph := _cached(key):
@@ -67,10 +70,25 @@ def graph_of(model: SentenceTransformer, int8: bool, *, for_pool: bool = True) -
     return graph
 
 
+def _with_learned_scales(model: SentenceTransformer) -> SentenceTransformer:
+    """A model that was trained for int8 loads without its scales. Return a copy that has them again."""
+    if not isinstance(model[0], Transformer) or simulates_int8(model) or not was_trained_for_int8(model[0].model):
+        return model
+    restored = shallow_copy(model)
+    restored[0] = copy.deepcopy(model[0])
+    if not add_fake_quantization(restored[0].model):
+        raise ValueError(
+            "The model was trained for int8, but the files with the scales that it learned are not at hand. Load it "
+            "from a local folder, or call fake_quantize on it to start with new scales."
+        )
+    return restored
+
+
 def graph_in(path: Path, model: SentenceTransformer) -> bytes:
     """Read a graph that `export_onnx` wrote, and check that it belongs to this model."""
     graph = path.read_bytes()
     with _exportable(model, f"{str(path)!r} cannot stand for this model") as plain:
+        graph = _untruncated(graph)
         check(graph, plain, is_int8_graph_of(graph, model))
     return graph
 
@@ -92,7 +110,7 @@ def _exportable(
             if 4 * sum(parameter.numel() for parameter in model.parameters()) > _MOST_BYTES:
                 raise ValueError("in fp32 it is larger than the 2 GB that one ONNX file can hold")
             is_ready = all(p.is_cpu and p.dtype == torch.float32 for p in model.parameters())
-            yield model if is_ready else copy.deepcopy(model).to("cpu").float()
+            yield model if is_ready else copy_in_fp32(model).to("cpu")
     except Exception as error:
         advice = " It still runs with runtime='torch'." if for_pool else ""
         raise ValueError(f"{failure}: {str(error)[:500].rstrip('.')}.{advice}") from error
@@ -137,7 +155,39 @@ def labelled(graph: bytes, model: SentenceTransformer, int8: bool) -> bytes:
 
     label = {"version": VERSION, "int8": int8, "weights": lasting_digest(model), "prompts": model.prompts}
     proto = onnx.load_from_string(graph)
-    onnx.helper.set_model_props(proto, {_METADATA_KEY: json.dumps({**label, "max_seq_length": model.max_seq_length})})
+    label |= {name: getattr(model, name) for name in ("max_seq_length", "default_prompt_name", "truncate_dim")}
+    label |= {name: getattr(model[0], name) for name in ("query_length", "document_length")}
+    onnx.helper.set_model_props(proto, {_METADATA_KEY: json.dumps(label, default=int)})
+    if model.truncate_dim is not None:
+        _truncate(proto.graph, int(model.truncate_dim))
+    return proto.SerializeToString()
+
+
+def _truncate(graph: Any, width: int) -> None:
+    """End the graph with a node that keeps each vector's first dimensions."""
+    from onnx import TensorProto, helper
+
+    whole = f"{_TRUNCATION}/input"
+    for node in graph.node:
+        for names in (node.input, node.output):
+            names[:] = [whole if name == OUTPUT else name for name in names]
+    bounds = {f"{_TRUNCATION}/{name}": value for name, value in (("start", 0), ("end", width), ("axis", 1))}
+    graph.initializer.extend(
+        helper.make_tensor(name, TensorProto.INT64, [1], [value]) for name, value in bounds.items()
+    )
+    graph.node.append(helper.make_node("Slice", [whole, *bounds], [OUTPUT], _TRUNCATION))
+    graph.output[0].type.tensor_type.shape.dim[1].dim_param = "dimensions"
+
+
+def _untruncated(data: bytes) -> bytes:
+    """Undo `_truncate`. A pool needs whole vectors, since each call brings its own `truncate_dim`."""
+    import onnx
+
+    proto = onnx.load_from_string(data)
+    if not proto.graph.node or (last := proto.graph.node[-1]).name != _TRUNCATION:
+        return data
+    last.op_type = "Identity"
+    del last.input[1:]
     return proto.SerializeToString()
 
 

@@ -132,6 +132,11 @@ def attention_implementation(config: Any) -> str | None:
     return getattr(config, "_attn_implementation", None)
 
 
+def commit_hash(config: Any) -> str | None:
+    """Return the revision of the hub's repository that a configuration came from."""
+    return getattr(config, "_commit_hash", None)
+
+
 def set_attention_implementation(config: Any, name: str) -> None:
     config._attn_implementation = name
 

@@ -125,11 +125,15 @@ class TorchSettings:
         return repr((chosen, self.autocast))
 
     @contextmanager
-    def in_thread(self) -> Iterator[None]:
-        """Take on the settings that each thread has for itself, for the length of a block."""
+    def in_thread(self, device_type: str | None = None) -> Iterator[None]:
+        """Take on the settings that each thread has for itself, for the length of a block.
+
+        With `device_type`, autocast for other devices is left out: it would start CUDA, which a fork must not do.
+        """
         with ExitStack() as stack:
             for kind, dtype in self.autocast.items():
-                stack.enter_context(torch.autocast(kind, dtype))
+                if device_type in (None, kind):
+                    stack.enter_context(torch.autocast(kind, dtype))
             if self.flush_denormal != _flushes_denormals():
                 torch.set_flush_denormal(self.flush_denormal)
                 stack.callback(torch.set_flush_denormal, not self.flush_denormal)

@@ -284,7 +284,7 @@ def _work(
             try:
                 if settings != earlier:
                     settings.apply_to_process()
-                with settings.in_thread():
+                with settings.in_thread(torch.device(device).type):
                     vectors = encoder.encode(*pickle.loads(request))
                 answer = answers.pack(True, vectors if descriptor is None else put(vectors, places, descriptor))
             except Exception as error:

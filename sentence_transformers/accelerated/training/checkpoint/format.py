@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import re
 import shutil
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 
 from ...utils.hashing import digest_file
-from ...utils.io import atomic_write, files_under, flush_tree, write_json
+from ...utils.io import atomic_write, files_under, flush_tree, when_unused, write_json
 from ...utils.logging import logger
 
 FORMAT = "sentence-transformers-accelerated checkpoint"
@@ -97,7 +98,9 @@ def remove(folder: Path) -> None:
         names = {Path(STATE)}
     present = set(files_under(folder))
     if present <= {*names, Path(MANIFEST)} and not folder.is_symlink():
-        shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.removed")))
+        removed = folder.with_name(f".{folder.name}.removed")
+        when_unused(os.rename, folder, removed)
+        when_unused(shutil.rmtree, removed)
         return
     for name in present & names:
         (folder / name).unlink()

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ...utils.io import WEIGHT_SUFFIXES, atomic_write, files_under, flush, flush_tree, write_json
+from ...utils.io import WEIGHT_SUFFIXES, atomic_write, files_under, flush, flush_tree, when_unused, write_json
 
 _MODULES = "modules.json"
 _MODEL_SETTINGS = "config_sentence_transformers.json"
@@ -70,7 +70,7 @@ def _switch_to(draft: Path, folder: Path) -> None:
         # Prompts are read from the folder itself. For a moment it loads no model, in place of a mix of the two.
         write_json(folder / _MODULES, redirected)
         _copy(draft / _MODEL_SETTINGS, folder / _MODEL_SETTINGS)
-    draft.rename(folder / _NEW_MODEL)
+    when_unused(os.rename, draft, folder / _NEW_MODEL)
     flush(folder)
     write_json(folder / _MODULES, redirected)
 
@@ -86,7 +86,7 @@ def finish_replacing(folder: Path) -> None:
             (folder / name).unlink()
         for name in sorted(files_under(new_model), key=lambda name: name == Path(_MODULES)):
             _copy(new_model / name, folder / name)
-    shutil.rmtree(new_model)
+    when_unused(shutil.rmtree, new_model)
 
 
 def _has_other_settings(draft: Path, folder: Path) -> bool:

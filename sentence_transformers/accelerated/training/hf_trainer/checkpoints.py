@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shutil
 from collections.abc import Callable, Iterator
@@ -20,7 +21,7 @@ from ...distributed.saving import has_own_save
 from ...losses.traits import traits_of
 from ...utils.compat import CHECKPOINT_WRITERS
 from ...utils.frozen_weights import HALF_TYPES
-from ...utils.io import files_under, flush, flush_tree
+from ...utils.io import files_under, flush, flush_tree, when_unused
 from ...utils.logging import logger
 from ...utils.model_settings import is_from_library
 from ...utils.patching import override
@@ -58,7 +59,7 @@ def written_atomically(trainer: Any, final: Path, state: dict[str, Any] | None, 
         if final.exists():
             _move_into(final, draft, has_model="save_model" not in own_writers)
         else:
-            draft.rename(final)
+            when_unused(os.rename, draft, final)
         flush(final.parent)
 
     with ExitStack() as stack:
@@ -95,9 +96,9 @@ def _move_into(final: Path, draft: Path, has_model: bool) -> None:
     for file in files_under(draft):
         if file != Path(TRAINER_STATE_NAME):
             (final / file).parent.mkdir(parents=True, exist_ok=True)
-            (draft / file).replace(final / file)
+            when_unused(os.replace, draft / file, final / file)
     flush_tree(final)
-    (draft / TRAINER_STATE_NAME).replace(final / TRAINER_STATE_NAME)
+    when_unused(os.replace, draft / TRAINER_STATE_NAME, final / TRAINER_STATE_NAME)
     flush(final)
 
 
@@ -123,7 +124,7 @@ def set_aside_earlier_run(folder: Path) -> None:
     target = next(path for path in names if not path.exists())
     target.mkdir()
     for checkpoint in earlier:
-        checkpoint.rename(target / checkpoint.name)
+        when_unused(os.rename, checkpoint, target / checkpoint.name)
     logger.warning(
         f"This run starts anew, so the earlier run's checkpoints have moved to {str(target)!r}. To continue that run, "
         "pass one of them as resume_from_checkpoint. Otherwise you can delete the folder."
