@@ -31,7 +31,7 @@ def read(tmp_path):
 
 
 def labelled(name, wrong, right):
-    rows = [("q", "no", wrong), ("q", "yes", right), ("r", "lost", wrong), ("s", "also", right), ("q", "nor", wrong)]
+    rows = [("q", "no", wrong), ("q", "yes", right), ("r", "lost", wrong), ("s", "also", right), ("Q ", "nor", wrong)]
     return [{"question": query, "answer": answer, name: label, "id": 1} for query, answer, label in rows]
 
 
@@ -42,7 +42,7 @@ def labelled(name, wrong, right):
         ("jsonl", "is_correct", False, True),
         ("csv", "Label", "0", " 1"),
         ("csv", "Is Relevant", "FALSE", "TRUE"),
-        ("tsv", "relevance", 0.0, 1.0),
+        ("tsv", "relevance", 0.0, "1.00"),
         ("parquet", "score", 0.0, 1.0),
     ],
 )

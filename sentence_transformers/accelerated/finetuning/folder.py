@@ -49,7 +49,7 @@ class RunFolder:
         return read_manifest(self.work, _STATE, FORMAT, VERSION, [self.held_out.name, self.pairs.name])
 
     def write_state(self, state: State) -> None:
-        Folder(self.work).write_json(_STATE, {**state, "format": FORMAT, "version": VERSION})
+        Folder(self.work).write_json(_STATE, {"format": FORMAT, "version": VERSION, **state})
 
     @property
     def has_model(self) -> bool:

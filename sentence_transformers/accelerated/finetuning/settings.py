@@ -60,7 +60,7 @@ class RunSettings:
         if stored is None:
             return self.new_state(), None
         if stored["version"] < VERSION:
-            stored["files"] = earlier.files_of(folder)
+            stored["files"] = sorted({*stored.get("files", ()), *earlier.files_of(folder)})
             changed, state = self._migrated(stored, folder)
         else:
             changed, state = self._changed(stored), stored
@@ -78,9 +78,10 @@ class RunSettings:
             )
         if not folder.has_model:
             state.pop("after", None)
-            state.get("earlier", {})["trained"] = False
-        if self.was_half_precision and not state.get("earlier", {"trained": True})["trained"]:
-            return self.new_state(), stored  # its checkpoints have lost most of their updates
+        if "earlier" in state:
+            state["earlier"]["trained"] &= folder.has_model
+            if self.was_half_precision and not state["earlier"]["trained"]:
+                return self.new_state(), stored  # its checkpoints have lost most of their updates
         return state, None
 
     def _without_free(self, changed: list[str], version: int) -> list[str]:

@@ -14,7 +14,7 @@ from .columns import holds_lists
 from .forms import joined
 
 _PYTHON_LIST = re.compile(r"""\[\s*(["'].*(["']|None|nan)|\{\s*["'].*\}|(None|nan)\s*,.*["'])\s*\]""", re.DOTALL)
-_LABELS = {"1": True, "1.0": True, "true": True, "yes": True, "0": False, "0.0": False, "false": False, "no": False}
+_LABELS = {"true": 1, "yes": 1, "false": 0, "no": 0}
 _NUMBER = re.compile(r"\s*-?\d+(\.\d+)?\s*")
 
 
@@ -68,7 +68,10 @@ def label_values(cell: Any) -> list[Any]:
 def as_label(value: Any) -> bool | None:
     """Return whether a label calls an answer right, or None if it is neither 0 nor 1."""
     if isinstance(value, str):
-        return _LABELS.get(value.strip().casefold())
+        try:
+            value = float(value)
+        except ValueError:
+            value = _LABELS.get(value.strip().casefold())
     return bool(value) if isinstance(value, Number) and value in (0, 1) else None
 
 

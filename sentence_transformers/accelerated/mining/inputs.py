@@ -17,7 +17,7 @@ from ..corpus.tables import Fault, as_list, refuse
 from ..data.formats.source import Seen
 from .cells import is_number, labels_of, text_of, values_in
 from .columns import Layout, NamedColumns, find, output_names
-from .forms import joined, parts_of
+from .forms import form_key, joined, parts_of
 from .layouts import layout_of
 from .notes import describe_dropped, listed
 from .reading import Reading
@@ -102,7 +102,7 @@ class Pairs(PairSource):
             for row in self._rows(with_negatives, counts):
                 wrong: list[str] = []
                 if self.has_labels:
-                    key = xxh3_128_digest(row.query.encode())
+                    key = form_key(row.query)
                     if row.wrong and not labelled.execute("SELECT 1 FROM answered WHERE query = ?", (key,)).fetchone():
                         counts["rows whose query has only wrong answers"] += 1
                     else:
@@ -120,7 +120,7 @@ class Pairs(PairSource):
     def _store_labelled(self, database: sqlite3.Connection, with_negatives: bool) -> None:
         database.executescript(_WRONG_ANSWERS)
         for row in self._rows(with_negatives, Counter()):
-            query = xxh3_128_digest(row.query.encode())
+            query = form_key(row.query)
             right = ((query, xxh3_128_digest(text.encode())) for text in row.positives)
             database.executemany("INSERT OR IGNORE INTO answered VALUES (?, ?)", right)
             if with_negatives and row.wrong:
