@@ -83,7 +83,8 @@ def main() -> None:
     accelerator.print(f"{len(corpus)} docstrings; {len(queries)} names from files that training never sees")
 
     model = SentenceTransformer(args.model)
-    options = {"accelerator": accelerator, "show_progress_bar": True}
+    normalize = model.similarity_fn_name == "cosine"  # the other similarities depend on a vector's length
+    options = {"accelerator": accelerator, "normalize_embeddings": normalize, "show_progress_bar": True}
     before = ndcg_at_10(model, model.encode(queries, **options), model.encode(corpus, **options))
     accelerator.print(f"nDCG@10 before training: {before:.3f}")
 
