@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
-from torch import nn
-
 from ..utils.checks import is_out_of_memory
 from ..utils.logging import logger
 
@@ -23,10 +21,10 @@ class _Failures:
     last: str = ""
 
 
-_failures: WeakKeyDictionary[nn.Module, dict[str, _Failures]] = WeakKeyDictionary()
+_failures: WeakKeyDictionary[object, dict[str, _Failures]] = WeakKeyDictionary()
 
 
-def or_stock(model: nn.Module, name: str, fast: Callable[[], T], stock: Callable[[], T]) -> T:
+def or_stock(model: object, name: str, fast: Callable[[], T], stock: Callable[[], T]) -> T:
     """Return `fast()` or, if that fails, `stock()`, with one warning for each model.
 
     An error that stock raises too is the caller's own. It is raised as stock raises it, and brings no warning.
@@ -49,7 +47,7 @@ def or_stock(model: nn.Module, name: str, fast: Callable[[], T], stock: Callable
     return result
 
 
-def note_failure(model: nn.Module, name: str, problem: str, may_last: bool) -> None:
+def note_failure(model: object, name: str, problem: str, may_last: bool) -> None:
     new = _Failures()
     failures = _failures.setdefault(model, {}).setdefault(name, new)
     failures.last = problem
@@ -59,7 +57,7 @@ def note_failure(model: nn.Module, name: str, problem: str, may_last: bool) -> N
         logger.warning(f"{name} failed, so stock's way is taken, which gives the same result: %s", problem)
 
 
-def lasting_failure(model: nn.Module, name: str) -> str | None:
+def lasting_failure(model: object, name: str) -> str | None:
     """Return the error for which the model no longer tries the faster way, if there is one."""
     failures = _failures.get(model, {}).get(name)
     return failures.last if failures and failures.in_a_row >= _MOST_FAILURES else None

@@ -72,13 +72,16 @@ def shortened_inputs(module: Transformer, inputs: Any, prompt: str | None, optio
     if max(map(measure, inputs), default=0) <= shortening.LONG or not speedups_enabled():
         return inputs
 
+    if module.tokenizer is None:
+        return inputs
+
     def shorten() -> Any:
         if (limit := _token_limit(module, options)) is None or not _has_library_tokenizer(module):
             return inputs
         cutter = _Cutter(module, prompt, options, limit)
         return [cutter.shorten(item) if input_length(item) > shortening.LONG else item for item in inputs]
 
-    return or_stock(module, "Shortening long texts", shorten, lambda: inputs)
+    return or_stock(module.tokenizer, "Shortening long texts", shorten, lambda: inputs)
 
 
 def _has_library_tokenizer(module: Transformer) -> bool:
@@ -94,8 +97,6 @@ def _sections(module: Transformer, options: Mapping[str, Any]) -> dict[str, dict
 
 def _token_limit(module: Transformer, options: Mapping[str, Any]) -> int | None:
     """Return a number of tokens that no row of this call exceeds, or None if whole texts may matter."""
-    if module.tokenizer is None:
-        return None
     task = options.get("task")
     own_length = getattr(module, f"{task}_length") if task in ("query", "document") else None
     limits = [options.get("max_length") or own_length]

@@ -40,6 +40,8 @@ class Shortener:
             if len(tokens := self.tokens(excerpt)) >= wanted:
                 if self._is_safe_cut(text, size, tokens, wanted):
                     return excerpt
+                if size > _COUNTED_AT_ONCE and 16 * size > len(text):  # further tries would cost more than they save
+                    break
             elif size >= _SPARSE * wanted:
                 text = self._squeezed(text, squeezed, 2 * size)
                 squeezed = 2 * size

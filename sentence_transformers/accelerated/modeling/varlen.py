@@ -46,6 +46,10 @@ class Use(NamedTuple):
     compiles: bool = False
 
 
+class _WrongDropoutError(Exception):
+    pass
+
+
 def _window(texts: Texts) -> tuple[int, int]:
     reach = -1 if texts.reach is None else texts.reach
     return reach, 0 if texts.causal else reach
@@ -108,6 +112,9 @@ def checked_kernel(use: Use, flash: bool, efficient: bool) -> Kernel | None:
         try:
             with _apart_from_the_model(use.device):
                 error = _error(kernel, use)
+        except _WrongDropoutError:
+            problems.append(f"{kernel.__name__[1:]}'s dropout does not draw independently at the given rate")
+            continue
         except Exception as failure:
             if is_out_of_memory(failure):
                 raise
@@ -182,7 +189,7 @@ def _kept_by_dropout(kernel: Kernel, inputs: list[Tensor], texts: Texts, p: floa
     kept, visible = weights(p), weights(0.0)
     first, *others = kept.split(size)
     if abs(float(kept[visible].float().mean()) - (1 - p)) > 0.1 or any(first.equal(other) for other in others):
-        raise ValueError("its dropout does not draw independently at the given rate")
+        raise _WrongDropoutError
     return kept / (1 - p)
 
 
