@@ -56,7 +56,7 @@ def test_the_columns_of_a_table_without_a_header(tmp_path, name, content, id_col
     assert read(tmp_path / name, id_column, texts, header=False) == [expected]
 
 
-@pytest.mark.parametrize("content", ["7\ta\tb\n", "a text\tlabel\n"])
+@pytest.mark.parametrize("content", ["7\ta\tb\n", "hello\tlabel\na text\tlabel\n"])
 def test_columns_without_names_are_not_guessed(tmp_path, content):
     (tmp_path / "a.tsv").write_text(content)
     with pytest.raises(ValueError, match="by their numbers"):

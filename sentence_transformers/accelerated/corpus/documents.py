@@ -173,7 +173,8 @@ class DocumentReader:
             return Columns(ids, texts, kept, header=False)
         if not names:
             return named._replace(header=False)
-        if wanted == ["text"] and len(cells) == 2 and len(cells[0].split()) == 1:  # as in MS MARCO's collection
+        begins_with_ids = first is not None and all(len(cell.split()) < 2 for cell in first.columns[0])
+        if wanted == ["text"] and len(cells) == 2 and begins_with_ids:  # as in MS MARCO's collection
             return Columns(["1"], ["2"], [], header=False)
         raise ValueError(
             f"{shard.name} has {len(cells)} columns and no header: {cells!r:.120}. Name the columns to read by their "

@@ -42,19 +42,20 @@ class LostHistoryError(ValueError):
 
 
 def load_committed(folder: Folder, index: Index, state: State) -> bool:
-    """Make the table `committed` of a revision's ids and versions, and return whether it has them all."""
+    """Make the view `committed` of a revision's ids and versions, and return whether it has them all."""
     readable = [n for n, name in enumerate(index.parts) if name in state.files and index.schemas[n] is not None]
     index.choose_parts("sound", set(readable) - index.damaged)
     is_whole = len(readable) == len(state.files)
     if state.versions is not None and not (is_whole and index.damaged.isdisjoint(readable)):
         try:
-            index.load("committed", _VERSIONS, _tables_in(folder, state.versions))
+            index.load("versions", _VERSIONS, _tables_in(folder, state.versions))
+            index.run("CREATE OR REPLACE VIEW committed AS FROM versions")
             return True
         except _LostFileError:
             pass
     index.choose_parts("readable", readable)
     index.run(f"""
-        CREATE OR REPLACE TABLE committed AS
+        CREATE OR REPLACE VIEW committed AS
         SELECT id, {_VERSION} AS version FROM stored SEMI JOIN readable USING (part)
     """)
     return is_whole
@@ -75,18 +76,23 @@ def count_removed(index: Index, state: State) -> tuple[int, int]:
 def with_step(folder: Folder, index: Index, state: State, following: State, schema: pa.Schema | None) -> State:
     """Add its history to the revision after `state`. Its rows are the documents with `schema`, or with None, none."""
     is_whole = load_committed(folder, index, state)
-    rows = f"(SELECT id, fingerprint, {_VERSION} AS after FROM documents {'LIMIT 0' if schema is None else ''})"
+    rows = f"(SELECT id, fingerprint FROM documents {'LIMIT 0' if schema is None else ''})"
     step = None
     if state.revision > EMPTY_REVISION:
-        # A row of a damaged part has been encoded again, and a reader may have taken the damaged vector.
-        query = f"""
-            SELECT id, CASE WHEN version = after THEN {_UNKNOWN} ELSE coalesce(version, {_ABSENT}) END AS before, after
-            FROM (FROM {rows} ANTI JOIN (FROM stored SEMI JOIN sound USING (part)) USING (id, fingerprint))
-            LEFT JOIN committed USING (id)
-            UNION ALL SELECT id, version, {_ABSENT} FROM committed ANTI JOIN {rows} USING (id)
-        """
-        step = _stored(folder, f"{WORK}/{following.revision:08d}-{token()}.changes", index.batches(query), _STEP)
-    versions = _stored(folder, f"{WORK}/{token()}.ids", index.batches(f"SELECT id, after FROM {rows}"), _VERSIONS)
+        # A row of a damaged part counts as renewed, since a reader may have taken the damaged vector.
+        index.run(f"""
+            CREATE OR REPLACE TABLE renewed AS
+            FROM {rows} ANTI JOIN (FROM stored SEMI JOIN sound USING (part)) USING (id, fingerprint);
+
+            CREATE OR REPLACE TABLE step AS
+            SELECT id, if(version = {_VERSION}, {_UNKNOWN}, coalesce(version, {_ABSENT})) AS before, {_VERSION} AS after
+            FROM renewed LEFT JOIN committed USING (id);
+
+            INSERT INTO step SELECT id, version, {_ABSENT} FROM committed ANTI JOIN {rows} USING (id)
+        """)
+        step = _stored(folder, f"{WORK}/{following.revision:08d}-{token()}.changes", index.batches("FROM step"), _STEP)
+    query = f"SELECT id, {_VERSION} FROM {rows}"
+    versions = _stored(folder, f"{WORK}/{token()}.ids", index.batches(query), _VERSIONS)
     earlier = (each for name, each in zip(index.parts, index.schemas) if name in state.files and each is not None)
     earlier_schema = next(earlier, None)
     return replace(

@@ -150,6 +150,8 @@ def _places(
     try:
         return places_of(names, columns, optional, f"the header in line {line}" if has_header else "the file")
     except ValueError as error:
+        if not names:
+            raise ValueError("the file is empty, and so has no header that names its columns.") from None
         if not has_header or {*map(folded, names)} & {*map(folded, columns)}:
             raise
         raise ValueError(f"{error} If the file has no header, pass --no-header (header=False).") from None
