@@ -13,6 +13,7 @@ from ...distributed.process_group import ProcessGroup
 from ...utils.fingerprint import differing_parts, format1_vocabulary_digest, stored_fingerprint, vocabulary_digest
 from ...utils.hashing import digest_tensors
 from ...utils.io import file_lock, require_writable
+from ...utils.logging import logger
 from ..arguments import FitArguments, Objective, trained_prompts
 from ..backends.base import Backend
 from ..evaluation import Evaluation
@@ -163,6 +164,8 @@ class Checkpoints:
         for name in changed:
             if now[name] == first[name]:  # a callback had changed it; the ranks copy it from the main process
                 setattr(self._model if name == "max_seq_length" else self._model[0], name, then[name])
+            else:
+                logger.warning(f"The model's {name} changed since {str(folder)!r} was written. The new one counts.")
 
     def _check_words(self, folder: Path) -> None:
         """Compare the vocabulary with the saved model's. Format 1 has no hash of a word tokenizer's word order."""
