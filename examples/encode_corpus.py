@@ -6,7 +6,7 @@ python examples/encode_corpus.py corpus.csv vectors.npy --column text
 import argparse
 import sys
 
-from sentence_transformers import SentenceTransformer
+from sentence_transformers.accelerated.modeling.loading import default_prompt, describe_model, load_model
 from sentence_transformers.accelerated.readers import read_texts
 
 
@@ -15,6 +15,8 @@ def main() -> None:
     parser.add_argument("corpus", help="lines, CSV, TSV, JSON, JSON Lines or Parquet; gzipped or not")
     parser.add_argument("output", help="the .npy file to write")
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
+    parser.add_argument("--prompt", help="default: the model's prompt for documents; '' means none")
+    parser.add_argument("--trust-remote-code", action="store_true", help="let the model run its own code")
     parser.add_argument("--column", default="text")
     parser.add_argument("--format", choices=["lines", "csv", "tsv", "jsonl", "json", "parquet"], help="or by its name")
     parser.add_argument("--encoding", help="default: UTF-8, or what a byte order mark says")
@@ -31,8 +33,12 @@ def main() -> None:
     # A fault in the last line should show before hours of encoding, not after.
     if not sum(1 for _ in read_texts(args.corpus, **reading)):
         raise ValueError(f"{args.corpus} holds no records.")
-    vectors = SentenceTransformer(args.model).encode_document(
+    model = load_model(args.model, args.trust_remote_code)
+    prompt = default_prompt(model, "document") if args.prompt is None else args.prompt
+    print(f"Model: {describe_model(model)}; prompt: {prompt!r}")
+    vectors = model.encode_document(
         read_texts(args.corpus, **reading),
+        prompt=prompt,
         output_path=args.output,
         precision=args.precision,
         normalize_embeddings=args.normalize,

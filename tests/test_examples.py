@@ -150,6 +150,18 @@ def test_the_corpus_example(request, zoo, model, tmp_path, group):
     np.testing.assert_allclose(np.load(tmp_path / "x.npy"), model.encode(texts), atol=1e-5)
 
 
+def test_the_corpus_example_loads_and_prompts_a_model_as_the_commands_do(zoo, model, tmp_path):
+    texts = models.texts(5)
+    (tmp_path / "corpus.txt").write_text("\n".join(texts))
+    model.prompts |= {"query": "bap ", "passage": "dip dir "}
+    model.save(str(tmp_path / "dense"), create_model_card=False)
+    example("encode_corpus", tmp_path / "corpus.txt", tmp_path / "x.npy", "--model", tmp_path / "dense")()
+    np.testing.assert_allclose(np.load(tmp_path / "x.npy"), model.encode(texts, prompt="dip dir "), atol=1e-5)
+    models.cross_encoder(zoo, tmp_path / "cross")
+    with pytest.raises(SystemExit, match="is a cross-encoder"):
+        example("encode_corpus", tmp_path / "corpus.txt", tmp_path / "y.npy", "--model", tmp_path / "cross")()
+
+
 def test_the_lora_example_merges_its_adapter_which_can_be_trained_further(two, zoo, model, tmp_path):
     rows = dataset_of(models.examples(24, 3), labelled=False)
     rows.to_parquet(tmp_path / "pairs.parquet")

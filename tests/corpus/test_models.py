@@ -7,10 +7,13 @@ import pytest
 import transformers
 from sentence_transformers import CrossEncoder, MultiVectorEncoder, SentenceTransformer
 from sentence_transformers.accelerated import Embedder
-from sentence_transformers.accelerated.corpus.models import default_prompt, describe_model, load_model
+from sentence_transformers.accelerated.modeling.loading import default_prompt, describe_model, load_model
 
 from ..support import models
 from ..support.corpora import assert_holds
+
+BARE_SPLADE = ["splade-v2", "tuned", "tagged", "weighted", "splade-run/checkpoint-5"]
+BARE_SPLADE += [f"models--naver--splade/snapshots/{'a' * 40}"]
 
 
 def edit_json(path, edit):
@@ -23,7 +26,12 @@ def saved(zoo, tmp_path_factory):
     models.splade(zoo, folder / "masked").save(str(folder / "sparse"), create_model_card=False)
     models.cross_encoder(zoo, folder / "classifier").save(str(folder / "cross"), create_model_card=False)
     MultiVectorEncoder(str(zoo / "bert-base"), device="cpu").save(str(folder / "multi"), create_model_card=False)
-    shutil.copytree(folder / "masked", folder / "splade-v2")
+    for name in BARE_SPLADE:
+        shutil.copytree(folder / "masked", folder / name)
+    edit_json(folder / "tuned" / "config.json", lambda config: config | {"_name_or_path": "naver/splade_v2_max"})
+    (folder / "tagged" / "README.md").write_text("---\nlanguage: en\ntags:\n- retrieval\n- splade\n---\n")
+    (folder / "weighted" / "idf.json").write_text("{}")
+    (folder / "masked" / "README.md").write_text("---\ntags:\n- bert\n---\nA start for SPLADE.")
     shutil.copytree(zoo / "bert-base", folder / "stanford")
     edit_json(folder / "stanford" / "config.json", lambda config: config | {"architectures": ["HF_ColBERT"]})
     for name in ("pylate", "early-pylate"):
@@ -35,7 +43,7 @@ def saved(zoo, tmp_path_factory):
     return folder
 
 
-KINDS = dict.fromkeys(["sparse", "splade-v2"], "is a sparse model")
+KINDS = dict.fromkeys(["sparse", *BARE_SPLADE], "is a sparse model")
 KINDS |= dict.fromkeys(["cross", "classifier"], "is a cross-encoder")
 KINDS |= dict.fromkeys(["multi", "stanford", "pylate", "early-pylate"], "is a multi-vector model")
 

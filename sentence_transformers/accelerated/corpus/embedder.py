@@ -15,9 +15,9 @@ from ..encoding.encoder import Runtime
 from ..encoding.engines.local import Job
 from ..encoding.engines.pool import Pool, in_process
 from ..encoding.quantization import needs_ranges
+from ..modeling.loading import load_model
 from .columns import EMBEDDING, embedding_column
 from .documents import joined_text, names_of
-from .models import load_model
 from .storage import Location
 from .vectors import Converter, precision_of, prompted_call
 

@@ -19,6 +19,7 @@ from ..distributed.process_group import SINGLE_PROCESS, ProcessGroup, world_grou
 from ..encoding.encoder import Runtime
 from ..encoding.engines.pool import Pool
 from ..encoding.store.record import Record
+from ..modeling.loading import load_model
 from ..utils.checks import checked_count
 from ..utils.hashing import digest_items
 from ..utils.logging import logger
@@ -26,7 +27,6 @@ from .documents import DocumentReader, names_of
 from .history import CHANGE_FORMATS
 from .index import open_index
 from .listing import is_hidden, name_within, would_be_listed
-from .models import load_model
 from .places import Places, is_within
 from .report import Report
 from .run import Run, RunOptions

@@ -14,13 +14,13 @@ from ..distributed.process_group import ProcessGroup
 from ..encoding.call import Call
 from ..encoding.engines.local import Engine
 from ..encoding.quantization import needs_ranges
+from ..modeling.loading import describe_model
 from ..utils.hashing import digest_items
 from ..utils.logging import logger
 from . import commit, history
 from .calibration import Sample, calibrated, ranges_fit
 from .documents import DocumentReader
 from .index import Index
-from .models import describe_model
 from .parts import WORK, DamagedPartError, PartWriter, check_part, final, tag_of
 from .progress import alone, progress
 from .report import Report

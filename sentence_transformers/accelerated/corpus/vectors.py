@@ -18,11 +18,11 @@ from ..encoding.call import Call
 from ..encoding.engines.local import Engine, Job
 from ..encoding.quantization import quantized
 from ..encoding.streaming import Quantizer
+from ..modeling.loading import default_prompt
 from ..modeling.tokenizing import are_truncated
 from .columns import embedding_column
 from .documents import DocumentReader, Documents
 from .index import Index
-from .models import default_prompt
 from .parts import PartWriter, with_vectors
 from .shards import Shard
 

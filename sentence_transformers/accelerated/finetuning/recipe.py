@@ -15,11 +15,11 @@ from sentence_transformers import CrossEncoder
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..corpus.models import default_prompt
 from ..distributed.process_group import world_group
 from ..losses import GatheredInBatchNegativesLoss, InBatchPlusHardNegativesLoss
 from ..mining import mine_negatives
 from ..mining.similarity import CUSTOM, Similarity
+from ..modeling.loading import default_prompt
 from ..utils.checks import checked_count, checked_number, checked_real
 from ..utils.patching import override
 from .similarity_loss import OwnSimilarityLoss

@@ -19,7 +19,6 @@ import pyarrow as pa
 import torch
 
 from ..corpus.documents import joined_text
-from ..corpus.models import default_prompt
 from ..corpus.tables import Batch, Fault, as_list, refuse
 from ..mining.cells import is_number
 from ..mining.files import tables_of, writing_arrow
@@ -28,6 +27,7 @@ from ..mining.inputs import Pair
 from ..mining.reading import Reading
 from ..mining.search import Nearest
 from ..mining.similarity import Similarity
+from ..modeling.loading import default_prompt
 from ..utils.hashing import digest_items, item_id
 
 _CUT = 10

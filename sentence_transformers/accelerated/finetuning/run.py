@@ -20,7 +20,6 @@ from datasets import Dataset
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from ..corpus.job import on_ranks, workers
-from ..corpus.models import load_model
 from ..corpus.progress import alone
 from ..corpus.storage import Location
 from ..curves import draw_curves
@@ -32,6 +31,7 @@ from ..mining.passages import Passages
 from ..mining.reading import Files, Reading
 from ..mining.stages import describe_models
 from ..mining.teacher import described
+from ..modeling.loading import load_model
 from ..utils.checks import checked_count
 from ..utils.fingerprint import lasting_digest
 from ..utils.hashing import digest_items

@@ -17,9 +17,9 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from ..corpus.documents import names_of
 from ..corpus.job import on_ranks
-from ..corpus.models import load_model
 from ..corpus.progress import alone
 from ..corpus.storage import Location
+from ..modeling.loading import load_model
 from ..utils.hashing import digest_items
 from ..utils.io import file_lock
 from ..utils.logging import logger

@@ -15,7 +15,6 @@ from accelerate import Accelerator
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from ..corpus.job import encode_corpus, workers
-from ..corpus.models import default_prompt, describe_model
 from ..corpus.progress import alone, progress
 from ..corpus.state import latest
 from ..corpus.storage import Folder, Location
@@ -23,6 +22,7 @@ from ..distributed import launcher
 from ..distributed.process_group import ProcessGroup
 from ..encoding.encoder import Runtime
 from ..encoding.engines.pool import devices_for
+from ..modeling.loading import default_prompt, describe_model
 from ..utils.hashing import digest_bytes, digest_items
 from .approximate import Faiss
 from .candidates import Results

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ _NAMES = {
     BACKBONE: "a transformers model without a scoring head",
 }
 _PACKAGES = {"pylate": MULTI_VECTOR, "multi_vector_encoder": MULTI_VECTOR, "sparse_encoder": SPARSE}
+_SPARSE_WORDS = re.compile(r"splade|(neural|learned)[-_ ]sparse|sparse[-_ ]encod", re.IGNORECASE)
 _PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
 
 
@@ -52,12 +54,13 @@ def load_model(model: Any, trust_remote_code: bool, kind: Any = SentenceTransfor
 
 
 def _refusal(name: str, found: str, wanted: str) -> str:
-    message = f"{name} is {_NAMES.get(found, f'a {found} model')}, but this job needs {_NAMES[wanted]}."
+    described = "a cross-encoder or a classifier" if found == CROSS else _NAMES.get(found, f"a {found} model")
+    message = f"{name} is {described}, but this job needs {_NAMES[wanted]}."
     if wanted == CROSS:
         return f"{message} Name a reranker, such as cross-encoder/ms-marco-MiniLM-L6-v2."
     return (
-        f"{message} Name a dense model. To use only this model's backbone, without its head, load it as a "
-        "SentenceTransformer, save that, and name the new folder."
+        f"{message} Name a dense model. To use only this model's backbone, without its head, run "
+        "SentenceTransformer(name).save('backbone') in Python, and name that folder."
     )
 
 
@@ -101,13 +104,30 @@ def _kind_of_checkpoint(name: str) -> str:
         return MULTI_VECTOR
     if architecture.endswith(("ForSequenceClassification", "ForRanking")):
         return CROSS
-    # The first SPLADE models are masked language models, and LLM rerankers are causal ones. Only their names tell.
-    title = Path(name).name.lower()
-    if architecture.endswith("ForMaskedLM") and "splade" in title:
-        return SPARSE
+    # The first SPLADE models have the layers of any masked language model, and LLM rerankers those of any causal one.
+    if architecture.endswith("ForMaskedLM"):
+        labels = f"{_title(name)} {_title(config.get('_name_or_path') or '')} {_card_tags(name)}"
+        if _SPARSE_WORDS.search(labels) or load_file_path(name, "idf.json"):  # the weights of a query's tokens
+            return SPARSE
     if architecture.endswith("ForCausalLM"):
-        return CROSS if "rerank" in title else _EITHER
+        return CROSS if "rerank" in _title(name).lower() else _EITHER
     return BACKBONE if architecture else _EITHER
+
+
+def _title(name: str) -> str:
+    """Return a model's own name. That of a training checkpoint, or of a snapshot in the Hub's cache, is further up."""
+    parts = Path(os.path.abspath(name) if os.path.isdir(name) else name).parts
+    titles = (part for part in reversed(parts) if not re.fullmatch(r"checkpoint-\d+|snapshots|[0-9a-f]{40}", part))
+    return next(titles, "")
+
+
+def _card_tags(name: str) -> str:
+    """Return the tags in the model card's metadata, as they are written there."""
+    path = load_file_path(name, "README.md")
+    card = Path(path).read_text("utf-8-sig", "replace") if path else ""
+    metadata = card.split("---")[1] if card.startswith("---") else ""
+    tags = re.search(r"^tags:.*(\n\s*-.*)*", metadata, re.MULTILINE)
+    return tags[0] if tags else ""
 
 
 def _saved_json(name: str, file: str) -> Any:
