@@ -56,6 +56,28 @@ def test_the_columns_of_a_table_without_a_header(tmp_path, name, content, id_col
     assert read(tmp_path / name, id_column, texts, header=False) == [expected]
 
 
+@pytest.mark.parametrize(("name", "mark"), [("a.tsv", "\t"), ("a.csv", ","), ("a.csv", ";")])
+@pytest.mark.parametrize("title", ["Export 2024|\n", "Export\n\n", "All passages|\nas of May|\n|\n"])
+def test_a_title_above_a_table_without_a_header_is_no_document(tmp_path, name, mark, title):
+    content = "d1|\nd2|bap dip\nd3|dir\n"
+    (tmp_path / name).write_text(content.replace("|", mark))
+    clean = read(tmp_path / name, "1", ["2"], header=False)
+    assert len(clean) == 3  # a first document without a text is no title
+    (tmp_path / name).write_text((title + content).replace("|", mark))
+    assert read(tmp_path / name, "1", ["2"], header=False) == read(tmp_path / name, None, header=False) == clean
+
+
+def test_a_line_that_may_be_a_title_is_named(tmp_path):
+    (tmp_path / "a.tsv").write_text("My texts\na text\t1\nanother text\t2\n")
+    with pytest.raises(ValueError, match="If line 1 is a title, remove it"):
+        read(tmp_path / "a.tsv", None, ["1"], header=False)
+
+
+def test_json_arrays_that_were_joined_into_one_file(tmp_path):
+    (tmp_path / "a.json").write_text('[{"id": 1, "text": "a"}]\n[{"id": 2, "text": "b"}]')
+    assert read(tmp_path / "a.json", "id") == [(1, "a"), (2, "b")]
+
+
 @pytest.mark.parametrize("content", ["7\ta\tb\n", "hello\tlabel\na text\tlabel\n"])
 def test_columns_without_names_are_not_guessed(tmp_path, content):
     (tmp_path / "a.tsv").write_text(content)

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import transformers
 from sentence_transformers import CrossEncoder, MultiVectorEncoder, SentenceTransformer
@@ -99,6 +100,19 @@ def test_an_empty_prompt_hides_no_other(prompts, default, expected):
     model.prompts |= prompts
     model.default_prompt_name = default
     assert (default_prompt(model, "query"), default_prompt(model, "document")) == expected
+
+
+def test_advice_to_overwrite_names_the_prompt_that_would_be_lost(job):
+    job(prompt="dip ")
+    with pytest.raises(ValueError, match=r"--overwrite.*add --prompt 'dip '"):
+        job(keep_columns="text")
+    with pytest.raises(ValueError, match=r"\(overwrite=True\)\.$"):
+        job(keep_columns="text", prompt="dip ")
+
+
+def test_an_embedder_takes_a_column_of_texts_and_integers(model):
+    found = Embedder(model, ["title", "text"])({"title": ["bap", 7, float("nan")], "text": ["dip"] * 3})
+    np.testing.assert_allclose(found["embedding"], model.encode(["bap dip", "7 dip", "dip"]), atol=1e-5)
 
 
 def test_documents_get_the_passage_prompt_but_an_output_keeps_its_own(job, model, rows, output):

@@ -18,7 +18,7 @@ from ..data.formats.source import Seen, checked_encoding, folded, places_of
 from .columns import FINGERPRINT, ID, OWN, as_array
 from .passages import is_passage_list, one_row_each, only_passage, passage_parts, passages_in
 from .shards import Shard
-from .tables import MOST_CHARACTERS, Batch, Fault, IsNeeded, OnFault, TableReader, as_list, own_rows
+from .tables import MOST_CHARACTERS, Batch, Fault, IsNeeded, OnFault, TableReader, as_list, own_rows, rows_in_turn
 
 ROW_BITS = 40  # of a position, below the shard's number
 
@@ -132,10 +132,11 @@ class DocumentReader:
             parts = chain(first, parts)
             is_nested = bool(first) and isinstance(first[0], Fault) and self._has_ids_in_passages(shard)
             if is_nested:
-                rows = stack.enter_context(closing(self._passage_table().parts(shard, seen)))
+                rows = stack.enter_context(closing(self._passage_table().parts(shard.whole, seen)))
                 parts = one_row_each(rows, [str(self.id_column), *self.keep_columns])
                 columns = columns._replace(texts=[" or ".join(columns.texts)])
-            for batch in own_rows(parts, shard, on_fault):
+            # A passage's number depends on all the rows before it, so every reader reads those.
+            for batch in (rows_in_turn if is_nested else own_rows)(parts, shard, on_fault):
                 if not batch.rows:
                     continue
                 if shard.format == "lines" and batch.rows[0] == shard.first:
@@ -194,7 +195,7 @@ class DocumentReader:
         if self.id_column is None or shard.format in ("lines", "csv", "tsv"):
             return False
         seen = Seen()
-        with closing(self._passage_table().parts(shard, seen)) as parts:
+        with closing(self._passage_table().parts(shard.whole, seen)) as parts:
             first = next((part for part in parts if isinstance(part, Batch)), None)
         if first is None or folded(self.id_column) in map(folded, seen.columns):
             return False

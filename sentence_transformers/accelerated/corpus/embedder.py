@@ -93,6 +93,9 @@ class Embedder:
 
 def _values(column: Any) -> list[Any]:
     """Return Python values, with None for pandas' ways of writing null."""
-    return (
-        column if isinstance(column, pa.Array | pa.ChunkedArray) else pa.array(column, from_pandas=True)
-    ).to_pylist()
+    if isinstance(column, pa.Array | pa.ChunkedArray):
+        return column.to_pylist()
+    try:
+        return pa.array(column, from_pandas=True).to_pylist()
+    except (pa.ArrowTypeError, pa.ArrowInvalid):  # values of several kinds, such as a year among titles
+        return [pa.scalar(value, from_pandas=True).as_py() for value in column]

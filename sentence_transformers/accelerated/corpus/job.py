@@ -19,7 +19,7 @@ from ..distributed.process_group import SINGLE_PROCESS, ProcessGroup, world_grou
 from ..encoding.encoder import Runtime
 from ..encoding.engines.pool import Pool
 from ..encoding.store.record import Record
-from ..modeling.loading import load_model
+from ..modeling.loading import default_prompt, load_model
 from ..utils.checks import checked_count
 from ..utils.hashing import digest_items
 from ..utils.logging import logger
@@ -156,7 +156,10 @@ def encode_corpus(
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="st-accelerated-")))
         show = logger.isEnabledFor(logging.INFO) if show_progress_bar is None else show_progress_bar
         index = stack.enter_context(open_index(scratch))
-        run = RunOptions(which, on_error == "skip", overwrite, allow_removal, changes_file, changes_since, show)
+        is_given = prompt is not None or prompt_name is not None or encode_as is None
+        inherited = not is_given and recorded not in (None, default_prompt(encoder, encode_as))
+        skip = on_error == "skip"
+        run = RunOptions(which, skip, overwrite, allow_removal, changes_file, changes_since, show, inherited)
         return Run(call, engine, group, shards, reader, folder, settings, run, scratch, index).run()
 
 

@@ -46,6 +46,7 @@ class RunOptions:
     changes: Folder | None
     changes_since: int | None
     show: bool
+    prompt_is_inherited: bool  # from the output, and an overwrite would take another
 
 
 @dataclass
@@ -114,8 +115,14 @@ class Run:
             raise ValueError(
                 f"{self.output.location} was made from {state.model or 'a model'} with another "
                 f"{'; '.join(vectors + columns)}. Name another output, or replace it with --overwrite (overwrite=True)."
+                f"{self._prompt_advice()}"
             )
         return state, bool(vectors), bool(columns)
+
+    def _prompt_advice(self) -> str:
+        if not self.options.prompt_is_inherited:
+            return ""
+        return f" To keep the output's prompt then, add --prompt {self.call.options.prompt or ''!r}."
 
     def _scan(self) -> None:
         """Check this rank's shards, and load the keys of the whole task."""
@@ -192,6 +199,7 @@ class Run:
             raise ValueError(
                 f"The {self.call.precision} ranges of {self.output.location} come from other documents, and would clip "
                 "the vectors of these. Calibrate and encode the whole corpus again with --overwrite (overwrite=True)."
+                f"{self._prompt_advice()}"
             )
         return self._begin(stale_tag=state.tag)
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import os
 import posixpath
 import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from ..data.formats.source import suffix_of
@@ -22,7 +24,10 @@ _DATASET_SHARDS = 256
 
 @dataclass(frozen=True)
 class Shard:
-    """A file or a run of a data set's rows. Of its rows, this reader takes every `step`-th from `first`."""
+    """A file or a run of a data set's rows, or one reader's share of either.
+
+    The reader takes every `step`-th row from `first`. Of a Parquet file it takes its `row_groups.group_shares`.
+    """
 
     name: str  # the path below the inputs' common folder
     size: int
@@ -33,8 +38,22 @@ class Shard:
     start: int = 0  # with `stop`, the rows of a data set
     stop: int = 0
     number: int = 0  # among all shards
-    first: int = 0
-    step: int = 1
+    turns: tuple[tuple[int, int], ...] = ()  # this reader's index and the number of readers: of tasks, then of ranks
+
+    @cached_property
+    def first(self) -> int:
+        first = 0
+        for index, count in reversed(self.turns):
+            first = first * count + index
+        return first
+
+    @cached_property
+    def step(self) -> int:
+        return math.prod(count for _, count in self.turns)
+
+    @property
+    def whole(self) -> Shard:
+        return replace(self, size=self.size * self.step, turns=())
 
     @property
     def is_dataset(self) -> bool:
@@ -98,15 +117,15 @@ def even_runs(rows: int, count: int) -> list[range]:
 
 
 def share_of(shards: Sequence[Shard], index: int, count: int) -> list[Shard]:
-    """Return one of `count` shares of about equal size. Several readers take turns at the rows of a huge shard."""
+    """Return one of `count` shares of about equal size. Several readers share a huge shard."""
     total, pieces = sum(shard.size for shard in shards) or 1, []
     for shard in shards:
         readers = int(shard.size * count / total + 0.4)
         if readers < 2:
             pieces.append(shard)
             continue
-        firsts = range(shard.first, shard.first + readers * shard.step, shard.step)
-        pieces += [replace(shard, size=shard.size // readers, first=each, step=readers * shard.step) for each in firsts]
+        for reader in range(readers):
+            pieces.append(replace(shard, size=shard.size // readers, turns=(*shard.turns, (reader, readers))))
     loads, mine = [0] * count, []
     for piece in sorted(pieces, key=lambda piece: -piece.size):
         lightest = loads.index(min(loads))

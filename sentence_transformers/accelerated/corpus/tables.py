@@ -12,14 +12,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
-from ..data.formats.parquet import BATCH_BYTES, BATCH_ROWS, open_parquet, parquet_tables, without_views
+from ..data.formats.parquet import BATCH_BYTES, BATCH_ROWS, group_tables, open_parquet, without_views
 from ..data.formats.source import DAMAGE, Seen, Source, check_compressed, opened, places_of
 from ..data.readers import numbered_records
+from .row_groups import GroupShare, group_shares
 from .shards import Shard, file_name_of
 from .storage import reading
 
 MOST_CHARACTERS = 1 << 24  # in a document
+_READ_ERRORS = (ValueError, OSError, pa.ArrowException, *DAMAGE)
 _FIRST_TRANSFORMED_ROWS = 32
 _SMALL_FILE = 1 << 20  # bytes, which one request fetches sooner than several fetch their parts
 
@@ -88,7 +91,12 @@ def size_of(value: Any) -> int:
 
 
 def own_rows(parts: Iterable[Batch | Fault], shard: Shard, on_fault: OnFault) -> Iterator[Batch]:
-    """Yield the rows that this reader of the shard takes, and report the faults among them."""
+    """Yield the rows of `TableReader.parts` that this reader of the shard takes, and report the faults among them."""
+    return rows_in_turn(parts, shard.whole if shard.format == "parquet" else shard, on_fault)
+
+
+def rows_in_turn(parts: Iterable[Batch | Fault], shard: Shard, on_fault: OnFault) -> Iterator[Batch]:
+    """Yield every `shard.step`-th row, and report the faults among those."""
     for part in parts:
         if isinstance(part, Fault):
             if part.rest or shard.takes(part.row):
@@ -117,7 +125,10 @@ class TableReader:
     def parts(
         self, shard: Shard, seen: Seen | None = None, is_needed: IsNeeded | None = None
     ) -> Generator[Batch | Fault, None, None]:
-        """Yield all rows and faults of the shard, in order. Rows that are not needed may be left out."""
+        """Yield the rows and faults of the shard, in order. Rows that are not needed may be left out.
+
+        Of a Parquet file these are this reader's alone, and of any other all.
+        """
         read = self._dataset if shard.is_dataset else self._parquet if shard.format == "parquet" else self._records
         row = shard.start
         try:
@@ -125,13 +136,8 @@ class TableReader:
                 if isinstance(part, Fault) or part.rows:
                     row = 1 + (part.row if isinstance(part, Fault) else part.rows[-1])
                     yield part
-        except (ValueError, OSError, pa.ArrowException, *DAMAGE) as error:
-            if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOSPC:
-                raise
-            is_damage = not isinstance(error, ValueError) or isinstance(error, pa.ArrowException)
-            reason = f"the file is damaged ({error})." if is_damage else str(error)
-            kind = "damaged file" if is_damage else "unreadable file"
-            yield Fault(shard.name, row, None, " ".join(reason.split()), rest=True, kind=kind)
+        except _READ_ERRORS as error:
+            yield _fault_of(error, shard, row)
 
     def column_names(self, shard: Shard) -> list[str]:
         """Return the names in the shard's header or schema, or in its first JSON records. `columns` may be absent."""
@@ -153,7 +159,7 @@ class TableReader:
 
     def _source(self, shard: Shard) -> Source:
         format = None if shard.format == "lines" and not self.format_is_given else shard.format
-        in_order = shard.format != "parquet" or shard.size * shard.step < _SMALL_FILE
+        in_order = shard.format != "parquet" or shard.whole.size < _SMALL_FILE
         file = partial(reading, shard.system, shard.path, in_order=in_order)
         options = self.encoding, self.quoted, self.header
         return Source(file_name_of(shard.path), file, format, *options, longest_line=8 * MOST_CHARACTERS)
@@ -167,8 +173,10 @@ class TableReader:
         with opened(self._source(shard), seekable=True) as data:
             file = open_parquet(data)
             names = self._names(file.schema_arrow.names, "the file", seen)
-            for row, table in parquet_tables(file, _distinct(names), is_needed):
-                yield from _valid_rows(shard, table, names, row)
+            sizes = [file.metadata.row_group(number).num_rows for number in range(file.num_row_groups)]
+            for share in group_shares(sizes, shard.turns):
+                if is_needed is None or is_needed(share.rows):
+                    yield from _rows_of_group(shard, file, share, names)
 
     def _dataset(self, shard: Shard, seen: Seen, is_needed: IsNeeded | None) -> Iterator[Batch | Fault]:
         if shard.system.format["type"] == "custom":  # a transform, which may make the columns
@@ -225,6 +233,35 @@ class TableReader:
             yield collected()
             raise
         yield collected()
+
+
+def _fault_of(error: Exception, shard: Shard, row: int) -> Fault:
+    """Return the fault of a shard that cannot be read on. Raise an error that is the machine's, and not the shard's."""
+    if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOSPC:
+        raise error
+    is_damage = not isinstance(error, ValueError) or isinstance(error, pa.ArrowException)
+    reason = f"the file is damaged ({error})." if is_damage else str(error)
+    kind = "damaged file" if is_damage else "unreadable file"
+    return Fault(shard.name, row, None, " ".join(reason.split()), rest=True, kind=kind)
+
+
+def _rows_of_group(
+    shard: Shard, file: pq.ParquetFile, share: GroupShare, names: list[str | None]
+) -> Iterator[Batch | Fault]:
+    """Damage costs the rest of its row group and no other, since the readers of the others never meet it."""
+    row = share.rows.start
+    try:
+        for table in group_tables(file, share.number, _distinct(names)):
+            for part in _valid_rows(shard, table, names, row):
+                if isinstance(part, Batch):
+                    yield part.take(share.owns(part.rows))
+                elif share.owns([part.row]):
+                    yield part
+            row += len(table)
+    except _READ_ERRORS as error:
+        fault = _fault_of(error, shard, row)
+        if share.places.start == 0:  # one of the group's readers reports it
+            yield fault._replace(reason=f"{fault.reason} Its row group ends with row {share.rows[-1]}.", rest=False)
 
 
 def _distinct(names: list[str | None]) -> list[str]:

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import csv
-import io
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, partial
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from typing import Any
 
 from .source import FlawedLine, Rows, Seen, Source, TextFile, folded, opened, picked, places_of
 
 _TITLE_LINES = 20  # the most lines above a table's header
+_FIRST_CHARACTERS = 1 << 20
 _DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;|"}
 _NO_DELIMITER = "\uffff"  # Unicode keeps it out of texts
 _LONGEST_FIELD = 2**31 - 1
+_DIGIT = re.compile(r"\d")
 
 
 def line_rows(file: TextFile, columns: Sequence[str], optional: Sequence[str], by_name: bool) -> Rows:
@@ -65,19 +67,26 @@ def table_rows(
 ) -> Rows:
     """Yield a table's records. Without a header it has just `columns`, or if those are numbers, columns from "1"."""
     csv.field_size_limit(_LONGEST_FIELD)
-    lines = enumerate(file.lines(is_table=True), 1)
+    all_lines = file.lines(is_table=True)
+    first_lines = [] if source.header else _first_lines(all_lines)
+    lines = enumerate(chain(first_lines, all_lines), 1)
     content = ((number, line) for number, line in lines if _is_content(line))
     if source.header:
         start, first = _header(content, columns, _DELIMITERS[format])
         delimiter = max(_DELIMITERS[format], key=lambda mark: _fit(first, mark, columns))
+        if format == "tsv" and "\t" in first and not _fit(first, delimiter, columns)[0] and columns:  # it is a row
+            delimiter = "\t"
         if format == "csv" and delimiter not in first:  # one column, so its commas separate nothing
             delimiter = _NO_DELIMITER
     else:
-        start, first = next(content, (1, ""))
+        is_numbered = all(name.isdecimal() for name in columns)
+        width = None if is_numbered else len(columns)
+        first_lines = list(filter(_is_content, first_lines))
+        title_lines = 0 if width == 1 else _count_title_lines(first_lines, format)
+        start, first = next(islice(content, title_lines, None), (1, ""))
         if not first:
             return
-        is_numbered = all(name.isdecimal() for name in columns)
-        delimiter = _delimiter_of_rows(file.start, format, None if is_numbered else len(columns))
+        delimiter = _delimiter_of_rows(first_lines[title_lines:] or [""], format, width)
     quoted = source.quoted
     if quoted is None:
         quoted = format == "csv" or delimiter != "\t" or (source.header and first.startswith('"'))
@@ -107,6 +116,8 @@ def table_rows(
     seen.add_columns(filter(None, names))
     places = _places(names, columns, optional, source.header, start)
     named = max((place + 1 for place, name in enumerate(names) if name), default=0)
+    if not source.header and delimiter not in first:
+        advice = f"If line {start} is a title, remove it. {advice}"
     for line, fields in records:
         if isinstance(fields, ValueError):
             yield line, fields
@@ -157,11 +168,42 @@ def _places(
         raise ValueError(f"{error} If the file has no header, pass --no-header (header=False).") from None
 
 
-def _delimiter_of_rows(start: str, format: str, width: int | None) -> str:
+def _first_lines(lines: Iterator[str]) -> list[str]:
+    """Take enough lines to tell a table's layout, and fewer if they are long."""
+    taken: list[str] = []
+    for line in islice(lines, 2 * _TITLE_LINES):
+        taken.append(line)
+        if sum(map(len, taken)) > _FIRST_CHARACTERS:
+            break
+    return taken
+
+
+def _count_title_lines(lines: list[str], format: str) -> int:
+    """Count the lines above a table without a header: each has a first cell alone, which is unlike the ids below."""
+    quoting: Any = csv.QUOTE_NONE if format == "tsv" else csv.QUOTE_MINIMAL
+    for mark in "\t" if format == "tsv" else _DELIMITERS[format]:
+        rows = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=mark, quoting=quoting)]
+        above = list(takewhile(lambda row: not any(row[1:]), rows))
+        below = [row for row in rows[len(above) :] if any(row)]
+        ids = [row[0] for row in below]
+        if len(below) < 2 or min(map(len, below)) < 2 or any(len(each.split()) != 1 for each in ids):
+            continue
+        all_have_digits = all(map(_DIGIT.search, ids))
+        count = 0
+        for number, (cell, *_) in enumerate(above, 1):
+            is_unlike = len(cell.split()) > 1 or (all_have_digits and not _DIGIT.search(cell))
+            if cell and ("\n" in cell or not is_unlike):
+                break
+            if cell or count:
+                count = number
+        return count
+    return 0
+
+
+def _delimiter_of_rows(lines: list[str], format: str, width: int | None) -> str:
     """Choose the delimiter of a table without a header: the first in its first row that gives all rows one width."""
     if format == "tsv":
         return "\t"
-    lines = [line for line in io.StringIO(start, newline=None) if _is_content(line)] or [""]
     for mark in sorted(_DELIMITERS[format], key=lambda mark: (lines[0] + mark).index(mark)):
         widths = set(map(len, islice(csv.reader(lines, delimiter=mark), _TITLE_LINES)))
         if len(widths) == 1 and widths != {1} and width in (None, *widths):

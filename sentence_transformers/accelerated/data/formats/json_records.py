@@ -99,10 +99,11 @@ class _ValueStream:
         self._line = 1
 
     def records(self) -> _Values:
-        if self._next_character() == "[":
-            yield from self._elements()
-        while self._next_character():
-            yield self._line, self._value()
+        while character := self._next_character():
+            if character == "[":
+                yield from self._elements()
+            else:
+                yield self._line, self._value()
 
     def _elements(self) -> _Values:
         self._at += 1

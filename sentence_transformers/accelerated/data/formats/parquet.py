@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 import pyarrow as pa
@@ -23,21 +23,12 @@ def open_parquet(data: IO[bytes]) -> pq.ParquetFile:
     return pq.ParquetFile(data, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
 
 
-def parquet_tables(
-    file: pq.ParquetFile, columns: list[str] | None, is_needed: Callable[[range], bool] | None = None
-) -> Iterator[tuple[int, pa.Table]]:
-    """Yield batches with the number of their first row. Pass over a row group unless its rows are needed."""
-    rows = range(0)
-    for number in range(file.num_row_groups):
-        group = file.metadata.row_group(number)
-        rows = range(rows.stop, rows.stop + group.num_rows)
-        if not rows or (is_needed is not None and not is_needed(rows)):
-            continue
-        step = max(1, min(_STEP_ROWS, BATCH_BYTES * len(rows) // max(1, group.total_byte_size)))
-        first = rows.start
-        for table in joined(file.iter_batches(step, [number], columns, use_threads=False)):
-            yield first, table
-            first += len(table)
+def group_tables(file: pq.ParquetFile, number: int, columns: list[str] | None) -> Iterator[pa.Table]:
+    """Yield the rows of one row group in batches."""
+    group = file.metadata.row_group(number)
+    if group.num_rows:
+        step = max(1, min(_STEP_ROWS, BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)))
+        yield from joined(file.iter_batches(step, [number], columns, use_threads=False))
 
 
 def joined(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:
@@ -68,7 +59,8 @@ def parquet_rows(data: IO[bytes], columns: Sequence[str], optional: Sequence[str
     names = file.schema_arrow.names
     seen.add_columns(names)
     wanted = [None if place is None else names[place] for place in places_of(names, columns, optional, "the file")]
-    for _, table in parquet_tables(file, list(dict.fromkeys(filter(None, wanted)))):
+    distinct = list(dict.fromkeys(filter(None, wanted)))
+    for table in (table for number in range(file.num_row_groups) for table in group_tables(file, number, distinct)):
         yield from ((0, [None if name is None else row[name] for name in wanted]) for row in table.to_pylist())
 
 
