@@ -108,6 +108,20 @@ def test_negatives_can_be_named_or_declined(read):
         read(records, query="query", negatives="Query")
 
 
+def test_ids_are_not_taken_for_pairs(read):
+    records = [{"query": number, "positive": 100 + number} for number in range(10)]
+    with pytest.raises(ValueError, match=r"hold only numbers.*--query"):
+        read(records)
+    assert len(read(records, query="query")) == 10
+
+
+def test_a_conversation_gives_its_last_reply(read):
+    def chat(reply):
+        return [{"role": "user", "content": "q"}, {"role": "assistant", "content": reply}]
+
+    assert read([{"prompt": "q", "chosen": chat("yes"), "rejected": chat("no")}]) == [Pair("q", "yes", ["no"])]
+
+
 def test_ids_are_not_taken_for_negatives(read):
     with pytest.raises(ValueError, match=r"'hard_negatives' holds only numbers.*--negative"):
         read([{"query": "q", "positive": "p", "hard_negatives": list(range(20))}])

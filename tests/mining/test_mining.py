@@ -45,7 +45,7 @@ def assert_same(rows, expected, activation=None):
 def test_the_negatives_are_upstreams(model, pairs, corpus, teacher, monkeypatch, rules, judged):
     monkeypatch.setattr(search.Vectors.blocks, "__defaults__", (16, None))
     monkeypatch.setattr(search, "_SCORES", 64)
-    model.prompts, teacher = {"query": "bap ", "document": "dip "}, teacher if judged else None
+    model.prompts, teacher = {"query": "bap bap ", "document": "dip dip "}, teacher if judged else None
     options = {"corpus": corpus, "num_negatives": 3, "output_format": "triplet", **rules}
     with unpatched():
         expected = mine_hard_negatives(

@@ -18,6 +18,7 @@ from ..support.corpora import write
 ONE = {"devices": ["cpu"]}
 QUERIES, PASSAGES = models.texts(12, seed=3, longest=5), models.texts(40, seed=4)
 PAIRS = list(zip(QUERIES, PASSAGES))
+NO_PROMPTS = {"query": "", "document": ""}
 
 
 def nearest(model, count):
@@ -72,6 +73,16 @@ def test_an_output_follows_the_similarity_and_keeps_its_prompt(zoo, model, tmp_p
     model.prompts["document"] = "dip dot "
     np.testing.assert_allclose(rows["scores"][:], nearest(model, 3)[1], atol=1e-3)
     assert "document prompt 'dip dot '" in said[-1]
+
+
+def test_a_text_that_has_its_prompt_gets_no_second(model):
+    model.prompts = {"query": "lit lit ", "document": "dip dot "}
+    written = [(f"lit lit {query}", f"dip dot {text}") for query, text in PAIRS]
+    rows = mine_negatives(model, written, [f"dip dot {text}" for text in PASSAGES], 3, **ONE)
+    negatives, scores = nearest(model, 3)
+    assert list(zip(rows["query"], rows["positive"])) == written
+    assert rows["negatives"] == [[f"dip dot {text}" for text in row] for row in negatives]
+    np.testing.assert_allclose(rows["scores"][:], scores, atol=1e-4)
 
 
 class Scaled(CrossEncoder):
@@ -185,6 +196,19 @@ def test_the_output_is_never_input_and_only_its_own_files_are_deleted(model, tmp
             mine_negatives(model, pairs, corpus, output=data / output, **ONE)
 
 
+def test_another_runs_output_is_read_only_if_it_is_all_that_is_named(model, tmp_path):
+    data = write(tmp_path / "data/pairs.jsonl", [{"query": q, "positive": p} for q, p in PAIRS]).parent
+    mine_negatives(model, data, output=data / "first", **ONE)
+    write(data / "pairs.jsonl", [{"query": q, "positive": p} for q, p in PAIRS[:2]])
+    (data / "model/.work").mkdir(parents=True)
+    (data / "model/modules.json").write_text("[]")
+    (data / "model/README.md").write_text("A model from train.")
+    said = []
+    assert len(mine_negatives(model, data, say=said.append, **ONE)) == 2
+    assert "Left out as the output of another run: 'first/negatives.parquet'." in said
+    assert len(mine_negatives(model, data / "first", **ONE)) == len(PAIRS)
+
+
 def test_another_programs_work_folder_is_left_alone(model, tmp_path):
     (path := tmp_path / "out/.work/manifest.json").parent.mkdir(parents=True)
     for name in ("manifest.json", "texts.sqlite"):
@@ -197,7 +221,7 @@ def test_another_programs_work_folder_is_left_alone(model, tmp_path):
 def test_long_texts_make_shorter_shards_and_the_same_digest(tmp_path, monkeypatch):
     def store(name):
         (folder := tmp_path / name).mkdir()
-        summary = texts.store_texts(folder, [Pair("q", "p", [])], (f"{n} " * 20 for n in range(5000)))
+        summary = texts.store_texts(folder, [Pair("q", "p", [])], (f"{n} " * 20 for n in range(5000)), NO_PROMPTS)
         return summary.digest, len(texts.shards_of(folder, "passages"))
 
     digest, shards = store("whole")

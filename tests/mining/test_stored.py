@@ -67,6 +67,15 @@ def test_a_training_run_is_recognised_as_finished(tmp_path, version):
     assert (outcome.before, outcome.after) == (stored["before"], stored["after"])
 
 
+def test_a_run_of_format_2_that_missed_a_column_of_negatives_opens_or_is_replaced(tmp_path):
+    output = shutil.copytree(STORED / "training-run-2", tmp_path / "model")
+    pairs = [{"query": query, "positive": text, "hard_negatives": [f"lot lot {query}"]} for query, text in PAIRS]
+    with mock.patch.object(Recipe, "fit", side_effect=InterruptedError):
+        assert fine_tune(models.by_formula(), pairs, output, Recipe(**RECIPE)).after
+        with pytest.raises(InterruptedError):
+            fine_tune(models.by_formula(), pairs, output, Recipe(**RECIPE), overwrite=True)
+
+
 def test_a_run_with_the_faults_of_format_2_gets_true_scores_or_is_replaced(tmp_path):
     """It scored a dot-product model by cosine, left out its passage prompt, and trained on reversed held-out pairs."""
 

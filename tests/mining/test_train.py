@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 from unittest import mock
 
 import pytest
@@ -13,6 +14,7 @@ from safetensors.torch import load_file
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.accelerated.finetuning import Recipe, fine_tune, retrieval
 from sentence_transformers.accelerated.finetuning.leaks import EvaluationQueries
+from sentence_transformers.accelerated.finetuning.restated import RestatedPairs
 from sentence_transformers.accelerated.mining.inputs import Pair
 from sentence_transformers.sentence_transformer import modules
 from sentence_transformers.sentence_transformer.evaluation import InformationRetrievalEvaluator
@@ -65,9 +67,36 @@ def test_a_held_out_query_is_trained_on_in_no_role_and_no_form(model, tmp_path, 
     assert len(rows) == 3 * len(kept) and f"Training on {3 * len(kept)} pairs." in said
 
 
+@pytest.mark.parametrize(
+    "restate",
+    [
+        lambda query, text: (f"{query} {query}", text),
+        lambda query, text: (f"{query} please", f"Title {text}"),
+        lambda query, text: (f"query: {text}", f"passage: {query}"),
+        lambda query, text: (f"Find the answer to {text}", f"{query} please"),
+    ],
+    ids=["twice", "longer", "prefixed", "reversed"],
+)
+def test_a_held_out_pair_is_not_trained_on_with_words_added_or_cut(model, tmp_path, restate):
+    pairs = [(f"ask {query}", f"tell {text}") for query, text in zip(models.WORDS[:30], models.WORDS[30:])]
+    copies = [restate(*pair) for pair in pairs]
+    held_out = retrieval.held_out(lambda: (Pair(*pair, []) for pair in pairs + copies)).queries
+    rows, _ = rows_trained_on(model, pairs + copies, tmp_path)
+    expected = [both for both in zip(pairs, copies) if both[0][0] not in held_out and both[1][0] not in held_out]
+    assert {(row["query"], row["positive"]) for row in rows} == {pair for both in expected for pair in both}
+
+
+def test_a_pair_that_restates_only_one_side_is_trained_on():
+    passage = "the cat sat on the mat"
+    restated = RestatedPairs(retrieval.Task(["the cat"], [{"a": 1}], lambda: [("a", passage)]))
+    assert restated.find("where is the cat?", passage) == {0}
+    for pair in [("the mat", passage), ("the cat again", "a dog"), ("the category", passage)]:
+        assert not restated.find(*pair)
+
+
 def test_texts_that_the_model_cannot_tell_from_a_query(model):
     def found(model, query, texts, prompts=NO_PROMPTS):
-        return list(EvaluationQueries([query], model, prompts).find(texts))
+        return list(EvaluationQueries(retrieval.Task([query], [{}], list), model, prompts).find(texts))
 
     model.max_seq_length = 6
     query, cut, other = "bap bar bas bat bep", "bap bar bas bat dip dot", "bap bar bas dip"
@@ -140,6 +169,12 @@ def test_a_model_trains_on_its_own_similarity(ranks, zoo, similarity):
     assert_same_training(ranks.run(train), (before, weights(model)))
 
 
+def test_a_similarity_method_that_the_loss_cannot_train_is_refused(model, tmp_path):
+    model.__class__ = type("Own", (SentenceTransformer,), {"similarity": lambda self, a, b: -torch.cdist(a, b, p=3)})
+    with pytest.raises(ValueError, match="`similarity` method of its own"):
+        fine_tune(model, PAIRS, tmp_path, QUICK)
+
+
 def test_the_passage_prompt_is_used_once_and_saved_as_the_document_prompt(zoo, tmp_path):
     queries = {f"q{n}": query for n, query in enumerate(QUERIES[:9])}
     beir = beir_folder(tmp_path / "beir", queries, dict(enumerate(PASSAGES)), {f"q{n}": n for n in range(9)})
@@ -206,6 +241,21 @@ def test_a_run_that_cannot_resume_names_the_way_out(zoo, tmp_path):
     with other_rows, pytest.raises(ValueError, match=r"Cannot resume.*Delete .*checkpoints") as error:
         fine_tune(models.load(zoo), PAIRS, tmp_path, QUICK)
     assert "checkpoint_path" not in str(error.value)
+
+
+def test_a_signal_is_answered_in_the_commands_words(model, tmp_path, caplog):
+    def interrupt(module, *_):
+        if module.training:
+            signal.raise_signal(signal.SIGTERM)
+
+    def fit_until_signal(*arguments, **options):
+        with model[1].register_forward_hook(interrupt):
+            fit(*arguments, **options)
+
+    fit = Recipe.fit
+    with mock.patch.object(Recipe, "fit", fit_until_signal), pytest.raises(SystemExit):
+        fine_tune(model, PAIRS, tmp_path, Recipe(num_negatives=0, batch_size=8))
+    assert "Stopped after step 1. Run the same command to resume." in caplog.messages
 
 
 def test_no_input_may_be_in_the_output_and_the_output_is_no_input(zoo, model, tmp_path):

@@ -111,6 +111,8 @@ def _below(system: Any, folder: str, own: Places, above: tuple[str, ...] = ()) -
     entries = {details["name"].rstrip("/"): details for details in system.ls(folder, detail=True)}
     if above and {f"{folder}/_manifest.json", f"{folder}/_job"} <= entries.keys():  # the vectors of another run
         return
+    if above and {f"{folder}/modules.json", f"{folder}/.work"} <= entries.keys():  # the model of a `train` run
+        return
     for path, details in entries.items():
         if path != folder and not is_hidden(posixpath.basename(path)) and not own.hold_entry(system, path, details):
             details = _followed(system, path, details)

@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from ..training.metrics import METRICS, SETTINGS
 from ..utils.fingerprint import vocabulary_digest
 from ..utils.hashing import digest_items
 from .folder import CURVES, RunFolder, State
-from .retrieval import Task
+from .retrieval import Task, held_out
 
 _NEGATIVES = re.compile(r"negative(_\d+)?|negatives|neg")
 _MODEL_FILE = re.compile(
@@ -38,12 +39,21 @@ def prompts_of(model: SentenceTransformer) -> dict[str, str]:
     return {role: streaming_call(model, None, role, {}).options.prompt or "" for role in ("query", "document")}
 
 
+def _was_known(column: str) -> bool:
+    return bool(_NEGATIVES.fullmatch(column.strip().casefold()))
+
+
+def missed_negatives(pairs: Pairs) -> bool:
+    """Whether the pairs have a column of negatives that those releases did not read."""
+    return not all(_was_known(name) for _, layout in pairs.layouts for name in layout.negatives)
+
+
 def pairs_as_read(pairs: Pairs) -> Iterator[Pair]:
     """Yield the pairs with the negatives whose columns those releases knew."""
     known = copy.copy(pairs)
     known.layouts = []
     for shard, layout in pairs.layouts:
-        negatives = tuple(name for name in layout.negatives if _NEGATIVES.fullmatch(name.strip().casefold()))
+        negatives = tuple(filter(_was_known, layout.negatives))
         known.layouts.append((shard, replace(layout, negatives=negatives)))
     return known.read(with_negatives=True)
 
@@ -55,6 +65,7 @@ def changed_settings(
     now = settings | {"model": weights, "teacher": teacher and digest_items([described(teacher)])}
     now["data"] = digest_items(pairs_as_read(pairs))
     if not task.has_ids and state["settings"]["evaluation"] != settings["evaluation"]:
+        task = held_out(partial(pairs_as_read, pairs))  # whose passages include the negatives
         texts = dict(task.passages())  # which were their own ids
         gains = [{texts[name]: gain for name, gain in each.items()} for each in task.gains]
         now["evaluation"] = Task(
@@ -90,8 +101,8 @@ def files_of(folder: RunFolder) -> list[str]:
 
 
 def trained_pairs(pairs: Iterable[Pair], task: Task) -> Iterator[Pair]:
-    held_out = set(() if task.has_ids else task.queries)
-    return (pair for pair in pairs if pair.query not in held_out)
+    spared = set(() if task.has_ids else task.queries)
+    return (pair for pair in pairs if pair.query not in spared)
 
 
 def rows_file(folder: RunFolder, is_mined: bool) -> Path:

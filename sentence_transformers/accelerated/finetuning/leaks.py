@@ -1,7 +1,8 @@
 """Keeping the evaluation's queries out of training.
 
 A pair can be learnt only through its query. So no text that is an evaluation query is trained on, in any role and any
-form. The choice never looks at the answers: sparing those as negatives would itself give them away.
+form, and neither is a pair that restates both the query and its answer. An answer alone is never spared: sparing it as
+a negative would itself give it away.
 """
 
 from __future__ import annotations
@@ -21,6 +22,8 @@ from ..mining.inputs import Pair, PairSource
 from ..mining.passages import PassageSource
 from ..modeling.tokenizing import has_own_lengths
 from ..utils.hashing import item_id
+from .restated import RestatedPairs
+from .retrieval import Task
 
 _AT_ONCE, _REMEMBERED = 1024, 1 << 18  # texts
 _TEXTS = pa.list_(pa.string())
@@ -30,13 +33,14 @@ _SCHEMA = pa.schema({"query": pa.string(), "positive": pa.string(), "negatives":
 class EvaluationQueries:
     """Finds texts that have the words of an evaluation query, or that the model reads as the same tokens."""
 
-    def __init__(self, queries: Sequence[str], model: SentenceTransformer, prompts: Mapping[str, str]) -> None:
+    def __init__(self, task: Task, model: SentenceTransformer, prompts: Mapping[str, str]) -> None:
         roles_differ = len({*prompts.values()}) > 1 or has_own_lengths(model) or isinstance(model[0], Router)
         self._token_keys = [TokenKeys(model, role, prompts[role]) for role in (prompts if roles_differ else ["query"])]
         self.prompts = prompts
-        self.texts = set(queries)
+        self.texts = set(task.queries)
+        self._restated = RestatedPairs(task)
         self._numbers = defaultdict[bytes, set[int]](set)
-        for number, keys in enumerate(self._keys(queries)):
+        for number, keys in enumerate(self._keys(task.queries)):
             for key in keys:
                 self._numbers[key].add(number)
         self._harmless: set[int] = set()  # passages recur from row to row
@@ -63,8 +67,11 @@ class EvaluationQueries:
 
     def given_away_by(self, pairs: Iterable[Pair]) -> set[int]:
         """Return the numbers of the queries that are in one of the pairs."""
-        batches = in_batches((text for pair in pairs for text in pair[:2]), _AT_ONCE)
-        return {number for batch in batches for numbers in self.find(batch).values() for number in numbers}
+        numbers: set[int] = set()
+        for batch in in_batches(pairs, _AT_ONCE):
+            numbers.update(*self.find(text for pair in batch for text in (pair.query, pair.positive)).values())
+            numbers.update(*(self._restated.find(pair.query, pair.positive) for pair in batch))
+        return numbers
 
     def clean(self, pairs: Iterable[Pair], counts: Counter[str]) -> Iterator[Pair]:
         """Yield the pairs that may be trained on, without prompts that are written into their texts.
@@ -75,7 +82,7 @@ class EvaluationQueries:
         for batch in in_batches(pairs, _AT_ONCE):
             found = self.find(text for pair in batch for text in (pair.query, pair.positive, *pair.negatives))
             for pair in batch:
-                if pair.query in found or pair.positive in found:
+                if pair.query in found or pair.positive in found or self._restated.find(pair.query, pair.positive):
                     counts["asked" if pair.query in self.texts else "disguised"] += 1
                     continue
                 negatives = [text for text in pair.negatives if text not in found]

@@ -58,6 +58,16 @@ class Recipe:
         checked_real("relative_margin", self.relative_margin)
         checked_real("false_negative_margin", self.false_negative_margin)
 
+    def check(self, model: Any) -> None:
+        """Refuse a model that the recipe cannot train, before anything is scored or mined."""
+        if Similarity(model).name == CUSTOM:
+            raise ValueError(
+                f"{type(model).__name__} has a `similarity` method of its own, which this recipe's loss cannot train. "
+                "Use mine_negatives, and fit with a loss that takes it, such as "
+                "MultipleNegativesRankingLoss(model, similarity_fct=model.similarity)."
+            )
+        self.learning_rates(model, steps=1)
+
     @staticmethod
     def prepared(teacher: CrossEncoder, max_seq_length: int | None) -> CrossEncoder:
         """Make the teacher give logits, for no more of a pair than the student reads."""
@@ -123,8 +133,7 @@ class Recipe:
         steps = self.steps(len(rows))
         prompts = prompts or {role: default_prompt(model, role) for role in ("query", "document")}
         options |= {f"{role}_prompt": prompt for role, prompt in prompts.items()}
-        similarity = Similarity(model)
-        by_cosine = by_cosine or similarity.ignores_length or similarity.name == CUSTOM
+        by_cosine = by_cosine or Similarity(model).ignores_length
         loss = self.loss(model, has_teacher, None if by_cosine else _typical_length(model, rows, prompts))
         torch.manual_seed(self.seed)
         with override(accelerator.dataloader_config, "split_batches", True), self._dropout(model):

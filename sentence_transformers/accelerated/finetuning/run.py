@@ -136,7 +136,7 @@ class _Run:
 
     def load_models(self, model: Any, teacher: Any, max_seq_length: int | None) -> None:
         self.model = load_model(model, self.trust_remote_code, device="cpu")
-        self.recipe.learning_rates(self.model, steps=1)  # refuses before the mining what training would refuse
+        self.recipe.check(self.model)
         if max_seq_length is not None:
             _limit_length(self.model, max_seq_length)
         self.stored_weights = lasting_digest(self.model)
@@ -173,7 +173,7 @@ class _Run:
         return state
 
     def _write_training_pairs(self, state: State) -> None:
-        queries = EvaluationQueries(self.task.queries, self.model, state["prompts"])
+        queries = EvaluationQueries(self.task, self.model, state["prompts"])
         counts = Counter[str]()
 
         def pairs() -> Iterator[Pair]:
@@ -286,9 +286,9 @@ def _in_the_commands_words(folder: RunFolder) -> Iterator[None]:
     """Replace the advice of `fit` about its arguments, which the command's user never sees."""
 
     def reword(record: logging.LogRecord) -> bool:
-        record.msg = str(record.msg).replace(
-            "; resume_from_checkpoint=True goes on", ". Run the same command to resume"
-        )
+        step = getattr(record, "stopped_after_step", None)
+        if step is not None:
+            record.msg = f"Stopped after step {step}. Run the same command to resume."
         return True
 
     logger.addFilter(reword)

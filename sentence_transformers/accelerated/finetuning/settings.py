@@ -118,7 +118,7 @@ class RunSettings:
             return ["model (same weights, but other modules, tokenizer, prompts or similarity function)"], None
         state = self.new_state(earlier.prompts_of(self.model))
         state["settings"]["embedding_learning_rate"] = stored["settings"]["embedding_learning_rate"]
-        queries = EvaluationQueries(self.task.queries, self.model, state["prompts"])
+        queries = EvaluationQueries(self.task, self.model, state["prompts"])
         gave_away = queries.given_away_by(earlier.trained_pairs(self.pairs.read(False), self.task))
         state["earlier"] = {"version": version, "trained": "after" in stored, "gave_away": sorted(gave_away)}
         return [], state | {"files": stored["files"]}
@@ -128,5 +128,7 @@ class RunSettings:
         if "earlier" not in state:
             return False
         has_other_prompts = any(default_prompt(self.model, role) != each for role, each in state["prompts"].items())
+        if earlier.missed_negatives(self.pairs):
+            return True
         is_cosine = Similarity(self.model).ignores_length
         return bool(state["earlier"]["gave_away"]) or has_other_prompts or self.was_half_precision or not is_cosine

@@ -23,8 +23,18 @@ def values_in(cell: Any, column: str, is_spreadsheet: bool) -> list[Any]:
     if isinstance(cell, str) and (is_spreadsheet or holds_lists(column)):
         cell = _parsed(cell, column)
     if isinstance(cell, Mapping) and cell and all(isinstance(each, list) for each in cell.values()):
-        return [dict(zip(cell, row)) for row in zip(*cell.values())]  # as `datasets` stores a list of objects
+        cell = [dict(zip(cell, row)) for row in zip(*cell.values())]  # as `datasets` stores a list of objects
+    if _is_conversation(cell):
+        return cell[-1:]
     return cell if isinstance(cell, list) else [cell]
+
+
+def _is_conversation(cell: Any) -> bool:
+    """Whether a list holds chat messages that end in a reply, as the `chosen` of preference data does."""
+    if not is_passage_list(cell):
+        return False
+    roles = [message.get("role") for message in cell]
+    return "user" in roles and roles[-1] == "assistant"
 
 
 def _parsed(cell: str, column: str) -> Any:

@@ -12,7 +12,7 @@ PASSAGE_LISTS = ("positive_passages", "positive_ctxs")
 POSITIVES = ("positive", *PASSAGE_LISTS, "answer", "pos", "positives", "chosen", "chosen_response")
 LABELS = (
     *("label", "labels", "gold_label", "relevant", "relevance", "is_relevant"),
-    *("correct", "is_correct", "is_positive", "is_duplicate", "is_selected", "is_match"),
+    *("correct", "is_correct", "is_positive", "is_duplicate", "is_selected", "is_match", "is_answer"),
 )
 POSSIBLE_LABELS = ("score", "target", "rel", "match", "y")  # labels only if they hold both 0 and 1, and nothing else
 _NEGATIVE = re.compile(

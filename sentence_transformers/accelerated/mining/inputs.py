@@ -5,7 +5,7 @@ from __future__ import annotations
 import sqlite3
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -83,9 +83,19 @@ class Pairs(PairSource):
                 others = list(self.layouts[0][1].others)
                 raise ValueError(f"The pairs have no column {name!r} of negatives. Their others are {others!r:.200}.")
         self.columns = output_names(self.layouts[0][1], self._named)
+        self._outputs: list[str] = []
         self._counts = Counter[str]()
         self._with_negatives = False
         self.has_labels = any(layout.label for _, layout in self.layouts)
+
+    def leave_out(self, is_output: Callable[[str], bool]) -> None:
+        """Pass over the files that are other runs' outputs, unless there are no others."""
+        kept = [(shard, layout) for shard, layout in self.layouts if not is_output(shard.path)]
+        if kept:
+            names = {shard.name for shard, _ in kept}
+            self._outputs = [shard.name for shard, _ in self.layouts if shard.name not in names]
+            self.layouts = kept
+            self.columns = output_names(kept[0][1], self._named)
 
     def _find_layouts(self, shards: list[Shard]) -> list[tuple[Shard, Layout]]:
         if shards and shards[0].is_dataset:  # whose runs of rows have the same columns
@@ -154,6 +164,8 @@ class Pairs(PairSource):
     def notes(self) -> list[str]:
         layouts = dict.fromkeys(layout for _, layout in self.layouts)
         lines = [_describe(layout, self._with_negatives) for layout in layouts]
+        if self._outputs:
+            lines.append(f"Left out as the output of another run: {listed(self._outputs)}.")
         counts = Counter(self._counts)
         line = f"Read {counts.pop('rows', 0):,} rows, with {counts.pop('pairs', 0):,} pairs"
         wrong = counts.pop("wrong", 0)
@@ -226,6 +238,11 @@ class _RowParser:
             raise ValueError(
                 f"{self._shard.name}: column {layout.query} holds only numbers, which may be ids. Name the columns of "
                 "the texts by their numbers, as in --query 2 --positive 3."
+            )
+        if {layout.query, layout.positive} <= numeric and named.query is None and not self._shard.is_dataset:
+            raise ValueError(
+                f"{self._shard.name}: {layout.query!r} and {layout.positive!r} hold only numbers, which may be ids. "
+                "Put the texts in their place. If these are the texts, name the column with --query (query_column=)."
             )
         if named.negatives is None and layout.positive in self._has_words:
             for column in (name for name in layout.negatives if name in numeric):

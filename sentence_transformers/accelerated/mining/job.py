@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -28,7 +29,7 @@ from .columns import NamedColumns
 from .files import refuse_inputs_in
 from .forms import Copies, TokenKeys
 from .inputs import Pairs, PairSource
-from .output import LAYOUTS, MinedRows, Output, Report
+from .output import LAYOUTS, MinedRows, Output, Report, is_mined
 from .passages import Passages, PassageSource
 from .reading import Reading
 from .selection import Rules, Selection
@@ -136,7 +137,10 @@ def mine_negatives(
             place.check()
             refuse_inputs_in([place.file, place.work], [model, teacher])
             if not isinstance(pairs, PairSource):
+                is_folder = isinstance(pairs, str | os.PathLike) and Path(pairs).expanduser().is_dir()
                 pairs = Pairs(pairs, reading, query_column, positive_column, negative_columns, label_column)
+                if is_folder:
+                    pairs.leave_out(is_mined)
             if not isinstance(corpus, PassageSource):
                 corpus = Passages(corpus, reading, names_of("corpus_columns", corpus_columns))
 
@@ -147,17 +151,17 @@ def mine_negatives(
         stages = Stages(encoder, scorer, faiss, place.work, group, accelerator, devices, runtime, batch_size, show)
         stages.check_agreement(rules)
 
-        def begin() -> Summary:
+        def begin() -> tuple[Summary, dict[str, str]]:
             place.work.mkdir(parents=True, exist_ok=True)
             busy = RuntimeError(f"Another job is mining into {output}.")
             stack.enter_context(file_lock(place.work / "lock", busy, False))
             place.begin()
             keeps = keep_negatives or bool(NamedColumns(negatives=negative_columns).negative_names)
-            return store_texts(place.work, pairs.read(keeps), chain(corpus, pairs.wrong_answers()))
+            prompts = stages.prompts(query_prompt, corpus_prompt, overwrite)
+            return store_texts(place.work, pairs.read(keeps), chain(corpus, pairs.wrong_answers()), prompts), prompts
 
-        summary = alone(group, begin)
+        summary, prompts = alone(group, begin)
         texts = stack.enter_context(closing(Texts(place.work)))
-        prompts = group.broadcast_object(lambda: stages.prompts(query_prompt, corpus_prompt, overwrite))
         if group.is_main:
             for note in (*pairs.notes(), *corpus.notes(), *describe_models(encoder, scorer, prompts)):
                 (say or logger.info)(note)

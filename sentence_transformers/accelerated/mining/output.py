@@ -74,7 +74,7 @@ class Output:
         if manifest is None and self.file.parent.is_file():
             raise FileExistsError(f"The output {self.file.parent} is a file. Name a folder or a .parquet file.")
         for path in taken:
-            if path.exists() and (manifest is None or path == self.file) and not _is_ours(path):
+            if path.exists() and (manifest is None or path == self.file) and not is_mined(path):
                 raise FileExistsError(f"{path} is not from mine_negatives. Name a new output.")
 
     def begin(self) -> None:
@@ -99,7 +99,8 @@ class Output:
         self._write_manifest(complete=True, rules=rules, output_format=rows.layout, report=rows.report.as_dict())
 
 
-def _is_ours(path: Path) -> bool:
+def is_mined(path: Location) -> bool:
+    """Whether a file holds rows that `mine_negatives` has written."""
     try:
         return FORMAT.encode() in (pq.read_metadata(path).metadata or {})
     except (pa.ArrowInvalid, OSError):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sqlite3
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from xxhash import xxh3_128, xxh3_128_digest
 from ..utils.io import when_unused
 from . import database
 from .batches import in_batches
-from .forms import form_key, parts_of
+from .forms import form_key, parts_of, without_prompt
 from .inputs import Pair
 
 _FILE, _SHARDS = "texts.sqlite", "[0-9]" * 6 + ".parquet"
@@ -106,8 +106,8 @@ class _Writer:
         self._run(add_form, wholes + parts)
 
 
-def store_texts(folder: Path, pairs: Iterable[Pair], passages: Iterable[str]) -> Summary:
-    """Write the file anew, and the shards `queries/` and `passages/` for the corpus job."""
+def store_texts(folder: Path, pairs: Iterable[Pair], passages: Iterable[str], prompts: Mapping[str, str]) -> Summary:
+    """Write the file anew, and the shards `queries/` and `passages/` for the corpus job, which adds the prompts."""
     draft = folder / f"{_FILE}.draft"
     with closing(database.create(draft, _TABLES)) as connection:
         writer = _Writer(connection)
@@ -119,8 +119,8 @@ def store_texts(folder: Path, pairs: Iterable[Pair], passages: Iterable[str]) ->
             raise ValueError("There are no pairs.")
         writer.add_corpus(passages)
         connection.commit()
-        for table in ("queries", "passages"):
-            _export(connection, table, folder)
+        _export(connection, "queries", folder, prompts["query"])
+        _export(connection, "passages", folder, prompts["document"])
 
         def by_query(number: str) -> np.ndarray:
             rows = connection.execute(f"SELECT ({number}) FROM queries q ORDER BY id")
@@ -139,11 +139,12 @@ def shards_of(folder: Path, table: str) -> list[Path]:
     return sorted((folder / table).glob(_SHARDS))
 
 
-def _export(connection: sqlite3.Connection, table: str, folder: Path) -> None:
+def _export(connection: sqlite3.Connection, table: str, folder: Path, prompt: str) -> None:
     (folder / table).mkdir(exist_ok=True)
     for path in shards_of(folder, table):
         path.unlink()
-    rows = connection.execute(f"SELECT id, text FROM {table} ORDER BY id")
+    stored = connection.execute(f"SELECT id, text FROM {table} ORDER BY id")
+    rows = ((number, without_prompt(text, prompt)) for number, text in stored)
     for number, batch in enumerate(in_batches(rows, _SHARD_ROWS, _SHARD_CHARACTERS, lambda row: len(row[1]))):
         columns = dict(zip(("id", "text"), zip(*batch)))
         pq.write_table(pa.table(columns), folder / table / f"{number:06d}.parquet")

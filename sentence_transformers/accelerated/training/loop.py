@@ -85,7 +85,8 @@ class TrainingLoop:
         if self.args.checkpoint_path is not None and (exit_with := self.stop_request.agreed()):
             self.checkpoints.save(step)
             if self.backend.group.is_main:
-                logger.warning(f"Stopped by a signal after step {step}; resume_from_checkpoint=True goes on.")
+                message = f"Stopped by a signal after step {step}; resume_from_checkpoint=True goes on."
+                logger.warning(message, extra={"stopped_after_step": step})  # for a command to give its own advice
             self._stop(exit_with)
 
     def _stop(self, error: BaseException) -> NoReturn:
