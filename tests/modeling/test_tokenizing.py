@@ -59,7 +59,8 @@ def test_empty_texts_alone_give_their_rows_of_stocks_padded_batch(bare, kind, si
         for chunk_size in (None, 1, 2, 5):
             assert_close(model.encode(WITH_EMPTY, pool=pool, chunk_size=chunk_size), expected)
         assert_close(model.encode(WITH_EMPTY, pool=pool, batch_size=1)[[2, 4]], expected[[2, 4]])
-        assert len(model.encode([""], pool=pool, output_value="token_embeddings")[0]) == 0
+        in_batch = model.encode(WITH_EMPTY, output_value="token_embeddings")[2]  # no rows; in 6.0, one of padding
+        assert model.encode([""], pool=pool, output_value="token_embeddings")[0].shape == in_batch.shape
 
 
 def test_a_rank_whose_share_is_an_empty_text(two, bare):
@@ -113,10 +114,32 @@ def test_long_pairs_are_cut_and_keep_stocks_tokens(model, bare, monkeypatch, kin
     cut = [("bap", longer), [longer, "bap"], (long, longer), (longer, long), (sparse, long), (longer, short)]
     for pair in cut:
         assert assert_stocks_tokens(model, [pair])[-1] < len("".join(pair))
-    for pair in ((long, long), (long, long + " bap"), (long + " bap", long)):
-        assert_stocks_tokens(model, [pair])
+    for pair in ((long, long), (long, long + " bap"), (long + " bap", long), ("bap " + long, "bap " + long[::-1])):
+        assert assert_stocks_tokens(model, [pair])[-1] < len("".join(pair))
+    assert_stocks_tokens(model, [("ba " * 700, "ba " * 701)])
     for pair in ((long, long), (long, "dap " * 9 + long), (short, long)):
         assert_stocks_tokens(model, [pair], prompt="dap " * 9)
+
+
+def test_long_documents_reach_the_tokenizer_together_so_that_its_threads_share_them(model):
+    documents = [words(5000, seed) for seed in range(12)]
+    encode = transformers.TokenizersBackend._encode_plus
+    for inputs in (documents, [("bap", text) for text in documents]):
+        assert_stocks_tokens(model, inputs, prompt="dap ")
+        with tokenised(), mock.patch.object(transformers.TokenizersBackend, "_encode_plus", autospec=True) as calls:
+            calls.side_effect = encode
+            model.preprocess(inputs)
+        assert calls.call_count <= 4
+
+
+def test_invalid_unicode_in_a_long_text_is_stocks_error_and_no_failure_of_ours(model):
+    for text in ("\ud800" + words(9000, 0), words(9000, 0) + "\ud800"):
+        with pytest.raises(TypeError, match="TextEncodeInput"):
+            model.preprocess([text])
+
+
+def test_a_text_model_cuts_a_text_that_looks_like_an_image(model):
+    assert max(assert_stocks_tokens(model, ["data:image/png;base64," + words(9000, 0)])) < 9000
 
 
 def test_a_huge_text_in_a_pair_is_never_tokenised_whole(model):

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import re
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial, wraps
+from functools import lru_cache, partial, wraps
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -20,13 +21,16 @@ from ..utils.model_settings import is_from_library
 from ..utils.switches import speedups_enabled
 from . import shortening
 from .fallback import or_stock
-from .shortening import Shortener, shorten_pair
+from .shortening import Shortener, after_prompt, shorten_pair
+from .variants import is_plain_transformer
 
 UNLIMITED = 1 << 30  # tokens
 _SECTIONS = ("text", "common", "chat_template")  # of `processing_kwargs`, which can set lengths
 _UNTRUNCATED = {"truncation": True, "max_length": UNLIMITED, "padding": "longest"}
 _NEEDS_WHOLE_TEXT = ("return_overflowing_tokens", "return_offsets_mapping", "is_split_into_words", "text_pair")
 _TEXT_KEYS = {"role", "content", "type", "text"}
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_READ_AT_ONCE = 1 << 18  # characters
 
 Path = tuple[Any, ...]  # of keys and indexes, from an input to one of its texts
 _locks: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
@@ -78,8 +82,7 @@ def shortened_inputs(module: Transformer, inputs: Any, prompt: str | None, optio
     def shorten() -> Any:
         if (limit := _token_limit(module, options)) is None or not _has_library_tokenizer(module):
             return inputs
-        cutter = _Cutter(module, prompt, options, limit)
-        return [cutter.shorten(item) if input_length(item) > shortening.LONG else item for item in inputs]
+        return _Cutter(module, prompt, options, limit).shorten_all(inputs)
 
     return or_stock(module.tokenizer, "Shortening long texts", shorten, lambda: inputs)
 
@@ -126,15 +129,55 @@ class _Cutter:
             name: section | {key: value for key, value in _UNTRUNCATED.items() if name == "text" or key in section}
             for name, section in sections.items()
         }
+        self._has_template = "message" in module.modality_config
+        only_tokenises = is_plain_transformer(module) and module.processor is module.tokenizer
+        self._reads_bare_texts = only_tokenises and not self._has_template and not any(sections.values())
 
-    def shorten(self, item: Any) -> Any:
+    def shorten_all(self, inputs: Sequence[Any]) -> list[Any]:
+        """Tokenise the first reads of many texts in one call, so that the tokenizer can use all its threads."""
+        known: dict[str, list[int]] = {}
+        tokenizer = partial(self._module.tokenizer, add_special_tokens=False, verbose=False)
+        alone = lru_cache(4)(lambda text: tokenizer(text)["input_ids"])
+        bare = Shortener(lambda text: known[text] if text in known else alone(text), self._keeps_end)
+        shortened = list(inputs)
+        for rows, reads in self._groups(inputs, bare):
+            known.clear()
+            if reads:
+                known.update(zip(reads, tokenizer(reads)["input_ids"]))
+            for row in rows:
+                shortened[row] = self._shorten(inputs[row], bare)
+        return shortened
+
+    def _groups(self, inputs: Sequence[Any], bare: Shortener) -> Iterator[tuple[list[int], list[str]]]:
+        """Yield the rows to shorten, some at a time, with the spans that the bare tokenizer will read of them."""
+        rows: list[int] = []
+        reads: list[str] = []
+        for row, item in enumerate(inputs):
+            if input_length(item) <= shortening.LONG or not _is_valid_text(item, self._module.modalities):
+                continue
+            rows.append(row)
+            for prompt, text in zip((self._prompt or "", ""), self._bare_texts(item)):
+                reads += [prompt + span for span in after_prompt(bare, prompt).first_reads(text, self._limit)]
+            if sum(map(len, reads)) >= _READ_AT_ONCE:
+                yield rows, reads
+                rows = []
+                reads = []
+        yield rows, reads
+
+    def _bare_texts(self, item: Any) -> Sequence[str]:
+        """Return the input's one or two texts if they reach the tokenizer as they are, and else none."""
+        if isinstance(item, str):
+            return [item] if self._reads_bare_texts else []
         is_pair = isinstance(item, list | tuple) and len(item) == 2 and all(isinstance(text, str) for text in item)
-        if is_pair and "message" not in self._module.modality_config:
-            shortener = Shortener(self._bare_tokens, self._keeps_end)
-            excerpts = shorten_pair(shortener, item, self._prompt or "", self._limit)
+        return item if is_pair and not self._has_template else []
+
+    def _shorten(self, item: Any, bare: Shortener) -> Any:
+        texts = self._bare_texts(item)
+        if len(texts) == 2:
+            excerpts = shorten_pair(bare, texts, self._prompt or "", self._limit)
             return tuple(excerpts) if isinstance(item, tuple) else excerpts
-        if not _is_text_only(item):
-            return item
+        if texts:
+            return after_prompt(bare, self._prompt or "").shorten(item, self._limit)
         long = [(path, text) for path, text in _texts_in(item) if len(text) > shortening.LONG // 4]
         skeleton = item
         for path, _ in long:
@@ -144,9 +187,6 @@ class _Cutter:
             item = _with_text(item, path, shortener.shorten(text, self._limit))
         return item
 
-    def _bare_tokens(self, text: str) -> list[int]:
-        return self._module.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-
     def _tokens_in_place(self, item: Any, path: Path, text: str) -> list[int]:
         """Tokenise as the call does, with its prompt and chat template, but without truncation."""
         inputs = [_with_text(item, path, text)]
@@ -154,12 +194,15 @@ class _Cutter:
         return features["input_ids"][0].tolist()
 
 
-def _is_text_only(item: Any) -> bool:
+def _is_valid_text(item: Any, modalities: list[Any]) -> bool:
+    """Whether an input holds texts alone, and none that is invalid Unicode, which the tokenizer must report."""
     if isinstance(item, str):
-        return infer_modality(item[: shortening.LONG]) == "text"  # a string may be an image, or its address
+        if not item.isascii() and _SURROGATE.search(item):
+            return False
+        return infer_modality(item[: shortening.LONG], modalities) == "text"  # it may be an image, or its address
     if isinstance(item, dict):
-        return item.keys() <= _TEXT_KEYS and all(map(_is_text_only, item.values()))
-    return isinstance(item, list | tuple) and all(map(_is_text_only, item))
+        return item.keys() <= _TEXT_KEYS and _is_valid_text(list(item.values()), modalities)
+    return isinstance(item, list | tuple) and all(_is_valid_text(part, modalities) for part in item)
 
 
 def _texts_in(item: Any, path: Path = ()) -> Iterator[tuple[Path, str]]:

@@ -17,6 +17,7 @@ _SPARSE = 32  # characters a token, from which on a text may have stretches that
 _CONTEXT, _SMALLEST_BLOCK, _LARGEST_BLOCK = 256, 512, 1 << 15  # characters
 _COUNTED_AT_ONCE, _OVERLAP = 1 << 16, 1024  # characters
 _CUTS_IN_A_RUN = 24
+_VARIED = 8  # different tokens, which a run lacks
 
 Tokenize = Callable[[str], list[int]]
 
@@ -30,9 +31,9 @@ class Shortener:
 
     def shorten(self, text: str, limit: int) -> str:
         """Return a text whose `limit` kept tokens are those of `text`, and that has more tokens if `text` has."""
-        if len(text) <= 4 * _CHARACTERS_A_TOKEN * (limit + _SPARE_TOKENS):
+        if not _is_worth_cutting(text, limit):
             return text
-        wanted = limit + _SPARE_TOKENS + len(self.tokens(""))
+        wanted = self._wanted_tokens(limit)
         size = _CHARACTERS_A_TOKEN * wanted
         squeezed = 0
         while 3 * size < len(text):
@@ -48,6 +49,16 @@ class Shortener:
             size *= 2
         return text
 
+    def first_reads(self, text: str, limit: int) -> list[str]:
+        """Return the spans that `shorten` tokenises first. Of ordinary text it reads no others."""
+        if not _is_worth_cutting(text, limit):
+            return []
+        size = _CHARACTERS_A_TOKEN * self._wanted_tokens(limit)
+        return [self._span(text, 0, cut) for cut in (size, _second_cut(size))]
+
+    def _wanted_tokens(self, limit: int) -> int:
+        return limit + _SPARE_TOKENS + len(self.tokens(""))
+
     def _span(self, text: str, start: int, stop: int) -> str:
         if self.keeps_end:
             return text[max(0, len(text) - stop) : max(0, len(text) - start)]
@@ -59,10 +70,9 @@ class Shortener:
     def _is_safe_cut(self, text: str, size: int, tokens: list[int], wanted: int) -> bool:
         """Whether the kept tokens stay the same wherever else the text is cut.
 
-        The second cut lies at a distance that no group of two to six digits divides. In a run such as "aaaa", the
-        tokens can depend on the run's whole length, so many more cuts are tried there.
+        In a run such as "aaaa", the tokens can depend on the run's whole length, so many cuts are tried there.
         """
-        cuts = [size + size // 60 * 60 + 1]
+        cuts = [_second_cut(size)]
         around = self._span(text, max(0, size - 2 * _CONTEXT), size)
         if around.count(around[:32]) > 1 or around.count(around[-32:]) > 1:
             cuts += [size + number * (number + 1) // 2 for number in range(1, _CUTS_IN_A_RUN)]
@@ -92,17 +102,30 @@ class Shortener:
         return self._joined(kept, self._span(text, position, len(text)))
 
 
+def _is_worth_cutting(text: str, limit: int) -> bool:
+    return len(text) > 4 * _CHARACTERS_A_TOKEN * (limit + _SPARE_TOKENS)
+
+
+def _second_cut(size: int) -> int:
+    """Return a position at a distance from `size` that no group of two to six digits divides."""
+    return size + size // 60 * 60 + 1
+
+
+def after_prompt(shortener: Shortener, prompt: str) -> Shortener:
+    return Shortener(lambda text: shortener.tokens(prompt + text), shortener.keeps_end)
+
+
 def shorten_pair(shortener: Shortener, pair: Sequence[str], prompt: str, limit: int) -> list[str]:
     """Shorten both texts so that the longer stays the longer: truncation gives the longer text the odd token."""
     prompts = (prompt, "")
     bare = shortener.tokens
-    shorteners = [Shortener(lambda text: bare(prompt + text), shortener.keeps_end), shortener]
+    shorteners = [after_prompt(shortener, prompt), shortener]
     excerpts = [each.shorten(text, limit) for each, text in zip(shorteners, pair)]
     counts = [len(bare(start + excerpt)) for start, excerpt in zip(prompts, excerpts)]
     if min(counts) < limit or excerpts == list(pair):  # a text with so few tokens has kept them all
         return excerpts
-    if prompt + pair[0] == pair[1]:
-        return list(pair) if prompt else excerpts
+    if not prompt and pair[0] == pair[1]:
+        return excerpts
     if (longer := _longer(bare, prompt + pair[0], pair[1])) is None:
         return list(pair)
     excerpts[longer] = shorteners[longer].shorten(pair[longer], counts[1 - longer])
@@ -110,21 +133,45 @@ def shorten_pair(shortener: Shortener, pair: Sequence[str], prompt: str, limit: 
 
 
 def _longer(tokens: Tokenize, *texts: str) -> int | None:
-    """Return which of two texts has more tokens, or None if that is too close to call."""
-    counts, read = [0, 0], [0, 0]
+    """Return which of two texts has more tokens, or None if that is too close to call.
+
+    A tie counts for the second text, as in the tokenizer's own truncation.
+    """
+    first, second = counts = [_Count(tokens, text) for text in texts]
     while True:
-        margin = 2 * sum(position // _COUNTED_AT_ONCE for position in read)  # a count may be off at each seam
-        behind = int(counts[1] < counts[0])
-        if read[behind] < len(texts[behind]):
-            side = behind
-        elif counts[1 - behind] > counts[behind] + margin:
+        margin = first.doubt + second.doubt
+        behind = int(second.total < first.total)
+        if not counts[behind].is_complete:
+            counts[behind].read_on()
+        elif counts[1 - behind].total > counts[behind].total + margin:
             return 1 - behind
-        elif read[1 - behind] < len(texts[1 - behind]):
-            side = 1 - behind
+        elif not counts[1 - behind].is_complete:
+            counts[1 - behind].read_on()
         else:
-            return None
-        # What the cuts change is in both terms, and cancels.
-        start, stop = max(0, read[side] - _OVERLAP), read[side] + _COUNTED_AT_ONCE
-        counts[side] += len(tokens(texts[side][start:stop]))
-        counts[side] -= len(tokens(texts[side][start : read[side]]))
-        read[side] = stop
+            return None if margin else 1
+
+
+class _Count:
+    """Counts a text's tokens block by block. `total` may be off by as much as `doubt`."""
+
+    def __init__(self, tokens: Tokenize, text: str) -> None:
+        self.total = self.doubt = 0
+        self._tokens, self._text = tokens, text
+        self._read = 0
+        self._last_block: list[int] = []
+
+    @property
+    def is_complete(self) -> bool:
+        return self._read >= len(self._text)
+
+    def read_on(self) -> None:
+        """Tokenise the next block with an overlap. What the cuts change is in the overlap's tokens too, and cancels."""
+        start = max(0, self._read - _OVERLAP)
+        overlap = self._tokens(self._text[start : self._read])
+        ending = overlap[len(overlap) // 2 :]
+        is_in_step = len(set(ending)) >= _VARIED and self._last_block[-len(ending) :] == ending
+        if self._read and not is_in_step:
+            self.doubt += 2
+        self._read += _COUNTED_AT_ONCE
+        self._last_block = self._tokens(self._text[start : self._read])
+        self.total += len(self._last_block) - len(overlap)
