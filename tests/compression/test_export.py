@@ -11,6 +11,7 @@ import transformers
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.accelerated.compression import export_onnx, refitting, shrink
 from sentence_transformers.accelerated.utils.hashing import item_id
+from sentence_transformers.sentence_transformer import modules
 
 from ..modeling.test_tokenizing import with_chat_template
 from ..onnx.test_runtimes import encode
@@ -46,6 +47,13 @@ def test_the_tokenizer_carries_what_the_model_does_to_a_text(model, tmp_path, ch
     np.testing.assert_allclose(exported_vectors(export_onnx(model, tmp_path), TEXTS), model.encode(TEXTS), atol=1e-4)
 
 
+def test_the_tokenizer_keeps_do_lower_case_when_it_is_loaded(zoo, tmp_path):
+    first = modules.Transformer(str(zoo / "bert"), do_lower_case=True, processor_kwargs={"do_lower_case": False})
+    model = SentenceTransformer(modules=[first, modules.Pooling(first.get_embedding_dimension())], device="cpu")
+    texts = [text.upper() for text in TEXTS]
+    np.testing.assert_allclose(exported_vectors(export_onnx(model, tmp_path), texts), model.encode(TEXTS), atol=1e-4)
+
+
 def test_the_graph_keeps_truncate_dim_and_a_pool_can_still_ask_for_more(model, tmp_path):
     model.truncate_dim = 8
     path = export_onnx(model, tmp_path)
@@ -60,7 +68,7 @@ class Doubling(SentenceTransformer):
 
 
 IMPOSSIBLE = {
-    "chat template gives": lambda model: with_chat_template(
+    "chat template for every text": lambda model: with_chat_template(
         model, "{{ messages[0].content }} {{ messages[0].content }}"
     ),
     "For 'query'": lambda model: with_chat_template(model).prompts.update(query="dap "),

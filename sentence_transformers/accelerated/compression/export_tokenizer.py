@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import tempfile
 from collections.abc import Iterator
 from typing import Any
 
@@ -31,13 +32,22 @@ def tokenizer_for_export(model: SentenceTransformer) -> Any:
     prompt = resolve_prompt(model, None, None)
     texts = [*PROBES, "a b " * min(options["max_length"] or 0, _LONGEST_PROBE)]
     expected = _features(model, texts, prompt)
-    found = (each for each in _candidates(model, prompt) if tokens_of(each, texts, options) == expected)
+    found = (each for each in _candidates(model, prompt) if _gives(each, texts, options, expected))
     if (tokenizer := next(found, None)) is None:
-        raise ValueError(f"An exported tokenizer would give other tokens than {_extra_step(model, prompt)}. {_WAY_OUT}")
+        raise ValueError(f"An exported tokenizer cannot give the tokens of {_extra_step(model, prompt)}. {_WAY_OUT}")
     _check_named_prompts(model, tokenizer, prompt, options)
     if options["max_length"] is not None:
         tokenizer.model_max_length = options["max_length"]
     return tokenizer
+
+
+def _gives(tokenizer: Any, texts: list[str], options: dict[str, Any], expected: dict[str, Any]) -> bool:
+    """Whether the tokenizer gives these tokens, also once it is saved and loaded, which may undo `do_lower_case`."""
+    if tokens_of(tokenizer, texts, options) != expected:
+        return False
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        return tokens_of(type(tokenizer).from_pretrained(folder), texts, options) == expected
 
 
 def tokens_of(tokenizer: Any, texts: list[str], options: dict[str, Any]) -> dict[str, Any]:
@@ -60,10 +70,10 @@ def _features(model: SentenceTransformer, texts: list[str], prompt: str | None, 
 
 def _extra_step(model: SentenceTransformer, prompt: str | None) -> str:
     if "message" in model[0].modality_config:
-        return "the model's chat template gives some texts"
+        return "the model's chat template for every text"
     if prompt:
-        return "the model's default prompt gives some texts (with default_prompt_name=None, the caller adds the prompt)"
-    return "the model's processor and processing_kwargs give"
+        return "the model's default prompt for every text (with default_prompt_name=None, the caller adds the prompt)"
+    return "the model's processor and processing_kwargs"
 
 
 def _candidates(model: SentenceTransformer, prompt: str | None) -> Iterator[Any]:
