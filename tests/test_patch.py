@@ -12,8 +12,9 @@ from sentence_transformers.accelerated.patch import PATCHES
 from sentence_transformers.accelerated.utils import compat
 from sentence_transformers.sentence_transformer import losses
 
+from .support.stock import AFTER_6_0
+
 METHODS = ["fit", "encode", "encode_multi_process", "start_multi_process_pool", "smart_batching_collate"]
-AFTER_6_0 = pytest.mark.skipif(upstream.__version__.startswith("6.0."), reason="6.0 lacks it, and needs none")
 
 
 @pytest.fixture
@@ -53,7 +54,7 @@ def test_the_losses_are_under_both_import_paths():
 @pytest.mark.parametrize(
     ("kind", "names"),
     [
-        ("CrossEncoder", {"fit", "predict", "start_multi_process_pool", "stop_multi_process_pool"}),
+        ("CrossEncoder", {"fit", "predict", "stop_multi_process_pool"}),
         ("SparseEncoder", {"encode"}),
         ("MultiVectorEncoder", set()),
     ],
@@ -61,7 +62,7 @@ def test_the_losses_are_under_both_import_paths():
 def test_other_encoders_keep_stocks_other_methods(kind, names):
     ours = [value for _, _, value in PATCHES]
     patched = {name for _, name, _ in PATCHES if inspect.getattr_static(getattr(upstream, kind), name, None) in ours}
-    assert patched == {"save", *names}
+    assert patched == {"save", "start_multi_process_pool", *names}
 
 
 @pytest.mark.parametrize(

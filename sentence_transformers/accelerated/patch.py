@@ -18,6 +18,7 @@ from .data.collate import smart_batching_collate
 from .distributed.saving import save
 from .encoding import api, plain, scores
 from .encoding.arguments import marking_the_default
+from .encoding.engines.stock_pool import start_stock_pool
 from .encoding.own_methods import wrapping_subclasses
 from .modeling import columns, preprocessing
 from .training import cross_encoder, stock_trainer, trainer_arguments
@@ -26,6 +27,7 @@ from .utils.patching import override
 
 PATCHES: list[tuple[Any, str, Any]] = [
     (BaseModel, "save", save),  # as stock in a single process
+    (BaseModel, "start_multi_process_pool", start_stock_pool),  # for the encoders that keep stock's pool
     (BaseTrainingArguments, "__post_init__", trainer_arguments.post_init),
     (CrossEncoder, "fit", cross_encoder.fit),
     (BaseTrainer, "train", stock_trainer.train),

@@ -9,6 +9,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.accelerated.utils.compat import stock_encode
 
 from ..support import models
+from ..support.stock import AFTER_6_0
 from .test_pool import TEXTS, assert_close
 from .test_subclasses import chunks, load
 
@@ -48,6 +49,7 @@ def answers(model, pool):
     return pool["output"].empty()
 
 
+@AFTER_6_0
 @pytest.mark.parametrize("kind", ["bert", "convbert"])
 def test_work_on_the_input_queue_is_answered_as_by_stocks_worker(zoo, kind):
     model = models.load(zoo, kind)
@@ -69,6 +71,7 @@ def test_the_input_queue_takes_what_the_installed_release_sends(model):
     assert_close(found, model.encode(TEXTS, prompt="bap ", normalize_embeddings=True))
 
 
+@AFTER_6_0
 def test_a_ranks_default_pool_has_queues_too(two, zoo):
     def use_queues():
         model = models.load(zoo)
@@ -95,6 +98,7 @@ class OwnWorker(SentenceTransformer):
             results.put([number, 2 * model._inference(texts, device=device, **arguments)])
 
 
+@AFTER_6_0
 def test_a_subclass_with_its_own_worker_gets_stocks_pool(zoo, monkeypatch):
     model, fork = load(zoo, OwnWorker), multiprocessing.get_context("fork")
     monkeypatch.setattr("torch.multiprocessing.get_context", lambda method: fork)  # it starts sooner

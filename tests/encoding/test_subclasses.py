@@ -1,11 +1,15 @@
+import inspect
+
+import dill
 import numpy as np
 import pytest
+import torch
 from accelerate import Accelerator
 from sentence_transformers import CrossEncoder, SentenceTransformer, quantize_embeddings
 from sentence_transformers.sentence_transformer import modules
 
 from ..support import models
-from ..support.stock import unpatched
+from ..support.stock import AFTER_6_0, unpatched
 from .test_pool import assert_close
 
 TEXTS = models.texts(300, longest=8)
@@ -84,6 +88,67 @@ def test_a_subclasss_own_options_reach_it_and_belong_to_the_file(zoo, model, tmp
     assert_close(found.numpy(), 3 * model.encode(TEXTS, prompt="bap "))
     with pytest.raises(ValueError, match="other vectors"):
         own.encode(TEXTS, "bap ", output_path=path)
+
+
+class Shortening(SentenceTransformer):
+    def encode(self, inputs, **options):
+        usual, self.max_seq_length = self.max_seq_length, 4
+        try:
+            return super().encode(inputs, **options)
+        finally:
+            self.max_seq_length = usual
+
+
+class WithSecondModel(SentenceTransformer):
+    def encode(self, inputs, **options):
+        return np.hstack([super().encode(inputs, **options), self.others[0].encode(inputs, **options)])
+
+
+class Quiet(SentenceTransformer):
+    def encode(self, inputs, **options):
+        return 2 * super().encode(inputs, show_progress_bar=False, **options)
+
+
+class Binary(SentenceTransformer):
+    def encode(self, inputs, precision="ubinary", **options):
+        return super().encode(inputs, precision=precision, **options)
+
+
+@pytest.mark.parametrize("kind", [Shortening, WithSecondModel, Quiet, Binary])
+def test_workers_give_what_an_override_gives_alone(zoo, kind, tmp_path):
+    model, options = load(zoo, kind), {"precision": "float32"}
+    model.others = [models.load(zoo, "roberta")]
+    expected = model.encode(TEXTS, **options)
+    assert_close(np.array(model.encode(TEXTS, output_path=tmp_path / "x.npy", device=["cpu"], **options)), expected)
+    assert_close(chunks(model, TEXTS, device=["cpu"], **options), expected)
+
+
+def test_an_override_that_changes_the_model_on_ranks(two, zoo):
+    for result in two.run(lambda: load(zoo, Shortening).encode_multi_process(TEXTS)):
+        assert_close(result, load(zoo, Shortening).encode(TEXTS))
+
+
+def test_an_override_gets_the_inputs_and_types_that_the_caller_chose(zoo, tmp_path):
+    class OfRecords(SentenceTransformer):
+        def encode(self, inputs, **options):
+            return super().encode([each["body"] for each in inputs], **options).tanh()
+
+    model, records = load(zoo, OfRecords), [{"body": text} for text in TEXTS]
+    options = {"convert_to_tensor": True, "output_path": tmp_path / "x.npy", "accelerator": Accelerator()}
+    for inputs in (iter(records), records):
+        torch.testing.assert_close(model.encode(inputs, **options), model.encode(records, convert_to_tensor=True))
+
+
+def test_a_wrapped_method_looks_and_pickles_like_the_users_and_uninstall_restores_it():
+    def encode(self, inputs, factor=2, **options):
+        return factor
+
+    kind = type("Own", (SentenceTransformer,), {"encode": encode})
+    assert inspect.getfullargspec(kind.encode) == inspect.getfullargspec(encode)
+    assert dill.loads(dill.dumps(kind.encode))(None, [], 3) == 3
+    with unpatched():
+        assert kind.encode is encode and "encode" not in vars(Mixed)
+    assert kind.encode is not encode
 
 
 def test_a_file_holds_a_cross_encoders_last_step(zoo, tmp_path):
@@ -220,6 +285,7 @@ def test_an_encode_that_is_built_on_encode_multi_process_has_its_effect_once(zoo
         assert_close(chunks(model, TEXTS, model.pool), expected)
 
 
+@AFTER_6_0
 def test_workers_run_a_subclasss_inference(zoo, expected):
     class Inferring(SentenceTransformer):
         def _inference(self, inputs, **options):

@@ -1,5 +1,6 @@
 """torch's settings hold wherever the work is done."""
 
+import multiprocessing
 import sys
 from contextlib import contextmanager
 from unittest import mock
@@ -8,6 +9,7 @@ import joblib
 import numpy as np
 import pytest
 import torch
+from sentence_transformers import SentenceTransformer, SparseEncoder
 from sentence_transformers.accelerated.distributed.process_group import world_group
 from sentence_transformers.accelerated.encoding.engines.ranks import with_shared_encoding
 from sentence_transformers.accelerated.modeling.cpu import matmul
@@ -79,6 +81,30 @@ def test_a_pools_queue_takes_the_callers_autocast():
     model = models.by_formula().append(Observing())
     with model.start_multi_process_pool(["cpu"]) as pool, torch.autocast("cpu"):
         assert model.encode("bap", pool=dict(pool)).tolist() == observed()
+
+
+class WithOwnPool(SentenceTransformer):
+    def _multi_process(self, *args, **options):
+        return super()._multi_process(*args, **options)
+
+
+@pytest.mark.parametrize("kind", [SparseEncoder, WithOwnPool])
+def test_stocks_workers_follow_the_settings_too(kind, monkeypatch):
+    fork = multiprocessing.get_context("fork")
+    monkeypatch.setattr("torch.multiprocessing.get_context", lambda method: fork)  # it starts sooner
+    model, usual = kind(modules=[*models.by_formula(), Observing()], device="cpu"), observed()
+    pool = model.start_multi_process_pool(["cpu"])
+
+    def in_worker():
+        return model.encode(["bap"], pool=pool, convert_to_tensor=True).to_dense()[0].tolist()
+
+    try:
+        with restored(), torch.autocast("cpu"):
+            torch.set_float32_matmul_precision("high")
+            assert in_worker() == observed() != usual
+        assert in_worker() == usual
+    finally:
+        model.stop_multi_process_pool(pool)
 
 
 def test_ranks_that_serve_an_evaluator_take_its_settings(two):

@@ -6,7 +6,10 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from sentence_transformers.accelerated.encoding.encoder import Encoder, Options
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.accelerated.encoding.encoder import Encoder, Options, Runtime
+from sentence_transformers.accelerated.encoding.engines.local import InProcess
+from sentence_transformers.accelerated.encoding.engines.pool import Pool
 from sentence_transformers.accelerated.modeling import tuning, varlen
 from sentence_transformers.sentence_transformer import losses, modules
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -35,6 +38,18 @@ def test_a_module_that_is_added_or_moved_later_follows_the_model(model, speedups
         np.testing.assert_allclose(found, expected.detach(), atol=1e-4)
         assert speedups.called and dense.linear.weight.device.type == GPU and not dense.linear.weight.is_inference()
         dense.to("cpu")
+
+
+def test_an_override_that_writes_a_file_gets_tensors_on_the_models_device(zoo, tmp_path):
+    class Shifted(SentenceTransformer):
+        def encode(self, inputs, **options):
+            vectors = super().encode(inputs, convert_to_tensor=True, **options)
+            return vectors + torch.ones(models.WIDTH, device=self.device)
+
+    model = Shifted(str(zoo / "bert"), device=GPU)
+    here = Pool(model, None, Runtime(), InProcess(Encoder(model)))  # a worker would be a new interpreter
+    found = model.encode(TEXTS, output_path=tmp_path / "x.npy", pool=here)
+    np.testing.assert_allclose(found, model.encode(TEXTS).cpu(), atol=1e-4)
 
 
 @contextmanager

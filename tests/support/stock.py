@@ -2,8 +2,14 @@
 
 from contextlib import contextmanager
 
+import pytest
+import sentence_transformers
 import torch
 from sentence_transformers import accelerated
+
+AFTER_6_0 = pytest.mark.skipif(
+    sentence_transformers.__version__.startswith("6.0."), reason="6.0 lacks it, and needs none"
+)
 
 
 @contextmanager

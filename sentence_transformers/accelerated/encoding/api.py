@@ -17,15 +17,16 @@ from sentence_transformers.base.model import BaseModel
 
 from ..distributed import launcher
 from ..utils.checks import length_of
-from ..utils.compat import POOL_LIFETIME, POOL_METHODS, overrides, stock_encode, stock_start_pool, stock_stop_pool
+from ..utils.compat import POOL_LIFETIME, POOL_METHODS, overrides, stock_encode, stock_stop_pool
 from .arguments import BUDGET_HELP, DEFAULT_BATCH_SIZE, inputs_and_options, named_arguments, with_added_help
 from .batching import is_single
 from .call import Call, implied_by
 from .encoder import Runtime
 from .engines.pool import Pool, StockPool, Workers, devices_for
 from .engines.ranks import current_service
-from .engines.subclasses import DelegatesError, call_override, refuse_reentry
-from .own_methods import converted, refuse_file_from_within
+from .engines.stock_pool import start_stock_pool
+from .engines.subclasses import DelegatesError, Lent, call_override, refuse_reentry
+from .own_methods import converted, options_for_method, refuse_file_from_within
 from .plain import run_plain
 from .quantization import collect, quantized, quantized_together
 from .store.writer import encode_to_file
@@ -51,7 +52,7 @@ def start_multi_process_pool(
     if overrides(self, *POOL_METHODS):
         if not chosen.is_torch:
             raise ValueError("The model has its own pool methods, which need runtime='torch'.")
-        return StockPool(stock_start_pool(self, target_devices))
+        return StockPool(start_stock_pool(self, target_devices))
     if target_devices is None and launcher.world_size() > 1:
         return Pool(self, None, chosen)
     return Pool(self, Workers(self, devices_for(target_devices, chosen), chosen), chosen)
@@ -80,12 +81,9 @@ def encode(self: SentenceTransformer, *args: Any, **kwargs: Any) -> Any:
     output_path = added.pop("output_path", None)
     if output_path is not None:
         refuse_file_from_within(self)
-    result = encoded(Call.checked(self, **given, **added), [inputs] if single else inputs, output_path)
-    if serving and isinstance(result, np.ndarray) and (as_tensor or not as_array):
-        result = converted(result, self, convert_to_tensor=True).to(self.device)
-        result = result if as_tensor else list(result)
-    else:
-        result = converted(result, self, as_tensor, as_array)
+    call = Call.checked(self, **given, **added)
+    result = encoded(call, [inputs] if single else inputs, output_path)
+    result = converted(result, self, as_tensor, as_array, on_device=serving or call.stands_for_plain_call)
     return result[0] if single else result
 
 
@@ -159,7 +157,7 @@ def encode_multi_process(
     if _has_own_encode(self):
         method = partial(self.encode, **vector_options)
         if output_path is not None or ranges is not None:
-            call = replace(call, method=method)
+            call = replace(call, method=partial(method, precision="float32"))
         else:
             sentences = sentences if single or length_of(sentences) is not None else list(sentences)
             with suppress(DelegatesError):
@@ -178,7 +176,8 @@ def _through_own_encode(call: Call, method: Callable[..., Any], texts: Any) -> A
     if call.has_workers:
         return call_override(call.model, method, texts, pool=call.pool)
     with call.engine() as engine:
-        return call_override(call.model, method, texts, pool=Pool(call.model, None, call.runtime, engine))
+        lent = Lent(engine, call.model, call.runtime)
+        return call_override(call.model, method, texts, pool=Pool(call.model, None, call.runtime, lent))
 
 
 def encode_chunks(
@@ -205,9 +204,7 @@ def streaming_call(model: SentenceTransformer, pool: Any, encode_as: str | None,
     call = Call.checked(model, pool=pool, **{**options, **implied})
     name = "encode" if encode_as is None else f"encode_{encode_as}"
     if _has_own_encode(model) or overrides(model, name):
-        ours = {"accelerator", "ranges", "precision", "device", "chunk_size", "show_progress_bar"}
-        passed_on = {key: value for key, value in options.items() if key not in ours}
-        call = replace(call, method=partial(getattr(model, name), **passed_on))
+        call = replace(call, method=partial(getattr(model, name), **options_for_method(options)))
     return call
 
 

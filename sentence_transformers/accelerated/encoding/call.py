@@ -36,7 +36,7 @@ from .encoder import Options, Runtime
 from .engines.local import Engine, Job
 from .engines.pool import OnWorkers, Pool, Workers, devices_for, in_process
 from .engines.ranks import OnRanks, current_service
-from .engines.subclasses import Reproducible, ThroughMethod, call_override
+from .engines.subclasses import Lent, ThroughMethod, call_override
 from .quantization import needs_ranges, quantized
 
 _PRECISIONS = ("float32", "int8", "uint8", "binary", "ubinary")
@@ -138,6 +138,17 @@ class Call:
         return self.pool.runtime if isinstance(self.pool, Pool) else Runtime()
 
     @property
+    def lent(self) -> Lent | None:
+        """The outer call's engine, if this call comes from a model's own method."""
+        engine = self.pool.engine if isinstance(self.pool, Pool) else None
+        return engine if isinstance(engine, Lent) else None
+
+    @property
+    def stands_for_plain_call(self) -> bool:
+        """Whether the call has a pool only because this package has passed one to a model's own method."""
+        return self.lent is not None and self.lent.is_local
+
+    @property
     def on_ranks(self) -> bool:
         return launcher.world_size() > 1 and not self.has_workers
 
@@ -178,22 +189,27 @@ class Call:
             if self.method is None:
                 yield engine
             else:
-                yield ThroughMethod(partial(self._encode_with, engine), engine)
+                lent = Lent(engine, self.model, self.runtime, is_local=not self.has_workers)
+                yield ThroughMethod(partial(self._encode_with, lent), engine)
 
-    def _encode_with(self, engine: Engine, texts: list[Any], job: Job) -> Any:
-        lent = Pool(self.model, None, self.runtime, Reproducible(engine) if job.reproducible else engine)
-        return self._encode_on(lent, texts, job)
+    def _encode_with(self, lent: Lent, texts: list[Any], job: Job) -> Any:
+        lent.outer_job = job
+        return self._encode_on(Pool(self.model, None, self.runtime, lent), texts, job)
 
     def _encode_on(self, pool: dict[str, Any], texts: list[Any], job: Job) -> Any:
-        arguments = {"pool": pool, "chunk_size": job.chunk_size, "show_progress_bar": False}
-        if self.method is not None:
+        arguments: dict[str, Any] = {"pool": pool}
+        if job.chunk_size is not None:
+            arguments["chunk_size"] = job.chunk_size
+        if self.method is not None:  # it gets no other option, since it may set that itself beside its **kwargs
             return call_override(self.model, self.method, texts, **arguments)
         stock = stock_encode if job.options.scoring is None else stock_predict
-        return stock(self.model, texts, **arguments, **job.options.as_keywords())
+        return stock(self.model, texts, show_progress_bar=False, **arguments, **job.options.as_keywords())
 
     def _own_engine(self, shared: bool, cleanup: ExitStack) -> Engine:
         runtime = self.runtime
         service = current_service.get() if runtime.is_torch else None
+        if self.lent is not None and self.lent.model is not self.model:  # its options went on to a second model
+            return in_process(self.model, Runtime())
         if isinstance(self.pool, Pool) and self.pool.engine is not None:
             return self.pool.engine
         if isinstance(self.pool, Pool) and self.pool.workers is not None:
@@ -214,6 +230,7 @@ class Call:
     def job(self, total: int | None, reproducible: bool = False) -> Iterator[Job]:
         show = logger.isEnabledFor(logging.INFO) if self.show_progress_bar is None else self.show_progress_bar
         show = show and (launcher.is_local_main() or not self.on_ranks)
+        show = show and (self.lent is None or self.lent.outer_job is None)  # the outer job has the bar
         with tqdm(total=total, desc="Encoding", unit="text", disable=not show) as bar:
             yield Job(self.options, self.chunk_size, bar.update, reproducible)
 

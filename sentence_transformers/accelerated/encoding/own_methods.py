@@ -3,6 +3,8 @@
 The file must hold what that method returns, and the inherited method never sees that. So each such method gets a thin
 wrapper when its class is made. The wrapper takes `output_path` and calls the method for each window of the input. It
 passes any other call on unchanged.
+
+dill pickles a wrapper together with this module's globals, so each of them must be picklable.
 """
 
 from __future__ import annotations
@@ -10,7 +12,6 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
 from dataclasses import replace
 from functools import wraps
 from types import FunctionType
@@ -26,23 +27,21 @@ from ..utils.patching import override
 from .batching import is_single
 from .call import Call, implied_by
 from .encoder import in_models_dtype
-from .engines.subclasses import is_running
+from .engines.subclasses import handing_path_to, is_running, method_with_path
 from .store.writer import encode_to_file
 
 _METHODS = ("encode", "encode_query", "encode_document", "predict")
 _WRAPPED = "wrapped_for_output_path"
+_FROM_MIXIN = "stands_for_a_mixins_method"
 # The file's writer takes these options for itself. It also notes the others, but leaves them to the method.
 _TAKEN = ("pool", "accelerator", "ranges", "precision", "device", "chunk_size", "show_progress_bar")
 _NOTED = ("prompt", "prompt_name", "batch_size", "normalize_embeddings", "truncate_dim", "max_batch_tokens")
 _CONVERSIONS = ("convert_to_tensor", "convert_to_numpy")
-_installed = False
-_handed_path: ContextVar[tuple[BaseModel, str] | None] = ContextVar("handed_output_path", default=None)
 
 
 @contextmanager
 def wrapping_subclasses(*bases: type[BaseModel]) -> Iterator[None]:
-    """Wrap the methods of these classes' present and future subclasses. After the block, the wrappers do nothing."""
-    global _installed
+    """Wrap the methods of these classes' present and future subclasses, for the length of a block."""
 
     def hook_for(base: type[BaseModel]) -> Any:
         def init_subclass(kind: type[BaseModel], **options: Any) -> None:
@@ -54,13 +53,10 @@ def wrapping_subclasses(*bases: type[BaseModel]) -> Iterator[None]:
     with ExitStack() as stack:
         for base in bases:
             stack.enter_context(override(base, "__init_subclass__", hook_for(base)))
+            stack.callback(_unwrap_subclasses, base)
             for kind in _subclasses(base):
                 _wrap_methods(kind, base)
-        _installed = True
-        try:
-            yield
-        finally:
-            _installed = False
+        yield
 
 
 def _subclasses(base: type[BaseModel]) -> Iterator[type[BaseModel]]:
@@ -79,6 +75,18 @@ def _wrap_methods(kind: type[BaseModel], base: type[BaseModel]) -> None:
             setattr(kind, name, _wrapped(name, function if owner is kind else _from_mixin(kind, name, function)))
 
 
+def _unwrap_subclasses(base: type[BaseModel]) -> None:
+    for kind in _subclasses(base):
+        for name in _METHODS:
+            method: Any = vars(kind).get(name)
+            if not _is_wrapper(method):
+                continue
+            if getattr(method, _FROM_MIXIN, None) is method.__wrapped__:
+                delattr(kind, name)
+            else:
+                setattr(kind, name, method.__wrapped__)
+
+
 def _is_ordinary(function: Any) -> bool:
     is_lazy = inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function)
     return isinstance(function, FunctionType) and not is_lazy
@@ -89,6 +97,7 @@ def _from_mixin(kind: type[BaseModel], name: str, function: FunctionType) -> Cal
     def inherited(self: Any, *args: Any, **kwargs: Any) -> Any:
         return getattr(super(kind, self), name)(*args, **kwargs)
 
+    setattr(inherited, _FROM_MIXIN, inherited)
     return inherited
 
 
@@ -100,6 +109,7 @@ def _wrapped(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         return call_with_output_path(self, name, function, args, kwargs)
 
     setattr(method, _WRAPPED, method)
+    vars(method)["__signature__"] = inspect.signature(function)  # `getfullargspec` does not look beneath wrappers
     return method
 
 
@@ -111,14 +121,9 @@ def _is_wrapper(function: Any) -> bool:
 def call_with_output_path(
     model: BaseModel, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    if not _installed:
-        return function(model, *args, **kwargs)
     if _mentions_output_path(function) or not _takes_any_keyword(function):  # it may use the path itself
-        token = _handed_path.set((model, name))
-        try:
+        with handing_path_to(model, name):
             return function(model, *args, **kwargs)
-        finally:
-            _handed_path.reset(token)
     refuse_file_from_within(model)
     first = [*list(inspect.signature(function).parameters)[1:2], "inputs", "sentences"]
     if args:
@@ -128,16 +133,25 @@ def call_with_output_path(
     else:
         raise TypeError(f"{name}() needs its inputs.")
     path = kwargs.pop("output_path")
-    conversions = {option: kwargs.pop(option) for option in _CONVERSIONS if option in kwargs}
-    taken = {option: kwargs.pop(option) for option in _TAKEN if option in kwargs}
+    conversions = {option: kwargs[option] for option in _CONVERSIONS if option in kwargs}
+    taken = {option: kwargs[option] for option in _TAKEN if option in kwargs}
+    passed_on = options_for_method(kwargs)
 
     def method(texts: list[Any], **engine: Any) -> Any:
-        return function(model, texts, *args, **kwargs, **engine)
+        return function(model, texts, *args, **passed_on, **engine)
 
     single = is_single(model, inputs)
-    call = replace(_call_for(model, name, taken, kwargs), method=method)
+    call = replace(_call_for(model, name, taken, passed_on), method=method)
     result = converted(encode_to_file(call, [inputs] if single else inputs, path), model, **conversions)
     return result[0] if single else result
+
+
+def options_for_method(options: dict[str, Any]) -> dict[str, Any]:
+    """Return the caller's options that a model's own method gets for each window. Quantising comes after it."""
+    passed_on = {option: value for option, value in options.items() if option not in _TAKEN}
+    if "precision" in options:  # the method's default may be another
+        passed_on["precision"] = "float32"
+    return passed_on
 
 
 def _mentions_output_path(function: Callable[..., Any]) -> bool:
@@ -174,8 +188,8 @@ def scoring_of(model: CrossEncoder, given: dict[str, Any]) -> dict[str, Any]:
 
 def refuse_file_from_within(model: BaseModel) -> None:
     """Refuse an `output_path` that has come through a method of the user's, which may still change the result."""
-    handed = _handed_path.get()
-    names = [handed[1]] if handed is not None and handed[0] is model else []
+    handed = method_with_path(model)
+    names = [] if handed is None else [handed]
     for name in _METHODS:
         method = getattr(model, name, None)
         is_own = hasattr(stock_class(model), name) and overrides(model, name)
@@ -190,9 +204,17 @@ def refuse_file_from_within(model: BaseModel) -> None:
         )
 
 
-def converted(result: Any, model: BaseModel, convert_to_tensor: bool = False, convert_to_numpy: bool = True) -> Any:
+def converted(
+    result: Any,
+    model: BaseModel,
+    convert_to_tensor: bool = False,
+    convert_to_numpy: bool = True,
+    on_device: bool = False,
+) -> Any:
     """Give an array the type that stock returns under these options."""
     if not isinstance(result, np.ndarray) or (convert_to_numpy and not convert_to_tensor):
         return result
     tensor = in_models_dtype(torch.from_numpy(np.array(result) if isinstance(result, np.memmap) else result), model)
+    if on_device:
+        tensor = tensor.to(model.device)
     return tensor if convert_to_tensor else list(tensor)

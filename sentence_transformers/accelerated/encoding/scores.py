@@ -28,8 +28,9 @@ def predict(self: CrossEncoder, *args: Any, **kwargs: Any) -> Any:
     single, output_path = is_single(self, pairs), added.pop("output_path", None)
     if output_path is not None:
         refuse_file_from_within(self)
-    scores = encoded(Call.checked(self, scoring=scoring, **given, **added), [pairs] if single else pairs, output_path)
-    scores = converted(scores, self, as_tensor, as_array)
+    call = Call.checked(self, scoring=scoring, **given, **added)
+    scores = encoded(call, [pairs] if single else pairs, output_path)
+    scores = converted(scores, self, as_tensor, as_array, on_device=call.stands_for_plain_call)
     return scores[0] if single else scores
 
 

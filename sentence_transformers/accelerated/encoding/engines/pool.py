@@ -222,11 +222,11 @@ class OnWorkers:
     """The engine that sends chunks to workers. Up to two windows are under way, so that no worker runs dry."""
 
     def __init__(self, workers: Workers, model: SentenceTransformer) -> None:
-        self._workers, self._snapshot = workers, Snapshot.of(model, workers.runtime)
+        self.workers, self._snapshot = workers, Snapshot.of(model, workers.runtime)
 
     def run(self, windows: Iterable[Window], job: Job) -> Results:
         pending: deque[tuple[Request, list[list[int]], list[Future[list[Any]]]]] = deque()
-        processes = self._workers.processes
+        processes = self.workers.processes
         on_gpus = all(each.device != "cpu" for each in processes) and processes[0].padding is Padding.INERT
 
         def finish_oldest() -> tuple[Window, Encoded]:
@@ -254,7 +254,7 @@ class OnWorkers:
                 request = Request(self._snapshot, window, job, SharedRows() if is_large and can_share_rows() else None)
                 futures: list[Future[list[Any]]] = []
                 pending.append((request, chunks, futures))
-                futures.extend(self._workers.submit(request, chunk) for chunk in chunks)
+                futures.extend(self.workers.submit(request, chunk) for chunk in chunks)
                 if len(pending) > 1:
                     yield finish_oldest()
             while pending:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import traceback
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,13 +14,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from sentence_transformers import SentenceTransformer
+from sentence_transformers.base.model import BaseModel
 
 from ...utils.compat import input_length
+from ...utils.fingerprint import model_digest
 from ...utils.model_settings import is_from_library
 from ..batching import Window
-from .local import Engine, Job, Results
+from ..encoder import Runtime
+from .local import Engine, InProcess, Job, Results
+from .pool import OnWorkers, in_process
+from .ranks import OnRanks
 
 _entry: ContextVar[_Entry | None] = ContextVar("own_encode", default=None)
+_handed_path: ContextVar[tuple[BaseModel, str] | None] = ContextVar("handed_output_path", default=None)
 
 
 class _Entry(NamedTuple):
@@ -53,6 +60,21 @@ def call_override(model: SentenceTransformer, method: Callable[..., Any], texts:
         raise
     finally:
         _entry.reset(token)
+
+
+@contextmanager
+def handing_path_to(model: BaseModel, name: str) -> Iterator[None]:
+    """Note for the length of a block that the model's own method `name` has the caller's `output_path`."""
+    token = _handed_path.set((model, name))
+    try:
+        yield
+    finally:
+        _handed_path.reset(token)
+
+
+def method_with_path(model: BaseModel) -> str | None:
+    handed = _handed_path.get()
+    return handed[1] if handed is not None and handed[0] is model else None
 
 
 def is_running(method: Any) -> bool:
@@ -126,10 +148,16 @@ def _agrees(found: np.ndarray, vectors: np.ndarray, row: int) -> bool:
     return bool(np.linalg.norm(differences) <= 0.05 * typical or np.mean(differences != 0) <= 0.25)
 
 
-def _as_matrix(result: Any, window: Window, scores: bool) -> np.ndarray:
+def _without_tensors(result: Any) -> Any:
     if isinstance(result, torch.Tensor):
-        result = (result.float() if result.dtype == torch.bfloat16 else result).numpy(force=True)
-    vectors = np.asarray(result)
+        return (result.float() if result.dtype == torch.bfloat16 else result).numpy(force=True)
+    if isinstance(result, list) and result and isinstance(result[0], torch.Tensor):
+        return list(map(_without_tensors, result))
+    return result
+
+
+def _as_matrix(result: Any, window: Window, scores: bool) -> np.ndarray:
+    vectors = np.asarray(_without_tensors(result))
     if (
         vectors.ndim not in ((1, 2) if scores else (2,))
         or len(vectors) != len(window.texts)
@@ -142,11 +170,35 @@ def _as_matrix(result: Any, window: Window, scores: bool) -> np.ndarray:
     return vectors
 
 
-@dataclass(frozen=True)
-class Reproducible:
-    """An engine whose chunks do not depend on the number of workers, whatever job it is given."""
+class Lent:
+    """A call's engine, as the model's own method gets it in `pool`.
 
-    engine: Engine
+    That method may change the model for the length of its inner call, as when it picks an adapter or a length. An
+    engine keeps the model as it was, so it is then made anew.
+    """
+
+    def __init__(self, engine: Engine, model: SentenceTransformer, runtime: Runtime, is_local: bool = False) -> None:
+        self.model = model
+        self.is_local = is_local  # the caller named no workers, so the method expects tensors on the model's device
+        self.outer_job: Job | None = None  # whose window the method is encoding
+        self._engine, self._runtime = engine, runtime
+        self._digest = model_digest(model)
 
     def run(self, windows: Iterable[Window], job: Job) -> Results:
-        return self.engine.run(windows, replace(job, reproducible=True))
+        digest = model_digest(self.model)
+        if digest != self._digest:
+            self._engine = self._renewed()
+            self._digest = digest
+        if self.outer_job is not None:
+            job = replace(job, reproducible=self.outer_job.reproducible)
+        return self._engine.run(windows, job)
+
+    def _renewed(self) -> Engine:
+        if isinstance(self._engine, OnWorkers):
+            return OnWorkers(self._engine.workers, self.model)
+        if not isinstance(self._engine, InProcess | OnRanks):  # the others notice a change themselves
+            return self._engine
+        alone = in_process(self.model, self._runtime)
+        if isinstance(self._engine, OnRanks):
+            return OnRanks(self.model, alone.encoder, self._runtime.quantization())
+        return alone

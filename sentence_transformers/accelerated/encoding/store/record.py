@@ -43,15 +43,15 @@ class Record:
     version: int = 2  # a file keeps the format in which it was begun; the fields are the same in 2 and 3
 
     @classmethod
-    def of(cls, call: Call, engine: Engine, texts: Iterable[Any]) -> Record:
+    def of(cls, call: Call, engine: Engine, texts: Iterable[Any], first_input: Any = None) -> Record:
         model, options = call.model, call.options
         if options.output_value != "sentence_embedding" or not model.supports("text"):
             raise ValueError("output_path takes sentence embeddings only, from a model that can encode text.")
-        probe = encode_now(call, engine, [_PROBE if options.scoring is None else (_PROBE, _PROBE)])
+        probe = _probe_vector(call, engine, first_input)
         if call.ranges is not None and call.ranges.shape[1] != probe.shape[1]:
             raise ValueError(f"ranges has {call.ranges.shape[1]} dimensions, and the vectors have {probe.shape[1]}.")
         stored = quantized(probe, call.precision, np.zeros((2, *probe.shape[1:])))
-        in_memory = isinstance(texts, list | tuple | np.ndarray) or hasattr(texts, "iloc")
+        in_memory = is_in_memory(texts)
         return cls(
             model=stored_fingerprint(model),
             options={
@@ -128,6 +128,20 @@ class Record:
             f"{str(path)!r} has format {version}, and this release reads up to {VERSION}. "
             "Upgrade sentence-transformers-accelerated."
         )
+
+
+def is_in_memory(texts: Iterable[Any]) -> bool:
+    return isinstance(texts, list | tuple | np.ndarray) or hasattr(texts, "iloc")
+
+
+def _probe_vector(call: Call, engine: Engine, first_input: Any) -> np.ndarray:
+    """Encode the probe text or, where the user's own code takes no texts but records or the like, the first input."""
+    try:
+        return encode_now(call, engine, [_PROBE if call.options.scoring is None else (_PROBE, _PROBE)])
+    except Exception:
+        if first_input is None or isinstance(first_input, str):
+            raise
+    return encode_now(call, engine, [first_input])
 
 
 def _alike(first: np.ndarray, second: np.ndarray) -> bool:

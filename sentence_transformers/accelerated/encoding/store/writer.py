@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 
 from ...distributed.rendezvous import launch_store
 from ...distributed.work_queue import WorkQueue
+from ...modeling.tokenizing import has_plain_preprocessing
 from ...utils.checks import length_of
 from ...utils.io import file_lock, flush, require_writable, when_unused
 from ...utils.logging import logger
@@ -21,7 +23,7 @@ from ..call import Call
 from ..engines.local import Engine
 from ..streaming import Quantizer
 from .npy import Store
-from .record import VERSION, Record, record_path
+from .record import VERSION, Record, is_in_memory, record_path
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(::.*)?:/")  # one slash, since `Path` drops the second
 _OTHER_FORMATS = {
@@ -42,7 +44,8 @@ def encode_to_file(call: Call, texts: Iterable[Any], output_path: str | os.PathL
             if work_queue.leads:
                 stack.enter_context(exclusive(path, work_queue.token))
             engine = stack.enter_context(call.engine(shared=False))
-            wanted = Record.of(call, engine, texts)
+            first_input, texts = _with_first_input(call, texts)
+            wanted = Record.of(call, engine, texts, first_input)
             record = _open(call, store, wanted) if work_queue.leads else _join(call, work_queue, store, wanted)
             work_queue.announce("open")
             first_rows, most_rows = record.window_rows
@@ -59,6 +62,15 @@ def encode_to_file(call: Call, texts: Iterable[Any], output_path: str | os.PathL
             work_queue.conclude()
         work_queue.wait_for("finished")
     return np.load(path, mmap_mode="r")
+
+
+def _with_first_input(call: Call, texts: Iterable[Any]) -> tuple[Any, Iterable[Any]]:
+    """Return the first input, if code of the user's own reads it, and all inputs."""
+    if call.method is None and has_plain_preprocessing(call.model):
+        return None, texts
+    rest = iter(texts)
+    head = list(islice(rest, 1))
+    return next(iter(head), None), texts if is_in_memory(texts) else chain(head, rest)
 
 
 def _open(call: Call, store: Store, wanted: Record) -> Record:
