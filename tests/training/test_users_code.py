@@ -70,6 +70,15 @@ class CouldGather(Gathers):
     across_devices = False
 
 
+class ExchangesFigures(InBatch):
+    def forward(self, features, labels):
+        loss = super().forward(features, labels)
+        if dist.is_initialized():
+            dist.all_reduce(torch.stack([loss, loss.exp()]).detach())
+            dist.all_gather_object([None] * dist.get_world_size(), {"loss": loss.item()})
+        return loss
+
+
 class AddsATerm(InBatch):
     def __init__(self, model):
         super().__init__(model)
@@ -91,6 +100,7 @@ LOSSES = {
     "reads its input": ReadsItsInput,
     "gathers": Gathers,
     "could gather": CouldGather,
+    "exchanges figures": ExchangesFigures,
     "adds a term": AddsATerm,
     "its own criterion": lambda model: L.CosineSimilarityLoss(model, loss_fct=Correlation()),
 }
@@ -111,7 +121,7 @@ def test_a_users_loss_in_fit(two, zoo, model, name):
     assert_same_training(results, in_one_process(model, LOSSES[name]))
 
 
-@pytest.mark.parametrize("make_loss", [Gathers, CouldGather])
+@pytest.mark.parametrize("make_loss", [Gathers, CouldGather, ExchangesFigures])
 def test_a_loss_that_may_gather_in_the_trainer(two, zoo, make_loss):
     trainers.compare(two, building(zoo, make_loss, ROWS), batch=4)
 

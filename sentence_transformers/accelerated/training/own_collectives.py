@@ -1,7 +1,8 @@
 """Users' code that was written for DDP, and gathers across ranks itself.
 
 A user's loss gets the whole global batch on every rank. If it then gathered, it would see every row several times. So
-its first collective is intercepted, and from then on it gets one rank's rows, as it does under DDP.
+its first collective that sends rows is intercepted, and from then on it gets one rank's rows, as it does under DDP.
+A loss that exchanges only figures, as for logging, keeps the global batch.
 """
 
 from __future__ import annotations
@@ -24,7 +25,8 @@ from ..utils.compat import row_count, row_range
 from ..utils.patching import override
 from ..utils.trainer_compat import collective_entry_points
 
-_COLLECTIVE = re.compile("gather|reduce|all_to_all|broadcast")
+_COLLECTIVE = re.compile("gather|reduce|all_to_all|broadcast|send|recv")
+_LEAST_PICKLED_TENSOR = 300  # bytes
 # A collective that comes through these packages is theirs, and one that comes through only the helpers is the user's.
 _OWNERS = ("sentence_transformers.accelerated.", "deepspeed.", "torch.distributed.fsdp", "torch.nn.modules.")
 _HELPERS = ("torch.", "accelerate.", "sentence_transformers.util", "typing_extensions", "warnings", "contextlib")
@@ -41,6 +43,7 @@ class GatheringLoss:
         self._loss = loss
         self._group = group
         self._gathers = False
+        self._most_rows = 2
         self.rows_in_a_pass: int | None = None  # if the last batch of a pass is kept
 
     @contextmanager
@@ -55,7 +58,7 @@ class GatheringLoss:
         columns = list(columns)
         if not self._gathers:
             try:
-                with _at_users_collectives(_interrupt):
+                with _at_users_collectives(partial(self._interrupt_if_rows_are_sent, columns)):
                     return forward(columns, labels)
             except _LossGathers:
                 self._gathers = True
@@ -63,6 +66,16 @@ class GatheringLoss:
         start, stop = self._own_rows(columns)
         own_columns = [row_range(dict(column), start, stop) for column in columns]
         return forward(own_columns, None if labels is None else labels[start:stop])
+
+    def _interrupt_if_rows_are_sent(self, columns: list[Features], collective: FrameType) -> None:
+        """Let figures pass: fewer numbers than the batch has rows, or a small pickled object."""
+        sent = min(_tensors_of(collective), key=torch.numel, default=None)
+        if sent is None:
+            return
+        self._most_rows = max([self._most_rows, *map(row_count, columns)])
+        least = _LEAST_PICKLED_TENSOR if sent.dtype == torch.uint8 else self._most_rows
+        if sent.numel() >= least:
+            raise _LossGathers
 
     def _own_rows(self, columns: list[Features]) -> tuple[int, int]:
         ranks = self._group.size
@@ -81,8 +94,9 @@ class GatheringLoss:
         return self._group.rank * share, (self._group.rank + 1) * share
 
 
-def _interrupt(collective: FrameType) -> None:
-    raise _LossGathers
+def _tensors_of(collective: FrameType) -> list[Tensor]:
+    lists = (value if isinstance(value, list) else [value] for value in collective.f_locals.values())
+    return [value for values in lists for value in values if isinstance(value, Tensor)]
 
 
 @contextmanager
@@ -90,8 +104,7 @@ def refusing_gathered_embeddings() -> Iterator[None]:
     """Refuse a Trainer subclass that gathers embeddings, since it has every row already. It may gather figures."""
 
     def refuse(collective: FrameType) -> None:
-        tensors = [value for value in collective.f_locals.values() if isinstance(value, Tensor)]
-        has_embeddings = any(each.is_floating_point() and each.ndim > 1 for each in tensors)
+        has_embeddings = any(each.is_floating_point() and each.ndim > 1 for each in _tensors_of(collective))
         if has_embeddings and "gather" in collective.f_code.co_name:
             raise ValueError(
                 "Your Trainer's compute_loss or training_step gathers embeddings across ranks. In this Trainer it gets "
