@@ -93,6 +93,11 @@ SHARDS = {
     "built apart": lambda: trainers.dataset_of(ROWS[rank() :: 2]),
     "transformed": lambda: whole().shard(2, rank()).with_transform(dict),
     "a stream": lambda: whole().to_iterable_dataset(2).shard(2, rank()),
+    "each shuffled first": lambda: whole().shuffle(seed=rank()).shard(2, rank()),
+    "padded to one length": lambda: whole().select([[0, 9, 3, 14, 6, 11, 5, 2], [1, 4, 7, 8, 13, 12, 10, 0]][rank()]),
+    "a stream of right and wrong answers": lambda: trainers.dataset_of(
+        DIVIDED["a right and a wrong answer"]()[rank() :: 2]
+    ).to_iterable_dataset(),
 }
 
 
@@ -112,15 +117,24 @@ def train(zoo, data, *kind):
 
 @pytest.mark.parametrize("name", SHARDS)
 def test_a_sharded_data_set_is_refused_on_every_rank(two, zoo, name):
+    def run(entry):
+        random.seed(0)
+        np.random.seed(0)
+        entry(zoo, SHARDS[name]())
+
     for entry in (fit, train):
-        errors = two.errors(lambda entry=entry: entry(zoo, SHARDS[name]()))
+        errors = two.errors(lambda entry=entry: run(entry))
         assert all("Give every rank all the rows" in str(error) for error in errors)
 
 
-def test_a_slice_of_a_list_is_refused_also_where_its_rows_look_drawn(two, zoo):
+@pytest.mark.parametrize("shuffles", [False, True])
+@pytest.mark.parametrize("part", [lambda: slice(rank(), None, 2), lambda: slice(8 * rank(), 8 * rank() + 8)])
+def test_a_slice_of_a_list_is_refused_also_where_its_rows_look_drawn(two, zoo, part, shuffles):
     def divided():
         triplets = [row(QUERIES[n // 2], PASSAGES[n // 2], PASSAGES[-n]) for n in range(16)]
-        fit(zoo, DataLoader(triplets[rank() :: 2], 2))
+        if shuffles:
+            random.Random(rank()).shuffle(triplets)
+        fit(zoo, DataLoader(triplets[part()], 2))
 
     assert all("loader.sharded = True" in str(error) for error in two.errors(divided))
 
@@ -152,3 +166,63 @@ def test_pairs_drawn_from_the_same_texts_and_a_loader_declared_whole_use_the_mai
 
     for run in (drawn, declared):
         assert_same_training(two.run(lambda run=run: run(rank(), 2)), (weights(model), run(0, 4)))
+
+
+def noised(text):
+    return " ".join(word for word in text.split() if random.random() < 0.5) + f" {random.random()}"
+
+
+MANY = [row(f"bap {number}", f"dor {number}", label=0.5) for number in range(2000)]
+UNSEEDED = {
+    "a few of many rows": lambda: trainers.dataset_of(MANY).shuffle().select(range(8)),
+    "a sixteenth": lambda: trainers.dataset_of(random.sample(MANY, 125)),
+    "noise and a split": lambda: trainers.dataset_of(
+        random.sample([row(noised(text), text, label=0.5) for text in QUERIES], 170)
+    ),
+}
+
+
+def as_unseeded(seed, make):
+    """Draw as a script does whose generators begin in another state on each rank."""
+    random.seed(seed)
+    np.random.seed(seed)
+    return make()
+
+
+@pytest.mark.parametrize("name", UNSEEDED)
+def test_an_unseeded_script_trains_on_the_main_processs_draw(two, zoo, model, name):
+    make = UNSEEDED[name]
+    results = two.run(lambda: fit(zoo, as_unseeded(rank(), make), batch_size=2))
+    assert_same_training(results, (weights(model), fit(zoo, as_unseeded(0, make), batch_size=4)))
+    results = two.run(lambda: train(zoo, as_unseeded(rank(), make))[1])
+    assert_same_training(results, train(zoo, as_unseeded(0, make), st.SentenceTransformerTrainer)[:2])
+
+
+def test_a_few_rows_drawn_from_a_long_list_are_the_main_processs(two, zoo, model):
+    def drawn(seed, size):
+        return fit(zoo, DataLoader(as_unseeded(seed, lambda: random.sample(MANY, 8)), size))
+
+    assert_same_training(two.run(lambda: drawn(rank(), 2)), (weights(model), drawn(0, 4)))
+
+
+def test_the_trainer_evaluates_on_an_unseeded_split_that_was_mapped(two, zoo):
+    def evaluate(seed):
+        split = as_unseeded(seed, lambda: trainers.dataset_of(MANY).train_test_split(test_size=8))
+        model = models.load(zoo)
+        given = {"train_dataset": split["train"].map(dict), "eval_dataset": split["test"].map(dict)}
+        given |= {"model": model, "loss": L.CosineSimilarityLoss(model)}
+        log = trainers.run(lambda: given, max_steps=1, eval_strategy="steps", eval_steps=1)[2]
+        return next(entry["eval_loss"] for entry in log if "eval_loss" in entry)
+
+    assert two.run(lambda: evaluate(rank())) == pytest.approx([evaluate(0)] * 2, rel=1e-4)
+
+
+def test_a_new_process_has_not_drawn_at_random(two, zoo):
+    def divided(entry):
+        random.seed()
+        random.getrandbits(24)  # as importing the libraries does
+        np.random.set_state(np.random.RandomState().get_state())
+        entry(zoo, trainers.dataset_of(DIVIDED["many triplets"]()[rank() :: 2]))
+
+    for entry in (fit, train):
+        assert all("rows of its own" in str(error) for error in two.errors(lambda entry=entry: divided(entry)))

@@ -8,6 +8,7 @@ import pytest
 import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import losses as L
+from sentence_transformers.sentence_transformer.modules import Pooling, StaticEmbedding
 from torch.utils.data import DataLoader, Subset
 from transformers import TrainerCallback
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
@@ -94,6 +95,24 @@ def test_the_trainer_resumes_only_the_runs_own_model(zoo, tmp_path):
     other.transformers_model.encoder.layer[1].output.dense.weight.data[0, 0] += 1e-3
     with pytest.raises(ValueError, match="began from other weights"):
         train(other, resume=str(resume))
+    with pytest.raises(ValueError, match="differs in its modules"):
+        train(SentenceTransformer(modules=[models.load(zoo)[0], Pooling(models.WIDTH, "cls")]), resume=str(resume))
+
+
+def test_a_static_model_resumes_from_scratch_but_not_from_another_saved_table(model, tmp_path):
+    def train(seed, saved=False, **options):
+        torch.manual_seed(seed)
+        static = SentenceTransformer(modules=[StaticEmbedding(model.tokenizer, embedding_dim=8)], device="cpu")
+        if saved:
+            static.save(str(tmp_path / "other"))
+            static = SentenceTransformer(str(tmp_path / "other"), device="cpu")
+        given = {"model": static, "loss": COSINE(static), "train_dataset": dataset_of(ROWS)}
+        return trainers.run(lambda: given, max_steps=2, **options)[1]
+
+    whole, resume = train(0, folder=str(tmp_path), **SAVING), str(tmp_path / "checkpoint-1")
+    assert torch.equal(train(1, resume=resume), whole)
+    with pytest.raises(ValueError, match="began from other weights"):
+        train(1, saved=True, resume=resume)
 
 
 def test_a_new_head_or_added_tokens_are_not_another_model(zoo, tmp_path):
@@ -140,6 +159,19 @@ def test_the_trainer_sets_an_earlier_run_aside(two, zoo, tmp_path):
     two.run(lambda: trainers.run(building(zoo, COSINE, EDITED), max_steps=2, **options))
     assert files_in(tmp_path / "earlier-run-1") == before
     assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-2"]
+
+
+def test_a_run_that_was_set_aside_keeps_its_own_best_model(zoo, tmp_path):
+    def train(rows, **options):
+        build = building(zoo, COSINE, rows, eval_dataset=dataset_of(ROWS))
+        best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+        return trainers.run(
+            build, folder=str(tmp_path), eval_strategy="steps", eval_steps=1, **SAVING, **best, **options
+        )
+
+    best = train(ROWS, max_steps=2)[1]  # the loss falls, so that is the model of step 1
+    train(EDITED[::-1], max_steps=1)
+    assert torch.equal(train(ROWS, max_steps=3, resume=str(tmp_path / "earlier-run-1/checkpoint-2"))[1], best)
 
 
 def test_fit_removes_only_its_own_files(model, tmp_path):

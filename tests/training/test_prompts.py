@@ -28,6 +28,13 @@ CASES = {
     "written in some rows": (prompted("bap: ", "", ROWS[:3]) + ROWS[3:], {}, prompted("bap: ", "dor: ")),
     "the query's on both sides": (prompted("bap: ", "bap: "), {}, prompted("bap: ", "bap: ")),
     "given and written": (prompted("kit: ", ""), {"query_prompt": "kit: "}, prompted("kit: ", "dor: ")),
+    "without its space": (prompted("bap:", ""), {}, prompted("bap:", "dor: ")),
+    "another saved one": (prompted("lot ", "lot "), {}, prompted("lot ", "lot ")),
+    "a template filled in": (
+        prompted("", "kit: mar. nut: "),
+        {"document_prompt": "kit: gap. nut: "},
+        prompted("bap: ", "kit: mar. nut: "),
+    ),
     "turned off": (ROWS, {"query_prompt": "", "document_prompt": ""}, ROWS),
 }
 
@@ -39,7 +46,7 @@ def test_each_text_gets_one_prompt(two, zoo, model, name, make_data):
 
     def train():
         own = models.load(zoo)
-        own.prompts.update(SAVED)
+        own.prompts.update(SAVED, clustering="lot ")
         own.fit([(make_data(rows), MNRL(own))], batch_size=2, shuffle=False, **SGD, **options)
         return weights(own)
 
@@ -83,7 +90,16 @@ UUID = "123e4567-e89b-12d3-a456-426614174000"
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("id", "7"), ("_id", "a b"), ("QID", "q1"), ("docId", "D7"), ("neg_ids", ["1"]), ("key", UUID)]
+    ("name", "value"),
+    [
+        ("id", "7"),
+        ("_id", "a b"),
+        ("QID", "q1"),
+        ("docId", "D7"),
+        ("neg_ids", ["1"]),
+        ("key", UUID),
+        ("Unnamed: 0", "0"),
+    ],
 )
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_column_of_ids_is_refused(model, name, value, streamed):
@@ -92,9 +108,11 @@ def test_a_column_of_ids_is_refused(model, name, value, streamed):
         model.fit([(data.to_iterable_dataset() if streamed else data, MNRL(model))], max_steps=1, **SGD)
 
 
-def test_texts_under_the_name_of_an_id_are_trained_on(zoo, model):
+@pytest.mark.parametrize("streamed", [False, True])
+def test_texts_under_the_name_of_an_id_are_trained_on(zoo, model, streamed):
     rows = [InputExample(texts=[row.texts[0], f"bap dor {row.texts[1]}", "kit"]) for row in ROWS]
+    rows[0].texts[1] = "bap dor"
     data = Dataset.from_list([dict(zip(["en", "id", "valid"], row.texts)) for row in rows])
     own = models.load(zoo)
-    own.fit([(data, MNRL(own))], shuffle=False, **SGD)
+    own.fit([(data.to_iterable_dataset() if streamed else data, MNRL(own))], shuffle=False, max_steps=1, **SGD)
     assert_same_training([weights(own)], plain_training(model, MNRL(model), [rows]))

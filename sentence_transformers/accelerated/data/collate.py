@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 import random
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -93,16 +95,27 @@ def with_one_prompt(texts: list[Any], prompt: str | None, roles: Roles) -> tuple
     """Return the texts and the prompt to tokenise them with, so that a text that has its prompt gets no second."""
     if not prompt or not roles.known_prompts:
         return texts, prompt
-    longest_first = sorted({prompt, *roles.known_prompts}, key=len, reverse=True)
+    written = _any_prompt((prompt, *roles.known_prompts))
     prompts, bare_texts = [], []
     for text in texts:
-        written = (each for each in longest_first if isinstance(text, str) and text.startswith(each))
-        own = next(written, None)
+        match = written.match(text) if isinstance(text, str) else None
+        own = match and match.group()
         prompts.append(own or prompt)
         bare_texts.append(text.removeprefix(own) if own else text)
     if len(set(prompts)) == 1:
         return bare_texts, prompts[0]
     return [own + text if isinstance(text, str) else text for own, text in zip(prompts, bare_texts)], None
+
+
+@cache
+def _any_prompt(prompts: tuple[str, ...]) -> re.Pattern[str]:
+    """Match a prompt as it is, or by its labels: "title: Rome | text: " fills in "title: none | text: "."""
+    longest_first = sorted(set(prompts), key=len, reverse=True)
+    patterns = list(map(re.escape, longest_first))
+    for prompt in longest_first:
+        if re.match(r"\w+:", prompt):
+            patterns.append(".{0,1000}?".join(re.findall(r"\w+:", prompt)) + " ?")
+    return re.compile("|".join(patterns), re.DOTALL)
 
 
 def _pairs_of(model: Any, rows: Sequence[Row], roles: Roles) -> Column:

@@ -20,7 +20,7 @@ from .batches import GlobalBatch, HeldBatch, IndexedBatch, linked
 from .collate import Row, RowNeeds, with_some_negatives
 from .dataset_rows import ColumnRules, with_records
 from .list_columns import check_lists
-from .rank_data import check_datasets
+from .rank_data import check_datasets, drew_at_random
 from .row_hashes import dataset_digest
 
 _SAMPLED_ROWS = 16
@@ -45,7 +45,7 @@ class CheckedDataset:
         )
         same = is_same_on_all_ranks([self._dataset], group)
         if not same:
-            check_datasets([self._dataset], title, trains, group)
+            check_datasets([self._dataset], title, trains, drew_at_random(group), group)
         self._is_transformed = transformed
         self.read_by_all, self.ragged = same and not transformed, negatives is not None
         if not same and not transformed and group.is_main:
@@ -58,7 +58,7 @@ class CheckedDataset:
         if self.read_by_all or group.is_main:
             with Stream.seeded(title).active():
                 self._rules = ColumnRules(list(self._dataset[0]), title, needs, warn=group.is_main)
-                self._rules.refuse_ids(self._dataset[0])
+                self._rules.refuse_ids(self._dataset[row] for row in range(self.length))
                 self.read([0])
             if not transformed:
                 self._scan(longest)

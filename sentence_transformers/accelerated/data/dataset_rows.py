@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice, tee
 from numbers import Number
 from typing import Any
 
@@ -16,7 +17,11 @@ from ..utils.compat import is_split_by_node
 from .collate import Row, RowNeeds
 
 _TABLE_FORMATS = ("arrow", "pandas", "polars")
-_ID_NAME = re.compile(r"(^|[\W_])((q|p|d|u|uu|gu|doc|query|passage|pos|neg)?ids?|idx|index|docno)[\W_\d]*$")
+_ROWS_SEARCHED_FOR_TEXTS = 32
+_ID_NAME = re.compile(
+    r"(^|[\W_])((q|p|d|u|uu|gu|doc|query|passage|pos|neg)?ids?|idx|index|docno)[\W_\d]*$"
+    r"|^(unnamed: 0|__index_level_0__)$"  # the index of a pandas DataFrame
+)
 _UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12,}", re.IGNORECASE)
 
 
@@ -38,9 +43,13 @@ class ColumnRules:
         if warn:
             upstream.maybe_warn_about_column_order(self.texts)
 
-    def refuse_ids(self, record: Mapping[str, Any]) -> None:
-        """Refuse columns of ids, which would be trained on as texts."""
-        ids = [name for name in self.texts if _holds_ids(name, record[name])]
+    def refuse_ids(self, records: Iterable[Mapping[str, Any]]) -> None:
+        """Refuse columns of ids, which would be trained on as texts. Records are read while a column may be one."""
+        ids = self.texts
+        for record in islice(records, _ROWS_SEARCHED_FOR_TEXTS):
+            ids = [name for name in ids if _is_id(name, record.get(name))]
+            if not ids:
+                return
         if ids:
             raise ValueError(
                 f"The columns {ids} of {self.title} hold ids, and every column but the label is trained on as a text. "
@@ -69,8 +78,8 @@ class ColumnRules:
         return self.needs.fitted(Row(tuple(texts), label), where)
 
 
-def _holds_ids(name: str, value: Any) -> bool:
-    """Whether a column's name and first value are those of ids. A sentence is none: "id" also stands for Indonesian."""
+def _is_id(name: str, value: Any) -> bool:
+    """Whether a column's name and value are those of ids. A sentence is none: "id" also stands for Indonesian."""
     if is_list_of_texts(value):
         value = value[0] if len(value) else ""
     if not isinstance(value, str):
@@ -125,8 +134,15 @@ class StreamedRows(IterableDataset[Row]):
         self._stream.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[Row]:
-        for number, record in enumerate(self._stream):
-            if self._rules is None:
-                self._rules = ColumnRules(list(record), self._title, self._needs, warn=True)
-                self._rules.refuse_ids(record)
+        for number, record in enumerate(self._checked_records()):
+            assert self._rules is not None
             yield self._rules.row(record, number)
+
+    def _checked_records(self) -> Iterator[Mapping[str, Any]]:
+        records = iter(self._stream)
+        if self._rules is None and (first := next(records, None)) is not None:
+            self._rules = ColumnRules(list(first), self._title, self._needs, warn=True)
+            records, searched = tee(chain([first], records))
+            self._rules.refuse_ids(searched)
+            del searched  # or every row would be kept for it
+        yield from records

@@ -19,15 +19,7 @@ from ..utils.logging import logger
 from ..utils.rng import Stream, capture, draw_seed
 from .collate import Batch, Row, RowNeeds
 from .dataset_loader import DatasetBatches, DatasetLoader
-from .rank_data import (
-    SCANNED_ROWS,
-    RowHashes,
-    divided_data_error,
-    drew_at_random,
-    from_one_source,
-    is_strided_slice,
-    listed_rows_are_divided,
-)
+from .rank_data import SCANNED_ROWS, RowHashes, check_listed_rows, divided_data_error, drew_at_random, from_one_source
 from .reader import Reader, listed_rows, row_id
 from .sources import Batching, Source, opened
 
@@ -71,16 +63,16 @@ class DistributedLoader:
         if self._sharded or group.size == 1 or group.broadcast_object(lambda: self.source.is_declared_whole):
             return
         self._at_random = drew_at_random(group, self._script_state)
-        self._may_refuse = trains or not self._at_random  # small random draws for validation need not meet
+        self._may_refuse = (
+            trains  # small draws for validation need not meet, and torch's `random_split` leaves no trace
+        )
         contents = group.all_gather_object(None if rows is None else sum(map(row_id, rows)))
         if None in contents:
             start = group.broadcast_object(lambda: self._reader.start)
             self._first_batch = group.all_gather_object(None if group.is_main else self._try_reading(start))[1:]
         elif len(set(contents)) > 1:
             assert rows is not None
-            is_slice = all(group.all_gather_object(is_strided_slice(rows, group)))
-            if is_slice or listed_rows_are_divided(RowHashes.of_rows(rows), self._at_random, group):
-                self._refuse_divided_data(certain=is_slice)
+            check_listed_rows(rows, self.name, trains, self._at_random, group)
             self._warn_of_unused_data()
         elif not self._same_shape:
             self._warn_of_unused_data()
@@ -101,8 +93,8 @@ class DistributedLoader:
             taken = [row for batch in batches for run in batch for row in run]
             sample = group.broadcast_object(lambda: RowHashes.of_rows([*taken, *self._reader.peek(_PEEKED_ROWS)]))
             is_drawn = group.is_main or from_one_source(sample, self._own_rows(), self._at_random, augmented=True)
-            if not all(group.all_gather_object(is_drawn)):
-                self._refuse_divided_data()
+            if not all(group.all_gather_object(is_drawn)) and self._may_refuse:
+                raise divided_data_error(self.name, is_loader=True)
             self._warn_of_unused_data()
         self._first_batch, self._own_first_batch = [], []
         if not group.is_main:
@@ -118,10 +110,6 @@ class DistributedLoader:
 
         size = self.source.length and self.source.length * (1 if self.source.by_rows else self.global_batch or 1)
         return RowHashes.of_rows(islice(rows(), size or SCANNED_ROWS))
-
-    def _refuse_divided_data(self, certain: bool = False) -> None:
-        if certain or self._may_refuse:
-            raise divided_data_error(self.name, is_loader=True)
 
     def _warn_of_unused_data(self) -> None:
         if self._group.is_main:

@@ -7,10 +7,10 @@ made too. Divided data would lose the other ranks' parts, so it is refused, and 
 from __future__ import annotations
 
 import gc
-import operator
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -20,18 +20,32 @@ from sentence_transformers.base.data_collator import DEFAULT_LABEL_COLUMNS
 from ..distributed.process_group import ProcessGroup
 from ..utils.compat import table_rows
 from ..utils.hashing import digest_items, item_id
+from ..utils.trainer_compat import selection_start
+from .reader import row_id
 from .row_hashes import column_hashes, combined
 
 SAMPLED_ROWS = 4096
 SCANNED_ROWS = 200_000  # of a stream, which may never end
 _CLEAR_OVERLAP = 0.15  # more than the few rows that most data holds twice
-_UNUSED_GENERATOR = 624  # the position of a Mersenne Twister that has not been drawn from
+_FEW_REPEATS = 0.25  # of a column that holds about one row for each text
+_TWISTER_WORDS = 624  # a Mersenne Twister's position after seeding, and it wraps round at the first draw
+_UNSEEDED_NUMPY = (0x80000000, 623)  # its first word and its position in a new process
+_DRAWN_BY_IMPORTS = 3  # words of Python's generator; importing rich takes one
 
 
 class _Overlap(NamedTuple):
     found: int  # of the sample's distinct values that the other rank holds too
     shared: float  # the same as a share
     repeats: float  # the share of the other rank's distinct values that it holds several times
+
+
+class _Selection(NamedTuple):
+    """Which rows a rank has taken from a table or a list."""
+
+    source: Hashable  # equal on ranks whose sources hold the same rows
+    source_size: int
+    places: np.ndarray  # distinct numbers that stand for the same rows on those ranks
+    cut: range  # the slice of the source that the rows are, whatever its order; empty if they are none
 
 
 @dataclass(frozen=True)
@@ -100,13 +114,18 @@ def from_one_source(sample: RowHashes, whole: RowHashes, at_random: bool, augmen
     by_repeats = 0.0 if at_random else 1.5 * rows.repeats
     if rows.shared >= 0.5 or (rows.found >= 2 and rows.shared - by_repeats >= _CLEAR_OVERLAP):
         return True
+    if at_random and rows.found >= 3 and rows.shared >= 0.02 + 4 * rows.repeats:
+        return True
+    # Each rank has the same queries or the same passages, and has drawn or varied the texts beside them.
+    queries = _overlap(combined(sample.first, sample.label), combined(whole.first, whole.label))
+    passages = _overlap(combined(sample.second, sample.label), combined(whole.second, whole.label))
+    most = 0.75 if at_random else 0.9  # a random split leaves out some
+    has_queries, has_passages = (each.shared >= most and each.repeats < _FEW_REPEATS for each in (queries, passages))
+    if (has_queries or has_passages) and (at_random or augmented):
+        return True
     first = _overlap(sample.first, whole.first)
     second = _overlap(sample.second, whole.second)
-    if augmented and any(column.shared >= 0.9 and column.repeats < 0.5 for column in (first, second)):
-        return True
-    # Each rank has every query, and has drawn its positive or its negatives.
-    queries = _overlap(combined(sample.first, sample.label), combined(whole.first, whole.label))
-    if queries.shared >= 0.9 and (at_random or queries.repeats < 0.5) and second.shared >= _CLEAR_OVERLAP:
+    if (has_queries or (at_random and queries.shared >= 0.9)) and second.shared >= _CLEAR_OVERLAP:
         return True
     # Each rank has paired the same texts at random.
     return at_random and min(first.shared, second.shared) >= 0.5
@@ -116,58 +135,91 @@ def drew_at_random(group: ProcessGroup, state: Mapping[str, Any] | None = None) 
     """Whether the ranks have drawn different numbers from Python's or NumPy's generator, now or in a captured state."""
     python = random.getstate() if state is None else state["python"]
     numpy: Any = np.random.get_state() if state is None else state["numpy"]
-    positions = [(python[1][0], python[1][-1]), (int(numpy[1][0]), numpy[2])]
-    for by_rank in zip(*group.all_gather_object(positions)):
-        if len(set(by_rank)) > 1 and any(position != _UNUSED_GENERATOR for _, position in by_rank):
+    at_python, at_numpy = (python[1][0], python[1][-1]), (int(numpy[1][0]), numpy[2])
+    used_python = at_python[1] % _TWISTER_WORDS > _DRAWN_BY_IMPORTS
+    used_numpy = at_numpy != _UNSEEDED_NUMPY and at_numpy[1] != _TWISTER_WORDS
+    positions = [at_python if used_python else None, at_numpy if used_numpy else None]
+    return any(len(set(by_rank)) > 1 for by_rank in zip(*group.all_gather_object(positions)))
+
+
+def check_listed_rows(rows: Sequence[Any], title: str, trains: bool, at_random: bool, group: ProcessGroup) -> None:
+    """Refuse lists that the ranks have divided among them. All ranks call this together."""
+    selection = _selection_from_list(rows, group)
+    if _are_divided(selection, partial(RowHashes.of_rows, rows), trains, at_random, group):
+        raise divided_data_error(title, is_loader=True)
+
+
+def _selection_from_list(rows: Sequence[Any], group: ProcessGroup) -> _Selection | None:
+    """Find the rows in the shortest longer list that the script still holds."""
+    holders = gc.get_referrers(rows[0]) if len(rows) > 1 else []
+    sources = (each for each in holders if isinstance(each, list | tuple) and len(each) > len(rows))
+    wanted = np.fromiter(map(id, rows), np.uint64, len(rows))
+    for source in sorted(sources, key=len):
+        held = np.fromiter(map(id, source), np.uint64, len(source))
+        if not np.isin(wanted, held).all():
+            continue
+        is_taken = np.isin(held, wanted)
+        is_strided = np.array_equal(held[group.rank :: group.size], wanted)  # also if the source repeats its rows
+        cut = range(group.rank, len(source), group.size) if is_strided else _as_slice(np.flatnonzero(is_taken))
+        ids = np.fromiter(map(row_id, source), np.uint64, len(source))
+        return _Selection(int(ids.sum()), len(source), np.flatnonzero(is_taken[ids.argsort(kind="stable")]), cut)
+    return None
+
+
+def _as_slice(places: np.ndarray) -> range:
+    steps = np.unique(np.diff(places))
+    return range(places[0], places[-1] + 1, steps[0]) if len(places) > 2 and len(steps) == 1 else range(0)
+
+
+def check_datasets(datasets: Sequence[Any], title: str, trains: bool, at_random: bool, group: ProcessGroup) -> None:
+    """Refuse `Dataset`s that the ranks have divided among them. All ranks call this together."""
+    if len(set(group.all_gather_object(len(datasets)))) > 1:
+        raise divided_data_error(title)
+    for dataset in datasets:
+        if _are_divided(_selection_of(dataset), partial(RowHashes.of_dataset, dataset), trains, at_random, group):
+            raise divided_data_error(title)
+
+
+def _selection_of(dataset: Any) -> _Selection | None:
+    table, places = dataset.data, table_rows(dataset)
+    if places is None or not len(places):
+        return None
+    sample = (repr(table.fast_slice(row, 1).to_pylist()) for row in range(0, len(table), 1 + len(table) // 64))
+    start = selection_start(dataset)
+    cut = _as_slice(places) or range(start, start + len(places))
+    return _Selection((len(table), digest_items(sample)), len(table), np.unique(places), cut)
+
+
+def _are_divided(
+    selection: _Selection | None, hash_rows: Callable[[], RowHashes], trains: bool, at_random: bool, group: ProcessGroup
+) -> bool:
+    """Judge by the rows' places if all ranks have selected from the same source, and else by the rows themselves."""
+    selections = [each for each in group.all_gather_object(selection) if each is not None]
+    if len(selections) == group.size:
+        main, *others = selections
+        if all(_lie_apart(main.cut, each.cut) for each in others):
             return True
-    return False
-
-
-def is_strided_slice(rows: Sequence[Any], group: ProcessGroup) -> bool:
-    """Whether the script still holds a list of which these rows are `all_rows[rank::world_size]`."""
-    for holder in gc.get_referrers(rows[0]) if len(rows) > 1 else ():
-        if isinstance(holder, list | tuple):
-            part = holder[group.rank :: group.size]
-            if len(part) == len(rows) and all(map(operator.is_, part, rows)):
-                return True
-    return False
-
-
-def listed_rows_are_divided(hashes: RowHashes, at_random: bool, group: ProcessGroup) -> bool:
-    """Compare the main process's rows with a sample of each other rank's. All ranks call this together."""
+        if all(each.source == main.source for each in others):
+            return _meet_too_little(main, others, may_be_drawn=at_random or not trains)
+    if at_random and not trains:  # small random draws need not meet, and the main process's will do for evaluating
+        return False
+    hashes = hash_rows()
     samples = group.all_gather_object(None if group.is_main else hashes.sample())[1:]
     return group.broadcast_object(lambda: not all(from_one_source(each, hashes, at_random) for each in samples if each))
 
 
-def check_datasets(datasets: Sequence[Any], title: str, trains: bool, group: ProcessGroup) -> None:
-    """Refuse `Dataset`s that the ranks have divided among them. All ranks call this together."""
-    if len(set(group.all_gather_object(len(datasets)))) > 1:
-        raise divided_data_error(title)
-    at_random = drew_at_random(group)
-    for dataset in datasets:
-        divided = _selections_are_divided(dataset, trains, group)
-        if divided is None:
-            divided = listed_rows_are_divided(RowHashes.of_dataset(dataset), at_random, group)
-            divided = divided and (trains or not at_random)
-        if divided:
-            raise divided_data_error(title)
+def _lie_apart(one: range, other: range) -> bool:
+    return bool(one and other) and one[0] not in other and other[0] not in one
 
 
-def _selections_are_divided(dataset: Any, trains: bool, group: ProcessGroup) -> bool | None:
-    """Judge selections from one table by their row numbers. Return None where the ranks hold different tables."""
-    table = dataset.data
-    sample = (repr(table.fast_slice(row, 1).to_pylist()) for row in range(0, len(table), 1 + len(table) // 64))
-    tables, selections = zip(*group.all_gather_object(((len(table), digest_items(sample)), table_rows(dataset))))
-    if len(set(tables)) > 1 or any(rows is None for rows in selections):
-        return None
-    distinct = [np.unique(rows) for rows in selections]
-    selected = np.concatenate(distinct)
-    if len(np.unique(selected)) < len(selected) or not all(map(len, distinct[1:])):
+def _meet_too_little(main: _Selection, others: list[_Selection], may_be_drawn: bool) -> bool:
+    """Whether selections from one source have fewer rows in common than random draws would."""
+    theirs = np.unique(np.concatenate([each.places for each in others]))
+    expected_overlap = len(main.places) * len(theirs) / main.source_size
+    if np.isin(main.places, theirs).sum() > expected_overlap / 4:  # more than parts that were padded to one length
         return False
-    # Small random draws need not meet. That is usual for an evaluation set, whose main process's part will do.
-    expected_overlap = len(distinct[0]) * len(distinct[1]) / len(table)
-    is_strided = len(distinct[0]) > 2 and len(np.unique(np.diff(distinct[0]))) == 1
-    return trains or is_strided or expected_overlap >= 5 or len(selected) == len(table)
+    is_complete = len(main.places) + len(theirs) >= main.source_size
+    return is_complete or expected_overlap >= 5 or not may_be_drawn  # small draws need not meet
 
 
 def divided_data_error(title: str, is_loader: bool = False) -> ValueError:

@@ -10,14 +10,18 @@ from .arguments import FitArguments, Objective, trained_prompts
 
 
 def saved_prompts(model: BaseModel) -> dict[str, str]:
-    """Return the prompts of `encode_query`, `encode_document` and `encode`, as "query", "document" and "default"."""
+    """Return the prompts of `encode_query`, `encode_document` and `encode`, as "query", "document" and "default".
+
+    The model's other prompts come under their own names, since a text may begin with one.
+    """
     default = resolve_prompt(model, None, None) or ""
     document_name = next((name for name in ("document", "passage", "corpus") if name in model.prompts), None)
     query = model.prompts.get("query", default) or ""
     document = model.prompts.get(document_name, default) or ""
     if not query and not document:  # such a model is used through `encode`
         query = document = default
-    return {"query": query, "document": document, "default": default}
+    others = {name: prompt or "" for name, prompt in model.prompts.items()}
+    return others | {"query": query, "document": document, "default": default}
 
 
 def roles_of(objective: Objective, args: FitArguments, saved: dict[str, str] | None) -> Roles:

@@ -39,3 +39,15 @@ def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
 def hub_revision(config: Any) -> str | None:
     """Return the commit from which transformers loaded a model of the Hub."""
     return getattr(config, "_commit_hash", None)
+
+
+def selection_start(dataset: Any) -> int:
+    """Return about where a `Dataset`'s row numbers begin in the memory of those that it was cut from, in rows.
+
+    `shuffle().shard(...)` slices the shuffled row numbers without copying them.
+    """
+    chunk = next(chunk for chunk in dataset._indices.column(0).chunks if len(chunk))
+    whole = values = chunk.buffers()[1]
+    while whole.parent is not None:
+        whole = whole.parent
+    return (values.address - whole.address) // chunk.type.byte_width + chunk.offset

@@ -24,7 +24,15 @@ from ..weights import Weights
 from . import format as checkpoint_format
 from .best_model import join_own_save
 from .format import PART_KEYS
-from .origin import another_model_error, continues_run, note_start, origin_digest
+from .origin import (
+    another_model_error,
+    another_run_error,
+    check_same,
+    continues_run,
+    note_start,
+    origin_digest,
+    structure_of,
+)
 
 _ARCHITECTURE = ("model_type", "num_attention_heads", "hidden_act")  # what the parameters' shapes do not show
 _LENGTHS = ("max_seq_length", "query_length", "document_length")
@@ -74,8 +82,7 @@ class Checkpoints:
             self._run_fingerprint = {
                 "trained parameters": {name: list(tensor.shape) for name, tensor in weights.changing().items()},
                 "frozen weights": weights.frozen_digest(),
-                "modules": [[type(each).__name__, str(getattr(each, "pooling_mode", ""))] for each in self._model],
-                "vocabulary": vocabulary_digest(self._model),
+                **structure_of(self._model),
                 "architecture": [str(getattr(self._model.config, name, "")) for name in _ARCHITECTURE],
                 "losses": [type(loss).__name__ for loss in weights.losses],
                 "optimizer": getattr(self._args.optimizer_class, "__name__", "custom"),
@@ -126,10 +133,7 @@ class Checkpoints:
             expected["vocabulary"] = format1_vocabulary_digest(self._model)
         elif "roles" not in identity:  # format 2
             expected["frozen weights"] = weights.frozen_digest(as_stored=True)
-        for name, now in expected.items():
-            if (then := identity.get(name, now)) != now:
-                detail = f" (then {then}, now {now})" if len(str(now)) < 200 else ""
-                raise _another_run(folder, "prompts" if name == "roles" else name, detail)
+        check_same(identity, expected, folder)
         if not self._has_same_origin(folder, state, weights):
             raise another_model_error(folder)
         if state["fingerprint"] is not None:
@@ -171,7 +175,7 @@ class Checkpoints:
         """Compare the vocabulary with the saved model's. Format 1 has no hash of a word tokenizer's word order."""
         saved = SentenceTransformer(str(folder), device="cpu", trust_remote_code=self._model.trust_remote_code)
         if vocabulary_digest(saved) != self._run_fingerprint["vocabulary"]:
-            raise _another_run(folder, "vocabulary")
+            raise another_run_error(folder, "vocabulary")
 
     def restore(self, backend: Backend, parts: ResumableParts) -> None:
         """Load the checkpoint to resume from, if any, into these parts. They are also what `save` stores."""
@@ -235,13 +239,3 @@ def _format2_origin(model: SentenceTransformer, weights: Weights) -> dict[str, s
         trained = [p for name, p in weights.trainable.items() if id(p) in pretrained and ".pooler." not in name]
         digests["trained_origin"] = digest_tensors(trained)
     return digests
-
-
-def _another_run(folder: Path, name: str, detail: str = "") -> ValueError:
-    remedy = (
-        "Run the script as it was, or load the checkpoint with SentenceTransformer(path) and train on from its weights "
-        "with a new checkpoint_path."
-    )
-    if name == "vocabulary":
-        remedy += " If the words came from a set, whose order varies, resume with the model loaded from the checkpoint."
-    return ValueError(f"Cannot resume from {str(folder)!r}: the run differs in its {name}{detail}. {remedy}")

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from sentence_transformers.base.model import BaseModel
 from sentence_transformers.sentence_transformer.modules import Transformer
 from torch import Tensor, nn
 
+from ...utils.compat import changes_of
+from ...utils.fingerprint import vocabulary_digest
 from ...utils.hashing import digest_tensors
 from ..master_weights import adapter_parameters, in_fp32
 
@@ -60,10 +63,45 @@ def note_start(model: nn.Module, origin: str | None) -> None:
 
 
 def continues_run(model: BaseModel, origin: str | None, checkpoint: Path) -> bool:
-    """Whether a model whose weights are not the run's first ones comes from that run."""
+    """Whether a model whose weights are not the run's first ones comes from that run, or has none to lose."""
     source = Path(getattr(model.transformers_model, "name_or_path", "")).resolve()
     is_sibling = source.name.startswith("checkpoint-") and source.parent == checkpoint.resolve().parent
-    return is_sibling or origin in _began_as.get(model, ())
+    return is_sibling or origin in _began_as.get(model, ()) or _is_untrained(model)
+
+
+def _is_untrained(model: BaseModel) -> bool:
+    """Whether a static model's table is still torch's standard normal draw, which a loaded one was not filled with."""
+    table = next(model.parameters(), None)
+    if model.transformers_model is not None or table is None or not changes_of(table):
+        return False
+    values, tolerance = table.detach().float(), 5 / table.numel() ** 0.5
+    return abs(float(values.mean())) < tolerance and abs(float(values.std()) - 1) < tolerance
+
+
+def structure_of(model: BaseModel) -> dict[str, Any]:
+    """Describe what gives the weights their meaning. The keys are stored, and shown in an error."""
+    return {
+        "modules": [[type(each).__name__, str(getattr(each, "pooling_mode", ""))] for each in model],
+        "vocabulary": vocabulary_digest(model),
+    }
+
+
+def check_same(then: Mapping[str, Any], now: Mapping[str, Any], checkpoint: Path) -> None:
+    """Refuse a resume if the run differs in something that its checkpoint has recorded."""
+    for name, value in now.items():
+        if then.get(name, value) != value:
+            detail = f" (then {then[name]}, now {value})" if len(str(value)) < 200 else ""
+            raise another_run_error(checkpoint, "prompts" if name == "roles" else name, detail)
+
+
+def another_run_error(checkpoint: Path, name: str, detail: str = "") -> ValueError:
+    remedy = (
+        "Run the script as it was, or load the checkpoint with SentenceTransformer(path) and train on from its weights "
+        "with a new folder for checkpoints."
+    )
+    if name == "vocabulary":
+        remedy += " If the words came from a set, whose order varies, resume with the model loaded from the checkpoint."
+    return ValueError(f"Cannot resume from {str(checkpoint)!r}: the run differs in its {name}{detail}. {remedy}")
 
 
 def another_model_error(checkpoint: Path) -> ValueError:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -21,7 +22,7 @@ from ...distributed.saving import has_own_save
 from ...losses.traits import traits_of
 from ...utils.compat import CHECKPOINT_WRITERS
 from ...utils.frozen_weights import HALF_TYPES
-from ...utils.io import files_under, flush, flush_tree, when_unused
+from ...utils.io import files_under, flush, flush_tree, when_unused, write_json
 from ...utils.logging import logger
 from ...utils.model_settings import is_from_library
 from ...utils.patching import override
@@ -125,10 +126,20 @@ def set_aside_earlier_run(folder: Path) -> None:
     target.mkdir()
     for checkpoint in earlier:
         when_unused(os.rename, checkpoint, target / checkpoint.name)
+        _point_at_moved_best(target / checkpoint.name / TRAINER_STATE_NAME, earlier)
     logger.warning(
         f"This run starts anew, so the earlier run's checkpoints have moved to {str(target)!r}. To continue that run, "
         "pass one of them as resume_from_checkpoint. Otherwise you can delete the folder."
     )
+
+
+def _point_at_moved_best(file: Path, moved: list[Path]) -> None:
+    """Have a moved checkpoint name its own run's best model, and not what a new run writes under that path."""
+    with suppress(json.JSONDecodeError):  # a damaged checkpoint only moves
+        state = json.loads(file.read_text(encoding="utf-8"))
+        best = Path(state.get("best_model_checkpoint") or "").resolve()
+        if best in moved:
+            write_json(file, state | {"best_model_checkpoint": str(file.parents[1] / best.name)})
 
 
 def read_state(folder: str | Path) -> dict[str, Any] | None:

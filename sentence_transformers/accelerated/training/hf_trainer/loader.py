@@ -62,9 +62,15 @@ class GlobalBatchLoader:
         group: ProcessGroup,
         *,
         trains: bool,
+        at_random: bool,
         yields_inputs: bool = False,
     ) -> None:
-        """With `yields_inputs`, the training loop gets collated global batches, for a subclass that reads them."""
+        """Build the loader on all ranks together.
+
+        Args:
+            at_random: The script has drawn from a generator that differs between the ranks.
+            yields_inputs: The training loop gets collated global batches, for a subclass that reads them.
+        """
         self.build_stocks, loader = build, build()
         self._begins_epoch = self.serves_the_loop = False
         self.dataset: Any = loader.dataset
@@ -88,9 +94,10 @@ class GlobalBatchLoader:
         self._length = group.broadcast_object(partial(length_of, self._loader))
         self._is_same_data = self.is_stream or is_same_on_all_ranks(self._parts, group)
         if not self._is_same_data:
-            check_datasets(self._parts, self._title, trains, group)
+            check_datasets(self._parts, self._title, trains, at_random, group)
         self._costs = self._costs_if_read_by_all()
-        self._compares_stream = self.is_stream and group.size > 1
+        self._at_random = at_random
+        self._compares_stream = self.is_stream and group.size > 1 and (trains or not at_random)
         self._epoch = self._epochs_before = self._taken = self._to_skip = 0
         self._at_start = self._random_state()
         self._resumed: dict[str, Any] | None = None
@@ -219,7 +226,7 @@ class GlobalBatchLoader:
     def _compare_streams(self, first_batch: Any) -> None:
         self._compares_stream = False
         start = self._group.broadcast_object(lambda: self._at_start["global"])
-        if is_divided(self.dataset, _column_ids(first_batch), len(first_batch), start, self._group):
+        if is_divided(self.dataset, _column_ids(first_batch), len(first_batch), start, self._at_random, self._group):
             raise divided_data_error(self._title)
 
     def _hashing(self, batches: Iterable[Any]) -> Iterator[Any]:

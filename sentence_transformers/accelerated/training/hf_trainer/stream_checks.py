@@ -40,14 +40,16 @@ def gives_other_rows(stream: Any, then: ColumnIds, now: ColumnIds) -> bool:
     return any(first.get(name) == second.get(name) for name in differing)
 
 
-def is_divided(stream: Any, first_batch: ColumnIds, rows: int, start: rng.RandomState, group: ProcessGroup) -> bool:
+def is_divided(
+    stream: Any, first_batch: ColumnIds, rows: int, start: rng.RandomState, at_random: bool, group: ProcessGroup
+) -> bool:
     """Whether the ranks have divided a stream. A rank that begins otherwise must hold the main process's rows."""
     begins_alike = group.is_main or column_ids(_first_rows(stream, rows, rng.Stream(start))) == first_batch
     if all(group.all_gather_object(begins_alike)):
         return False
     own = RowHashes.of_rows(_first_rows(stream, SAMPLED_ROWS if group.is_main else SCANNED_ROWS, rng.Stream(start)))
     mains = group.broadcast_object(lambda: own)
-    return not all(group.all_gather_object(from_one_source(mains, own, at_random=False, augmented=True)))
+    return not all(group.all_gather_object(from_one_source(mains, own, at_random, augmented=True)))
 
 
 def _first_rows(stream: Any, count: int, draws: rng.Stream) -> list[Record]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, wraps
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
@@ -15,13 +15,15 @@ import torch
 import transformers.trainer
 from torch import Tensor, nn
 
+from ...data.rank_data import drew_at_random
 from ...distributed import launcher
 from ...distributed.process_group import ProcessGroup, world_group
 from ...losses.traits import figures_of, traits_of
+from ...utils import rng
 from ...utils.checks import length_of
 from ...utils.patching import override
 from .. import trainer_arguments as arguments
-from ..checkpoint.origin import another_model_error, continues_run, note_start, origin_digest
+from ..checkpoint.origin import another_model_error, check_same, continues_run, note_start, origin_digest, structure_of
 from ..model_changes import syncing_changes
 from . import checkpoints, lists
 from .jit import agree_on_jit_checkpoints
@@ -71,6 +73,11 @@ class SentenceTransformerTrainer(sentence_transformers.SentenceTransformerTraine
 
     _call: _Call | None = None
     _run: _Run | None = None
+
+    @wraps(sentence_transformers.SentenceTransformerTrainer.__init__)  # type: ignore[misc]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._scripts_random_state = rng.capture()  # from which the data was drawn; stock now seeds all ranks alike
+        super().__init__(*args, **kwargs)
 
     def create_accelerator_and_postprocess(self) -> None:
         arguments.refuse_sharding(self.args)
@@ -212,8 +219,15 @@ class SentenceTransformerTrainer(sentence_transformers.SentenceTransformerTraine
         self._check_lists(dataset)
         trains = dataset_kind == "train"
         yields_inputs = trains and bool(call.own_methods & READ_THE_LOADER)
+        at_random = drew_at_random(call.group, self._scripts_random_state)
         loader = GlobalBatchLoader(
-            stocks, self.accelerator, self.model, call.group, trains=trains, yields_inputs=yields_inputs
+            stocks,
+            self.accelerator,
+            self.model,
+            call.group,
+            trains=trains,
+            at_random=at_random,
+            yields_inputs=yields_inputs,
         )
         if trains and call.train_loader is None:
             call.train_loader = loader
@@ -326,6 +340,7 @@ class SentenceTransformerTrainer(sentence_transformers.SentenceTransformerTraine
             "loss_weights": {name: tensor.detach() for name, tensor in self._loss_tensors().items()},
             "pretrained": self._run.origin,
             "reached": origin_digest(self._unwrapped_model) if self.args.should_save else None,
+            "structure": structure_of(self._unwrapped_model) if self.args.should_save else None,
             "trained_in_fp32": checkpoints.trained_in_fp32(self._unwrapped_model),
         }
 
@@ -349,6 +364,7 @@ class SentenceTransformerTrainer(sentence_transformers.SentenceTransformerTraine
         assert run is not None
         origin = None if state is None else state["pretrained"]
         if state is not None and origin is not None:
+            check_same(state.get("structure", {}), structure_of(model), checkpoint)
             is_known = run.origin in (origin, state["reached"])  # the model may be the checkpoint's own
             if not is_known and not continues_run(model, origin, checkpoint):
                 raise another_model_error(checkpoint)
