@@ -182,6 +182,28 @@ def test_batch_norm_in_the_trainer(two, zoo):
     trainers.compare(two, build)
 
 
+def with_clamped_gradients(zoo):
+    model = models.load(zoo)
+    for parameter in model.parameters():
+        parameter.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+    return model
+
+
+@pytest.mark.parametrize("make_loss", [L.CosineSimilarityLoss, L.GatheredInBatchNegativesLoss])
+def test_a_hook_on_a_gradient_sees_that_of_the_global_batch(three, zoo, make_loss):
+    results = three.run(lambda: fit(own := with_clamped_gradients(zoo), make_loss(own), 2))
+    assert_same_training(results, in_one_process(with_clamped_gradients(zoo), make_loss, size=6))
+
+
+def test_a_hook_on_a_gradient_in_the_trainer_with_gradient_caching(two, zoo):
+    def build():
+        model = with_clamped_gradients(zoo)
+        loss = L.CachedMultipleNegativesRankingLoss(model, mini_batch_size=3)
+        return {"model": model, "loss": loss, "train_dataset": trainers.dataset_of(ROWS)}
+
+    trainers.compare(two, build)
+
+
 class Adversarial:
     """FGM: a second pass, with the word table moved along its gradient."""
 
@@ -307,6 +329,7 @@ CHANGES = {
     "changes the model's values": lambda layer: layer.register_forward_hook(lambda _, __, output: 2 * output),
     "hook that changes": lambda layer: layer.weight.register_hook(torch.zeros_like),
     "replaced a module's method": lambda layer: setattr(layer, "forward", lambda rows: rows @ layer.weight.T),
+    "gradient checkpointing": lambda layer: setattr(layer, "gradient_checkpointing", True),
     "replaced parameters": lambda layer: setattr(layer, "bias", nn.Parameter(torch.ones(WIDTH))),
 }
 

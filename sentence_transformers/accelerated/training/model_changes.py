@@ -59,6 +59,8 @@ def syncing_changes(backend: Backend) -> Iterator[None]:
     if after.methods != before.methods:
         raise _cannot_pass_on("replaced a module's method")
     changed = [key for key, digest in after.settings.items() if before.settings.get(key) != digest]
+    if any(key[-1].endswith("_checkpointing") for key in changed):
+        raise _cannot_pass_on("turned gradient checkpointing on or off")
     removed = [key for key in before.settings if key not in after.settings and key[:-1] not in changed]
     weights.require_gradients(after.requiring_gradients)
     copy_settings_from_main(weights.root, changed, group)

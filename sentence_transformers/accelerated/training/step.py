@@ -6,7 +6,7 @@ import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -30,6 +30,7 @@ from ..utils.rng import seed_batch
 from .arguments import Objective
 from .backends.base import Backend, Outcome
 from .global_batch import dividing_forward_passes, gathering_embeddings
+from .gradient_hooks import averaging_before_hooks, hooked_weights
 from .local_batch import LocalBatch, LocalBatcher
 from .own_collectives import GatheringLoss
 from .precision import Precision
@@ -53,6 +54,9 @@ class TrainStep:
         batcher: type[LocalBatcher] = LocalBatcher,
     ) -> None:
         model = backend.weights.model
+        self._hooked = hooked_weights(backend)
+        if self._hooked:  # every rank must then reach them in the same backward passes
+            objective = replace(objective, traits=replace(objective.traits, scope=Scope.WHOLE, takes_embeddings=None))
         self.objective, self._backend, self._precision = objective, backend, precision
         self.title = f"{objective.title} ({type(objective.loss).__name__})"
         self._loss, self._model = backend.working(objective.loss), backend.working(model)
@@ -148,7 +152,10 @@ class TrainStep:
         backend, traits = self._backend, self.objective.traits
         # A sparse gradient has a row for each token, which is too much for the batches of gradient caching.
         sparse = backend.takes_sparse_gradients and not traits.replays_forward
-        options: dict[str, Any] = {"divide": not backend.lockstep, "autocast": self._precision.autocast}
+        options: dict[str, Any] = {
+            "divide": not (backend.lockstep or self._hooked),
+            "autocast": self._precision.autocast,
+        }
         # Ranks that divide each forward pass must make the same passes, whatever speed-ups each has.
         options["pooled_only"] = self._pooled_only and not batch.is_global
         with ExitStack() as stack:
@@ -156,6 +163,8 @@ class TrainStep:
                 stack.enter_context(optimizations.for_training(model, sparse_gradients=sparse, **options))
             if batch.is_global:
                 same_mini_batches = traits.has_batch_norm or (self.batcher.reads_padding and traits.pads_own_batches)
+                same_mini_batches = same_mini_batches or bool(self._hooked)
+                stack.enter_context(averaging_before_hooks(self._hooked, backend.group))
                 division = stack.enter_context(ExitStack())
                 division.enter_context(dividing_forward_passes(self._loss, backend.group, same_mini_batches))
                 if traits.may_gather:

@@ -32,7 +32,13 @@ def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
         module._backward_hooks,
     ]
     for parameter in module.parameters(recurse=False):
-        tables += [parameter._backward_hooks, parameter._post_accumulate_grad_hooks]
+        tables += hook_tables_of(parameter)
+    return tables
+
+
+def hook_tables_of(parameter: nn.Parameter) -> list[dict[int, Any]]:
+    """Return the dicts that hold a parameter's hooks: first those on its gradient, then those after accumulation."""
+    tables: list[Any] = [parameter._backward_hooks, parameter._post_accumulate_grad_hooks]
     return [table for table in tables if table is not None]
 
 

@@ -23,7 +23,7 @@ from ...modeling.optimize import optimize
 from ...modeling.stock_path import loss_reason, stock_reason
 from ...modeling.tokenizing import tokenize
 from ...utils import rng
-from ...utils.compat import mean_loss_since_log
+from ...utils.compat import has_gradient_hooks, mean_loss_since_log
 from ...utils.model_settings import is_from_library
 from ..arguments import Objective
 from ..backends.base import Backend
@@ -146,10 +146,11 @@ class TrainerSteps:
         self._built_for = self._parts()
 
     def _parts(self) -> list[Any]:
-        return [*losses_of(self._trainer).values(), *self.weights.root.parameters()]
+        parameters = list(self.weights.root.parameters())
+        return [*losses_of(self._trainer).values(), *parameters, *filter(has_gradient_hooks, parameters)]
 
     def _follow_callbacks(self) -> None:
-        """Build anew if a loss has been replaced, or a parameter added or replaced."""
+        """Build anew if a loss has been replaced, or a parameter added, replaced or given a hook."""
         changed = list(map(id, self._parts())) != list(map(id, self._built_for))
         if any(flag for (flag,) in self._group.sync(changed)):
             self._build()
