@@ -7,6 +7,7 @@ import random
 from collections.abc import Sequence
 from typing import Any
 
+from ..utils.errors import CannotResumeError
 from .loader import Loader
 
 
@@ -154,7 +155,7 @@ class MultiTaskScheduler:
         self._epochs_done, self._steps_done = state["epochs_done"], state["steps_done"]
         for loader, saved in zip(self.loaders, state["feeds"]):
             if not loader.load_state_dict(saved) and not on_other_rows:
-                raise ValueError(
+                raise CannotResumeError(
                     f"Cannot resume: the data of {loader.name} gives other rows than before the checkpoint, or the "
                     "same in another order. Restore the data, and seed whatever shuffles or draws it before fit. To "
                     "start anew, use another checkpoint_path. To go on regardless, pass resume_on_other_rows=True."

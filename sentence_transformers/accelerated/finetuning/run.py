@@ -33,6 +33,7 @@ from ..mining.stages import describe_models
 from ..mining.teacher import described
 from ..modeling.loading import load_model
 from ..utils.checks import checked_count
+from ..utils.errors import CannotResumeError
 from ..utils.fingerprint import lasting_digest
 from ..utils.hashing import digest_items
 from ..utils.logging import logger
@@ -294,9 +295,7 @@ def _in_the_commands_words(folder: RunFolder) -> Iterator[None]:
     logger.addFilter(reword)
     try:
         yield
-    except ValueError as error:
-        if "checkpoint_path" not in str(error):
-            raise
+    except CannotResumeError as error:
         cause = str(error).partition(". ")[0]
         raise ValueError(f"{cause}. Delete {folder.checkpoints} to train from the start.") from error
     finally:

@@ -10,6 +10,7 @@ from sentence_transformers import SentenceTransformer
 
 from ...data.scheduler import MultiTaskScheduler
 from ...distributed.process_group import ProcessGroup
+from ...utils.errors import CannotResumeError
 from ...utils.fingerprint import differing_parts, format1_vocabulary_digest, stored_fingerprint, vocabulary_digest
 from ...utils.hashing import digest_tensors
 from ...utils.io import file_lock, require_writable
@@ -161,7 +162,7 @@ class Checkpoints:
         first = state["first_settings"] or then
         changed = differing_parts(then, now)
         if others := [name for name in changed if name not in _LENGTHS]:
-            raise ValueError(
+            raise CannotResumeError(
                 f"Cannot resume from {str(folder)!r}: the model's {' and '.join(others)} changed since it was written. "
                 "Run the script as it was. If a callback made the change, load the model from the checkpoint."
             )

@@ -12,6 +12,7 @@ from sentence_transformers.sentence_transformer.modules import Transformer
 from torch import Tensor, nn
 
 from ...utils.compat import changes_of
+from ...utils.errors import CannotResumeError
 from ...utils.fingerprint import vocabulary_digest
 from ...utils.hashing import digest_tensors
 from ..master_weights import adapter_parameters, in_fp32
@@ -94,18 +95,18 @@ def check_same(then: Mapping[str, Any], now: Mapping[str, Any], checkpoint: Path
             raise another_run_error(checkpoint, "prompts" if name == "roles" else name, detail)
 
 
-def another_run_error(checkpoint: Path, name: str, detail: str = "") -> ValueError:
+def another_run_error(checkpoint: Path, name: str, detail: str = "") -> CannotResumeError:
     remedy = (
         "Run the script as it was, or load the checkpoint with SentenceTransformer(path) and train on from its weights "
         "with a new folder for checkpoints."
     )
     if name == "vocabulary":
         remedy += " If the words came from a set, whose order varies, resume with the model loaded from the checkpoint."
-    return ValueError(f"Cannot resume from {str(checkpoint)!r}: the run differs in its {name}{detail}. {remedy}")
+    return CannotResumeError(f"Cannot resume from {str(checkpoint)!r}: the run differs in its {name}{detail}. {remedy}")
 
 
-def another_model_error(checkpoint: Path) -> ValueError:
-    return ValueError(
+def another_model_error(checkpoint: Path) -> CannotResumeError:
+    return CannotResumeError(
         f"Cannot resume from {str(checkpoint)!r}: that run began from other weights than this model's, which the "
         "checkpoint would replace. To train this model, start anew in another folder. To continue that run, load the "
         "model that it began with, or load the model from the checkpoint."
