@@ -22,8 +22,8 @@ import torch
 from common import MODEL, in_turns
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.accelerated.compression import pruning, shrink
-from sentence_transformers.accelerated.data.readers import read_texts
 from sentence_transformers.accelerated.distributed.launcher import usable_cores
+from sentence_transformers.accelerated.readers.records import read_texts
 
 LARGE = "sentence-transformers/all-MiniLM-L12-v2"
 FULL = (

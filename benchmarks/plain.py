@@ -64,7 +64,7 @@ def trainer(title: str, model: str, rows: list[list[str]], batch: int, rounds: i
 
 
 def main() -> None:
-    from sentence_transformers.accelerated.data.readers import read_texts
+    from sentence_transformers.accelerated.readers.records import read_texts
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=lambda path: Path(path).absolute())

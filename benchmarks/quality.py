@@ -28,7 +28,7 @@ Sets = dict[str, list[list[str]]]
 
 def training_rows(data: Path, steps: int) -> Sets:
     """For each data set, the rows of so many steps."""
-    from sentence_transformers.accelerated.data.labelled import rows_from_labels
+    from sentence_transformers.accelerated.labelled import rows_from_labels
 
     squad, banking = map(
         scores.table, [data / "retrieval/train-hard-negatives.jsonl.gz", data / "banking77/train.csv.gz"]

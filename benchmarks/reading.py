@@ -26,7 +26,7 @@ from common import MODEL, in_turns, measure, report
 from datasets import Dataset, concatenate_datasets, load_from_disk
 from sentence_transformers.accelerated.data.dataset_loader import DatasetLoader
 from sentence_transformers.accelerated.data.scheduler import MultiTaskScheduler
-from sentence_transformers.accelerated.training.local_batch import LocalBatcher
+from sentence_transformers.accelerated.training.step.local_batch import LocalBatcher
 from sentence_transformers.sentence_transformer import losses, modules
 from torch.utils.data import DataLoader
 

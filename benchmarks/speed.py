@@ -152,7 +152,7 @@ def pool_ratio(title: str, model: str, texts: list[str], rounds: int, sizes: lis
 
 
 def parts_of(data: Path, rounds: int) -> dict[str, list[Callable[[], Ratios]]]:
-    from sentence_transformers.accelerated.data.readers import read_texts
+    from sentence_transformers.accelerated.readers.records import read_texts
 
     draw = random.Random(0)
     squad = draw.sample(scores.table(data / "retrieval/train-hard-negatives.jsonl.gz"), 4 * BATCH)

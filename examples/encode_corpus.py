@@ -6,7 +6,7 @@ python examples/encode_corpus.py corpus.csv vectors.npy --column text
 import argparse
 import sys
 
-from sentence_transformers.accelerated.modeling.loading import default_prompt, describe_model, load_model
+from sentence_transformers.accelerated.jobs.loading import default_prompt, describe_model, load_model
 from sentence_transformers.accelerated.readers import read_texts
 
 

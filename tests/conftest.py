@@ -11,8 +11,8 @@ import torch
 import transformers
 from sentence_transformers.accelerated.encoding import plain, streamed
 from sentence_transformers.accelerated.modeling.cpu import matmul
-from sentence_transformers.accelerated.modeling.microbatch import MicroBatchCosts
-from sentence_transformers.accelerated.modeling.packing import Packer
+from sentence_transformers.accelerated.modeling.packing.microbatch import MicroBatchCosts
+from sentence_transformers.accelerated.modeling.packing.packer import Packer
 
 from .support import models
 from .support.ranks import Ranks

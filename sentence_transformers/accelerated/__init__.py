@@ -20,7 +20,7 @@ from .patch import install, is_installed, uninstall  # noqa: E402
 if TYPE_CHECKING:
     from .corpus import Embedder, encode_corpus
     from .mining import mine_negatives
-    from .training.hf_trainer import SentenceTransformerTrainer
+    from .training.trainer.trainer import SentenceTransformerTrainer
 
 __all__ = [
     "Embedder",
@@ -35,7 +35,7 @@ __all__ = [
 _LAZY = {
     "Embedder": ".corpus",
     "encode_corpus": ".corpus",
-    "SentenceTransformerTrainer": ".training.hf_trainer",
+    "SentenceTransformerTrainer": ".training.trainer.trainer",
     "mine_negatives": ".mining",
 }
 

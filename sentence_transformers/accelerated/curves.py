@@ -10,7 +10,7 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from .training.metrics import METRICS
+from .training.fit.metrics import METRICS
 from .utils.checks import require
 
 Curve = dict[int, float]

@@ -20,9 +20,12 @@ from .encoding import api, plain, scores
 from .encoding.arguments import marking_the_default
 from .encoding.engines.stock_pool import start_stock_pool
 from .encoding.own_methods import wrapping_subclasses
-from .modeling import columns, preprocessing
-from .training import cross_encoder, stock_trainer, trainer_arguments
-from .training.fit import fit
+from .modeling.packing import columns
+from .modeling.tokenizing import preprocessing
+from .training.fit import cross_encoder
+from .training.fit.api import fit
+from .training.trainer import arguments as trainer_arguments
+from .training.trainer import stock_speedups
 from .utils.patching import override
 
 PATCHES: list[tuple[Any, str, Any]] = [
@@ -30,8 +33,8 @@ PATCHES: list[tuple[Any, str, Any]] = [
     (BaseModel, "start_multi_process_pool", start_stock_pool),  # for the encoders that keep stock's pool
     (BaseTrainingArguments, "__post_init__", trainer_arguments.post_init),
     (CrossEncoder, "fit", cross_encoder.fit),
-    (BaseTrainer, "train", stock_trainer.train),
-    (BaseTrainer, "training_step", stock_trainer.training_step),
+    (BaseTrainer, "train", stock_speedups.train),
+    (BaseTrainer, "training_step", stock_speedups.training_step),
     (Transformer, "preprocess", preprocessing.preprocess),
     (SparseStaticEmbedding, "preprocess", preprocessing.static_preprocess),
     (SparseEncoder, "encode", plain.sparse_encode),

@@ -13,11 +13,11 @@ from sentence_transformers.sentence_transformer.modules import Transformer
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from .digests import item_id
 from .modeling.autocast import at_least_fp32
 from .modeling.variants import Variant
 from .utils.checks import checked_count
 from .utils.compat import set_attention_implementation
-from .utils.hashing import item_id
 
 _NAME = "performer"
 

@@ -10,7 +10,7 @@ import torch
 import transformers
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.accelerated.compression import export_onnx, refitting, shrink
-from sentence_transformers.accelerated.utils.hashing import item_id
+from sentence_transformers.accelerated.digests import item_id
 from sentence_transformers.sentence_transformer import modules
 
 from ..modeling.test_tokenizing import with_chat_template

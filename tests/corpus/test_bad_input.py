@@ -2,7 +2,7 @@ import gzip
 import json
 
 import pytest
-from sentence_transformers.accelerated.corpus import documents
+from sentence_transformers.accelerated.readers import documents
 
 from ..support.corpora import assert_holds, manifest, write
 

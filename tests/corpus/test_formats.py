@@ -10,11 +10,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from datasets import Dataset
-from sentence_transformers.accelerated.corpus.documents import DocumentReader
-from sentence_transformers.accelerated.corpus.shards import find_shards
-from sentence_transformers.accelerated.corpus.tables import TableReader, as_list, refuse, size_of
-from sentence_transformers.accelerated.data.formats.parquet import BATCH_BYTES
-from sentence_transformers.accelerated.data.formats.source import Seen
+from sentence_transformers.accelerated.readers.documents import DocumentReader
+from sentence_transformers.accelerated.readers.formats.parquet import BATCH_BYTES
+from sentence_transformers.accelerated.readers.formats.source import Seen
+from sentence_transformers.accelerated.readers.shards import find_shards
+from sentence_transformers.accelerated.readers.tables import TableReader, as_list, refuse, size_of
 
 from ..support import models
 from ..support.corpora import assert_holds, shard, write

@@ -8,7 +8,7 @@ import pytest
 import transformers
 from sentence_transformers import CrossEncoder, MultiVectorEncoder, SentenceTransformer
 from sentence_transformers.accelerated import Embedder
-from sentence_transformers.accelerated.modeling.loading import default_prompt, describe_model, load_model
+from sentence_transformers.accelerated.jobs.loading import default_prompt, describe_model, load_model
 
 from ..support import models
 from ..support.corpora import assert_holds

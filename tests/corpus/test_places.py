@@ -8,11 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from sentence_transformers.accelerated.corpus import storage, tables
-from sentence_transformers.accelerated.corpus.places import is_within
-from sentence_transformers.accelerated.corpus.shards import find_shards
-from sentence_transformers.accelerated.corpus.storage import Folder
-from sentence_transformers.accelerated.corpus.tables import TableReader, refuse
+from sentence_transformers.accelerated.readers import tables
+from sentence_transformers.accelerated.readers.shards import find_shards
+from sentence_transformers.accelerated.readers.tables import TableReader, refuse
+from sentence_transformers.accelerated.storage import folder as storage
+from sentence_transformers.accelerated.storage.folder import Folder
+from sentence_transformers.accelerated.storage.places import is_within
 
 from ..support import models
 from ..support.corpora import assert_holds, shard, write

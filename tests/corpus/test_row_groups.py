@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as some
 from sentence_transformers.accelerated import encode_corpus
-from sentence_transformers.accelerated.corpus.row_groups import group_shares
-from sentence_transformers.accelerated.corpus.shards import find_shards, share_of
-from sentence_transformers.accelerated.corpus.tables import TableReader, refuse
+from sentence_transformers.accelerated.readers.row_groups import group_shares
+from sentence_transformers.accelerated.readers.shards import find_shards, share_of
+from sentence_transformers.accelerated.readers.tables import TableReader, refuse
 
 from ..support import models
 from ..support.corpora import assert_holds, documents, write

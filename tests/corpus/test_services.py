@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from sentence_transformers.accelerated import Embedder
-from sentence_transformers.accelerated.corpus.storage import Folder
+from sentence_transformers.accelerated.storage.folder import Folder
 
 from ..support import corpora, models
 from ..support.corpora import assert_holds, counts, shard, vectors

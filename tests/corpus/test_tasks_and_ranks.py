@@ -8,8 +8,9 @@ from datasets import Dataset
 from hypothesis import given, settings
 from hypothesis import strategies as some
 from sentence_transformers.accelerated import encode_corpus
-from sentence_transformers.accelerated.corpus import parts, tables
-from sentence_transformers.accelerated.corpus.shards import Shard, share_of
+from sentence_transformers.accelerated.corpus import parts
+from sentence_transformers.accelerated.readers import tables
+from sentence_transformers.accelerated.readers.shards import Shard, share_of
 
 from ..support import models
 from ..support.corpora import assert_holds, changes, counts, manifest, shard, vectors, write

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 from sentence_transformers.accelerated import encode_corpus
 from sentence_transformers.accelerated.corpus import load_ranges, parts
-from sentence_transformers.accelerated.corpus.storage import Folder
+from sentence_transformers.accelerated.storage.folder import Folder
 
 from ..support import corpora, models
 from ..support.corpora import assert_holds, changes, counts, manifest, shard, vectors, write

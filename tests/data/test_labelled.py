@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sentence_transformers.accelerated.data.labelled import rows_from_labels
+from sentence_transformers.accelerated.labelled import rows_from_labels
 
 
 @settings(derandomize=True, deadline=None)

@@ -6,9 +6,9 @@ from unittest import mock
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as some
-from sentence_transformers.accelerated.data.formats import json_records
-from sentence_transformers.accelerated.data.formats.source import Source
-from sentence_transformers.accelerated.data.readers import numbered_records, read_records, read_texts
+from sentence_transformers.accelerated.readers.formats import json_records
+from sentence_transformers.accelerated.readers.formats.source import Source
+from sentence_transformers.accelerated.readers.records import numbered_records, read_records, read_texts
 
 TEXTS = ["Grüße, world", 'say "hi"; bye']
 CSV = 'id,text\n1,"Grüße, world"\n2,"say ""hi""; bye"\n'

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sentence_transformers.accelerated.distributed.sharding import balanced_shares
 from sentence_transformers.accelerated.encoding.batching import Window, chunks_of, windows_of
-from sentence_transformers.accelerated.modeling.microbatch import length_groups, token_groups
+from sentence_transformers.accelerated.modeling.packing.microbatch import length_groups, token_groups
 
 quick = settings(derandomize=True, max_examples=100, deadline=None, database=None)
 lengths = st.lists(st.integers(1, 300), max_size=40)

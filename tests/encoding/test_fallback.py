@@ -7,7 +7,7 @@ import pytest
 import torch
 from accelerate import Accelerator
 from sentence_transformers.accelerated import explain_speedups
-from sentence_transformers.accelerated.modeling.packing import Packer
+from sentence_transformers.accelerated.modeling.packing.packer import Packer
 from sentence_transformers.sentence_transformer import modules
 
 from ..support import models
@@ -20,7 +20,7 @@ PAIRS = list(zip(TEXTS, TEXTS[::-1]))
 STAGES = [
     "modeling.optimize._conditions",
     "modeling.optimize.copy_replacing",
-    "modeling.unpadded.UnpaddedForward.__call__",
+    "modeling.packing.unpadded.UnpaddedForward.__call__",
 ]
 
 
@@ -40,7 +40,7 @@ def test_plain_calls(zoo, model, tmp_path, stage):
     assert ["NotImplementedError: no such kernel" in each for each in messages] == [True] * 3  # one for each model
 
 
-@pytest.mark.parametrize("stage", [*STAGES, "modeling.token_arrays._token_arrays"])
+@pytest.mark.parametrize("stage", [*STAGES, "modeling.tokenizing.token_arrays._token_arrays"])
 def test_workers_and_files(model, tmp_path, stage):
     texts = models.texts(80)
     with unpatched():

@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from sentence_transformers.accelerated.modeling.preprocessing import shortened_inputs
+from sentence_transformers.accelerated.modeling.tokenizing.preprocessing import shortened_inputs
 
 from ..support import models
 from ..support.stock import unpatched

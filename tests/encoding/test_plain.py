@@ -11,9 +11,10 @@ from sentence_transformers import CrossEncoder, SentenceTransformer, SparseEncod
 from sentence_transformers import __version__ as VERSION
 from sentence_transformers.accelerated import explain_speedups
 from sentence_transformers.accelerated.encoding.streamed import chunks_for_streams
-from sentence_transformers.accelerated.modeling import attention, optimize
+from sentence_transformers.accelerated.modeling import optimize
 from sentence_transformers.accelerated.modeling.architectures import MASKED_ATTENTION, PACKABLE
 from sentence_transformers.accelerated.modeling.cpu import matmul
+from sentence_transformers.accelerated.modeling.packing import attention
 from sentence_transformers.cross_encoder.modules import LogitScore
 from sentence_transformers.sentence_transformer import modules
 from sentence_transformers.sparse_encoder import modules as sparse

@@ -12,8 +12,9 @@ import pytest
 import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.accelerated import explain_speedups
-from sentence_transformers.accelerated.modeling import attention, optimize
+from sentence_transformers.accelerated.modeling import optimize
 from sentence_transformers.accelerated.modeling.cpu.streams import open_streams
+from sentence_transformers.accelerated.modeling.packing import attention
 from sentence_transformers.accelerated.utils.fingerprint import fingerprint
 from sentence_transformers.accelerated.utils.switches import MAX_BATCH_TOKENS, SPEEDUPS
 from sentence_transformers.sentence_transformer import modules

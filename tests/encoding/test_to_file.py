@@ -15,7 +15,7 @@ import torch
 from accelerate import Accelerator
 from sentence_transformers import quantize_embeddings
 from sentence_transformers.accelerated.encoding import load_ranges
-from sentence_transformers.accelerated.encoding.store.npy import Store
+from sentence_transformers.accelerated.encoding.npy.file import Store
 
 from ..support import models
 from ..support.ranks import logged, rank
@@ -301,7 +301,7 @@ def test_int8_clips_no_late_or_rare_row(path, wrap):
     assert np.array_equal(np.concatenate(parts), np.load(path))
 
 
-@pytest.mark.parametrize("step", ["encoding.store.npy.digest_items", "encoding.store.npy.Store._publish"])
+@pytest.mark.parametrize("step", ["encoding.npy.file.digest_items", "encoding.npy.file.Store._publish"])
 def test_an_int8_file_survives_a_failure_in_its_last_steps(model, path, step):
     options = {"output_path": path, "precision": "int8", "accelerator": Accelerator()}
     with mock.patch(f"sentence_transformers.accelerated.{step}", side_effect=OSError), pytest.raises(OSError):

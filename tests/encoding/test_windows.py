@@ -4,8 +4,8 @@ from unittest import mock
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sentence_transformers.accelerated.digests import digest_batches, digest_items
 from sentence_transformers.accelerated.encoding import batching
-from sentence_transformers.accelerated.utils.hashing import digest_batches, digest_items
 
 ITEMS = st.lists(st.text(max_size=9) | st.just("\ud800") | st.just(("a", "b")), max_size=12)
 

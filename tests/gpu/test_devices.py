@@ -10,7 +10,8 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.accelerated.encoding.encoder import Encoder, Options, Runtime
 from sentence_transformers.accelerated.encoding.engines.local import InProcess
 from sentence_transformers.accelerated.encoding.engines.pool import Pool
-from sentence_transformers.accelerated.modeling import tuning, varlen
+from sentence_transformers.accelerated.modeling.packing import break_even as tuning
+from sentence_transformers.accelerated.modeling.packing import varlen
 from sentence_transformers.sentence_transformer import losses, modules
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode

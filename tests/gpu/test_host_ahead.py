@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 from accelerate.utils import GradScalerKwargs
-from sentence_transformers.accelerated.modeling import optimize, varlen
-from sentence_transformers.accelerated.modeling.attention import Lengths, Pattern, packed_attention
+from sentence_transformers.accelerated.modeling import optimize
+from sentence_transformers.accelerated.modeling.packing import varlen
+from sentence_transformers.accelerated.modeling.packing.attention import Lengths, Pattern, packed_attention
 from sentence_transformers.sentence_transformer import losses as L
 from torch.utils.data import DataLoader
 

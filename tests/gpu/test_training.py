@@ -7,7 +7,7 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import GradScalerKwargs
 from sentence_transformers import SentenceTransformer
-from sentence_transformers.accelerated.modeling.packing import Packer
+from sentence_transformers.accelerated.modeling.packing.packer import Packer
 from sentence_transformers.accelerated.performer import use_performer_attention
 from sentence_transformers.sentence_transformer import losses as L
 from sentence_transformers.sentence_transformer.evaluation import EmbeddingSimilarityEvaluator

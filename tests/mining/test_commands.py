@@ -12,7 +12,7 @@ import pytest
 from sentence_transformers import InputExample, SentenceTransformer
 from sentence_transformers.accelerated.finetuning import Recipe, fine_tune, retrieval
 from sentence_transformers.accelerated.finetuning.run import Outcome
-from sentence_transformers.accelerated.mining.inputs import Pair, Pairs, Reading
+from sentence_transformers.accelerated.readers.pairs.inputs import Pair, Pairs, Reading
 from sentence_transformers.sentence_transformer.evaluation import InformationRetrievalEvaluator
 
 from ..support import models

@@ -8,10 +8,10 @@ import pyarrow.parquet as pq
 import pytest
 from datasets import Dataset
 from sentence_transformers import InputExample
-from sentence_transformers.accelerated.corpus.tables import MOST_CHARACTERS
-from sentence_transformers.accelerated.mining.batches import in_batches
-from sentence_transformers.accelerated.mining.inputs import Pair, Pairs, Reading
-from sentence_transformers.accelerated.mining.passages import Passages
+from sentence_transformers.accelerated.readers.batches import in_batches
+from sentence_transformers.accelerated.readers.pairs.inputs import Pair, Pairs, Reading
+from sentence_transformers.accelerated.readers.pairs.passages import Passages
+from sentence_transformers.accelerated.readers.tables import MOST_CHARACTERS
 
 from ..support.corpora import write
 from ..support.servers import web_server

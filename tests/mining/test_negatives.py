@@ -8,9 +8,10 @@ import pytest
 import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.accelerated import mine_negatives
-from sentence_transformers.accelerated.mining import files, texts
-from sentence_transformers.accelerated.mining.forms import Words
-from sentence_transformers.accelerated.mining.inputs import Pair
+from sentence_transformers.accelerated.jobs import files
+from sentence_transformers.accelerated.mining import texts
+from sentence_transformers.accelerated.readers.pairs.forms import Words
+from sentence_transformers.accelerated.readers.pairs.inputs import Pair
 
 from ..support import models
 from ..support.corpora import write

@@ -15,7 +15,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.accelerated import mine_negatives
 from sentence_transformers.accelerated.finetuning import Recipe, fine_tune, retrieval
 from sentence_transformers.accelerated.mining.candidates import Results
-from sentence_transformers.accelerated.mining.inputs import Pair
+from sentence_transformers.accelerated.readers.pairs.inputs import Pair
 from sentence_transformers.sentence_transformer.modules import Normalize
 
 from ..support import models

@@ -15,7 +15,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.accelerated.finetuning import Recipe, fine_tune, retrieval
 from sentence_transformers.accelerated.finetuning.leaks import EvaluationQueries
 from sentence_transformers.accelerated.finetuning.restated import RestatedPairs
-from sentence_transformers.accelerated.mining.inputs import Pair
+from sentence_transformers.accelerated.readers.pairs.inputs import Pair
 from sentence_transformers.sentence_transformer import modules
 from sentence_transformers.sentence_transformer.evaluation import InformationRetrievalEvaluator
 

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
-from sentence_transformers.accelerated.modeling.packing import Packer
+from sentence_transformers.accelerated.modeling.packing.packer import Packer
 from sentence_transformers.sentence_transformer import losses as L
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 from torch.utils.data import DataLoader

@@ -1,9 +1,10 @@
 import pytest
 import torch
 from sentence_transformers.accelerated.encoding import encoder
-from sentence_transformers.accelerated.modeling import columns, optimize
+from sentence_transformers.accelerated.modeling import optimize
 from sentence_transformers.accelerated.modeling.cpu import matmul
 from sentence_transformers.accelerated.modeling.cpu.dropout import attention, dropout
+from sentence_transformers.accelerated.modeling.packing import columns
 from sentence_transformers.sentence_transformer import losses as L
 from torch.utils.data import DataLoader
 

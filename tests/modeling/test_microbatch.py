@@ -4,11 +4,11 @@ import pytest
 import torch
 from sentence_transformers import InputExample
 from sentence_transformers.accelerated.encoding.encoder import Encoder, Options
-from sentence_transformers.accelerated.modeling import attention
 from sentence_transformers.accelerated.modeling.architectures import PACKABLE
-from sentence_transformers.accelerated.modeling.attention import PackedMask
-from sentence_transformers.accelerated.modeling.microbatch import MicroBatchCosts
-from sentence_transformers.accelerated.modeling.packing import Packer
+from sentence_transformers.accelerated.modeling.packing import attention
+from sentence_transformers.accelerated.modeling.packing.attention import PackedMask
+from sentence_transformers.accelerated.modeling.packing.microbatch import MicroBatchCosts
+from sentence_transformers.accelerated.modeling.packing.packer import Packer
 from sentence_transformers.accelerated.modeling.probe import warn_once
 from sentence_transformers.sentence_transformer import losses as L
 from torch.utils.data import DataLoader

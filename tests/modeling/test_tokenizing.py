@@ -10,9 +10,9 @@ import torch
 import transformers
 from hypothesis import given, settings, strategies
 from sentence_transformers import SentenceTransformer
-from sentence_transformers.accelerated.modeling import preprocessing, shortening
-from sentence_transformers.accelerated.modeling.token_arrays import token_arrays
-from sentence_transformers.accelerated.modeling.tokenizing import are_truncated, tokenize
+from sentence_transformers.accelerated.modeling.tokenizing import preprocessing, shortening
+from sentence_transformers.accelerated.modeling.tokenizing.batch import are_truncated, tokenize
+from sentence_transformers.accelerated.modeling.tokenizing.token_arrays import token_arrays
 from sentence_transformers.sentence_transformer import modules
 from tokenizers.pre_tokenizers import ByteLevel
 

@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from sentence_transformers.accelerated.modeling import attention
+from sentence_transformers.accelerated.modeling.packing import attention
 from torch.overrides import TorchFunctionMode
 
 from . import standin

@@ -16,8 +16,8 @@ import numpy as np
 import pytest
 import torch
 from sentence_transformers import SentenceTransformer
+from sentence_transformers.accelerated.digests import digest_file
 from sentence_transformers.accelerated.training.checkpoint.replacing import finish_replacing, replace_model
-from sentence_transformers.accelerated.utils.hashing import digest_file
 from sentence_transformers.base.sampler import DefaultBatchSampler
 from sentence_transformers.sentence_transformer import losses as L
 from sentence_transformers.sentence_transformer.modules import Dense

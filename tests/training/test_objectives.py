@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 import torch
 from sentence_transformers import InputExample, SentenceTransformer
-from sentence_transformers.accelerated.utils.hashing import item_id
+from sentence_transformers.accelerated.digests import item_id
 from sentence_transformers.sentence_transformer import losses as L
 from torch.utils.data import DataLoader
 

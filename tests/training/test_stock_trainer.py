@@ -10,7 +10,7 @@ import sentence_transformers as st
 import torch
 from datasets import Dataset
 from sentence_transformers.accelerated import explain_speedups
-from sentence_transformers.accelerated.modeling.packing import Packer
+from sentence_transformers.accelerated.modeling.packing.packer import Packer
 from sentence_transformers.accelerated.utils.compat import accelerate_state_kept
 from sentence_transformers.cross_encoder import losses as cross
 from sentence_transformers.sentence_transformer import losses as L
@@ -121,7 +121,7 @@ class TestOneProcess:
         model = models.load(zoo, "dropout")
         pairs = {name: TRIPLES[name] for name in ("query", "positive")}
         cached = train(model, lambda model: L.CachedMultipleNegativesRankingLoss(model, mini_batch_size=4), pairs)
-        with mock.patch("sentence_transformers.accelerated.modeling.columns.merges_columns", lambda _: False):
+        with mock.patch("sentence_transformers.accelerated.modeling.packing.columns.merges_columns", lambda _: False):
             before, plain, _ = train(model, L.MultipleNegativesRankingLoss, pairs)
         assert_same_training([cached[1]], (before, plain))
 

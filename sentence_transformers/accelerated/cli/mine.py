@@ -73,7 +73,7 @@ def mine(
     on the same candidates.
     """
     from ..mining import mine_negatives
-    from ..mining.reading import Files
+    from ..readers.pairs.reading import Files
 
     rows = mine_negatives(
         model,

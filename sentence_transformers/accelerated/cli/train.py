@@ -67,7 +67,7 @@ def train(
     """
     given = {name: value for name, value in locals().items() if value is not None}
     from ..finetuning import Recipe, fine_tune
-    from ..mining.reading import Files, Reading
+    from ..readers.pairs.reading import Files, Reading
 
     outcome = fine_tune(
         model,

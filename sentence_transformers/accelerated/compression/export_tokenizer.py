@@ -11,9 +11,9 @@ from sentence_transformers import SentenceTransformer
 from tokenizers.processors import TemplateProcessing
 from transformers import PreTrainedTokenizerFast
 
-from ..modeling.preprocessing import UNLIMITED, tokenizer_lock
 from ..modeling.probe import SAMPLE
-from ..modeling.tokenizing import has_plain_preprocessing
+from ..modeling.tokenizing.batch import has_plain_preprocessing
+from ..modeling.tokenizing.preprocessing import UNLIMITED, tokenizer_lock
 from ..utils.compat import padded_inputs, resolve_prompt
 
 # A template's tokens can merge with a text's first or last characters, so these begin and end in many ways.

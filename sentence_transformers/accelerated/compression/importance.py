@@ -13,11 +13,11 @@ import torch.nn.functional as F
 from sentence_transformers import SentenceTransformer
 from torch import Tensor, nn
 
+from ..digests import item_id
 from ..distributed.process_group import ProcessGroup
 from ..modeling.features import Features, to_device
-from ..modeling.tokenizing import tokenize
+from ..modeling.tokenizing.batch import tokenize
 from ..utils.compat import padded_inputs, resolve_prompt
-from ..utils.hashing import item_id
 
 _BATCH = 8
 

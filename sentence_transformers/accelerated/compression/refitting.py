@@ -9,9 +9,9 @@ import torch
 from sentence_transformers import SentenceTransformer
 from torch import Tensor, nn
 
+from ..digests import item_id
 from ..distributed.process_group import ProcessGroup
 from ..modeling.autocast import copy_in_fp32
-from ..utils.hashing import item_id
 from .importance import own_batches, summed_over_ranks
 
 _RIDGES = (1e-2, 1e-1, 1, 10, 100)  # of the inputs' mean variance; where the texts tell nothing, the weights stay

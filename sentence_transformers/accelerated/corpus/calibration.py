@@ -10,9 +10,9 @@ from ..encoding.call import Call
 from ..encoding.engines.local import Engine
 from ..encoding.quantization import ranges_of
 from ..encoding.streaming import CALIBRATION_ROWS, encode_now
-from .columns import FINGERPRINT
-from .documents import DocumentReader, Documents
-from .shards import Shard
+from ..readers.column_types import FINGERPRINT
+from ..readers.documents import DocumentReader, Documents
+from ..readers.shards import Shard
 
 _LONGEST, _CHARACTERS = 1 << 14, 1 << 25  # of a text in the sample, and of all
 _SHARDS = 64  # that a task reads for a sample of the other tasks' documents

@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from .columns import cast
+from ..readers.column_types import cast
 
 _is = pa.types
 _EXACT = [_is.is_integer, _is.is_boolean, _is.is_float32, _is.is_float64, _is.is_date32, _is.is_string]

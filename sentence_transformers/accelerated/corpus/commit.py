@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ..readers.column_types import EMBEDDING, TRUNCATED, conformed
+from ..storage.folder import Folder, token
 from . import history
 from .carried import packed, packed_type, unpacked
-from .columns import EMBEDDING, TRUNCATED, conformed
 from .index import Index
 from .parts import WORK, PartWriter, final, read_part, tag_of, with_vectors
 from .scan import POSITION, Scan
 from .state import REJECTED, State, is_ours, is_passing, write_manifest
-from .storage import Folder, token
 
 _REBUILT_ROWS = 8192
 

@@ -9,16 +9,16 @@ import numpy as np
 import pyarrow as pa
 from sentence_transformers import SentenceTransformer
 
-from ..data.formats.source import places_of
 from ..encoding.batching import windows_of
 from ..encoding.encoder import Runtime
 from ..encoding.engines.local import Job
 from ..encoding.engines.pool import Pool, in_process
 from ..encoding.quantization import needs_ranges
-from ..modeling.loading import load_model
-from .columns import EMBEDDING, embedding_column
-from .documents import joined_text, names_of
-from .storage import Location
+from ..jobs.loading import load_model
+from ..readers.column_types import EMBEDDING, embedding_column
+from ..readers.documents import joined_text, names_of
+from ..readers.formats.source import places_of
+from ..storage.folder import Location
 from .vectors import Converter, precision_of, prompted_call
 
 

@@ -18,11 +18,11 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from .columns import ID
+from ..readers.column_types import ID
+from ..storage.folder import Folder, UnreachableError, token
 from .index import Index
 from .parts import WORK, final, tag_of
 from .state import State, read_revision, reported_revision
-from .storage import Folder, UnreachableError, token
 
 CHANGE_FORMATS = (".parquet", ".csv", ".jsonl")
 EMPTY_REVISION = 1  # an output's first revision has settings and no rows

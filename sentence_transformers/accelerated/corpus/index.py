@@ -18,14 +18,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..distributed.launcher import usable_cores
+from ..readers.column_types import EMBEDDING, FINGERPRINT, ID, TRUNCATED, common_schema
+from ..readers.documents import ROW_BITS
+from ..readers.shards import Shard
+from ..readers.tables import Fault, place
+from ..storage.folder import Folder, UnreachableError, token
 from ..utils.logging import logger
-from .columns import EMBEDDING, FINGERPRINT, ID, TRUNCATED, common_schema
-from .documents import ROW_BITS
 from .parts import WORK, damage_note, opened_part, tag_of
 from .scan import LINE, POSITION, Scan
-from .shards import Shard
-from .storage import Folder, UnreachableError, token
-from .tables import Fault, place
 
 _BATCH_ROWS, _BATCH_BYTES = 1 << 15, 16 << 20
 _LEAST_MEMORY, _MEMORY_A_THREAD, _MEMORY_A_ROW = 192 << 20, 96 << 20, 12

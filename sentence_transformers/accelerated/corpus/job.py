@@ -14,25 +14,25 @@ import numpy as np
 from accelerate import Accelerator
 from sentence_transformers import SentenceTransformer
 
+from ..digests import digest_items
 from ..distributed import launcher
 from ..distributed.process_group import SINGLE_PROCESS, ProcessGroup, world_group
 from ..encoding.encoder import Runtime
 from ..encoding.engines.pool import Pool
-from ..encoding.store.record import Record
-from ..modeling.loading import default_prompt, load_model
+from ..encoding.npy.record import Record
+from ..jobs.loading import default_prompt, load_model
+from ..readers.documents import DocumentReader, names_of
+from ..readers.listing import is_hidden, name_within, would_be_listed
+from ..readers.shards import Shard, find_shards, parse_task
+from ..storage.folder import Folder, Location, token
+from ..storage.places import Places, is_within
 from ..utils.checks import checked_count
-from ..utils.hashing import digest_items
 from ..utils.logging import logger
-from .documents import DocumentReader, names_of
 from .history import CHANGE_FORMATS
 from .index import open_index
-from .listing import is_hidden, name_within, would_be_listed
-from .places import Places, is_within
 from .report import Report
 from .run import Run, RunOptions
-from .shards import Shard, find_shards, parse_task
 from .state import REJECTED, State, check_is_ours, latest
-from .storage import Folder, Location, token
 from .vectors import precision_of, prompted_call
 
 

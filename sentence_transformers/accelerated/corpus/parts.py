@@ -14,10 +14,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from xxhash import xxh3_64_hexdigest
 
+from ..readers.column_types import EMBEDDING, FINGERPRINT, ID, TRUNCATED, common_schema, conformed
+from ..readers.documents import ROW_BITS
+from ..storage.folder import Folder, UnreachableError, token
 from ..utils.logging import logger
-from .columns import EMBEDDING, FINGERPRINT, ID, TRUNCATED, common_schema, conformed
-from .documents import ROW_BITS
-from .storage import Folder, UnreachableError, token
 
 WORK = "_job"  # a subfolder, whose files lack the suffix that a reader of Parquet would look for
 # The settings' tag, the first row's place, a token, and from format 2 on a checksum of the file.

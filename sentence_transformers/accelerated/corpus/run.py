@@ -10,25 +10,25 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from ..digests import digest_items
 from ..distributed.process_group import ProcessGroup
 from ..encoding.call import Call
 from ..encoding.engines.local import Engine
 from ..encoding.quantization import needs_ranges
-from ..modeling.loading import describe_model
-from ..utils.hashing import digest_items
+from ..jobs.loading import describe_model
+from ..jobs.progress import alone, progress
+from ..readers.documents import DocumentReader
+from ..readers.shards import Shard, share_of
+from ..readers.tables import Fault, refuse
+from ..storage.folder import Folder
 from ..utils.logging import logger
 from . import commit, history
 from .calibration import Sample, calibrated, ranges_fit
-from .documents import DocumentReader
 from .index import Index
 from .parts import WORK, DamagedPartError, PartWriter, check_part, final, tag_of
-from .progress import alone, progress
 from .report import Report
 from .scan import Scan, rejection, scan
-from .shards import Shard, share_of
 from .state import REJECTED, State, append, carry_out, latest, reported_revision, stage_strays, write_manifest
-from .storage import Folder
-from .tables import Fault, refuse
 from .vectors import Converter, encode_documents, missing_documents
 
 _A_HANDFUL = 10  # documents, whose removal needs no confirmation

@@ -13,14 +13,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..data.formats.source import Seen, folded
-from ..utils.hashing import digest_file, digest_items
+from ..digests import digest_file, digest_items
+from ..readers.documents import DocumentReader, Documents
+from ..readers.formats.source import Seen, folded
+from ..readers.shards import Shard
+from ..readers.tables import Fault, TableReader, refuse
+from ..storage.folder import Folder, token
 from .calibration import Sample
-from .documents import DocumentReader, Documents
 from .parts import WORK
-from .shards import Shard
-from .storage import Folder, token
-from .tables import Fault, TableReader, refuse
 
 POSITION, LINE = "accelerated.position", "accelerated.line"
 _BYTES, _BYTES_A_BATCH = 16 << 20, 4096

@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 from sentence_transformers import SentenceTransformer
 
-from ..encoding.store.record import Record
+from ..encoding.npy.record import Record
+from ..storage.folder import DamagedFileError, Folder, Location, is_draft
 from .parts import DAMAGE_NOTE, WORK, staged, tag_of
-from .storage import DamagedFileError, Folder, Location, is_draft
 
 FORMAT = "sentence-transformers-accelerated corpus"
 VERSION = 2  # format 1 had no history of changes, and no checksum in the names of its parts

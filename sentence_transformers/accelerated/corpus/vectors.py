@@ -18,13 +18,13 @@ from ..encoding.call import Call
 from ..encoding.engines.local import Engine, Job
 from ..encoding.quantization import quantized
 from ..encoding.streaming import Quantizer
-from ..modeling.loading import default_prompt
-from ..modeling.tokenizing import are_truncated
-from .columns import embedding_column
-from .documents import DocumentReader, Documents
+from ..jobs.loading import default_prompt
+from ..modeling.tokenizing.batch import are_truncated
+from ..readers.column_types import embedding_column
+from ..readers.documents import DocumentReader, Documents
+from ..readers.shards import Shard
 from .index import Index
 from .parts import PartWriter, with_vectors
-from .shards import Shard
 
 DTYPES = ("float32", "float16", "int8", "uint8", "binary", "ubinary")
 _WINDOW_SECONDS, _WINDOW_CHARACTERS = 20, 1 << 25

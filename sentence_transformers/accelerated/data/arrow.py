@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from ..digests import digest_bytes, digest_items
 from ..distributed.process_group import ProcessGroup
 from ..utils.compat import dataset_fingerprint, table_rows
-from ..utils.hashing import digest_bytes, digest_items
 
 _SAMPLED_ROWS = 256
 _ROWS_AT_ONCE = 1 << 14

@@ -16,9 +16,9 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Router
 from torch import Tensor
 
+from ..digests import item_id
 from ..modeling.features import Column, Features
-from ..modeling.tokenizing import has_own_lengths, tokenize
-from ..utils.hashing import item_id
+from ..modeling.tokenizing.batch import has_own_lengths, tokenize
 from .teacher_scores import Scores, checked_scores, is_list, padded_scores
 
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from ..digests import digest_items, item_id
 from ..distributed.process_group import ProcessGroup
-from ..utils.hashing import digest_items, item_id
 from ..utils.logging import logger
 from ..utils.rng import Stream
 from .arrow import has_transform, is_same_on_all_ranks, row_costs

@@ -13,8 +13,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from ..digests import item_id
 from ..distributed.process_group import ProcessGroup
-from ..utils.hashing import item_id
 from ..utils.logging import logger
 from ..utils.rng import Stream, capture, draw_seed
 from .collate import Batch, Row, RowNeeds

@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from sentence_transformers.base.data_collator import DEFAULT_LABEL_COLUMNS
 
+from ..digests import digest_items, item_id
 from ..distributed.process_group import ProcessGroup
 from ..utils.compat import table_rows
-from ..utils.hashing import digest_items, item_id
 from ..utils.trainer_compat import selection_start
 from .reader import row_id
 from .row_hashes import column_hashes, combined

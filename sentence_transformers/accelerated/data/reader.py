@@ -12,8 +12,8 @@ from sentence_transformers.sentence_transformer.datasets import ParallelSentence
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
+from ..digests import digest_items, item_id
 from ..utils.compat import stop_workers
-from ..utils.hashing import digest_items, item_id
 from ..utils.rng import Stream
 from .collate import Row, RowNeeds, as_row
 from .sources import Source

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from ..digests import digest_bytes, digest_items
 from ..utils.compat import table_rows
-from ..utils.hashing import digest_bytes, digest_items
 
 _ROWS_AT_ONCE = 4096
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)

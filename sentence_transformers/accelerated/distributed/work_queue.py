@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from ..utils.hashing import digest_items
+from ..digests import digest_items
 from .local_store import LocalStore
 
 _SILENCE = 60.0  # seconds without a sign of life after which a rank counts as lost

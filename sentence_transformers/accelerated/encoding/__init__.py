@@ -1,5 +1,5 @@
 """Encoding on a pool of workers or on a launcher's ranks."""
 
-from .store.record import load_ranges
+from .npy.record import load_ranges
 
 __all__ = ["load_ranges"]

@@ -26,10 +26,10 @@ from .engines.pool import Pool, StockPool, Workers, devices_for
 from .engines.ranks import current_service
 from .engines.stock_pool import start_stock_pool
 from .engines.subclasses import DelegatesError, Lent, call_override, refuse_reentry
+from .npy.writer import encode_to_file
 from .own_methods import converted, options_for_method, refuse_file_from_within
 from .plain import run_plain
 from .quantization import collect, quantized, quantized_together
-from .store.writer import encode_to_file
 from .streaming import Chunks
 
 _ADDED = ("accelerator", "output_path", "ranges")

@@ -14,8 +14,8 @@ import numpy as np
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from torch import Tensor
 
+from ..digests import digest_batches
 from ..utils.compat import input_length, overrides
-from ..utils.hashing import digest_batches
 
 WINDOW_ROWS = 8192
 _WINDOW_CHARACTERS = 1 << 25

@@ -17,7 +17,7 @@ from sentence_transformers import SentenceTransformer
 from tqdm.auto import tqdm
 
 from ..distributed import launcher
-from ..modeling.tokenizing import has_plain_preprocessing
+from ..modeling.tokenizing.batch import has_plain_preprocessing
 from ..utils.compat import (
     POOL_LIFETIME,
     POOL_METHODS,

@@ -16,14 +16,15 @@ import torch.nn.functional as F
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from torch import Tensor
 
+from ..digests import digest_bytes
 from ..modeling.branches import hidden_size
 from ..modeling.fallback import FASTER_PATH, or_stock
 from ..modeling.features import padded_rows, take, to_device
 from ..modeling.hooks import has_user_hooks
-from ..modeling.microbatch import MicroBatchCosts
 from ..modeling.optimize import optimize
+from ..modeling.packing.microbatch import MicroBatchCosts
 from ..modeling.probe import Padding
-from ..modeling.tokenizing import has_plain_preprocessing, tokenize
+from ..modeling.tokenizing.batch import has_plain_preprocessing, tokenize
 from ..onnx.export import graph_in, graph_of
 from ..onnx.session import Session
 from ..utils.checks import is_out_of_memory
@@ -38,7 +39,6 @@ from ..utils.compat import (
     stock_encode,
     stock_predict,
 )
-from ..utils.hashing import digest_bytes
 from ..utils.model_settings import describe
 from ..utils.switches import default_max_batch_tokens
 from .arguments import DEFAULT_BATCH_SIZE

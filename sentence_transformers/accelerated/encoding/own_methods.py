@@ -28,7 +28,7 @@ from .batching import is_single
 from .call import Call, implied_by
 from .encoder import in_models_dtype
 from .engines.subclasses import handing_path_to, is_running, method_with_path
-from .store.writer import encode_to_file
+from .npy.writer import encode_to_file
 
 _METHODS = ("encode", "encode_query", "encode_document", "predict")
 _WRAPPED = "wrapped_for_output_path"

@@ -21,7 +21,7 @@ from tqdm.auto import tqdm
 
 from ..modeling.branches import hidden_size
 from ..modeling.features import Features, padded_rows, pinned, put_rows, real_span, take, to_device
-from ..modeling.tokenizing import tokenize
+from ..modeling.tokenizing.batch import tokenize
 from ..utils.checks import is_out_of_memory
 from ..utils.compat import INFERENCE_METHOD
 from ..utils.switches import default_max_batch_tokens

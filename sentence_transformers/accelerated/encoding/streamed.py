@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 
 from ..modeling.cpu.streams import Streams
 from ..modeling.hooks import has_user_hooks
-from ..modeling.tokenizing import tokenize
+from ..modeling.tokenizing.batch import tokenize
 from ..utils.compat import INFERENCE_METHOD, input_length
 
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 1000, 8192  # in characters, like all sizes here

@@ -14,13 +14,13 @@ from typing import Any
 import pyarrow.parquet as pq
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
+from ..digests import digest_items
 from ..encoding.api import streaming_call
-from ..mining.files import writing_arrow
-from ..mining.inputs import Pair, Pairs
+from ..jobs.files import writing_arrow
 from ..mining.teacher import described
-from ..training.metrics import METRICS, SETTINGS
+from ..readers.pairs.inputs import Pair, Pairs
+from ..training.fit.metrics import METRICS, SETTINGS
 from ..utils.fingerprint import vocabulary_digest
-from ..utils.hashing import digest_items
 from .folder import CURVES, RunFolder, State
 from .retrieval import Task, held_out
 

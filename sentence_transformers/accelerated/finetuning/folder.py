@@ -8,10 +8,10 @@ from contextlib import ExitStack, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from ..corpus.storage import Folder, Location
-from ..mining.files import read_manifest
+from ..jobs.files import read_manifest
+from ..storage.folder import Folder, Location
 from ..training.checkpoint import format as checkpoints
-from ..training.metrics import METRICS, SETTINGS
+from ..training.fit.metrics import METRICS, SETTINGS
 from ..utils.io import WEIGHT_SUFFIXES, file_lock, files_under, flush, require_writable, when_unused
 
 FORMAT, VERSION = "sentence-transformers-accelerated training run", 3

@@ -15,13 +15,13 @@ import pyarrow as pa
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.base.modules import Router
 
-from ..mining.batches import in_batches
-from ..mining.files import tables_of, writing_arrow
-from ..mining.forms import TokenKeys, form_key, joined, parts_of, without_prompt, words_key
-from ..mining.inputs import Pair, PairSource
-from ..mining.passages import PassageSource
-from ..modeling.tokenizing import has_own_lengths
-from ..utils.hashing import item_id
+from ..digests import item_id
+from ..jobs.files import tables_of, writing_arrow
+from ..modeling.tokenizing.batch import has_own_lengths
+from ..readers.batches import in_batches
+from ..readers.pairs.forms import TokenKeys, form_key, joined, parts_of, without_prompt, words_key
+from ..readers.pairs.inputs import Pair, PairSource
+from ..readers.pairs.passages import PassageSource
 from .restated import RestatedPairs
 from .retrieval import Task
 

@@ -16,10 +16,10 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ..distributed.process_group import world_group
+from ..jobs.loading import default_prompt
 from ..losses import GatheredInBatchNegativesLoss, InBatchPlusHardNegativesLoss
 from ..mining import mine_negatives
 from ..mining.similarity import CUSTOM, Similarity
-from ..modeling.loading import default_prompt
 from ..utils.checks import checked_count, checked_number, checked_real
 from ..utils.patching import override
 from .similarity_loss import OwnSimilarityLoss

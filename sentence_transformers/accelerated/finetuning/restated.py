@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ..mining.forms import Words
+from ..readers.pairs.forms import Words
 from .retrieval import Task
 
 _ROLE = re.compile(r"\s*[^\W\d]+:\s+(?=\S)")  # such as "query: ", which E5's users write into their texts

@@ -18,17 +18,17 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from ..corpus.documents import joined_text
-from ..corpus.tables import Batch, Fault, as_list, refuse
-from ..mining.cells import is_number
-from ..mining.files import tables_of, writing_arrow
-from ..mining.forms import without_prompt, words_key
-from ..mining.inputs import Pair
-from ..mining.reading import Reading
+from ..digests import digest_items, item_id
+from ..jobs.files import tables_of, writing_arrow
+from ..jobs.loading import default_prompt
 from ..mining.search import Nearest
 from ..mining.similarity import Similarity
-from ..modeling.loading import default_prompt
-from ..utils.hashing import digest_items, item_id
+from ..readers.documents import joined_text
+from ..readers.pairs.cells import is_number
+from ..readers.pairs.forms import without_prompt, words_key
+from ..readers.pairs.inputs import Pair
+from ..readers.pairs.reading import Reading
+from ..readers.tables import Batch, Fault, as_list, refuse
 
 _CUT = 10
 _AS_BEIR = Reading()  # whatever the flags say about the pairs

@@ -20,22 +20,22 @@ from datasets import Dataset
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from ..corpus.job import on_ranks, workers
-from ..corpus.progress import alone
-from ..corpus.storage import Location
 from ..curves import draw_curves
+from ..digests import digest_items
 from ..distributed import launcher
 from ..distributed.process_group import ProcessGroup
-from ..mining.files import refuse_inputs_in
-from ..mining.inputs import Pair, Pairs
-from ..mining.passages import Passages
-from ..mining.reading import Files, Reading
+from ..jobs.files import refuse_inputs_in
+from ..jobs.loading import load_model
+from ..jobs.progress import alone
 from ..mining.stages import describe_models
 from ..mining.teacher import described
-from ..modeling.loading import load_model
+from ..readers.pairs.inputs import Pair, Pairs
+from ..readers.pairs.passages import Passages
+from ..readers.pairs.reading import Files, Reading
+from ..storage.folder import Location
 from ..utils.checks import checked_count
 from ..utils.errors import CannotResumeError
 from ..utils.fingerprint import lasting_digest
-from ..utils.hashing import digest_items
 from ..utils.logging import logger
 from . import earlier
 from .folder import CURVES, RunFolder, State

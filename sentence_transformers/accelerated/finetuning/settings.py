@@ -8,11 +8,11 @@ from typing import Any
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from ..encoding.api import streaming_call
-from ..mining.inputs import Pairs
-from ..mining.records import differences, record_of
+from ..jobs.loading import default_prompt, load_model
+from ..jobs.model_record import differences, record_of
 from ..mining.similarity import Similarity
 from ..mining.teacher import teacher_record
-from ..modeling.loading import default_prompt, load_model
+from ..readers.pairs.inputs import Pairs
 from . import earlier
 from .folder import VERSION, RunFolder, State
 from .leaks import EvaluationQueries

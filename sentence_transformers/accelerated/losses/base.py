@@ -8,9 +8,9 @@ import torch
 from sentence_transformers import SentenceTransformer
 from torch import Tensor, nn
 
+from ..digests import digest_tensors, item_id
 from ..distributed.process_group import SINGLE_PROCESS, ProcessGroup, world_group
 from ..modeling.features import Features, is_flat, on_host, sent
-from ..utils.hashing import digest_tensors, item_id
 
 
 class GlobalMeanLoss(nn.Module):

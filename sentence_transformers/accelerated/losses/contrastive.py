@@ -13,8 +13,8 @@ from torch import Tensor
 
 from ..distributed.process_group import ProcessGroup
 from ..modeling.autocast import at_least_fp32
-from ..modeling.columns import embed_columns, embed_each
 from ..modeling.features import Features, on_host, sent
+from ..modeling.packing.columns import embed_columns, embed_each
 from ..utils.checks import checked_count, checked_number, checked_real
 from .base import GlobalMeanLoss, text_ids
 from .chunked_ce import summed_cross_entropy

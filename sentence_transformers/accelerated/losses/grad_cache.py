@@ -11,9 +11,9 @@ from sentence_transformers import SentenceTransformer
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ..modeling.checkpointing import replaying_dropout
 from ..modeling.cpu.allocator import release_gaps
 from ..modeling.features import Features, host_features, to_device
+from ..modeling.packing.checkpointing import replaying_dropout
 from ..utils.compat import ForwardDecorator, row_count, row_range
 from ..utils.patching import override
 

@@ -13,12 +13,12 @@ from sentence_transformers import SentenceTransformer
 from torch import Tensor, nn
 
 from ..data.collate import NO_ROLES, features_of, with_one_prompt
+from ..digests import digest_items, item_id
 from ..distributed.process_group import ProcessGroup
 from ..modeling.autocast import at_least_fp32
 from ..modeling.features import Column, Features, to_device
 from ..utils.checks import checked_count, checked_number
 from ..utils.compat import ForwardDecorator, padded_inputs, untruncated_width
-from ..utils.hashing import digest_items, item_id
 from ..utils.patching import evaluating
 from .base import GlobalMeanLoss, text_ids
 

@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..corpus.storage import Folder, token
 from ..distributed.process_group import ProcessGroup
+from ..storage.folder import Folder, token
 from . import database
 
 _SCORES = pa.list_(pa.float32())

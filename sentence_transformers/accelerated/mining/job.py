@@ -16,22 +16,22 @@ from accelerate import Accelerator
 from datasets import Dataset
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
-from ..corpus.documents import names_of
 from ..corpus.job import on_ranks
-from ..corpus.progress import alone
-from ..corpus.storage import Location
-from ..modeling.loading import load_model
-from ..utils.hashing import digest_items
+from ..digests import digest_items
+from ..jobs.files import refuse_inputs_in
+from ..jobs.loading import load_model
+from ..jobs.progress import alone
+from ..readers.documents import names_of
+from ..readers.pairs.columns import NamedColumns
+from ..readers.pairs.forms import Copies, TokenKeys
+from ..readers.pairs.inputs import Pairs, PairSource
+from ..readers.pairs.passages import Passages, PassageSource
+from ..readers.pairs.reading import Reading
+from ..storage.folder import Location
 from ..utils.io import file_lock
 from ..utils.logging import logger
 from .approximate import Faiss
-from .columns import NamedColumns
-from .files import refuse_inputs_in
-from .forms import Copies, TokenKeys
-from .inputs import Pairs, PairSource
 from .output import LAYOUTS, MinedRows, Output, Report, is_mined
-from .passages import Passages, PassageSource
-from .reading import Reading
 from .selection import Rules, Selection
 from .stages import Stages, describe_models
 from .texts import Summary, Texts, store_texts

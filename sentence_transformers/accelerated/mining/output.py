@@ -12,10 +12,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..corpus.storage import Folder, Location
+from ..jobs.files import read_manifest, tables_of, writing_arrow
+from ..readers.pairs.notes import describe_dropped
+from ..storage.folder import Folder, Location
 from .candidates import Candidates
-from .files import read_manifest, tables_of, writing_arrow
-from .notes import describe_dropped
 from .selection import Selection
 from .texts import Texts
 

@@ -14,9 +14,9 @@ import pyarrow.parquet as pq
 import torch
 from torch import Tensor
 
-from ..corpus.columns import EMBEDDING, ID, vectors_of
 from ..corpus.state import latest
-from ..corpus.storage import Folder
+from ..readers.column_types import EMBEDDING, ID, vectors_of
+from ..storage.folder import Folder
 from .candidates import Candidates, Results
 from .similarity import Similarity
 from .texts import Texts

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..readers.pairs.forms import Copies
 from ..utils.checks import checked_count, checked_real
 from .candidates import Candidates
-from .forms import Copies
 from .texts import Links, Summary
 
 _USUAL_POSITIVES = 10  # the most that a query has, for every query's search to allow for them

@@ -15,15 +15,15 @@ from accelerate import Accelerator
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from ..corpus.job import encode_corpus, workers
-from ..corpus.progress import alone, progress
 from ..corpus.state import latest
-from ..corpus.storage import Folder, Location
+from ..digests import digest_bytes, digest_items
 from ..distributed import launcher
 from ..distributed.process_group import ProcessGroup
 from ..encoding.encoder import Runtime
 from ..encoding.engines.pool import devices_for
-from ..modeling.loading import default_prompt, describe_model
-from ..utils.hashing import digest_bytes, digest_items
+from ..jobs.loading import default_prompt, describe_model
+from ..jobs.progress import alone, progress
+from ..storage.folder import Folder, Location
 from .approximate import Faiss
 from .candidates import Results
 from .search import Search, Vectors

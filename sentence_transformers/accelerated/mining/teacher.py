@@ -14,18 +14,18 @@ from accelerate import Accelerator
 from sentence_transformers import CrossEncoder
 from torch import nn
 
-from ..corpus.storage import Folder
 from ..distributed import launcher
 from ..encoding.call import Call
 from ..encoding.encoder import Runtime
 from ..encoding.engines.pool import Pool, in_process
 from ..encoding.streaming import encode_now
+from ..jobs.model_record import differences, record_of
+from ..readers.batches import in_batches
+from ..storage.folder import Folder
 from ..utils.compat import resolve_prompt
 from ..utils.fingerprint import lasting_digest
 from ..utils.model_settings import is_from_library, settings_of
-from .batches import in_batches
 from .candidates import Candidates, Results
-from .records import differences, record_of
 from .texts import Texts
 
 _SECONDS, _FEWEST_PAIRS, _MOST_PAIRS = 20, 512, 1 << 17  # between two writes

@@ -14,11 +14,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from xxhash import xxh3_128, xxh3_128_digest
 
+from ..readers.batches import in_batches
+from ..readers.pairs.forms import form_key, parts_of, without_prompt
+from ..readers.pairs.inputs import Pair
 from ..utils.io import when_unused
 from . import database
-from .batches import in_batches
-from .forms import form_key, parts_of, without_prompt
-from .inputs import Pair
 
 _FILE, _SHARDS = "texts.sqlite", "[0-9]" * 6 + ".parquet"
 _SHARD_ROWS, _SHARD_CHARACTERS, _AT_ONCE = 16_384, 1 << 24, 2048

@@ -34,22 +34,22 @@ from ..utils.compat import attention_implementation, class_forward, copy_replaci
 from ..utils.model_settings import describe
 from ..utils.patching import override
 from ..utils.switches import speedups_enabled
-from .attention import attention_dtype
 from .autocast import AutocastForward, run_cast
 from .branches import Branch, branches_of
-from .checkpointing import safe_checkpointing
-from .columns import merging_columns
-from .compiling import reading_offsets, with_plain_masks
 from .cpu.kernels import large_tables, with_fast_kernels
 from .cpu.matmul import ROW_MULTIPLE, prefers_onednn
 from .features import Features, is_flat, repadded
-from .fused_encoder import FusedEncoder
 from .hooks import has_user_hooks
-from .microbatch import MicroBatchCosts
-from .packing import Packer
+from .packing.attention import attention_dtype
+from .packing.break_even import least_padding_to_pack
+from .packing.checkpointing import safe_checkpointing
+from .packing.columns import merging_columns
+from .packing.compiling import reading_offsets, with_plain_masks
+from .packing.fused_encoder import FusedEncoder
+from .packing.microbatch import MicroBatchCosts
+from .packing.packer import Packer
+from .packing.unpadded import UnpaddedForward, pooling_maxima
 from .probe import Padding, padding_of
-from .tuning import least_padding_to_pack
-from .unpadded import UnpaddedForward, pooling_maxima
 from .variants import is_plain_transformer
 
 Forward = Callable[..., Features]

@@ -25,7 +25,7 @@ from .branches import Branch, branches_of
 from .fallback import FASTER_PATH, lasting_failure
 from .hooks import has_own_forward, has_user_hooks
 from .optimize import optimize
-from .packing import Packer
+from .packing.packer import Packer
 from .probe import Padding, obstacle_in
 from .variants import is_plain_transformer
 

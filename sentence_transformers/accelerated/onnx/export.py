@@ -21,6 +21,7 @@ from sentence_transformers.sentence_transformer.modules import Pooling, Router, 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..digests import digest_bytes, digest_items
 from ..modeling.autocast import copy_in_fp32
 from ..modeling.fake_quant import fake_quant_disabled, simulates_int8
 from ..modeling.features import Features, padded_rows
@@ -29,7 +30,6 @@ from ..modeling.probe import SAMPLE
 from ..utils.checks import require
 from ..utils.compat import padded_inputs, shallow_copy
 from ..utils.fingerprint import lasting_digest, model_digest
-from ..utils.hashing import digest_bytes, digest_items
 from ..utils.io import atomic_write
 from ..utils.logging import logger
 from ..utils.patching import evaluating

@@ -11,8 +11,8 @@ from onnx import helper, numpy_helper
 from sentence_transformers import SentenceTransformer
 from torch import Tensor, nn
 
+from ..digests import digest_tensors
 from ..modeling.fake_quant import INPUT_STEPS, TINY, WEIGHT_STEPS, quantized, row_scales, scales_of
-from ..utils.hashing import digest_tensors
 
 
 @torch.no_grad()

@@ -15,8 +15,8 @@ from sentence_transformers.sentence_transformer.modules import Transformer
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ..digests import digest_items, digest_tensors
 from .compat import INFERENCE_METHOD, forward_hooks, stock_class, unsaved_buffers
-from .hashing import digest_items, digest_tensors
 from .model_settings import describe, describe_code, is_from_library, is_tokenizer, settings_of
 
 # By part: weights, their order, tokenizer, configuration, attributes (of the user's own classes) and hooks.

@@ -19,8 +19,8 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from ..digests import digest_bytes, digest_tensors
 from .compat import MODULE_BOOKKEEPING, unsaved_buffers
-from .hashing import digest_bytes, digest_tensors
 
 _LIBRARIES = ("torch", "transformers", "sentence_transformers", "peft", "accelerate", "kernels")
 _PRIMITIVES = {str, int, float, bool, type(None)}

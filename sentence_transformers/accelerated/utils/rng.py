@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .hashing import item_id
+from ..digests import item_id
 
 RandomState = dict[str, Any]
 

@@ -9,12 +9,12 @@ from typing import TypeVar
 
 from sentence_transformers import SentenceTransformer
 
+from ...digests import digest_items
 from ...distributed import launcher
 from ...distributed.process_group import SINGLE_PROCESS, ProcessGroup, world_group
 from ...distributed.rendezvous import Rendezvous, idle_seconds, patience
 from ...modeling.probe import Padding
 from ...utils.fingerprint import model_digest
-from ...utils.hashing import digest_items
 from ...utils.logging import logger
 from ..batching import Window
 from ..encoder import Encoder

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ...utils.compat import has_gradient_hooks
-from ..attention import PackedMask
+from ..packing.attention import PackedMask
 from .dropout import attention, dropout
 from .matmul import linear
 

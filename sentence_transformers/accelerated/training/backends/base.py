@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...distributed.process_group import ProcessGroup
-from ..arguments import FitArguments
-from ..master_weights import in_fp32
-from ..optim import make_optimizer, parameter_groups
-from ..precision import Precision
-from ..step_losses import StepLosses
-from ..weights import Weights
+from ..fit.arguments import FitArguments
+from ..fit.optim import make_optimizer, parameter_groups
+from ..step.master_weights import in_fp32
+from ..step.precision import Precision
+from ..step.step_losses import StepLosses
+from ..step.weights import Weights
 
 T = TypeVar("T")
 OptimizerState = dict[str, Any]  # the optimizer's state for one parameter

@@ -11,7 +11,7 @@ from sentence_transformers import SentenceTransformer
 
 from ...distributed.launcher import is_set
 from ...utils.logging import logger
-from ..arguments import FitArguments, Objective
+from ..fit.arguments import FitArguments, Objective
 from .ddp import DDPBackend
 
 # These treat each value on its own, and so give the same result on flat or partial tensors.

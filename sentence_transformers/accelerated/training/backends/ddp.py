@@ -15,10 +15,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ...distributed.process_group import ProcessGroup
 from ...utils.model_settings import is_from_library
-from ..arguments import FitArguments
-from ..precision import Precision
-from ..step_losses import StepLosses
-from ..weights import Weights, broadcast
+from ..fit.arguments import FitArguments
+from ..step.precision import Precision
+from ..step.step_losses import StepLosses
+from ..step.weights import Weights, broadcast
 from .base import Outcome, TorchOptimizerBackend
 from .buckets import Buckets
 

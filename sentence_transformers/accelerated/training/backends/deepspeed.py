@@ -19,11 +19,11 @@ from ...distributed.process_group import ProcessGroup
 from ...modeling.features import to_device
 from ...utils.compat import GROWTH_TRACKER, forget_deepspeeds_ended_group, link_zero_state, zero3_flat_tensor
 from ...utils.patching import evaluating
-from ..arguments import FitArguments
-from ..optim import make_optimizer
-from ..precision import Precision
-from ..step_losses import StepLosses
-from ..weights import Weights
+from ..fit.arguments import FitArguments
+from ..fit.optim import make_optimizer
+from ..step.precision import Precision
+from ..step.step_losses import StepLosses
+from ..step.weights import Weights
 from .base import OptimizerState, Outcome, step_on_its_device
 from .sharded import ShardedBackend
 

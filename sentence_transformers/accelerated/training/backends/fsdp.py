@@ -13,9 +13,9 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from ...distributed.process_group import ProcessGroup
 from ...utils.compat import layer_class_names
-from ..arguments import FitArguments
-from ..precision import Precision
-from ..weights import Weights
+from ..fit.arguments import FitArguments
+from ..step.precision import Precision
+from ..step.weights import Weights
 from .base import TorchOptimizerBackend
 from .sharded import ShardedBackend
 

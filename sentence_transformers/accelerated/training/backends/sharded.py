@@ -18,8 +18,8 @@ from torch import Tensor, nn
 from ...utils.checks import is_out_of_memory
 from ...utils.frozen_weights import FrozenHalfParameter
 from ...utils.logging import logger
-from ..master_weights import in_fp32
-from ..model_sync import assign_setting, setting_at
+from ..step.master_weights import in_fp32
+from ..step.model_sync import assign_setting, setting_at
 from .base import Backend
 
 T = TypeVar("T")

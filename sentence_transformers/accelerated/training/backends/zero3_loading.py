@@ -16,7 +16,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from ...utils.compat import stock_class
 from ...utils.frozen_weights import HALF_TYPES
 from ...utils.trainer_compat import hub_revision
-from ..master_weights import adapter_parameters
+from ..step.master_weights import adapter_parameters
 
 
 def undo_partitioned_loading(modules: Sequence[nn.Module]) -> None:

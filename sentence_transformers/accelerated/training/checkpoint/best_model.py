@@ -16,12 +16,12 @@ from typing import Any
 
 from sentence_transformers.base.model import BaseModel
 
+from ...digests import digest_file, digest_items
 from ...distributed.process_group import ProcessGroup
 from ...distributed.saving import has_own_save
-from ...utils.hashing import digest_file, digest_items
 from ...utils.io import atomic_write, files_under, require_writable, write_json
-from ..metrics import METRICS, SETTINGS
-from ..weights import Weights
+from ..fit.metrics import METRICS, SETTINGS
+from ..step.weights import Weights
 from .replacing import finish_replacing, replace_model
 
 _BLOCK = 1 << 26

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from ...utils.hashing import digest_file
+from ...digests import digest_file
 from ...utils.io import atomic_write, files_under, flush_tree, when_unused, write_json
 from ...utils.logging import logger
 

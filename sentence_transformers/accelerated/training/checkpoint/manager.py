@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 from sentence_transformers import SentenceTransformer
 
 from ...data.scheduler import MultiTaskScheduler
+from ...digests import digest_tensors
 from ...distributed.process_group import ProcessGroup
 from ...utils.errors import CannotResumeError
 from ...utils.fingerprint import differing_parts, format1_vocabulary_digest, stored_fingerprint, vocabulary_digest
-from ...utils.hashing import digest_tensors
 from ...utils.io import file_lock, require_writable
 from ...utils.logging import logger
-from ..arguments import FitArguments, Objective, trained_prompts
 from ..backends.base import Backend
-from ..evaluation import Evaluation
-from ..metrics import MetricsLogger, RunningMetrics
-from ..recovery import Rollback
-from ..step import Updater
-from ..weights import Weights
+from ..fit.arguments import FitArguments, Objective, trained_prompts
+from ..fit.evaluation import Evaluation
+from ..fit.metrics import MetricsLogger, RunningMetrics
+from ..fit.recovery import Rollback
+from ..step.train_step import Updater
+from ..step.weights import Weights
 from . import format as checkpoint_format
 from .best_model import join_own_save
 from .format import PART_KEYS

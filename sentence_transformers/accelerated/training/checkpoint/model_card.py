@@ -14,7 +14,7 @@ from torch import nn
 
 from ...data.loader import Loader
 from ...losses.traits import own_modules
-from ..arguments import FitArguments
+from ..fit.arguments import FitArguments
 
 
 def describe_run(

@@ -11,11 +11,11 @@ from sentence_transformers.base.model import BaseModel
 from sentence_transformers.sentence_transformer.modules import Transformer
 from torch import Tensor, nn
 
+from ...digests import digest_tensors
 from ...utils.compat import changes_of
 from ...utils.errors import CannotResumeError
 from ...utils.fingerprint import vocabulary_digest
-from ...utils.hashing import digest_tensors
-from ..master_weights import adapter_parameters, in_fp32
+from ..step.master_weights import adapter_parameters, in_fp32
 
 # A script may train a model, and then resume that run on the same object, whose weights have moved on.
 _began_as: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()

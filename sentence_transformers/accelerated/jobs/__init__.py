@@ -1,0 +1,1 @@
+"""What `encode`, `mine` and `train` share: the job context, the work folder and model loading."""

@@ -1,0 +1,113 @@
+"""Dividing a padded batch into the micro-batches that cost least."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...utils.switches import default_max_batch_tokens
+from ..features import on_host, real_span
+
+_UNLIMITED = 1 << 40
+
+
+def length_groups(lengths: Sequence[int], overhead: float, max_tokens: int, max_rows: int) -> list[list[int]]:
+    """Group rows so as to minimise the padded tokens plus an `overhead` of tokens for each group.
+
+    A group holds at most `max_rows` rows and, unless it is a single row, `max_tokens` padded tokens.
+    """
+    order = np.argsort(lengths, kind="stable")
+    widths = np.maximum(np.asarray(lengths)[order], 1).tolist()
+    # cost[end] is that of the best grouping of the `end` shortest rows, whose last group begins at start[end].
+    cost = np.zeros(len(order) + 1)
+    start = [0] * (len(order) + 1)
+    for end, width in enumerate(widths, 1):
+        first = max(0, end - max(1, min(max_rows, max_tokens // width)))
+        options = cost[first:end] + np.arange(end - first, 0, -1) * width
+        best = int(options.argmin())
+        cost[end], start[end] = options[best] + overhead, first + best
+    groups = []
+    end = len(order)
+    while end:
+        groups.append(order[start[end] : end].tolist())
+        end = start[end]
+    return groups
+
+
+def token_groups(lengths: Sequence[int], max_tokens: int, max_rows: int) -> list[list[int]]:
+    """Group rows, longest first, into about equal token counts.
+
+    A group holds at most `max_rows` rows and, unless it is a single row, `max_tokens` tokens.
+    """
+    order = sorted(range(len(lengths)), key=lambda row: -lengths[row])
+    fewest = max(1, math.ceil(sum(lengths) / max_tokens), math.ceil(len(lengths) / max_rows))
+    if fewest == 1:
+        return [order]
+    for count in (fewest, fewest + 1):
+        groups: list[list[int]] = []
+        tokens, left, target = 0, sum(lengths), 0.0
+        for row in order:
+            length = lengths[row]
+            balanced = tokens + length / 2 > target and len(groups) < count
+            if not groups or balanced or tokens + length > max_tokens or len(groups[-1]) == max_rows:
+                tokens, target = 0, left / max(1, count - len(groups))
+                groups.append([])
+            groups[-1].append(row)
+            tokens, left = tokens + length, left - length
+        if len(groups) <= count:
+            break
+    return groups
+
+
+@dataclass(frozen=True)
+class MicroBatchCosts:
+    """The cost in tokens of one more micro-batch and of packing, and the most tokens that a micro-batch should hold."""
+
+    overhead: float
+    max_tokens: int
+    packing: float = 0
+
+    @classmethod
+    def on(cls, device: torch.device, width: int, training: bool, streams: int = 1) -> MicroBatchCosts:
+        """Estimate the costs for a network with this hidden size."""
+        if device.type == "cpu":
+            return cls.on_cpu(width, training, streams)
+        return cls(_UNLIMITED, _UNLIMITED)  # a GPU needs as long for a small batch as for a full one
+
+    @classmethod
+    def on_cpu(cls, width: int, training: bool, streams: int = 1) -> MicroBatchCosts:
+        """Estimate the costs on a CPU.
+
+        Reading the weights and writing their gradients costs each micro-batch a fixed number of tokens. Each layer's
+        Python code counts for more the narrower the model. Small micro-batches keep their activations in the cache.
+        """
+        threads = torch.get_num_threads() // streams
+        overhead = (48 if training else 12) + 1.5e6 * threads / width**2
+        return cls(overhead, int(max((2048 if training else 1024) * threads, 16 * overhead)))
+
+    def within(self, max_tokens: int | None) -> MicroBatchCosts:
+        """Apply the token budget of the call or, failing that, of the process."""
+        max_tokens = max_tokens or default_max_batch_tokens()
+        return self if max_tokens is None else replace(self, max_tokens=max_tokens)
+
+    @property
+    def divides(self) -> bool:
+        return min(self.overhead, self.max_tokens) < _UNLIMITED
+
+    def undivided(self) -> MicroBatchCosts:
+        return MicroBatchCosts(math.inf, _UNLIMITED, self.packing)
+
+    def split(self, features: Mapping[str, Any], max_rows: int, packed: bool = False) -> list[tuple[list[int], slice]]:
+        """Return the rows and token positions of each micro-batch."""
+        mask = on_host(features["attention_mask"])
+        lengths = mask.sum(dim=1).tolist()
+        if packed:
+            groups = token_groups(lengths, self.max_tokens, max_rows)
+        else:
+            groups = length_groups(lengths, self.overhead, self.max_tokens, max_rows)
+        return [(rows, real_span(mask[rows])) for rows in groups]

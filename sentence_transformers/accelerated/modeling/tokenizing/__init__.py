@@ -1,0 +1,1 @@
+"""Tokenising with stock's result, in less time and memory."""

@@ -1,0 +1,1 @@
+"""Reading training pairs and passages, and finding the columns that hold them."""

@@ -1,0 +1,1 @@
+"""Folders and files on a disk, in an object store or on a web server."""

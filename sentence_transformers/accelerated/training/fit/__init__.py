@@ -1,0 +1,1 @@
+"""`fit`: its arguments, its training loop and the parts of that loop."""

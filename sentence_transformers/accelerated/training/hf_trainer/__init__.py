@@ -1,5 +1,0 @@
-"""Upstream's `SentenceTransformerTrainer`, made to give the same weights on any number of processes."""
-
-from .trainer import SentenceTransformerTrainer
-
-__all__ = ["SentenceTransformerTrainer"]

@@ -1,0 +1,1 @@
+"""One training step, as both `fit` and the Trainer take it."""

@@ -1,0 +1,52 @@
+"""Showing a user's hook on a weight's gradient the gradient of the global batch, which it may clamp or rescale."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ...distributed.process_group import ProcessGroup
+from ...utils.compat import has_gradient_hooks
+from ...utils.trainer_compat import hook_tables_of
+from ..backends.base import Backend
+
+
+def hooked_weights(backend: Backend) -> list[nn.Parameter]:
+    """Return the weights that have a gradient hook on every rank. One on some ranks alone can only be observing."""
+    weights, group = backend.weights, backend.group
+    own = {name for name, parameter in weights.trainable.items() if has_gradient_hooks(parameter)}
+    names = sorted(own.intersection(*group.all_gather_object(own)))
+    if names and backend.working(weights.root) is not weights.root:
+        raise ValueError(
+            f"{names[0].removeprefix('model.')} has a hook on its gradient, which DeepSpeed and FSDP would not run. "
+            "Remove the hook, or launch without sharding."
+        )
+    return [weights.trainable[name] for name in names] if group.size > 1 else []
+
+
+@contextmanager
+def averaging_before_hooks(parameters: Sequence[nn.Parameter], group: ProcessGroup) -> Iterator[None]:
+    """Average these weights' gradients before their hooks run. Every rank must make the same backward passes."""
+    with ExitStack() as stack:
+        for parameter in parameters:
+            if not parameter.requires_grad:
+                continue
+            handle = parameter.register_hook(partial(_averaged, group))
+            stack.callback(handle.remove)
+            hooks = hook_tables_of(parameter)[0]
+            for key in [key for key in hooks if key != handle.id]:
+                hooks[key] = hooks.pop(key)  # torch runs them in the order of their insertion
+        yield
+
+
+def _averaged(group: ProcessGroup, gradient: Tensor | None) -> Tensor | None:
+    if gradient is None:
+        return None
+    share = (gradient.to_dense() / group.size).contiguous()
+    group.sync()
+    dist.all_reduce(share)
+    return share.to_sparse(gradient.sparse_dim()) if gradient.is_sparse else share

@@ -1,0 +1,149 @@
+"""Users' code that was written for DDP, and gathers across ranks itself.
+
+A user's loss gets the whole global batch on every rank. If it then gathered, it would see every row several times. So
+its first collective that sends rows is intercepted, and from then on it gets one rank's rows, as it does under DDP.
+A loss that exchanges only figures, as for logging, keeps the global batch.
+"""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from traceback import walk_stack
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...distributed.process_group import ProcessGroup
+from ...modeling.features import Features
+from ...utils.compat import row_count, row_range
+from ...utils.patching import override
+from ...utils.trainer_compat import collective_entry_points
+
+_COLLECTIVE = re.compile("gather|reduce|all_to_all|broadcast|send|recv")
+_LEAST_PICKLED_TENSOR = 300  # bytes
+# A collective that comes through these packages is theirs, and one that comes through only the helpers is the user's.
+_OWNERS = ("sentence_transformers.accelerated.", "deepspeed.", "torch.distributed.fsdp", "torch.nn.modules.")
+_HELPERS = ("torch.", "accelerate.", "sentence_transformers.util", "typing_extensions", "warnings", "contextlib")
+
+
+class _LossGathers(BaseException):
+    """Interrupts a loss at its first collective. It is no `Exception`, so that the loss does not catch it."""
+
+
+class GatheringLoss:
+    """Gives one rank's rows to a user's loss once it has shown that it gathers."""
+
+    def __init__(self, loss: nn.Module, group: ProcessGroup) -> None:
+        self._loss = loss
+        self._group = group
+        self._gathers = False
+        self._most_rows = 2
+        self.rows_in_a_pass: int | None = None  # if the last batch of a pass is kept
+
+    @contextmanager
+    def watching(self, stop_dividing: Callable[[], None]) -> Iterator[None]:
+        """Watch the loss while it gets global batches. `stop_dividing` makes the model embed only what it is given."""
+        with override(self._loss, "forward", partial(self._forward, self._loss.forward, stop_dividing)):
+            yield
+
+    def _forward(
+        self, forward: Callable[..., Any], stop_dividing: Callable[[], None], columns: Any, labels: Tensor | None = None
+    ) -> Any:
+        columns = list(columns)
+        if not self._gathers:
+            try:
+                with _at_users_collectives(partial(self._interrupt_if_rows_are_sent, columns)):
+                    return forward(columns, labels)
+            except _LossGathers:
+                self._gathers = True
+        stop_dividing()
+        start, stop = self._own_rows(columns)
+        own_columns = [row_range(dict(column), start, stop) for column in columns]
+        return forward(own_columns, None if labels is None else labels[start:stop])
+
+    def _interrupt_if_rows_are_sent(self, columns: list[Features], collective: FrameType) -> None:
+        """Let figures pass: fewer numbers than the batch has rows, or a small pickled object."""
+        sent = min(_tensors_of(collective), key=torch.numel, default=None)
+        if sent is None:
+            return
+        self._most_rows = max([self._most_rows, *map(row_count, columns)])
+        least = _LEAST_PICKLED_TENSOR if sent.dtype == torch.uint8 else self._most_rows
+        if sent.numel() >= least:
+            raise _LossGathers
+
+    def _own_rows(self, columns: list[Features]) -> tuple[int, int]:
+        ranks = self._group.size
+        counts = {row_count(column) for column in columns}
+        rows = max(counts)
+        is_uneven = rows % ranks > 0 or (self.rows_in_a_pass or 0) % ranks > 0
+        if len(counts) > 1 or (is_uneven and torch.is_grad_enabled()):
+            raise ValueError(
+                f"{type(self._loss).__name__} gathers across ranks itself, which needs equally many texts on each, "
+                f"and not every batch divides among {ranks} ranks. Remove the gathering: a loss gets the whole global "
+                "batch anyway. Or drop the last batch, or set loss.batch_scope = 'process' if it takes uneven batches."
+            )
+        share = rows // ranks
+        if share == 0:  # the last batch of an evaluation
+            return 0, rows
+        return self._group.rank * share, (self._group.rank + 1) * share
+
+
+def _tensors_of(collective: FrameType) -> list[Tensor]:
+    lists = (value if isinstance(value, list) else [value] for value in collective.f_locals.values())
+    return [value for values in lists for value in values if isinstance(value, Tensor)]
+
+
+@contextmanager
+def refusing_gathered_embeddings() -> Iterator[None]:
+    """Refuse a Trainer subclass that gathers embeddings, since it has every row already. It may gather figures."""
+
+    def refuse(collective: FrameType) -> None:
+        has_embeddings = any(each.is_floating_point() and each.ndim > 1 for each in _tensors_of(collective))
+        if has_embeddings and "gather" in collective.f_code.co_name:
+            raise ValueError(
+                "Your Trainer's compute_loss or training_step gathers embeddings across ranks. In this Trainer it gets "
+                "the whole global batch on every rank, so each row would count several times. Remove the gathering."
+            )
+
+    with _at_users_collectives(refuse, within_loss=False):
+        yield
+
+
+@contextmanager
+def _at_users_collectives(react: Callable[[FrameType], None], within_loss: bool = True) -> Iterator[None]:
+    """Call `react` with the frame of each collective that a user's code starts, before anything is sent."""
+
+    def entry_point(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        callers = [frame for frame, _ in walk_stack(sys._getframe(1))]
+        in_loss = any(frame.f_code is GatheringLoss._forward.__code__ for frame in callers)
+        callers = [frame for frame in callers if frame.f_globals is not globals()]
+        collective = next((frame for frame in callers[:2] if _is_collective(frame)), None)
+        if collective is not None and in_loss == within_loss and _is_users_call(callers):
+            react(collective)
+        return original(*args, **kwargs)
+
+    with ExitStack() as stack:
+        for module, name in collective_entry_points():
+            stack.enter_context(override(module, name, partial(entry_point, getattr(module, name))))
+        yield
+
+
+def _is_collective(frame: FrameType) -> bool:
+    in_torch = frame.f_globals.get("__name__", "").startswith("torch.distributed")
+    return in_torch and _COLLECTIVE.search(frame.f_code.co_name) is not None
+
+
+def _is_users_call(callers: list[FrameType]) -> bool:
+    for frame in callers:
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith(_OWNERS):
+            return False
+        if not module.startswith(_HELPERS):
+            return not module.startswith(("transformers.", "sentence_transformers."))
+    return False
