@@ -104,15 +104,3 @@ def command(monkeypatch, capsys):
     handler = signal.getsignal(signal.SIGTERM)
     yield run
     signal.signal(signal.SIGTERM, handler)
-
-
-# Left to `make test-slow`, which keeps `make test` under 15 minutes on 2 cores.
-SLOW = ("compression/", "corpus/", "mining/", "encoding/test_faults", "encoding/test_to_file")
-SLOW += ("test_examples", "test_performer")
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.nodeid.removeprefix("tests/").startswith(SLOW):
-            item.add_marker(pytest.mark.slow)
