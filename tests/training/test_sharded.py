@@ -19,7 +19,7 @@ from ..support.ranks import ROOT, environment, free_port, logged
 from ..support.reference import SGD, assert_same_training, batches, weights
 from ..support.reference import train as plain_training
 from ..support.sharding import BACK_ENDS, FP32_ACCUMULATION, JSON_CONFIG, sharding
-from .test_bad_batches import with_nan
+from .fit.test_bad_batches import with_nan
 from .test_checkpoints import ADAM
 from .test_evaluation import Scripted
 from .test_fit import accelerator

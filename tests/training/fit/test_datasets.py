@@ -16,13 +16,13 @@ from sentence_transformers.accelerated.distributed.process_group import world_gr
 from sentence_transformers.sentence_transformer import losses as L
 from torch.utils.data import DataLoader
 
-from ..support import models, reference
-from ..support.models import examples, texts
-from ..support.ranks import logged, rank
-from ..support.reference import SGD, assert_same_training, batches, weights
-from ..support.spy import all_rows, numbered, watch
-from ..support.trainers import dataset_of
-from .test_upstream_losses import CASES, MNRL, TRIPLES
+from ...support import models, reference
+from ...support.models import examples, texts
+from ...support.ranks import logged, rank
+from ...support.reference import SGD, assert_same_training, batches, weights
+from ...support.spy import all_rows, numbered, watch
+from ...support.trainers import dataset_of
+from ..step.test_upstream_losses import CASES, MNRL, TRIPLES
 
 RAGGED = examples(14, lambda row: 2 + row % 4)
 POOLS = {"query": texts(14, 1), "positive": texts(14, 2), "negatives": [texts(5, 10 + row) for row in range(14)]}
@@ -108,7 +108,7 @@ def train_by_formula(**options):
 
 
 def test_a_stored_checkpoint_of_a_data_set_resumes(tmp_path):
-    stored = shutil.copytree(Path(__file__).parents[1] / "stored" / "checkpoint-2-dataset", tmp_path / "stored")
+    stored = shutil.copytree(Path(__file__).parents[2] / "stored" / "checkpoint-2-dataset", tmp_path / "stored")
     with logged() as messages:
         found = train_by_formula(resume_from_checkpoint=stored)
     assert_same_training([found], (weights(models.by_formula()), train_by_formula()))

@@ -13,13 +13,13 @@ from torch.utils.data import DataLoader, Subset
 from transformers import TrainerCallback
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
-from ..support import models, trainers
-from ..support.models import examples
-from ..support.ranks import rank
-from ..support.reference import SGD, assert_same_training, weights
-from ..support.trainers import dataset_of
-from .test_evaluation import Scripted
-from .test_trainer import building
+from ...support import models, trainers
+from ...support.models import examples
+from ...support.ranks import rank
+from ...support.reference import SGD, assert_same_training, weights
+from ...support.trainers import dataset_of
+from ..test_evaluation import Scripted
+from ..trainer.test_trainer import building
 
 ROWS = examples(40)
 EDITED = [*ROWS[:4], *examples(1, seed=1), *ROWS[5:]]

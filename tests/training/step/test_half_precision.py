@@ -13,13 +13,13 @@ from sentence_transformers.sentence_transformer import losses as L
 from sentence_transformers.sentence_transformer.modules import Dense
 from torch.utils.data import DataLoader
 
-from ..support import flash_stub, models, trainers
-from ..support.models import WIDTH, examples, texts
-from ..support.reference import SGD, assert_same_training, batches, weights
-from ..support.reference import train as plain_training
-from ..support.sharding import sharding
-from .test_evaluation import Scripted
-from .test_trainer import ALL
+from ...support import flash_stub, models, trainers
+from ...support.models import WIDTH, examples, texts
+from ...support.reference import SGD, assert_same_training, batches, weights
+from ...support.reference import train as plain_training
+from ...support.sharding import sharding
+from ..test_evaluation import Scripted
+from ..trainer.test_trainer import ALL
 
 ROWS = examples(12, label=lambda row: row % 3)
 SCORED = examples(12)

@@ -9,12 +9,12 @@ from sentence_transformers.accelerated.digests import item_id
 from sentence_transformers.sentence_transformer import losses as L
 from torch.utils.data import DataLoader
 
-from ..support import models, reference
-from ..support.models import examples
-from ..support.reference import LR, SGD, assert_same_training, batches, contrastive, weights
-from ..support.spy import Spy, all_rows, numbered, watch
-from .test_checkpoints import run
-from .test_fit import accelerator
+from ...support import models, reference
+from ...support.models import examples
+from ...support.reference import LR, SGD, assert_same_training, batches, contrastive, weights
+from ...support.spy import Spy, all_rows, numbered, watch
+from ..test_checkpoints import run
+from ..test_fit import accelerator
 
 SIZES = {"big/a": 41, "big/b": 20, "small": 5}
 

@@ -3,11 +3,11 @@ from sentence_transformers import InputExample
 from sentence_transformers.sentence_transformer import losses as L
 from torch.utils.data import DataLoader
 
-from ..data.test_loaders import Endless
-from ..support import models
-from ..support.ranks import rank
-from ..support.reference import SGD, weights
-from ..support.spy import Spy, numbered, watch
+from ...data.test_loaders import Endless
+from ...support import models
+from ...support.ranks import rank
+from ...support.reference import SGD, weights
+from ...support.spy import Spy, numbered, watch
 
 ROWS = numbered(16)
 

@@ -19,12 +19,12 @@ from sentence_transformers.sentence_transformer.evaluation import EmbeddingSimil
 from torch.utils.data import DataLoader
 from transformers import TrainerCallback
 
-from ..support import models
-from ..support.models import WIDTH, examples, texts
-from ..support.ranks import logged, rank
-from ..support.reference import assert_same_training, weights
-from ..support.trainers import compare, dataset_of, run
-from .test_upstream_losses import CASES, MNRL, NLI, SCORED, TRIPLES
+from ...support import models
+from ...support.models import WIDTH, examples, texts
+from ...support.ranks import logged, rank
+from ...support.reference import assert_same_training, weights
+from ...support.trainers import compare, dataset_of, run
+from ..step.test_upstream_losses import CASES, MNRL, NLI, SCORED, TRIPLES
 
 OURS = {
     "in-batch": lambda m: ours.GatheredInBatchNegativesLoss(m, include_hard_negatives=True, symmetric=True),

@@ -12,10 +12,10 @@ from sentence_transformers.sentence_transformer import modules
 from sentence_transformers.sentence_transformer.modules.tokenizer import WhitespaceTokenizer
 from torch.utils.data import DataLoader
 
-from ..support import models, reference
-from ..support.ranks import logged, rank
-from ..support.reference import SGD, assert_same_training, batches, loss_value, weights
-from ..support.sharding import sharding
+from ...support import models, reference
+from ...support.ranks import logged, rank
+from ...support.reference import SGD, assert_same_training, batches, loss_value, weights
+from ...support.sharding import sharding
 
 ROWS, TEXTS = models.examples(16), models.texts(96)
 

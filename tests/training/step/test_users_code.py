@@ -17,13 +17,13 @@ from torch import nn
 from torch.utils.data import DataLoader
 from transformers import TrainerCallback
 
-from ..support import models, trainers
-from ..support.models import WIDTH, examples
-from ..support.ranks import rank
-from ..support.reference import SGD, assert_same_training, batches, weights
-from ..support.reference import train as plain_training
-from ..support.sharding import sharding
-from .test_trainer import building
+from ...support import models, trainers
+from ...support.models import WIDTH, examples
+from ...support.ranks import rank
+from ...support.reference import SGD, assert_same_training, batches, weights
+from ...support.reference import train as plain_training
+from ...support.sharding import sharding
+from ..trainer.test_trainer import building
 
 ROWS = examples(14)
 MNRL = L.MultipleNegativesRankingLoss

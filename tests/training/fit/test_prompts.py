@@ -8,10 +8,10 @@ from sentence_transformers import InputExample, SentenceTransformer
 from sentence_transformers.sentence_transformer import losses as L
 from torch.utils.data import DataLoader
 
-from ..support import models
-from ..support.reference import SGD, assert_same_training, batches, weights
-from ..support.reference import train as plain_training
-from ..support.trainers import dataset_of
+from ...support import models
+from ...support.reference import SGD, assert_same_training, batches, weights
+from ...support.reference import train as plain_training
+from ...support.trainers import dataset_of
 
 ROWS = models.examples(8)
 SAVED = {"query": "bap: ", "document": "dor: "}

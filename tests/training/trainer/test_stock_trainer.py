@@ -17,10 +17,10 @@ from sentence_transformers.sentence_transformer import losses as L
 from sentence_transformers.sentence_transformer import modules
 from sentence_transformers.sparse_encoder import losses as sparse
 
-from ..encoding.test_plain import BIDIRECTIONAL, with_lora
-from ..support import models
-from ..support.reference import assert_same_training, weights
-from ..support.stock import unpatched
+from ...encoding.test_plain import BIDIRECTIONAL, with_lora
+from ...support import models
+from ...support.reference import assert_same_training, weights
+from ...support.stock import unpatched
 
 TRIPLES = {"query": models.texts(16, 1, 6), "positive": models.texts(16, 2, 60), "negative": models.texts(16, 3, 60)}
 SCORED = {"query": TRIPLES["query"], "positive": TRIPLES["positive"], "label": [row % 2 / 1 for row in range(16)]}

@@ -4,10 +4,10 @@ import pytest
 import torch
 from sentence_transformers import SentenceTransformer
 
-from ..support import models
-from ..support.reference import SGD, weights
-from ..support.trainers import dataset_of
-from .test_upstream_losses import MNRL, TRIPLES
+from ...support import models
+from ...support.reference import SGD, weights
+from ...support.trainers import dataset_of
+from ..step.test_upstream_losses import MNRL, TRIPLES
 
 SCORES = [1, 0, 3, 3, math.nan, 2, 9, 9, 9, 9]  # by step; the third is best when patience runs out
 

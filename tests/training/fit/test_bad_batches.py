@@ -6,11 +6,11 @@ import torch
 from sentence_transformers.sentence_transformer import losses as L
 from torch.utils.data import DataLoader
 
-from ..support import models, reference
-from ..support.models import WIDTH, examples
-from ..support.ranks import logged, rank
-from ..support.reference import SGD, assert_same_training, batches, weights
-from .test_fit import accelerator, expected_cosine, train_cosine
+from ...support import models, reference
+from ...support.models import WIDTH, examples
+from ...support.ranks import logged, rank
+from ...support.reference import SGD, assert_same_training, batches, weights
+from ..test_fit import accelerator, expected_cosine, train_cosine
 
 ROWS = examples(32)
 

@@ -12,13 +12,13 @@ from sentence_transformers.cross_encoder.evaluation import CrossEncoderCorrelati
 from torch import nn
 from torch.utils.data import DataLoader
 
-from ..support import models, reference
-from ..support.models import examples
-from ..support.ranks import rank
-from ..support.reference import SGD, assert_same_training, batches, weights
-from ..support.spy import numbered
-from ..support.stock import unpatched
-from ..support.trainers import dataset_of
+from ...support import models, reference
+from ...support.models import examples
+from ...support.ranks import rank
+from ...support.reference import SGD, assert_same_training, batches, weights
+from ...support.spy import numbered
+from ...support.stock import unpatched
+from ...support.trainers import dataset_of
 
 SCORED, CLASSES = examples(13), examples(13, label=lambda row: row % 3)
 

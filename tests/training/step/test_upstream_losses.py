@@ -6,10 +6,10 @@ from sentence_transformers.sentence_transformer import losses as L
 from torch import nn
 from torch.utils.data import DataLoader
 
-from ..support import models, reference
-from ..support.models import WIDTH, examples
-from ..support.ranks import rank
-from ..support.reference import SGD, assert_same_training, batches, weights
+from ...support import models, reference
+from ...support.models import WIDTH, examples
+from ...support.ranks import rank
+from ...support.reference import SGD, assert_same_training, batches, weights
 
 ROWS = 21  # two global batches of 8, and a tail that the ranks share as 3 and 2
 SCORED, PAIRS, TRIPLES = examples(ROWS), examples(ROWS, label=lambda row: row % 2), examples(ROWS, 3)

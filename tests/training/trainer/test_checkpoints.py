@@ -9,12 +9,12 @@ import sentence_transformers as st
 import torch
 from sentence_transformers.sentence_transformer import losses as L
 
-from ..support import models
-from ..support.ranks import logged
-from ..support.reference import assert_same_training
-from ..support.trainers import dataset_of, run
+from ...support import models
+from ...support.ranks import logged
+from ...support.reference import assert_same_training
+from ...support.trainers import dataset_of, run
+from ..step.test_upstream_losses import MNRL, NLI, TRIPLES
 from .test_trainer import ALL, DATA, building, several_datasets, several_losses
-from .test_upstream_losses import MNRL, NLI, TRIPLES
 
 ADAM = {"optim": "adamw_torch", "adam_epsilon": 1e-3, "lr_scheduler_type": "linear", "num_train_epochs": 3}
 SAVING = {**ADAM, "save_strategy": "steps", "save_steps": 1}
@@ -93,5 +93,5 @@ def by_formula():
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_stored_checkpoint_resumes(version):
     before, after, _ = run(by_formula, **ADAM)
-    stored = Path(__file__).parents[1] / "stored" / f"trainer-{version}"
+    stored = Path(__file__).parents[2] / "stored" / f"trainer-{version}"
     assert_same_training([run(by_formula, resume=str(stored), **ADAM)[1]], (before, after))
