@@ -11,69 +11,96 @@ from tqdm.auto import tqdm
 
 from ..distributed.process_group import ProcessGroup
 
-_BEAT, _BRIEF = 0.2, 2  # seconds
-_WORKING, _DONE, _FAILED = range(3)
+Advance = Callable[[int], object]  # counts units of work as done
+
+_SECONDS_BETWEEN_EXCHANGES = 0.2
+_SECONDS_BEFORE_A_BRIEF_BAR = 2
+_WORKING = 0
+_DONE = 1
+_FAILED = 2
 
 
 class _AnotherRankFailed(BaseException):
-    pass
+    """Ends this rank's work. It is no `Exception`, so that the work's own handlers let it pass."""
 
 
 @contextmanager
-def progress(
-    group: ProcessGroup, show: bool, title: str, total: int, unit: str, brief: bool = False
-) -> Iterator[Callable[[int], object]]:
-    """Yield a function that counts work done. It raises once another rank has failed. The block ends on all together.
+def progress_bar(
+    group: ProcessGroup, show: bool, title: str = "", total: int = 0, unit: str = "", brief: bool = False
+) -> Iterator[Advance]:
+    """Yield a function that counts work done, and that raises once another rank has failed.
 
-    The bar of a `brief` stage appears only if the stage lasts, and makes way for the next one.
+    The block ends on all ranks together. The bar of a `brief` stage appears only if the stage lasts, and makes way
+    for the next one.
     """
-    options: dict[str, Any] = {"delay": _BRIEF, "leave": False} if brief or not total else {}
-    options |= {"unit": unit, "unit_scale": unit == "B", "smoothing": 0.02, "disable": not (show and group.is_main)}
-    with tqdm(desc=title, total=total, **options) as bar, _counted(group, bar) as advance:
-        yield advance
+    is_brief = brief or total == 0
+    bar = tqdm(
+        desc=title,
+        total=total,
+        unit=unit,
+        unit_scale=unit == "B",
+        smoothing=0.02,
+        delay=_SECONDS_BEFORE_A_BRIEF_BAR if is_brief else 0,
+        leave=not is_brief,
+        disable=not (show and group.is_main),
+    )
+    with bar:
+        if group.size == 1:
+            yield bar.update
+        else:
+            with _SharedCounter(group, bar).counting() as advance:
+                yield advance
 
 
-@contextmanager
-def _counted(group: ProcessGroup, bar: tqdm) -> Iterator[Callable[[int], object]]:
-    """A thread exchanges the counts, so that no rank waits for another while it has work, and none times out after."""
-    if group.size == 1:
-        yield bar.update
-        return
-    count, status, ended = 0, _WORKING, threading.Event()
+class _SharedCounter:
+    """Adds up the ranks' counts in a thread, so that no rank waits while it has work, and none times out after."""
 
-    def advance(step: int) -> None:
-        nonlocal count
-        count += step
-        if ended.is_set():
+    def __init__(self, group: ProcessGroup, bar: tqdm) -> None:
+        self._group = group
+        self._bar = bar
+        self._count = 0
+        self._status = _WORKING
+        self._has_ended = threading.Event()
+
+    @contextmanager
+    def counting(self) -> Iterator[Advance]:
+        thread = threading.Thread(target=self._exchange_counts, daemon=True, name="progress")
+        thread.start()
+        try:
+            with suppress(_AnotherRankFailed):
+                yield self._advance
+            self._status = _DONE
+        except BaseException:
+            self._status = _FAILED
+            raise
+        finally:
+            thread.join()
+        self._group.sync()  # raises the other rank's error
+
+    def _advance(self, step: int) -> None:
+        self._count += step
+        if self._has_ended.is_set():
             raise _AnotherRankFailed
 
-    def exchange() -> None:
+    def _exchange_counts(self) -> None:
         with suppress(RuntimeError):  # a rank has died, which the next exchange reports
-            while not ended.wait(_BEAT):
-                counts, states = zip(*group.sync(count, status))
-                bar.update(sum(counts) - bar.n)
-                if _FAILED in states or _WORKING not in states:
+            while not self._has_ended.wait(_SECONDS_BETWEEN_EXCHANGES):
+                reports = self._group.sync(self._count, self._status)
+                total = sum(count for count, _ in reports)
+                statuses = {status for _, status in reports}
+                self._bar.update(total - self._bar.n)
+                if _FAILED in statuses or _WORKING not in statuses:
                     break
-        ended.set()
+        self._has_ended.set()
 
-    thread = threading.Thread(target=exchange, daemon=True, name="progress")
-    thread.start()
-    try:
-        with suppress(_AnotherRankFailed):
-            yield advance
-        status = _DONE
-    except BaseException:
-        status = _FAILED
-        raise
-    finally:
-        thread.join()
-    group.sync()  # raises the other rank's error
+
+# TO DELETE once the jobs use `JobContext`.
+progress = progress_bar
 
 
 def alone(group: ProcessGroup, work: Callable[[], Any]) -> Any:
-    """Run `work` on the main process for as long as it takes, and return its result on all."""
     if group.size == 1:
         return work()
-    with progress(group, False, "", 0, ""):
+    with progress(group, False):
         result = work() if group.is_main else None
     return group.broadcast_object(lambda: result)

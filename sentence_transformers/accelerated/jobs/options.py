@@ -1,0 +1,35 @@
+"""The options that every job takes, and collecting a public function's arguments into option dataclasses."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from accelerate import Accelerator
+
+from ..storage.folder import Location
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+OptionsT = TypeVar("OptionsT", bound="DataclassInstance")
+
+
+@dataclass(frozen=True)
+class JobOptions:
+    """Where and how a job runs its models. `encode_corpus` describes each option."""
+
+    accelerator: Accelerator | None = None
+    devices: Sequence[str] | None = None
+    runtime: Location = "torch"
+    pool: dict[str, Any] | None = None
+    batch_size: int | None = None
+    trust_remote_code: bool = False
+    show_progress_bar: bool | None = None
+
+
+def options_from(kind: type[OptionsT], arguments: Mapping[str, object]) -> OptionsT:
+    """Build an option dataclass from the arguments that have its fields' names. Other fields keep their defaults."""
+    names = [field.name for field in fields(kind) if field.name in arguments]
+    return kind(**{name: arguments[name] for name in names})
