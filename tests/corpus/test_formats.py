@@ -13,6 +13,7 @@ from datasets import Dataset
 from sentence_transformers.accelerated.readers.documents import DocumentReader
 from sentence_transformers.accelerated.readers.formats.parquet import BATCH_BYTES
 from sentence_transformers.accelerated.readers.formats.source import Seen
+from sentence_transformers.accelerated.readers.options import ReadOptions
 from sentence_transformers.accelerated.readers.shards import find_shards
 from sentence_transformers.accelerated.readers.tables import TableReader, as_list, refuse, size_of
 
@@ -21,7 +22,7 @@ from ..support.corpora import assert_holds, shard, write
 
 
 def read(source, id_column="id", texts=("text",), keep=(), on_fault=refuse, **options):
-    reader = DocumentReader(id_column, list(texts), list(keep), **options)
+    reader = DocumentReader(id_column, list(texts), list(keep), ReadOptions(**options))
     batches = [batch for each in find_shards(source) for batch in reader.documents(each, on_fault)]
     return [pair for batch in batches for pair in zip(batch.table["id"].to_pylist(), batch.texts)]
 

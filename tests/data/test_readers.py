@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as some
 from sentence_transformers.accelerated.readers.formats import json_records
 from sentence_transformers.accelerated.readers.formats.source import Source
+from sentence_transformers.accelerated.readers.options import ReadOptions
 from sentence_transformers.accelerated.readers.records import numbered_records, read_records, read_texts
 
 TEXTS = ["Grüße, world", 'say "hi"; bye']
@@ -136,9 +137,11 @@ def test_only_a_line_feed_ends_a_record(tmp_path):
     assert list(read_texts(tmp_path / "a.txt")) == ["a\u2028b\x0cc\rd", "e"]
 
 
-def rows_of(content, name, **options):
+def rows_of(content, name, longest_line=-1, **options):
     """Each record's text, or the message of its error."""
-    source = Source(name, lambda: io.BufferedReader(io.BytesIO(content)), **options)
+    source = Source(
+        name, lambda: io.BufferedReader(io.BytesIO(content)), ReadOptions(**options), longest_line=longest_line
+    )
     records = (values for _, values in numbered_records(source, ["text"]) if values is not None)
     return [str(each) if isinstance(each, ValueError) else each[0] for each in records]
 

@@ -12,7 +12,9 @@ import pytest
 from sentence_transformers import InputExample, SentenceTransformer
 from sentence_transformers.accelerated.finetuning import Recipe, fine_tune, retrieval
 from sentence_transformers.accelerated.finetuning.run import Outcome
-from sentence_transformers.accelerated.readers.pairs.inputs import Pair, Pairs, Reading
+from sentence_transformers.accelerated.readers.options import ReadOptions
+from sentence_transformers.accelerated.readers.pairs.columns import NamedColumns
+from sentence_transformers.accelerated.readers.pairs.inputs import Pair, Pairs
 from sentence_transformers.sentence_transformer.evaluation import InformationRetrievalEvaluator
 
 from ..support import models
@@ -97,7 +99,7 @@ def test_ranks_train_the_model_of_one_process(ranks, zoo, model, data, teacher, 
 
 def test_held_out_queries_are_never_trained_on(zoo, data, tmp_path):
     outcome = fine_tune(models.load(zoo), data, tmp_path / "out", Recipe(epochs=0.1))
-    task = retrieval.held_out(lambda: Pairs(data, Reading()).read(False))
+    task = retrieval.held_out(lambda: Pairs(data, ReadOptions()).read(False))
     trained = {*pd.read_parquet(tmp_path / "out/.work/mined")["query"]}
     assert len(outcome.after) == len(task.queries) > 5
     assert trained == {row["anchor"] for row in RECORDS[:80]} - {*task.queries}
@@ -127,7 +129,7 @@ def test_a_small_change_is_called_doubtful():
 )
 def test_each_way_to_give_negatives(tmp_path, suffix, more):
     path = write(tmp_path / f"pairs.{suffix}", [{"query": "q", "positive": "p", **more}])
-    assert list(Pairs(path, Reading()).read(True)) == [Pair("q", "p", ["x", "y"])]
+    assert list(Pairs(path, ReadOptions()).read(True)) == [Pair("q", "p", ["x", "y"])]
 
 
 @pytest.mark.slow
@@ -156,14 +158,14 @@ def test_negatives_are_found_wherever_they_begin(tmp_path):
     records = [{"query": "q", "positive": "p"}] * 5000 + [{"query": "q", "positive": "p", "negative_40": "x"}]
     (path := tmp_path / "pairs.jsonl").write_text("".join(json.dumps(each) + "\n" for each in records))
     for given in (path, records, [("q", "p"), ("q", "p", "x")], [InputExample(texts=["q", "p", "x"])]):
-        assert list(Pairs(given, Reading()).read(True))[-1] == Pair("q", "p", ["x"])
+        assert list(Pairs(given, ReadOptions()).read(True))[-1] == Pair("q", "p", ["x"])
 
 
 def test_a_cell_may_list_positives_and_two_columns_need_one_name(tmp_path):
     path = write(tmp_path / "pairs.csv", [{"query": "q", "positive": each} for each in ('["a", "b"]', "[1] c [2]")])
-    assert [pair.positive for pair in Pairs(path, Reading()).read(False)] == ["a", "b", "[1] c [2]"]
-    assert Pairs({"passage": ["p"], "query": ["q"]}, Reading()).columns == ("query", "passage")
-    assert Pairs({"body": ["p"], "title": ["q"]}, Reading(), "title").columns == ("title", "body")
+    assert [pair.positive for pair in Pairs(path, ReadOptions()).read(False)] == ["a", "b", "[1] c [2]"]
+    assert Pairs({"passage": ["p"], "query": ["q"]}, ReadOptions()).columns == ("query", "passage")
+    assert Pairs({"body": ["p"], "title": ["q"]}, ReadOptions(), NamedColumns("title")).columns == ("title", "body")
 
 
 def test_overwrite_spares_the_users_files(command, zoo, data, tmp_path):

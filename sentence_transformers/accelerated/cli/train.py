@@ -67,7 +67,9 @@ def train(
     """
     given = {name: value for name, value in locals().items() if value is not None}
     from ..finetuning import Recipe, fine_tune
-    from ..readers.pairs.reading import Files, Reading
+    from ..readers.options import ReadOptions
+    from ..readers.pairs.columns import NamedColumns
+    from ..readers.pairs.reading import Files
 
     outcome = fine_tune(
         model,
@@ -79,13 +81,11 @@ def train(
         corpus_columns=text,
         teacher=teacher,
         max_seq_length=max_seq_length,
-        columns=(query, positive),
-        negative_columns=negative or None,
-        label_column=label,
-        reading=Reading(format and format.value, encoding, quoted, header),
+        columns=NamedColumns(query, positive, negative or None, label),
+        reading=ReadOptions(format and format.value, encoding, quoted, header),
         overwrite=overwrite,
         trust_remote_code=trust_remote_code,
-        show=not quiet,
+        show_progress_bar=not quiet,
         say=say,
     )
     say(f"{output}: {outcome}")

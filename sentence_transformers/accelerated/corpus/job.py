@@ -23,6 +23,7 @@ from ..encoding.npy.record import Record
 from ..jobs.loading import default_prompt, load_model
 from ..readers.documents import DocumentReader, names_of
 from ..readers.listing import is_hidden, name_within, would_be_listed
+from ..readers.options import ReadOptions
 from ..readers.shards import Shard, find_shards, parse_task
 from ..storage.folder import Folder, Location, token
 from ..storage.places import Places, is_within
@@ -124,9 +125,7 @@ def encode_corpus(
             "text_columns": names_of("text_columns", text_columns) or ["text"],
             "keep_columns": names_of("keep_columns", keep_columns),
         }
-        reader = DocumentReader(
-            **columns, encoding=encoding, quoted=quoted, format_is_given=format is not None, header=header
-        )
+        reader = DocumentReader(**columns, options=ReadOptions(format, encoding, quoted, header))
         which, folder = parse_task(task), Folder(output, storage_options)
         changes_file = None if changes is None else Folder(changes, storage_options)
         shards = find_shards(inputs, format, storage_options, folder)

@@ -24,14 +24,14 @@ from ..jobs.loading import default_prompt
 from ..mining.search import Nearest
 from ..mining.similarity import Similarity
 from ..readers.documents import joined_text
+from ..readers.options import DEFAULT_OPTIONS, ReadOptions
 from ..readers.pairs.cells import is_number
 from ..readers.pairs.forms import without_prompt, words_key
 from ..readers.pairs.inputs import Pair
-from ..readers.pairs.reading import Reading
-from ..readers.tables import Batch, Fault, as_list, refuse
+from ..readers.pairs.reading import input_shards
+from ..readers.tables import Batch, Fault, TableReader, as_list, refuse
 
 _CUT = 10
-_AS_BEIR = Reading()  # whatever the flags say about the pairs
 _PASSAGES = pa.schema({"id": pa.string(), "text": pa.string()})
 _FEWEST_QUERIES, _MOST_HELD_OUT, _MOST_OTHER_PASSAGES = 20, 1000, 10_000
 
@@ -191,12 +191,12 @@ def _file(folder: Path, *names: str) -> Path:
 
 def _judgements(path: Path) -> Iterator[tuple[str, str, float]]:
     """Read qrels with BEIR's header, or without one: BEIR's three columns, or TREC's four."""
-    numbered = Reading(header=False)
-    (shard,) = numbered.shards(path, ())
-    numbers = numbered.table(()).column_names(shard)
+    numbered = ReadOptions(header=False)
+    (shard,) = input_shards(path, ())
+    numbers = TableReader((), options=numbered).column_names(shard)
     if len(numbers) in (3, 4):
         columns = [numbers[0], *numbers[-2:]]
-        with closing(numbered.table(columns).parts(shard)) as parts:
+        with closing(TableReader(columns, options=numbered).parts(shard)) as parts:
             first = next(parts)
         if isinstance(first, Batch) and is_number(first.columns[-1][0]):
             return _rows(path, columns, (), _judgement, numbered)
@@ -212,10 +212,14 @@ def _document(name: Any, text: Any, title: Any = None) -> tuple[str, str]:
 
 
 def _rows(
-    path: Path, columns: list[str], optional: Sequence[str], parse: Callable[..., Any], reading: Reading = _AS_BEIR
+    path: Path,
+    columns: list[str],
+    optional: Sequence[str],
+    parse: Callable[..., Any],
+    options: ReadOptions = DEFAULT_OPTIONS,
 ) -> Iterator[Any]:
-    (shard,) = reading.shards(path, columns)
-    for batch in reading.table(columns, optional).batches(shard, refuse):
+    (shard,) = input_shards(path, columns)
+    for batch in TableReader(columns, optional=optional, options=options).batches(shard, refuse):
         for row, line, *values in zip(batch.rows, batch.lines, *map(as_list, batch.columns)):
             try:
                 parsed = parse(*values)

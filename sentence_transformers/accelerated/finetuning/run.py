@@ -29,9 +29,11 @@ from ..jobs.loading import load_model
 from ..jobs.progress import alone
 from ..mining.stages import describe_models
 from ..mining.teacher import described
+from ..readers.options import DEFAULT_OPTIONS, ReadOptions
+from ..readers.pairs.columns import NamedColumns
 from ..readers.pairs.inputs import Pair, Pairs
 from ..readers.pairs.passages import Passages
-from ..readers.pairs.reading import Files, Reading
+from ..readers.pairs.reading import Files
 from ..storage.folder import Location
 from ..utils.checks import checked_count
 from ..utils.errors import CannotResumeError
@@ -43,8 +45,6 @@ from .leaks import CleanPassages, EvaluationQueries, TrainingPairs, without_own_
 from .recipe import Recipe
 from .retrieval import Task, beir, held_out, standard_error
 from .settings import RunSettings
-
-_AS_READ = Reading()
 
 
 @dataclass(frozen=True)
@@ -78,13 +78,11 @@ def fine_tune(
     corpus_columns: Sequence[str] | None = None,
     teacher: Any = None,
     max_seq_length: int | None = None,
-    columns: tuple[str | None, str | None] = (None, None),
-    negative_columns: str | Sequence[str] | None = None,
-    label_column: str | None = None,
-    reading: Reading = _AS_READ,
+    columns: NamedColumns | None = None,
+    reading: ReadOptions = DEFAULT_OPTIONS,
     overwrite: bool = False,
     trust_remote_code: bool = False,
-    show: bool = False,
+    show_progress_bar: bool = False,
     say: Callable[[str], object] = print,
 ) -> Outcome:
     """Train on the pairs in `data`, and save the model in `output`. The same call resumes."""
@@ -96,15 +94,14 @@ def fine_tune(
             raise ValueError("A teacher scores the mined negatives, so --num-negatives cannot be 0.")
         if corpus is not None and not recipe.num_negatives:
             say("Left out: --corpus, which is only searched for negatives, and --num-negatives is 0.")
-        reading = replace(reading, outputs=(str(folder.path),))
-        run = _Run(folder, recipe, evaluation, group, ranks, accelerator, trust_remote_code, show, say)
+        run = _Run(folder, recipe, evaluation, group, ranks, accelerator, trust_remote_code, show_progress_bar, say)
 
         def open_inputs() -> None:
             corpora = corpus if isinstance(corpus, Files) else [corpus]
             refuse_inputs_in([folder.path], [model, teacher, evaluation, data, *corpora])
             folder.check()
-            run.pairs = Pairs(data, reading, *columns, negative_columns, label_column)
-            run.passages = Passages(corpus, reading, list(corpus_columns or ()))
+            run.pairs = Pairs(data, reading, columns, [str(folder.path)])
+            run.passages = Passages(corpus, reading, list(corpus_columns or ()), [str(folder.path)])
 
         alone(group, open_inputs)  # the other ranks get their texts from the main process
         run.load_models(model, teacher, max_seq_length)

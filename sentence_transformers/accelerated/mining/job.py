@@ -22,11 +22,11 @@ from ..jobs.files import refuse_inputs_in
 from ..jobs.loading import load_model
 from ..jobs.progress import alone
 from ..readers.documents import names_of
+from ..readers.options import ReadOptions
 from ..readers.pairs.columns import NamedColumns
 from ..readers.pairs.forms import Copies, TokenKeys
 from ..readers.pairs.inputs import Pairs, PairSource
 from ..readers.pairs.passages import Passages, PassageSource
-from ..readers.pairs.reading import Reading
 from ..storage.folder import Location
 from ..utils.io import file_lock
 from ..utils.logging import logger
@@ -130,7 +130,7 @@ def mine_negatives(
         show = logger.isEnabledFor(logging.INFO) if show_progress_bar is None else show_progress_bar
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="st-accelerated-")))
         place = group.broadcast_object(lambda: Output(scratch / "output" if output is None else output))
-        reading = Reading(format, encoding, quoted, header, place.paths)
+        reading = ReadOptions(format, encoding, quoted, header)
 
         def open_inputs() -> None:
             nonlocal pairs, corpus
@@ -138,11 +138,16 @@ def mine_negatives(
             refuse_inputs_in([place.file, place.work], [model, teacher])
             if not isinstance(pairs, PairSource):
                 is_folder = isinstance(pairs, str | os.PathLike) and Path(pairs).expanduser().is_dir()
-                pairs = Pairs(pairs, reading, query_column, positive_column, negative_columns, label_column)
+                pairs = Pairs(
+                    pairs,
+                    reading,
+                    NamedColumns(query_column, positive_column, negative_columns, label_column),
+                    place.paths,
+                )
                 if is_folder:
                     pairs.leave_out(is_mined)
             if not isinstance(corpus, PassageSource):
-                corpus = Passages(corpus, reading, names_of("corpus_columns", corpus_columns))
+                corpus = Passages(corpus, reading, names_of("corpus_columns", corpus_columns), place.paths)
 
         alone(group, open_inputs)  # the other ranks get their texts from the main process
         encoder = load_model(model, trust_remote_code, device="cpu")

@@ -16,6 +16,7 @@ from xxhash import xxh3_64_hexdigest, xxh3_128_hexdigest
 
 from .column_types import FINGERPRINT, ID, OWN, as_array
 from .formats.source import Seen, checked_encoding, folded, places_of
+from .options import DEFAULT_OPTIONS, ReadOptions
 from .passage_objects import is_passage_list, one_row_each, only_passage, passage_parts, passages_in
 from .shards import Shard
 from .tables import MOST_CHARACTERS, Batch, Fault, IsNeeded, OnFault, TableReader, as_list, own_rows, rows_in_turn
@@ -107,14 +108,11 @@ class DocumentReader:
     id_column: str | None
     text_columns: list[str]
     keep_columns: list[str]
-    encoding: str | None = None
-    quoted: bool | None = None
-    format_is_given: bool = False
-    header: bool = True
+    options: ReadOptions = DEFAULT_OPTIONS
 
     def __post_init__(self) -> None:
-        if self.encoding is not None:
-            checked_encoding(self.encoding)
+        if self.options.encoding is not None:
+            checked_encoding(self.options.encoding)
         names = [name.casefold() for name in (*OWN, *self.keep_columns)]
         if taken := [name for name in self.keep_columns if names.count(name.casefold()) > 1]:
             raise ValueError(f"The output has a column {taken[0]!r} already, so it cannot be carried along.")
@@ -151,11 +149,11 @@ class DocumentReader:
         if shard.format == "lines":
             return Columns([], ["text"], [])
         named = Columns([] if self.id_column is None else [self.id_column], self.text_columns, self.keep_columns)
-        return named if self.header or shard.format not in ("csv", "tsv") else self._numbered(shard, named)
+        return named if self.options.header or shard.format not in ("csv", "tsv") else self._numbered(shard, named)
 
     def _numbered(self, shard: Shard, named: Columns) -> Columns:
         """Match the columns to those of a table without a header: names take, in order, what numbers leave over."""
-        numbered = TableReader((), header=False, encoding=self.encoding, quoted=self.quoted)
+        numbered = TableReader((), options=replace(self.options, header=False))
         try:
             numbers = numbered.column_names(shard)
         except ValueError:  # which reading the shard reports as its fault
@@ -185,7 +183,7 @@ class DocumentReader:
     def _table(self, columns: Columns) -> TableReader:
         ids, texts, kept, header = columns
         always, sparse = ([*ids, *texts], kept) if len(texts) == 1 else (ids, [*texts, *kept])
-        return TableReader(always, sparse, (), self.encoding, self.quoted, self.format_is_given, header)
+        return TableReader(always, sparse, (), replace(self.options, header=header))
 
     def _passage_table(self) -> TableReader:
         return TableReader((), self.text_columns)
@@ -211,8 +209,8 @@ class DocumentReader:
         names = {name.strip().casefold() for mark in "\t,;|" for name in line.split(mark)}
         wanted = {name.casefold() for name in self.text_columns}
         is_header = wanted <= names or (self.id_column or "\n").casefold() in names
-        is_row = line.startswith(('{"', '[{"')) or (not self.header and "\t" in line)
-        if not self.format_is_given and (is_header or is_row):
+        is_row = line.startswith(('{"', '[{"')) or (not self.options.header and "\t" in line)
+        if self.options.format is None and (is_header or is_row):
             reason = "it may be a table's header or row, or JSON. Set `format` to say what the file is."
             raise ValueError(str(Fault(shard.name, batch.rows[0], batch.lines[0], reason)))
 

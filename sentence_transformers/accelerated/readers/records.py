@@ -15,6 +15,7 @@ from ..utils.checks import require
 from .formats.delimited import line_rows, table_rows
 from .formats.json_records import json_rows
 from .formats.source import DAMAGE, Rows, Seen, Source, TextFile, opened, suffix_of
+from .options import ReadOptions
 
 FORMATS = {"": "lines", ".txt": "lines", ".csv": "csv", ".tsv": "tsv"}
 FORMATS |= {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json"}
@@ -23,7 +24,7 @@ FORMAT_NAMES = "lines, csv, tsv, jsonl, json or parquet"
 
 
 def format_of(source: Source) -> str:
-    format = source.format or FORMATS.get(suffix_of(source.name))
+    format = source.options.format or FORMATS.get(suffix_of(source.name))
     if format not in FORMATS.values():
         raise ValueError(f"unknown format. Set `format` to {FORMAT_NAMES}.")
     return str(format)
@@ -65,7 +66,8 @@ def read_records(
     path = Path(path)
     if blank not in ("error", "skip", "keep"):
         raise ValueError(f"blank must be 'error', 'skip' or 'keep', got {blank!r}.")
-    source = Source(path.name, partial(path.open, "rb"), format, encoding, quoted, header, is_pipe=not path.is_file())
+    options = ReadOptions(format, encoding, quoted, header)
+    source = Source(path.name, partial(path.open, "rb"), options, is_pipe=not path.is_file())
     try:
         rows = numbered_records(source, columns, optional)
         yield from _without_blanks(rows, blank, [""] * len(columns) + [None] * len(optional))
@@ -97,7 +99,7 @@ def numbered_records(
             elif format in ("jsonl", "json"):
                 yield from json_rows(TextFile(data, source, is_json=True), format, columns, sparse, optional, seen)
             elif format == "lines":
-                yield from line_rows(TextFile(data, source), required, optional, by_name=not source.format)
+                yield from line_rows(TextFile(data, source), required, optional, by_name=not source.options.format)
             else:
                 yield from table_rows(TextFile(data, source), source, format, required, optional, seen)
         except UnicodeError as error:

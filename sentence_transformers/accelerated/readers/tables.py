@@ -6,7 +6,7 @@ import errno
 import re
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 from ..storage.folder import reading
 from .formats.parquet import BATCH_BYTES, BATCH_ROWS, group_tables, open_parquet, without_views
 from .formats.source import DAMAGE, Seen, Source, check_compressed, opened, places_of
+from .options import DEFAULT_OPTIONS, ReadOptions
 from .records import numbered_records
 from .row_groups import GroupShare, group_shares
 from .shards import Shard, file_name_of
@@ -112,10 +113,7 @@ class TableReader:
     columns: Sequence[str]
     sparse: Sequence[str] = ()
     optional: Sequence[str] = ()
-    encoding: str | None = None
-    quoted: bool | None = None
-    format_is_given: bool = False
-    header: bool = True  # without one, the columns of a CSV or TSV file are named "1", "2", ...
+    options: ReadOptions = DEFAULT_OPTIONS
 
     def batches(self, shard: Shard, on_fault: OnFault, seen: Seen | None = None) -> Iterator[Batch]:
         """Yield the rows that this reader of the shard takes."""
@@ -158,11 +156,11 @@ class TableReader:
         return None
 
     def _source(self, shard: Shard) -> Source:
-        format = None if shard.format == "lines" and not self.format_is_given else shard.format
+        format = None if shard.format == "lines" and self.options.format is None else shard.format
         in_order = shard.format != "parquet" or shard.whole.size < _SMALL_FILE
         file = partial(reading, shard.system, shard.path, in_order=in_order)
-        options = self.encoding, self.quoted, self.header
-        return Source(file_name_of(shard.path), file, format, *options, longest_line=8 * MOST_CHARACTERS)
+        options = replace(self.options, format=format)
+        return Source(file_name_of(shard.path), file, options, longest_line=8 * MOST_CHARACTERS)
 
     def _names(self, names: list[str], where: str, seen: Seen) -> list[str | None]:
         seen.add_columns(names)

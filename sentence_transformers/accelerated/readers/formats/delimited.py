@@ -68,10 +68,10 @@ def table_rows(
     """Yield a table's records. Without a header it has just `columns`, or if those are numbers, columns from "1"."""
     csv.field_size_limit(_LONGEST_FIELD)
     all_lines = file.lines(is_table=True)
-    first_lines = [] if source.header else _first_lines(all_lines)
+    first_lines = [] if source.options.header else _first_lines(all_lines)
     lines = enumerate(chain(first_lines, all_lines), 1)
     content = ((number, line) for number, line in lines if _is_content(line))
-    if source.header:
+    if source.options.header:
         start, first = _header(content, columns, _DELIMITERS[format])
         delimiter = max(_DELIMITERS[format], key=lambda mark: _fit(first, mark, columns))
         if format == "tsv" and "\t" in first and not _fit(first, delimiter, columns)[0] and columns:  # it is a row
@@ -87,18 +87,18 @@ def table_rows(
         if not first:
             return
         delimiter = _delimiter_of_rows(first_lines[title_lines:] or [""], format, width)
-    quoted = source.quoted
+    quoted = source.options.quoted
     if quoted is None:
-        quoted = format == "csv" or delimiter != "\t" or (source.header and first.startswith('"'))
+        quoted = format == "csv" or delimiter != "\t" or (source.options.header and first.startswith('"'))
     may_be_quoted = cache(partial(_may_be_quoted, source))
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    spaced = source.header and f"{delimiter} " in first
+    spaced = source.options.header and f"{delimiter} " in first
     feed = _Feed(chain([first], (line for _, line in lines)), file.longest)
     reader = csv.reader(feed, delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=spaced)
     advice = f"Check its quotes, or set `quoted` to say that they {'are text' if quoted else 'enclose fields'}."
     records = _records(reader, feed, start, advice)
 
-    if source.header:
+    if source.options.header:
         names = next(records, (start, []))[1]
         if isinstance(names, ValueError):
             raise names
@@ -114,9 +114,9 @@ def table_rows(
     else:
         names = list(columns)
     seen.add_columns(filter(None, names))
-    places = _places(names, columns, optional, source.header, start)
+    places = _places(names, columns, optional, source.options.header, start)
     named = max((place + 1 for place, name in enumerate(names) if name), default=0)
-    if not source.header and delimiter not in first:
+    if not source.options.header and delimiter not in first:
         advice = f"If line {start} is a title, remove it. {advice}"
     for line, fields in records:
         if isinstance(fields, ValueError):
@@ -126,11 +126,11 @@ def table_rows(
                 yield line, None
         elif not named <= len(fields) <= len(names):
             yield line, ValueError(f"line {line} has {len(fields)} fields in place of {len(names)}. {advice}")
-        elif fields == names and (source.header or not is_numbered):
+        elif fields == names and (source.options.header or not is_numbered):
             yield line, ValueError(f"line {line} repeats the header. Remove it, so that rows and records match.")
         else:
             values = picked(fields + [""] * names.count(""), places)
-            is_unsure = not quoted and source.quoted is None
+            is_unsure = not quoted and source.options.quoted is None
             if is_unsure and any(value and value[0] == '"' for value in values) and may_be_quoted():
                 raise ValueError(f"line {line} looks quoted by a spreadsheet. Set `quoted` to say whether it is.")
             yield line, values

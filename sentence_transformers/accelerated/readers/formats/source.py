@@ -20,6 +20,7 @@ from posixpath import splitext
 from typing import Any, NamedTuple
 
 from ...utils.checks import require
+from ..options import DEFAULT_OPTIONS, ReadOptions
 
 DAMAGE = (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError)
 UNDECODED = re.compile("[\udc80-\udcff]")  # a byte that could not be decoded
@@ -40,14 +41,11 @@ Rows = Iterator[tuple[int, list[Any] | ValueError | None]]
 
 
 class Source(NamedTuple):
-    """A file that may be opened more than once, and how to read it. The options are those of `read_records`."""
+    """A file that may be opened more than once, and how to read it."""
 
     name: str
     open: Callable[[], Any]  # gives a binary file
-    format: str | None = None
-    encoding: str | None = None
-    quoted: bool | None = None
-    header: bool = True
+    options: ReadOptions = DEFAULT_OPTIONS
     is_pipe: bool = False
     longest_line: int = -1  # in characters; also of a record that has several lines
 
@@ -128,7 +126,7 @@ class TextFile:
     def __init__(self, data: Any, source: Source, is_json: bool = False) -> None:
         buffered = io.BufferedReader(data, _START_BYTES)
         start = buffered.peek(_START_BYTES)
-        self._encoding = _encoding_of(start, None if is_json else source.encoding)
+        self._encoding = _encoding_of(start, None if is_json else source.options.encoding)
         self._is_json = is_json
         self.longest = source.longest_line
         self.start = start.decode(self._encoding, "replace").removeprefix("\ufeff")

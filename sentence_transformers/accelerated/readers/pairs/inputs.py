@@ -13,14 +13,15 @@ from typing import Any, NamedTuple
 from xxhash import xxh3_128_digest
 
 from ..formats.source import Seen
+from ..options import DEFAULT_OPTIONS, ReadOptions
 from ..shards import Shard
-from ..tables import Fault, as_list, refuse
+from ..tables import Fault, TableReader, as_list, refuse
 from .cells import is_number, labels_of, text_of, values_in
 from .columns import Layout, NamedColumns, find, output_names
 from .forms import form_key, joined, parts_of
 from .layouts import layout_of
 from .notes import describe_dropped, listed
-from .reading import Reading
+from .reading import input_shards
 
 _FEWEST_IDS = 10  # numbers in a column without any other text, for them to be taken for ids
 _WRONG_ANSWERS = """
@@ -66,15 +67,13 @@ class Pairs(PairSource):
     def __init__(
         self,
         data: Any,
-        reading: Reading,
-        query: str | None = None,
-        positive: str | None = None,
-        negatives: str | Sequence[str] | None = None,
-        label: str | None = None,
+        options: ReadOptions = DEFAULT_OPTIONS,
+        named: NamedColumns | None = None,
+        outputs: Sequence[str] = (),
     ) -> None:
-        self._reading = reading
-        self._named = NamedColumns(query, positive, negatives, label)
-        self.layouts = self._find_layouts(reading.shards(data, ["query", "positive"]))
+        self._options = options
+        self._named = named or NamedColumns()
+        self.layouts = self._find_layouts(input_shards(data, ["query", "positive"], options, outputs))
         if not self.layouts:
             raise ValueError("There are no pairs.")
         found = [name for _, layout in self.layouts for name in layout.negatives]
@@ -100,7 +99,7 @@ class Pairs(PairSource):
     def _find_layouts(self, shards: list[Shard]) -> list[tuple[Shard, Layout]]:
         if shards and shards[0].is_dataset:  # whose runs of rows have the same columns
             shards = [replace(shards[0], stop=shards[-1].stop)]
-        layouts = ((shard, layout_of(shard, self._reading, self._named)) for shard in shards)
+        layouts = ((shard, layout_of(shard, self._options, self._named)) for shard in shards)
         return [(shard, layout) for shard, layout in layouts if layout is not None]
 
     def read(self, with_negatives: bool) -> Iterator[Pair]:
@@ -148,7 +147,8 @@ class Pairs(PairSource):
             layout = layout if with_negatives else replace(layout, negatives=())
             parser, seen = _RowParser(shard, layout, counts), Seen()
             optional = [*layout.negatives, *filter(None, [layout.label])]
-            reader = replace(self._reading, header=layout.header).table([layout.query, layout.positive], optional)
+            options = replace(self._options, header=layout.header)
+            reader = TableReader([layout.query, layout.positive], optional=optional, options=options)
             for batch in reader.batches(shard, refuse, seen):
                 for number, line, *cells in zip(batch.rows, batch.lines, *map(as_list, batch.columns)):
                     try:

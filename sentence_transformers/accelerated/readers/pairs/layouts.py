@@ -7,8 +7,9 @@ from dataclasses import replace
 from itertools import product
 
 from ..formats.source import Seen
+from ..options import ReadOptions
 from ..shards import Shard
-from ..tables import as_list, refuse
+from ..tables import TableReader, as_list, refuse
 from .cells import as_label, label_values
 from .columns import (
     LABELS,
@@ -22,33 +23,38 @@ from .columns import (
     recognise,
     usual_negatives,
 )
-from .reading import Reading
 
 
-def layout_of(shard: Shard, reading: Reading, named: NamedColumns) -> Layout | None:
+def layout_of(shard: Shard, options: ReadOptions, named: NamedColumns) -> Layout | None:
     """Return a shard's columns, or None if it is empty."""
     if shard.format == "lines":
         raise ValueError(f"{shard.name} is read as lines, which hold no pairs. Set `format` to csv, tsv or jsonl.")
     is_table = shard.format in ("csv", "tsv")
-    has_header = reading.header or not is_table or _begins_with_names(shard, reading, named)
-    reading = replace(reading, header=has_header)
-    names = _header(shard, reading, named) if is_table and has_header else reading.table(()).column_names(shard)
+    has_header = options.header or not is_table or _begins_with_names(shard, options, named)
+    options = replace(options, header=has_header)
+    names = (
+        _header(shard, options, named)
+        if is_table and has_header
+        else TableReader((), options=options).column_names(shard)
+    )
     found = query_and_positive(names, named, by_place=True) if not has_header else _find(shard, names, named)
     if found is None:
         if not names:
-            next(reading.table(()).batches(shard, refuse), None)  # which names the fault, if there is one
+            next(
+                TableReader((), options=options).batches(shard, refuse), None
+            )  # which names the fault, if there is one
             return None
         raise ValueError(_no_columns(shard, names, named, is_table and has_header))
     if shard.format not in ("csv", "tsv", "parquet", "dataset"):  # any JSON record may bring a new key
         seen = Seen()
-        for _ in reading.table(found).batches(shard, refuse, seen):
+        for _ in TableReader(found, options=options).batches(shard, refuse, seen):
             pass
         names = list(seen.columns)
     layout = Layout(*found, header=has_header)
     # JSON records may spell a key in several ways, which are read as one column.
     rest = [name for name in names if name and find(name, found) is None]
     rest = list({name.strip().casefold(): name for name in reversed(rest)}.values())[::-1]
-    label = _label(shard, reading, named, layout, [name for name in rest if not find(name, named.negative_names)])
+    label = _label(shard, options, named, layout, [name for name in rest if not find(name, named.negative_names)])
     rest = [name for name in rest if name != label]
     if named.negatives is not None:
         negatives = list(filter(None, (find(name, rest) for name in named.negative_names)))
@@ -60,12 +66,14 @@ def layout_of(shard: Shard, reading: Reading, named: NamedColumns) -> Layout | N
     return replace(layout, negatives=tuple(negatives), label=label, others=others)
 
 
-def _begins_with_names(shard: Shard, reading: Reading, named: NamedColumns) -> bool:
+def _begins_with_names(shard: Shard, options: ReadOptions, named: NamedColumns) -> bool:
     """One flag serves the pairs and the corpus, of which only one may lack its header."""
     if any(name and name.isdecimal() for name in (named.query, named.positive)):
         return False
     try:
-        return _find(shard, replace(reading, header=True).table(()).column_names(shard), named) is not None
+        return (
+            _find(shard, TableReader((), options=replace(options, header=True)).column_names(shard), named) is not None
+        )
     except ValueError:
         return False
 
@@ -74,16 +82,16 @@ def _find(shard: Shard, names: list[str], named: NamedColumns) -> tuple[str, str
     return query_and_positive(names, named, by_place=shard.is_dataset and len(names) == 2)
 
 
-def _header(shard: Shard, reading: Reading, named: NamedColumns) -> list[str]:
+def _header(shard: Shard, options: ReadOptions, named: NamedColumns) -> list[str]:
     """Return the names in a table's header. Below a title, the reader knows the header only by the names in it."""
     queries = [named.query] if named.query else QUERIES
     positives = [named.positive] if named.positive else POSITIVES
     for wanted in ((), *product(queries, positives)):
         with suppress(ValueError):
-            names = reading.table(wanted).column_names(shard)
+            names = TableReader(wanted, options=options).column_names(shard)
             if _find(shard, names, named):
                 return names
-    return reading.table(()).column_names(shard)
+    return TableReader((), options=options).column_names(shard)
 
 
 def _no_columns(shard: Shard, names: list[str], named: NamedColumns, may_lack_header: bool) -> str:
@@ -99,7 +107,7 @@ def _no_columns(shard: Shard, names: list[str], named: NamedColumns, may_lack_he
     return message
 
 
-def _label(shard: Shard, reading: Reading, named: NamedColumns, layout: Layout, names: list[str]) -> str | None:
+def _label(shard: Shard, options: ReadOptions, named: NamedColumns, layout: Layout, names: list[str]) -> str | None:
     if named.label == "":
         return None
     if named.label is not None:
@@ -108,17 +116,19 @@ def _label(shard: Shard, reading: Reading, named: NamedColumns, layout: Layout, 
             raise ValueError(f"{shard.name} has no column {named.label!r} of labels. Its others are {names!r:.200}.")
         return label
     if not layout.header:
-        is_binary = (name for name in reversed(names) if _labels_in(shard, reading, layout, name))
+        is_binary = (name for name in reversed(names) if _labels_in(shard, options, layout, name))
         return next(is_binary, None)
     possible = filter(None, (find(name, names) for name in POSSIBLE_LABELS))
-    both = (name for name in possible if len(_labels_in(shard, reading, layout, name)) == 2)
+    both = (name for name in possible if len(_labels_in(shard, options, layout, name)) == 2)
     return recognise(LABELS, names) or next(both, None)
 
 
-def _labels_in(shard: Shard, reading: Reading, layout: Layout, column: str) -> set[bool | None]:
+def _labels_in(shard: Shard, options: ReadOptions, layout: Layout, column: str) -> set[bool | None]:
     """Return the labels that a column has, or none if it has other values too."""
     found: set[bool | None] = set()
-    for batch in reading.table([layout.query, layout.positive], [column]).batches(shard, refuse):
+    for batch in TableReader([layout.query, layout.positive], optional=[column], options=options).batches(
+        shard, refuse
+    ):
         with suppress(ValueError):  # a text that looks like a list
             found.update(as_label(value) for cell in as_list(batch.columns[2]) for value in label_values(cell))
             if None not in found:

@@ -5,10 +5,12 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ..documents import DocumentReader, joined_text
 from ..formats.source import Seen
+from ..options import ReadOptions
 from ..passage_objects import is_passage_list
 from ..shards import Shard
 from ..tables import Fault, TableReader, as_list, refuse
@@ -16,7 +18,7 @@ from .cells import body_of, text_of
 from .columns import find
 from .forms import joined
 from .notes import describe_dropped, listed
-from .reading import Reading
+from .reading import input_shards
 
 
 class PassageSource(ABC):
@@ -33,12 +35,12 @@ class PassageSource(ABC):
 class Passages(PassageSource):
     """The texts of a corpus, without blank ones."""
 
-    def __init__(self, data: Any, reading: Reading, columns: list[str]) -> None:
-        self._shards = [] if data is None else reading.shards(data, columns[:1] or ["text"])
+    def __init__(self, data: Any, options: ReadOptions, columns: list[str], outputs: Sequence[str] = ()) -> None:
+        self._shards = [] if data is None else input_shards(data, columns[:1] or ["text"], options, outputs)
         names = self._shards[0].system.column_names if self._shards and self._shards[0].is_dataset else []
         only = names if len(names) == 1 else ["text"]
-        self._options = reading.encoding, reading.quoted, reading.format is not None
-        self._reader = DocumentReader(None, columns or only, [], *self._options, reading.header)
+        self._options = options
+        self._reader = DocumentReader(None, columns or only, [], options)
         self._notes: list[str] = []
 
     def __iter__(self) -> Iterator[str]:
@@ -67,7 +69,9 @@ class Passages(PassageSource):
 
     def _texts_of_table(self, shard: Shard, columns: list[str], header: bool, seen: Seen) -> Iterator[str]:
         always, sparse = (columns, []) if len(columns) == 1 else ([], columns)
-        for batch in TableReader(always, sparse, (), *self._options, header).batches(shard, refuse, seen):
+        for batch in TableReader(always, sparse, (), replace(self._options, header=header)).batches(
+            shard, refuse, seen
+        ):
             for row, line, *cells in zip(batch.rows, batch.lines, *map(as_list, batch.columns)):
                 try:
                     texts = _texts_of_row(cells, columns)

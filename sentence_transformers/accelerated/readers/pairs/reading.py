@@ -4,50 +4,40 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
 from datasets import Dataset
 
 from ...storage.folder import Folder
+from ..options import DEFAULT_OPTIONS, ReadOptions
 from ..shards import Shard, find_shards
-from ..tables import TableReader
 
 
 class Files(tuple[str, ...]):
     """Paths, globs or URLs, which a list of strings would leave in doubt."""
 
 
-@dataclass(frozen=True)
-class Reading:
-    """The options for text files."""
+def input_shards(
+    data: Any, columns: Sequence[str], options: ReadOptions = DEFAULT_OPTIONS, outputs: Sequence[str] = ()
+) -> list[Shard]:
+    """List the shards of files or of Python values, whose rows are dicts or the values of `columns`.
 
-    format: str | None = None
-    encoding: str | None = None
-    quoted: bool | None = None
-    header: bool = True
-    outputs: tuple[str, ...] = ()  # the command's own, which are never among the files of an input folder
-
-    def table(self, columns: Sequence[str], optional: Sequence[str] = ()) -> TableReader:
-        is_given = self.format is not None
-        return TableReader(columns, (), optional, self.encoding, self.quoted, is_given, header=self.header)
-
-    def shards(self, data: Any, columns: Sequence[str]) -> list[Shard]:
-        """List the shards. Python values are rows: dicts, or the values of `columns`."""
-        if isinstance(data, Mapping) and any(isinstance(each, Dataset) for each in data.values()):
-            raise TypeError(f"Pass one of the data set's splits: {list(data)}.")
-        if hasattr(data, "iloc") and hasattr(data, "columns"):
-            data = Dataset.from_pandas(data, preserve_index=False)
-        elif isinstance(data, Mapping) and not all(isinstance(each, str) for each in data.values()):
-            data = Dataset.from_dict(data)
-        elif isinstance(data, Iterable) and not isinstance(data, str | Dataset | Files):
-            data = list(data.values() if isinstance(data, Mapping) else data)  # texts by their ids
-            if not data or not all(isinstance(each, os.PathLike) or _is_path(each) for each in data):
-                data = _dataset_of(data, columns)
-        if isinstance(data, Dataset) and not len(data):
-            return []
-        return find_shards(data, self.format, None, list(map(Folder, self.outputs)))
+    `outputs` are the job's own files and folders, which are left out of an input folder.
+    """
+    if isinstance(data, Mapping) and any(isinstance(each, Dataset) for each in data.values()):
+        raise TypeError(f"Pass one of the data set's splits: {list(data)}.")
+    if hasattr(data, "iloc") and hasattr(data, "columns"):
+        data = Dataset.from_pandas(data, preserve_index=False)
+    elif isinstance(data, Mapping) and not all(isinstance(each, str) for each in data.values()):
+        data = Dataset.from_dict(data)
+    elif isinstance(data, Iterable) and not isinstance(data, str | Dataset | Files):
+        data = list(data.values() if isinstance(data, Mapping) else data)  # texts by their ids
+        if not data or not all(isinstance(each, os.PathLike) or _is_path(each) for each in data):
+            data = _dataset_of(data, columns)
+    if isinstance(data, Dataset) and not len(data):
+        return []
+    return find_shards(data, options.format, None, list(map(Folder, outputs)))
 
 
 def _dataset_of(rows: list[Any], columns: Sequence[str]) -> Dataset:
