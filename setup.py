@@ -41,7 +41,7 @@ setup(
         "numpy",
         "cloudpickle>=3",
         "xxhash>=3",
-        "typer>=0.15",
+        "typer>=0.20",
         "joblib>=1.2",
         "filelock>=3.12",
     ],

@@ -1,21 +1,20 @@
 """Running a command, and reporting its error in one line."""
 
 import os
-import re
 import signal
 import sys
-from typing import Annotated, Any
+from types import FrameType
+from typing import Annotated
 
 import transformers
 import typer
+from typer.core import TyperGroup
 
 from .. import __version__
 from ..distributed import launcher
+from ..utils.logging import logger
 from . import encode, mine, train
-from .options import option
-
-_OPTION = re.compile(r"`(format|encoding|quoted|changes|changes_since|task|batch_size|truncate_dim)`")
-_FLAGS = {"quoted": "--quoted or --no-quoted"}
+from .messages import FlagWording
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command(epilog=encode.EXAMPLES)(encode.encode)
@@ -32,34 +31,52 @@ def _show_version(asked: bool) -> None:
 @app.callback()
 def _commands(
     version: Annotated[
-        bool, option("--version", help="Show the version.", callback=_show_version, is_eager=True)
+        bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
     ] = False,
 ) -> None:
     """Embed, mine and fine-tune with sentence-transformers, on any number of processes. A command resumes."""
 
 
-def _in_flags(message: str) -> str:
-    """Reword an error for the shell: `quoted` becomes --quoted, and "--overwrite (overwrite=True)" just the flag."""
-    message = re.sub(r"(--[\w-]+(?: \w+)?) \(\w+=[^()]*\)", r"\1", message)
-    return _OPTION.sub(lambda match: _FLAGS.get(match[1], f"--{match[1].replace('_', '-')}"), message)
+def flags_of(command_name: str) -> dict[str, str]:
+    """Return how a command's user types each of its parameters, such as "--id" for `id_column`."""
+    group = typer.main.get_command(app)
+    assert isinstance(group, TyperGroup)
+    if command_name not in group.commands:
+        return {}
+    flags = {}
+    for parameter in group.commands[command_name].params:
+        if parameter.param_type_name == "argument":
+            flags[parameter.name] = str(parameter.metavar).removesuffix("...")
+        else:
+            flags[parameter.name] = " or ".join([*parameter.opts, *parameter.secondary_opts])
+    return flags
+
+
+def _exit_on_sigterm() -> None:
+    """Unwind the job when a scheduler ends it, so that its finished work is kept."""
+    command_process = os.getpid()
+
+    def stop(number: int, frame: FrameType | None) -> None:
+        exit_code = 128 + number
+        if os.getpid() != command_process:  # a forked worker has inherited this handler
+            os._exit(exit_code)
+        sys.exit(exit_code)
+
+    signal.signal(signal.SIGTERM, stop)
 
 
 def main() -> None:
     """Run the command. An error is one line, unless SENTENCE_TRANSFORMERS_ACCELERATED_TRACEBACK is set."""
     transformers.logging.disable_progress_bar()
-    owner = os.getpid()
-
-    def stop(number: int, _: Any) -> None:
-        """Keep finished work when a scheduler ends the job. Forked workers inherit this handler."""
-        if os.getpid() != owner:
-            os._exit(128 + number)
-        sys.exit(128 + number)
-
-    signal.signal(signal.SIGTERM, stop)
+    _exit_on_sigterm()
+    command_name = sys.argv[1] if len(sys.argv) > 1 else ""
+    wording = FlagWording(flags_of(command_name))
+    logger.addFilter(wording)
     try:
         app(prog_name="st-accelerated")
     except Exception as error:
         if launcher.is_set("SENTENCE_TRANSFORMERS_ACCELERATED_TRACEBACK"):
             raise
-        is_ours = isinstance(error, ValueError | OSError | ImportError | RuntimeError)
-        sys.exit(" ".join(f"error: {_in_flags(str(error)) if is_ours else repr(error)}".split()))
+        sys.exit(wording.describe_error(error))
+    finally:
+        logger.removeFilter(wording)

@@ -1,14 +1,14 @@
 """`st-accelerated encode`."""
 
-from enum import Enum
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
-from .options import Devices, Encoding, FileFormat, Header, Model, Quiet, Quoted, Runtime, Trust, option, say
+from . import options
+from .messages import say
+from .options import option, python_arguments
 
-Dtype = Enum("Dtype", {name: name for name in ("float32", "float16", "int8", "uint8", "binary", "ubinary")})  # type: ignore[misc]
-OnError = Enum("OnError", {name: name for name in ("raise", "skip")})  # type: ignore[misc]
+Dtype = Literal["float32", "float16", "int8", "uint8", "binary", "ubinary"]
 
 EXAMPLES = """\b
 Examples:
@@ -21,19 +21,21 @@ Examples:
 
 
 def encode(
-    model: Model,
+    model: options.Model,
     inputs: Annotated[list[str], typer.Argument(metavar="INPUT...", help="Files, folders, globs or URLs.")],
     output: Annotated[str, typer.Argument(metavar="OUTPUT", help="A folder or URL.")],
     id_column: Annotated[str | None, option("--id", help="The id column. Without one, ids are file:row.")] = None,
-    text: Annotated[
-        list[str] | None, option(help="A text column; several are joined by a space. Default: text.")
+    text_columns: Annotated[
+        list[str] | None, option("--text", help="A text column; several are joined by a space. Default: text.")
     ] = None,
-    keep: Annotated[list[str] | None, option(help="A column to carry along. It may be repeated.")] = None,
+    keep_columns: Annotated[
+        list[str] | None, option("--keep", help="A column to carry along. It may be repeated.")
+    ] = None,
     prompt: Annotated[str | None, option(help="By default the model's document prompt. '' means none.")] = None,
     prompt_name: Annotated[str | None, option(help="One of the model's prompts.")] = None,
-    dtype: Annotated[Dtype, option(help="The type of the vectors' values.")] = Dtype["float32"],
+    dtype: Annotated[Dtype, option(help="The type of the vectors' values.")] = "float32",
     truncate_dim: Annotated[int | None, option(help="Keep only so many dimensions.")] = None,
-    normalize: Annotated[bool, option("--normalize", help="Scale the vectors to length 1.")] = False,
+    normalize_embeddings: Annotated[bool, option("--normalize", help="Scale the vectors to length 1.")] = False,
     changes: Annotated[str | None, option(help="A .parquet, .csv or .jsonl file for changed and removed ids.")] = None,
     changes_since: Annotated[
         int | None, option(metavar="REVISION", help="List the changes since this revision, not since the last run.")
@@ -42,51 +44,25 @@ def encode(
         bool, option("--allow-removal", help="Confirm a run that removes over a fifth of the output's documents.")
     ] = False,
     overwrite: Annotated[bool, option("--overwrite", help="Replace an output of another model or options.")] = False,
-    on_error: Annotated[OnError, option(help="With skip, bad rows go to _rejected.jsonl.")] = OnError["raise"],
+    on_error: Annotated[Literal["raise", "skip"], option(help="With skip, bad rows go to _rejected.jsonl.")] = "raise",
     task: Annotated[str | None, option(help="Such as 3/20, to run one of 20 independent jobs.")] = None,
-    runtime: Runtime = "torch",
-    device: Devices = None,
-    batch_size: Annotated[int | None, option(help="The most texts in one pass through the model.")] = None,
-    format: FileFormat = None,
-    encoding: Encoding = None,
-    quoted: Quoted = None,
-    header: Header = True,
-    trust_remote_code: Trust = False,
-    quiet: Quiet = False,
+    runtime: options.Runtime = "torch",
+    devices: options.Devices = None,
+    batch_size: options.BatchSize = None,
+    format: options.FileFormat = None,
+    encoding: options.Encoding = None,
+    quoted: options.Quoted = None,
+    header: options.Header = True,
+    trust_remote_code: options.TrustRemoteCode = False,
+    quiet: options.Quiet = False,
 ) -> None:
     """Embed documents into a folder of Parquet files with ids.
 
     The input is Parquet, JSON, JSON Lines, CSV, TSV or lines, compressed or not. Run it again to resume, or to update
     the folder: only new and changed texts are embedded, and removed ids leave.
     """
-    from ..corpus import encode_corpus
+    arguments = python_arguments(locals())
+    from ..corpus import encode_corpus  # which needs an extra, unlike --help
 
-    report = encode_corpus(
-        model,
-        inputs,
-        output,
-        id_column,
-        text,
-        prompt,
-        dtype.value,
-        keep_columns=keep,
-        prompt_name=prompt_name,
-        truncate_dim=truncate_dim,
-        normalize_embeddings=normalize,
-        changes=changes,
-        changes_since=changes_since,
-        overwrite=overwrite,
-        allow_removal=allow_removal,
-        on_error=on_error.value,
-        task=task,
-        runtime=runtime,
-        devices=device or None,
-        batch_size=batch_size,
-        format=format and format.value,
-        encoding=encoding,
-        quoted=quoted,
-        header=header,
-        trust_remote_code=trust_remote_code,
-        show_progress_bar=not quiet,
-    )
+    report = encode_corpus(**arguments)
     say(f"{output}: {report}\n{report.details()}")

@@ -1,20 +1,12 @@
 """`st-accelerated train`."""
 
-from dataclasses import fields
 from typing import Annotated
 
 import typer
 
-from .options import Encoding, FileFormat, Header, Model, Quiet, Quoted, Trust, option, say
-from .pair_options import (
-    Corpus,
-    CorpusColumns,
-    LabelColumn,
-    NegativeColumns,
-    PositiveColumn,
-    QueryColumn,
-    errors_in_flags,
-)
+from . import options
+from .messages import say
+from .options import option, python_arguments
 
 EXAMPLES = """\b
 Examples:
@@ -24,9 +16,8 @@ Examples:
 """
 
 
-@errors_in_flags()
 def train(
-    model: Model,
+    model: options.Model,
     data: Annotated[str, typer.Argument(metavar="DATA", help="Pairs: a file, folder, glob or URL.")],
     output: Annotated[str, typer.Argument(metavar="OUTPUT", help="A folder for the model.")],
     evaluation: Annotated[str | None, option("--eval", help="A BEIR folder. By default, held-out queries.")] = None,
@@ -47,45 +38,46 @@ def train(
     teacher_weight: Annotated[float | None, option(help="Default: 1.")] = None,
     teacher_temperature: Annotated[float | None, option(help="Divides its logits. Default: 1.")] = None,
     seed: Annotated[int | None, option(help="For the order of the rows. Default: 0.")] = None,
-    corpus: Corpus = None,
-    query: QueryColumn = None,
-    positive: PositiveColumn = None,
-    negative: NegativeColumns = None,
-    label: LabelColumn = None,
-    text: CorpusColumns = None,
+    corpus: options.Corpus = None,
+    query_column: options.QueryColumn = None,
+    positive_column: options.PositiveColumn = None,
+    negative_columns: options.NegativeColumns = None,
+    label_column: options.LabelColumn = None,
+    corpus_columns: options.CorpusColumns = None,
     overwrite: Annotated[bool, option("--overwrite", help="Replace a run with other settings.")] = False,
-    format: FileFormat = None,
-    encoding: Encoding = None,
-    quoted: Quoted = None,
-    header: Header = True,
-    trust_remote_code: Trust = False,
-    quiet: Quiet = False,
+    format: options.FileFormat = None,
+    encoding: options.Encoding = None,
+    quoted: options.Quoted = None,
+    header: options.Header = True,
+    trust_remote_code: options.TrustRemoteCode = False,
+    quiet: options.Quiet = False,
 ) -> None:
     """Fine-tune a model on pairs of a query and a positive, and print nDCG@10 before and after.
 
     It mines and filters hard negatives, adds any that DATA has, and trains with checkpoints. Run it again to resume.
     """
-    given = {name: value for name, value in locals().items() if value is not None}
-    from ..finetuning import Recipe, fine_tune
+    arguments = python_arguments(locals())
+    from ..finetuning import Recipe, fine_tune  # which needs an extra, unlike --help
+    from ..jobs.options import options_from
     from ..readers.options import ReadOptions
     from ..readers.pairs.columns import NamedColumns
     from ..readers.pairs.reading import Files
 
-    outcome = fine_tune(
+    result = fine_tune(
         model,
         data,
         output,
-        Recipe(**{each.name: given[each.name] for each in fields(Recipe) if each.name in given}),
+        options_from(Recipe, arguments),
         evaluation=evaluation,
         corpus=Files(corpus) if corpus else None,
-        corpus_columns=text,
+        corpus_columns=corpus_columns,
         teacher=teacher,
         max_seq_length=max_seq_length,
-        columns=NamedColumns(query, positive, negative or None, label),
-        reading=ReadOptions(format and format.value, encoding, quoted, header),
+        columns=NamedColumns(query_column, positive_column, negative_columns, label_column),
+        reading=options_from(ReadOptions, arguments),
         overwrite=overwrite,
         trust_remote_code=trust_remote_code,
         show_progress_bar=not quiet,
         say=say,
     )
-    say(f"{output}: {outcome}")
+    say(f"{output}: {result}")
