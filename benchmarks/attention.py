@@ -25,7 +25,9 @@ def one_pass(kind: str, tokens: int) -> None:
         PerformerTransformer.alter(network, {"features": 64})
         for layer in network.encoder.layer:
             layer.attention.self.random_features.copy_(random_features(64, 32, seed=0))
-    ids, before, times = torch.randint(4000, (1, tokens)), peak_memory(), []
+    ids = torch.randint(4000, (1, tokens))
+    before = peak_memory()
+    times = []
     for _ in range(8):
         began = time.perf_counter()
         network(ids).last_hidden_state.square().mean().backward()

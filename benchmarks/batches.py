@@ -14,7 +14,9 @@ from pathlib import Path
 import scores
 from common import MODEL, in_turns, measure, peak_memory, report
 
-PAIRS, WIDTH, MINI_BATCH = 65_536, 384, 16
+PAIRS = 65_536
+WIDTH = 384
+MINI_BATCH = 16
 
 
 def loss_alone() -> None:

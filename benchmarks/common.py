@@ -23,7 +23,9 @@ def measure(script: str, arguments: Sequence[object], stock: bool = False, proce
         f"--nproc_per_node={processes}",
     ]
     variables = {**os.environ, "SENTENCE_TRANSFORMERS_ACCELERATED": "0" if stock else "1", "ACCELERATE_USE_CPU": "true"}
-    command = [sys.executable, *launcher * (processes > 1), os.path.abspath(script), "--measure", *map(str, arguments)]
+    if processes == 1:
+        launcher = []
+    command = [sys.executable, *launcher, os.path.abspath(script), "--measure", *map(str, arguments)]
     done = subprocess.run(command, env=variables, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stdout + done.stderr)
@@ -44,8 +46,11 @@ def show(name: str, results: Sequence[Result]) -> Result:
     """Print each figure's median and range, and return the medians."""
     figures = {key: [result[key] for result in results] for key in results[0]}
     medians = {key: statistics.median(values) for key, values in figures.items()}
-    ranges = {key: f" ({min(all):.4g} to {max(all):.4g})" * (min(all) != max(all)) for key, all in figures.items()}
-    print(f"{name:28}", ", ".join(f"{key} {medians[key]:.4g}{ranges[key]}" for key in figures), flush=True)
+    shown = []
+    for key, values in figures.items():
+        spread = "" if min(values) == max(values) else f" ({min(values):.4g} to {max(values):.4g})"
+        shown.append(f"{key} {medians[key]:.4g}{spread}")
+    print(f"{name:28}", ", ".join(shown), flush=True)
     return medians
 
 

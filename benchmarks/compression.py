@@ -83,7 +83,9 @@ def compare_pools(data: Path, output: Path, rounds: int) -> None:
 
 def compare_choices(texts: list[str], rounds: int) -> None:
     """The mean cosine to the whole model's vectors, on other texts than those that importance was measured on."""
-    model, sample, held_out = SentenceTransformer(MODEL), texts[:100], texts[100:300]
+    model = SentenceTransformer(MODEL)
+    sample = texts[:100]
+    held_out = texts[100:300]
     expected = model.encode_multi_process(held_out)
 
     def likeness(**sizes: int) -> dict[str, float]:
@@ -112,7 +114,8 @@ def main() -> None:
     args = parser.parse_args()
     pairs = training_pairs(args.data)
     with tempfile.TemporaryDirectory() as folder:
-        os.makedirs(output := args.output or Path(folder), exist_ok=True)
+        output = args.output or Path(folder)
+        os.makedirs(output, exist_ok=True)
         if args.work == "full":
             pipeline(pairs, args.data, output, FULL)
             compare_pools(args.data, output, args.rounds)

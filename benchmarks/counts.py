@@ -18,7 +18,9 @@ import synthetic
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.support.counting import counted
 
-SHAPE, BATCH, TEXTS = synthetic.small(synthetic.SHAPES["MiniLM"]), 16, 1024
+SHAPE = synthetic.small(synthetic.SHAPES["MiniLM"])
+BATCH = 16
+TEXTS = 1024
 NAMES = ("waits", "passes", "padding tokens", "padded attention")
 
 

@@ -18,7 +18,8 @@ from common import MODEL, measure, report
 from datasets import Dataset
 from sentence_transformers.sentence_transformer import losses
 
-GLOBAL_BATCH, SIZES = 16, (48, 43)
+GLOBAL_BATCH = 16
+SIZES = (48, 43)
 LOSSES = {
     "MultipleNegativesRankingLoss with gathering": (
         losses.MultipleNegativesRankingLoss,
@@ -52,7 +53,8 @@ def train_all(who: str, ranks: int, data: Path, name: str, folder: Path) -> None
             ddp_find_unused_parameters=True,  # stock needs this for BERT's pooler
         )
         kind(model, arguments, Dataset.from_list(rows), loss=loss(model, **options)).train()
-        weights, saved = torch.nn.utils.parameters_to_vector(model.parameters()).detach(), folder / f"{title}{size}.pt"
+        weights = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+        saved = folder / f"{title}{size}.pt"
         if who == "reference":
             torch.save(weights, saved)
         differences[f"{title}, {size} rows"] = float((weights - torch.load(saved)).abs().max())

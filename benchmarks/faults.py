@@ -30,7 +30,8 @@ FORK = multiprocessing.get_context("fork")
 
 
 def rows(count: int, seed: int) -> list[InputExample]:
-    rng, words = random.Random(seed), (__doc__ or "").split()
+    rng = random.Random(seed)
+    words = (__doc__ or "").split()
     pairs = ([" ".join(rng.choices(words, k=rng.randint(3, 20))) for _ in range(2)] for _ in range(count))
     return [InputExample(texts=pair, label=rng.randrange(3)) for pair in pairs]
 
@@ -72,7 +73,8 @@ def launch(base: Path, folder: Path, kill_after: float | None = None) -> float |
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    first, began = not list(folder.glob("checkpoints/checkpoint-*")), FORK.Event()
+    first = not list(folder.glob("checkpoints/checkpoint-*"))
+    began = FORK.Event()
     ranks = [FORK.Process(target=train, args=(rank, port, base, folder, first, began)) for rank in range(2)]
     for process in ranks:
         process.start()
@@ -95,7 +97,8 @@ def results(folder: Path) -> list[bytes]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--kills", type=int, default=50)
-    kills, rng = parser.parse_args().kills, random.Random(0)
+    kills = parser.parse_args().kills
+    rng = random.Random(0)
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as name:
@@ -109,11 +112,16 @@ def main() -> None:
         expected = results(Path(name, "undisturbed"))
         runs = identical = in_a_save = attempts = 0
         while runs < kills:
-            folder = Path(name, f"run{(attempts := attempts + 1)}")
+            attempts += 1
+            folder = Path(name, f"run{attempts}")
             if launch(base, folder, rng.uniform(0, seconds or 0)) is None:
-                in_a_save += bool([*folder.glob("checkpoints/.checkpoint-*"), *folder.glob("best/.model-draft")])
+                drafts = [*folder.glob("checkpoints/.checkpoint-*"), *folder.glob("best/.model-draft")]
+                if drafts:
+                    in_a_save += 1
                 launch(base, folder)
-                runs, identical = runs + 1, identical + (results(folder) == expected)
+                runs += 1
+                if results(folder) == expected:
+                    identical += 1
     print(
         f"{identical} of {runs} killed runs ended with identical weights; {in_a_save} of the kills came during a save"
     )

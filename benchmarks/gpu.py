@@ -63,7 +63,8 @@ def train(
 ) -> SentenceTransformer:
     """Train a copy of the model for one epoch. `on_step` is called at the start of each step's loss."""
     AcceleratorState._reset_state(reset_partial_state=True)
-    loss = MultipleNegativesRankingLoss(model := copy.deepcopy(model))
+    model = copy.deepcopy(model)
+    loss = MultipleNegativesRankingLoss(model)
     if on_step is not None:
         loss.register_forward_pre_hook(lambda *_: on_step())
     with tempfile.TemporaryDirectory() as folder, as_stock(way == "stock"), redirect_stdout(io.StringIO()):
@@ -85,7 +86,9 @@ def train(
 
 def check(model: SentenceTransformer, texts: list[str]) -> None:
     """Compare one update without dropout, and some vectors, with stock's in fp32. bf16 may be as far off as stock's."""
-    model, rows, errors = copy.deepcopy(model), synthetic.rows(8), {}
+    model = copy.deepcopy(model)
+    rows = synthetic.rows(8)
+    errors = {}
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
@@ -126,7 +129,8 @@ def compare_training(model: SentenceTransformer, batch: int, warm: int, steps: i
     def timed(way: str, workers: int = 0) -> Result:
         """Whole steps, from one call of the loss to a later one. The device is waited for at those two only."""
         starts: list[float] = []
-        with memory_of(result := {}):
+        result: Result = {}
+        with memory_of(result):
             train(
                 way,
                 model,
@@ -149,7 +153,8 @@ def compare_encoding(model: SentenceTransformer, texts: list[str], rounds: int) 
     model = copy.deepcopy(model).bfloat16()
 
     def timed(stock: bool, texts: list[str] = texts, **options: Any) -> Result:
-        with as_stock(stock), memory_of(result := {}):
+        result: Result = {}
+        with as_stock(stock), memory_of(result):
             began = now()
             vectors = model.encode(texts, **options)
             seconds = now() - began
@@ -190,7 +195,8 @@ def main() -> None:
         shape = synthetic.small(synthetic.SHAPES[name]) if args.small else synthetic.SHAPES[name]
         print(f"\n{name}", flush=True)
         with tempfile.TemporaryDirectory() as folder:
-            model, texts = synthetic.build(shape, Path(folder), DEVICE), synthetic.corpus(shape.texts)
+            model = synthetic.build(shape, Path(folder), DEVICE)
+            texts = synthetic.corpus(shape.texts)
             check(model, texts[:200])
             compare_training(model, shape.batch, *((1, 1) if args.small else (5, 20)), args.rounds)
             compare_encoding(model, texts, args.rounds)

@@ -21,7 +21,8 @@ from pathlib import Path
 
 from common import MODEL
 
-BYTES, TOKENS = 6_000_000, 64
+BYTES = 6_000_000
+TOKENS = 64
 TEMPLATE = "{% for each in messages %}{{ each.role }}: {{ each.content }}\n{% endfor %}answer:"
 
 
@@ -54,7 +55,8 @@ def calls(model, reranker, folder: Path) -> dict[str, Callable[[str], object]]:
 
     def chat(text):
         first = model[0]
-        first.tokenizer.chat_template, first.input_formatter.message_format = TEMPLATE, "flat"
+        first.tokenizer.chat_template = TEMPLATE
+        first.input_formatter.message_format = "flat"
         first.modality_config["message"] = {**first.modality_config["text"], "format": "flat"}
         return model.encode(text)
 
@@ -88,12 +90,14 @@ def measure(name: str, kind: str, model, reranker, data: Path) -> None:
         model.pool = model.start_multi_process_pool(["cpu"])
         pids.append(model.pool["processes"][0].pid)
     with tempfile.TemporaryDirectory() as folder:
-        call, text = calls(model, reranker, Path(folder))[name], document(kind, data)
+        call = calls(model, reranker, Path(folder))[name]
+        text = document(kind, data)
         release_gaps()  # or the call would reuse the memory that making the document has freed
         for pid in pids:
             Path(f"/proc/{pid}/clear_refs").write_text("5")  # resets the peak
         call("A short text. " * 100)
-        before, began = sum(memory(pid, "VmHWM") for pid in pids), time.process_time()
+        before = sum(memory(pid, "VmHWM") for pid in pids)
+        began = time.process_time()
         call(text)
         more = sum(memory(pid, "VmHWM") for pid in pids) - before
     print(
@@ -102,7 +106,8 @@ def measure(name: str, kind: str, model, reranker, data: Path) -> None:
 
 
 def in_a_fork(work: Callable[[], None]) -> None:
-    if (pid := os.fork()) == 0:
+    pid = os.fork()
+    if pid == 0:
         try:
             work()
         except Exception:
@@ -125,7 +130,8 @@ def main() -> None:
     from sentence_transformers import CrossEncoder, SentenceTransformer, accelerated
 
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
-    model, reranker = SentenceTransformer(args.model, device="cpu"), CrossEncoder(args.reranker, device="cpu")
+    model = SentenceTransformer(args.model, device="cpu")
+    reranker = CrossEncoder(args.reranker, device="cpu")
     model.max_seq_length = reranker.max_seq_length = TOKENS
     if args.stock:
         accelerated.uninstall()

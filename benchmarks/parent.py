@@ -39,14 +39,14 @@ class Constant(InputModule):
 
 
 def rate(count: int, way: str) -> None:
-    model, some = st.SentenceTransformer(modules=[Constant()], device="cpu"), synthetic.corpus(20_000)
-    texts, pool = (
-        [f"{some[row % len(some)]} {row}" for row in range(count)],
-        model.start_multi_process_pool(["cpu"] * 2),
-    )
+    model = st.SentenceTransformer(modules=[Constant()], device="cpu")
+    some = synthetic.corpus(20_000)
+    texts = [f"{some[row % len(some)]} {row}" for row in range(count)]
+    pool = model.start_multi_process_pool(["cpu"] * 2)
     model.encode(texts[:1000], pool=pool)
     with tempfile.TemporaryDirectory() as folder:
-        options, began = {"output_path": Path(folder, "vectors.npy")} if way == "file" else {}, time.process_time()
+        options = {"output_path": Path(folder, "vectors.npy")} if way == "file" else {}
+        began = time.process_time()
         if way == "chunks":
             done = sum(len(vectors) for _, vectors in model.encode_chunks(texts, pool, batch_size=512))
         else:

@@ -30,7 +30,8 @@ def compare(title: str, contenders: Contenders, rounds: int) -> None:
     found = race(title, contenders, rounds)
     ours = found.pop("ours")
     for name, peer in found.items():
-        speed, memory = peer["seconds"] / ours["seconds"], ours["MB"] / peer["MB"]
+        speed = peer["seconds"] / ours["seconds"]
+        memory = ours["MB"] / peer["MB"]
         print(f"against {name}: {speed:.2f} times as fast, in {memory:.2f} of the memory")
 
 
@@ -72,7 +73,8 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    texts, rounds = list(read_texts(args.data / "corpus.txt.gz"))[:2000], args.rounds
+    texts = list(read_texts(args.data / "corpus.txt.gz"))[:2000]
+    rounds = args.rounds
     with gzip.open(args.data / "parallel/en-de-train.tsv.gz", "rt", encoding="utf-8") as lines:
         german = [line.strip().split("\t")[1] for line in lines][:2000]
     squad = random.Random(0).sample(scores.table(args.data / "retrieval/train-hard-negatives.jsonl.gz"), 256)

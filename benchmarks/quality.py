@@ -21,7 +21,10 @@ from sentence_transformers import InputExample, SentenceTransformer
 from sentence_transformers.sentence_transformer import losses
 from torch.utils.data import DataLoader
 
-BATCH, LR, WARMUP_STEPS, MAX_TOKENS = 16, 5e-5, 5, 128
+BATCH = 16
+LR = 5e-5
+WARMUP_STEPS = 5
+MAX_TOKENS = 128
 WAYS = {"recipe": ["stock", "ours", "ours-alike"], "negatives": ["random", "bm25", "mined"]}
 Sets = dict[str, list[list[str]]]
 
@@ -84,7 +87,7 @@ def with_negatives(model: SentenceTransformer, rows: list[list[str]], kind: str,
     if kind == "bm25":
         with_fit(model, {kind: rows}, {kind: GivenTriplets(model)})
     else:
-        loss = losses.MinedTripletLoss(model, corpus, samples=32 * (kind == "mined"))
+        loss = losses.MinedTripletLoss(model, corpus, samples=32 if kind == "mined" else 0)
         with_fit(model, {kind: [row[:2] for row in rows]}, {kind: loss})
 
 
@@ -101,7 +104,8 @@ class GivenTriplets(torch.nn.Module):
 def train_and_score(way: str, model_name: str, data: Path, sets: Sets, seed: int) -> None:
     torch.manual_seed(seed)
     model = SentenceTransformer(model_name)
-    full_length, model.max_seq_length = model.max_seq_length, MAX_TOKENS
+    full_length = model.max_seq_length
+    model.max_seq_length = MAX_TOKENS
     if way == "stock":
         with_stock_trainer(model, sets, seed)
     elif way == "ours":

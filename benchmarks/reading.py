@@ -30,7 +30,9 @@ from sentence_transformers.accelerated.training.step.local_batch import LocalBat
 from sentence_transformers.sentence_transformer import losses, modules
 from torch.utils.data import DataLoader
 
-BATCH, STEPS, LARGE = 32, 100, 10_000_000
+BATCH = 32
+STEPS = 100
+LARGE = 10_000_000
 WAYS = ("fit, Dataset", "Trainer, Dataset", "fit, InputExamples")
 QUIET = {"warmup_steps": 0, "show_progress_bar": False}
 
@@ -39,7 +41,8 @@ class Meter:
     """Adds up the CPU time of some methods."""
 
     def __init__(self, *methods: tuple[type, str]) -> None:
-        self.seconds, self._inside = 0.0, threading.local()
+        self.seconds = 0.0
+        self._inside = threading.local()
         for owner, name in methods:
             setattr(owner, name, self._timed(getattr(owner, name)))
 
@@ -47,7 +50,8 @@ class Meter:
         def timed(*args: Any, **kwargs: Any) -> Any:
             if getattr(self._inside, "call", False):
                 return method(*args, **kwargs)
-            self._inside.call, began = True, time.thread_time()
+            self._inside.call = True
+            began = time.thread_time()
             try:
                 return method(*args, **kwargs)
             finally:
@@ -60,10 +64,13 @@ class Meter:
 def read(folder: Path) -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # so that the calling thread does the tokenizer's work
     taking = (MultiTaskScheduler, "next_step"), (transformers.Trainer, "get_batch_samples")
-    meter, found = Meter(*taking, (LocalBatcher, "local_batch"), (LocalBatcher, "_prepared")), {}
+    meter = Meter(*taking, (LocalBatcher, "local_batch"), (LocalBatcher, "_prepared"))
+    found = {}
     for way in WAYS:
-        model, rows = st.SentenceTransformer(str(folder / "model")), load_from_disk(folder / "rows")
-        loss, meter.seconds = losses.MultipleNegativesRankingLoss(model), 0.0
+        model = st.SentenceTransformer(str(folder / "model"))
+        rows = load_from_disk(folder / "rows")
+        loss = losses.MultipleNegativesRankingLoss(model)
+        meter.seconds = 0.0
         if way.startswith("Trainer"):
             options = {"per_device_train_batch_size": BATCH, "max_steps": STEPS, "save_strategy": "no", "use_cpu": True}
             arguments = st.SentenceTransformerTrainingArguments(str(folder / "run"), **options)
@@ -72,7 +79,8 @@ def read(folder: Path) -> None:
             if way.endswith("InputExamples"):
                 rows = DataLoader([st.InputExample(texts=list(row.values())) for row in rows], BATCH, shuffle=True)
             model.fit([(rows, loss)], batch_size=BATCH, max_steps=STEPS, **QUIET)
-        dist.all_reduce(slowest := torch.tensor(1000 * meter.seconds / STEPS), dist.ReduceOp.MAX)
+        slowest = torch.tensor(1000 * meter.seconds / STEPS)
+        dist.all_reduce(slowest, dist.ReduceOp.MAX)
         found[way] = float(slowest)
     report(**found)
 
@@ -81,11 +89,13 @@ def resume(folder: Path) -> None:
     """Move a checkpoint's position to the last rows, since training up to there would take hours."""
     rows = load_from_disk(folder / "rows").map(lambda row: {"positive": row["positive"][:100]})  # 2 GB in all
     concatenate_datasets([rows] * -(-LARGE // len(rows))).take(LARGE).save_to_disk(folder / "large")
-    start_pass, options = DatasetLoader.start_pass, {"checkpoint_path": folder / "checkpoints", **QUIET}
+    start_pass = DatasetLoader.start_pass
+    options = {"checkpoint_path": folder / "checkpoints", **QUIET}
     DatasetLoader.start_pass = lambda loader: loader._go_to(0, LARGE - 10 * BATCH)
     seconds: list[float] = []
     for steps in (1, 2):
-        model, began = st.SentenceTransformer(str(folder / "model")), time.perf_counter()
+        model = st.SentenceTransformer(str(folder / "model"))
+        began = time.perf_counter()
         loss = losses.MultipleNegativesRankingLoss(model)
         loss.register_forward_pre_hook(lambda *_, began=began: seconds.append(time.perf_counter() - began))
         model.fit([(load_from_disk(folder / "large"), loss)], max_steps=steps, resume_from_checkpoint=True, **options)
@@ -111,7 +121,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        prepare(args.data, folder := Path(name))
+        folder = Path(name)
+        prepare(args.data, folder)
         print("Milliseconds a step, on the rank that spends most")
         runs = {f"{ranks} ranks": partial(measure, __file__, [folder], processes=ranks) for ranks in (2, 8)}
         few, many = in_turns(runs, args.rounds).values()

@@ -34,21 +34,23 @@ def run_case(case: str, count: int) -> None:
     model = SentenceTransformer(MODEL, device="cpu")
     if case != "long":
         model = SentenceTransformer(modules=[StaticEmbedding(model.tokenizer, embedding_dim=384)], device="cpu")
-    inputs = {
-        "file": lambda: texts(count),
-        "memory": lambda: list(texts(count)),
-        "long": lambda: [" ".join(texts(count))],
-    }[case]()
+    inputs = texts(count)
+    if case == "memory":
+        inputs = list(inputs)
+    elif case == "long":
+        inputs = [" ".join(inputs)]
     pool = model.start_multi_process_pool(["cpu", "cpu"])
     model.encode(list(texts(64)), pool=pool)
     processes = [psutil.Process(), *(psutil.Process(worker.pid) for worker in pool["processes"])]
-    samples, done = [sum(each.memory_info().rss for each in processes)], threading.Event()
+    samples = [sum(each.memory_info().rss for each in processes)]
+    done = threading.Event()
 
     def watch() -> None:
         while not done.wait(0.01):
             samples.append(sum(each.memory_info().rss for each in processes))
 
-    (watcher := threading.Thread(target=watch)).start()
+    watcher = threading.Thread(target=watch)
+    watcher.start()
     with tempfile.TemporaryDirectory() as folder:
         began = time.perf_counter()
         vectors = model.encode(inputs, pool=pool, **({"output_path": f"{folder}/x.npy"} if case == "file" else {}))
@@ -75,7 +77,8 @@ def main() -> None:
         contenders[f"in memory, 500,000, {who}"] = partial(run, ["memory", 500_000], who == "stock")
         contenders[f"a 10 MB text, {who}"] = partial(run, ["long", 102_000], who == "stock")
     medians = in_turns(contenders, parser.parse_args().rounds)
-    small, large = medians["to a file, 100,000"], medians["to a file, 1,000,000"]
+    small = medians["to a file, 100,000"]
+    large = medians["to a file, 1,000,000"]
     print(
         "ten times the texts:",
         ", ".join(f"{large[key] / small[key]:.2f} times the {key}" for key in ("peak_mb", "seconds")),

@@ -35,7 +35,8 @@ def cosine(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 def ndcg_at_10(encode: Encode, data: Path, similarity: Similarity = cosine) -> float:
     """Each query has one relevant passage."""
     folder = data / "retrieval" / "eval"
-    passages, queries = table(folder / "corpus.jsonl.gz"), table(folder / "queries.jsonl")
+    passages = table(folder / "corpus.jsonl.gz")
+    queries = table(folder / "queries.jsonl")
     place = {passage["_id"]: number for number, passage in enumerate(passages)}
     relevant = {row["query-id"]: place[row["corpus-id"]] for row in table(folder / "qrels.tsv")}
     scores = np.asarray(similarity(*(encode([row["text"] for row in rows]) for rows in (queries, passages))))
@@ -54,6 +55,7 @@ def sts_spearman(encode: Encode, data: Path, similarity: Similarity = cosine) ->
 
 def banking_accuracy(encode: Encode, data: Path, similarity: Similarity = cosine) -> float:
     """A test text gets the class of its nearest neighbour among every fifth training text."""
-    known, test = table(data / "banking77" / "train.csv.gz")[::5], table(data / "banking77" / "test.csv")
+    known = table(data / "banking77" / "train.csv.gz")[::5]
+    test = table(data / "banking77" / "test.csv")
     scores = np.asarray(similarity(*(encode([row["text"] for row in rows]) for rows in (test, known))))
     return float(np.mean([known[at]["category"] == row["category"] for at, row in zip(scores.argmax(axis=1), test)]))

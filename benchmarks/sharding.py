@@ -37,7 +37,9 @@ def run_case(name: str) -> None:
     from torch.utils.data import DataLoader
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would compile for minutes
-    optimizers, figures, kept = set(), {}, []
+    optimizers = set()
+    figures = {}
+    kept = []
     register_optimizer_step_post_hook(lambda optimizer, *_: optimizers.add(optimizer))
 
     def batches() -> Any:

@@ -24,7 +24,8 @@ import speed_runs
 from common import MODEL, Result, measure, show
 from speed_runs import CORES
 
-BATCH, SIZES = 16, [32, 8, 4, 2, 1]
+BATCH = 16
+SIZES = [32, 8, 4, 2, 1]
 OTHERS = {
     "mpnet": "sentence-transformers/all-mpnet-base-v2",
     "XLM-RoBERTa": "FacebookAI/xlm-roberta-base",
@@ -69,7 +70,8 @@ def fit_ratio(
     contenders = {"stock fit": training(model, rows, True, batch), "ours": training(model, rows, False, batch)}
     contenders |= {"stock Trainer": training(model, rows, True, batch, trainer=True)} if trainer else {}
     found = race(title, contenders, rounds)
-    ours, peer = found.pop("ours"), min(found.values(), key=lambda result: result["seconds"])
+    ours = found.pop("ours")
+    peer = min(found.values(), key=lambda result: result["seconds"])
     print(f"{peer['seconds'] / ours['seconds']:.2f} times as fast, in {ours['MB'] / peer['MB']:.2f} of the memory")
     return {title: peer["seconds"] / ours["seconds"]}
 
@@ -99,14 +101,16 @@ class Encoding:
     """Compares each result with the first one's vectors, and keeps the batch size that a contender has found best."""
 
     def __init__(self, texts: list[str]) -> None:
-        self._texts, self._expected = texts, np.empty(0)
+        self._texts = texts
+        self._expected = np.empty(0)
 
     def contender(self, stock: bool, sizes: list[int], **job: Any) -> list[Callable[[], Result]]:
         sizes = list(sizes)
 
         def setting() -> Result:
             result = run(stock, texts=self._texts, sizes=sizes, **job)
-            sizes[:], vectors = [int(result["batch"])], np.atleast_2d(np.load("last.npy"))
+            sizes[:] = [int(result["batch"])]
+            vectors = np.atleast_2d(np.load("last.npy"))
             self._expected = self._expected if len(self._expected) else vectors
             cosine = (scores.unit(vectors) * scores.unit(self._expected)).sum(axis=1).mean()
             return {**result, "difference": float(np.abs(vectors - self._expected).max()), "cosine": float(cosine)}
@@ -115,7 +119,8 @@ class Encoding:
 
 
 def pool_ratios(texts: list[str], data: Path, rounds: int) -> Ratios:
-    encoding, runtimes = Encoding(texts), ("torch", "onnx", "onnx-int8")
+    encoding = Encoding(texts)
+    runtimes = ("torch", "onnx", "onnx-int8")
     pool = partial(encoding.contender, run="pool", model=MODEL)
     contenders = {"stock, defaults": pool(True, [32]), "stock, best": pool(True, SIZES, big_chunks=True)}
     if find_spec("fastembed"):
@@ -126,7 +131,8 @@ def pool_ratios(texts: list[str], data: Path, rounds: int) -> Ratios:
     limits: list[float] = []
 
     def limit() -> Result:
-        limits.append((result := run(True, run="limit", model=MODEL, texts=texts))["seconds"])
+        result = run(True, run="limit", model=MODEL, texts=texts)
+        limits.append(result["seconds"])
         return result
 
     found = {name: each["seconds"] for name, each in race("pool", {**contenders, "limit": [limit]}, rounds).items()}
@@ -147,7 +153,8 @@ def pool_ratio(title: str, model: str, texts: list[str], rounds: int, sizes: lis
     found = race(
         title, {"stock": pool(True, sizes, big_chunks=True), "ours": pool(False, [32], runtime="torch")}, rounds
     )
-    print(f"{(ratio := found['stock']['seconds'] / found['ours']['seconds']):.2f} times as fast")
+    ratio = found["stock"]["seconds"] / found["ours"]["seconds"]
+    print(f"{ratio:.2f} times as fast")
     return {title: ratio}
 
 
@@ -211,7 +218,8 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=["fit", "ranks", "pool", "mpnet", "uniform", "others"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", type=os.path.abspath)
-    args, ratios = parser.parse_args(), {}
+    args = parser.parse_args()
+    ratios = {}
     parts = parts_of(Path(args.data), args.rounds)
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)  # stock's fit leaves a folder behind

@@ -41,8 +41,11 @@ def train(model: str, rows: list[list[Any]], batch: int, trainer: bool = False) 
     from torch.optim.optimizer import register_optimizer_step_post_hook
     from torch.utils.data import DataLoader
 
-    network, processes = load(model), int(os.environ.get("WORLD_SIZE", 1))
-    scored, starts, ends = isinstance(rows[0][-1], float), [], []
+    network = load(model)
+    processes = int(os.environ.get("WORLD_SIZE", 1))
+    scored = isinstance(rows[0][-1], float)
+    starts = []
+    ends = []
     ranking = partial(losses.MultipleNegativesRankingLoss, gather_across_devices=processes > 1)
     loss = (losses.CosineSimilarityLoss if scored else ranking)(network)
     loss.register_forward_pre_hook(lambda *_: starts.append(time.perf_counter()))
@@ -72,7 +75,8 @@ def fastest(texts: list[str], encode: Callable[..., Any], sizes: list[int]) -> i
 def pool(model: str, texts: list[str], sizes: list[int], runtime: str | None = None, big_chunks: bool = False) -> None:
     """Stock sorts within a chunk only, so it gains from `big_chunks`."""
     network = load(model)
-    start, workers = seconds_of(lambda: network.start_multi_process_pool(["cpu"] * CORES, *[runtime] * bool(runtime)))
+    options = {"runtime": runtime} if runtime else {}  # stock has no such argument
+    start, workers = seconds_of(lambda: network.start_multi_process_pool(["cpu"] * CORES, **options))
 
     def encode(texts: list[str], size: int) -> np.ndarray:
         chunk_size = -(-len(texts) // CORES) if big_chunks else None
@@ -140,14 +144,17 @@ def _probe(library: str) -> float:
     import torch
 
     torch.set_num_threads(1)
-    left, right = torch.randn(1024, 1536), torch.randn(768, 1536)
-    product = {
+    left = torch.randn(1024, 1536)
+    right = torch.randn(768, 1536)
+    products = {
         "mkl": lambda: left @ right.T,
         "onednn": lambda: torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], ""),
         "numpy": lambda: left.numpy() @ right.numpy().T,
-    }[library]
+    }
+    product = products[library]
     product()
-    began, count = time.perf_counter(), 0
+    began = time.perf_counter()
+    count = 0
     while (seconds := time.perf_counter() - began) < 1:
         product()
         count += 1
@@ -162,7 +169,8 @@ def limit(model: str, texts: list[str]) -> None:
     with multiprocessing.Pool(CORES) as workers:
         rate = max(sum(workers.map(_probe, [library] * CORES, chunksize=1)) for library in libraries * 2)
     network = load(model)
-    config, lengths = network[0].config, network.preprocess(texts)["attention_mask"].sum(dim=1)
+    config = network[0].config
+    lengths = network.preprocess(texts)["attention_mask"].sum(dim=1)
     width = config.hidden_size
     per_layer = lengths * (8 * width**2 + 4 * width * config.intermediate_size) + 4 * width * lengths**2
     report(seconds=config.num_hidden_layers * int(per_layer.sum()) / rate, GFLOPs=rate / 1e9)

@@ -48,9 +48,11 @@ def small(shape: Shape) -> Shape:
 
 def build(shape: Shape, folder: Path, device: str) -> SentenceTransformer:
     """BERT keeps its dropout of 0.1. Qwen3 is padded on the left and pooled by its last token."""
-    special, decoder = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"], shape.kind == "qwen3"
+    special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+    decoder = shape.kind == "qwen3"
     vocabulary = {token: number for number, token in enumerate([*special, *_WORDS, "##s", "##ing", "."])}
-    names, side = ["input_ids", "attention_mask"], "left" if decoder else "right"
+    names = ["input_ids", "attention_mask"]
+    side = "left" if decoder else "right"
     transformers.BertTokenizer(vocab=vocabulary, padding_side=side, model_input_names=names).save_pretrained(folder)
     ids = {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3, "cls_token_id": 2, "sep_token_id": 3}
     torch.manual_seed(0)
@@ -66,12 +68,13 @@ def build(shape: Shape, folder: Path, device: str) -> SentenceTransformer:
 
 def _text(draws: random.Random, median_words: int) -> str:
     words = draws.choices(_WORDS, cum_weights=_ODDS, k=max(1, round(median_words * draws.lognormvariate(0, 0.4))))
-    return " ".join(word + "ing" * (place % 6 == 5) for place, word in enumerate(words)) + "."
+    return " ".join(f"{word}ing" if place % 6 == 5 else word for place, word in enumerate(words)) + "."
 
 
 def rows(count: int, columns: int = 3) -> Dataset:
     """Queries of about 13 tokens, and passages of about 155."""
-    draws, names = random.Random(0), ("query", "positive", "negative")[:columns]
+    draws = random.Random(0)
+    names = ("query", "positive", "negative")[:columns]
     return Dataset.from_dict(
         {name: [_text(draws, 8 if name == "query" else 120) for _ in range(count)] for name in names}
     )

@@ -35,7 +35,8 @@ def _waits():
 class _Calls(TorchFunctionMode):
     def __init__(self, counts, words):
         super().__init__()
-        self._counts, self._words = counts, words
+        self._counts = counts
+        self._words = words
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if function is F.embedding and len(args[1]) == self._words:
@@ -53,7 +54,8 @@ def counted(words=None):
     with _waits() as waits, _Calls(counts, words or len(VOCABULARY)), padding_again as padded:
         yield counts
     counts["padded attention"] += padded.call_count
-    counts["waits"], counts.places = sum(waits.values()), waits
+    counts["waits"] = sum(waits.values())
+    counts.places = waits
 
 
 @contextlib.contextmanager

@@ -32,7 +32,8 @@ def loss_value(model, loss, rows):
 
 def descend(parts, steps, clip=None):
     """`steps` are functions that give a loss. Returns the weights before and after."""
-    before, parameters = weights(*parts), list(nn.ModuleList(parts).parameters())
+    before = weights(*parts)
+    parameters = list(nn.ModuleList(parts).parameters())
     optimizer = torch.optim.SGD(parameters, lr=LR)
     for step in steps:
         optimizer.zero_grad()

@@ -11,7 +11,8 @@ class Spy(nn.Module):
 
     def __init__(self, model):
         super().__init__()
-        self.model, self.seen = model, []
+        self.model = model
+        self.seen = []
 
     def forward(self, features, labels):
         self.seen.append(labels.tolist())

@@ -219,7 +219,8 @@ def _operation(name):
 
 
 def _register_kernels():
-    everything, named = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    everything = torch.library.Library("_", "IMPL")
+    named = torch.library.Library("aten", "IMPL")
     _libraries.extend([everything, named])
     everything.fallback(_run, "PrivateUse1")
     kernels = torch._C._dispatch_get_registrations_for_dispatch_key
@@ -240,7 +241,8 @@ def _register_kernels():
 
 def _support_storages():
     """The device has no allocator, which copying, freeing and loading a storage would ask."""
-    clone, resize = torch.UntypedStorage.clone, torch.UntypedStorage.resize_
+    clone = torch.UntypedStorage.clone
+    resize = torch.UntypedStorage.resize_
 
     def is_ours(storage):
         return storage.device.type == NAME
@@ -257,7 +259,8 @@ def _support_storages():
 class _DeviceModule:
     """`torch.standin`, the counterpart of `torch.cuda`. Work is done at once, so the CPU's idle streams serve."""
 
-    Stream, Event = torch.cpu.Stream, torch.cpu.Event
+    Stream = torch.cpu.Stream
+    Event = torch.cpu.Event
 
     def __init__(self):
         self._initialized = True

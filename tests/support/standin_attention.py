@@ -9,7 +9,8 @@ NOTHING = torch.zeros(0)
 
 def _texts(query, key, value, offsets, p, causal, seed, scale, left=None, right=None):
     """Yield each text's rows, its inputs as [heads, tokens, width], its weights, and dropout's factors."""
-    draws, group = torch.Generator().manual_seed(int(seed)), query.shape[1] // key.shape[1]
+    draws = torch.Generator().manual_seed(int(seed))
+    group = query.shape[1] // key.shape[1]
     inputs = query, key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
     for start, stop in pairwise(offsets.tolist()):
         q, k, v = (each[start:stop].transpose(0, 1).float() for each in inputs)
@@ -29,7 +30,8 @@ def _forward(query, key, value, offsets, longest, p, causal, seed, scale, *windo
 
 
 def _backward(gradient, query, key, value, offsets, p, causal, seed, scale, *window):
-    scale, parts = scale or query.shape[-1] ** -0.5, []
+    scale = scale or query.shape[-1] ** -0.5
+    parts = []
     for rows, q, k, v, weights, kept in _texts(query, key, value, offsets, p, causal, seed, scale, *window):
         given = gradient[rows].transpose(0, 1).float()
         to_weights = given @ v.mT * kept

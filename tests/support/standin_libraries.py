@@ -72,8 +72,10 @@ class _Group(dist.ProcessGroup):
         return _finished(outputs)
 
     def reduce_scatter_single(self, output, whole, opts):
-        total, reduction = whole.clone(), dist.AllreduceOptions()
-        reduction.reduceOp, reduction.asyncOp = opts.reduceOp, False
+        total = whole.clone()
+        reduction = dist.AllreduceOptions()
+        reduction.reduceOp = opts.reduceOp
+        reduction.asyncOp = False
         self.allreduce([total], reduction)
         return _finished([output.copy_(total.view(self.size(), *output.shape)[self.rank()])])
 
@@ -81,7 +83,8 @@ class _Group(dist.ProcessGroup):
 def _tell_accelerate():
     from accelerate import DistributedType, PartialState
 
-    choose_backend, set_device = PartialState._prepare_backend, PartialState.set_device
+    choose_backend = PartialState._prepare_backend
+    set_device = PartialState.set_device
 
     def choose_ours(state, cpu=False, *args):
         if cpu or "LOCAL_RANK" not in os.environ:
@@ -93,7 +96,8 @@ def _tell_accelerate():
             state.device = torch.device(NAME, 0)
         set_device(state)
 
-    PartialState._prepare_backend, PartialState.set_device = choose_ours, set_ours
+    PartialState._prepare_backend = choose_ours
+    PartialState.set_device = set_ours
 
 
 def _tell_sentence_transformers():

@@ -45,7 +45,8 @@ def environment():
 
 def _is_open(path):
     """Whether this process has the file, or one in the folder, open."""
-    path, opened = os.path.realpath(path), []
+    path = os.path.realpath(path)
+    opened = []
     for descriptor in os.listdir("/proc/self/fd"):
         with suppress(OSError):
             opened.append(os.readlink(f"/proc/self/fd/{descriptor}"))
@@ -73,10 +74,13 @@ def _refusing_open_files(change, replaces=True):
 
 
 def _restrict_files():
-    os.replace, os.rename = _refusing_open_files(os.replace), _refusing_open_files(os.rename, replaces=False)
+    os.replace = _refusing_open_files(os.replace)
+    os.rename = _refusing_open_files(os.rename, replaces=False)
     os.unlink = os.remove = _refusing_open_files(os.unlink)
     shutil._use_fd_functions = shutil._USE_CP_SENDFILE = False
-    open_descriptor, open_file, named = os.open, builtins.open, tempfile.NamedTemporaryFile
+    open_descriptor = os.open
+    open_file = builtins.open
+    named = tempfile.NamedTemporaryFile
     exclusive = set()
 
     def no_folders(path, *args, **options):
@@ -95,14 +99,17 @@ def _restrict_files():
         return open_file(file, *args, **options)
 
     tempfile._O_TMPFILE_WORKS = False
-    os.open, builtins.open, tempfile.NamedTemporaryFile = no_folders, not_twice, temporary_file
+    os.open = no_folders
+    builtins.open = not_twice
+    tempfile.NamedTemporaryFile = temporary_file
 
 
 def start_quickly(module):
     """Stands in for `start_interpreter`: a worker behind the same two pipes, without ten seconds of imports."""
     from sentence_transformers.accelerated.encoding.engines import channels
 
-    (source, to_worker), (from_worker, sink) = os.pipe(), os.pipe()
+    (source, to_worker) = os.pipe()
+    (from_worker, sink) = os.pipe()
     if (pid := _fork()) == 0:
         os.close(to_worker)
         sys.modules[module].main([source, sink])
@@ -126,7 +133,8 @@ def install():
     sys.modules.update(dict.fromkeys(["fcntl", "resource", "pwd", "grp", "termios"]))
     multiprocessing.set_start_method("spawn", force=True)
     _restrict_files()
-    start, load = subprocess.Popen.__init__, ctypes.CDLL.__init__
+    start = subprocess.Popen.__init__
+    load = ctypes.CDLL.__init__
 
     def without_descriptors(process, *args, **options):
         assert not options.get("pass_fds"), "pass_fds not supported on Windows."
@@ -137,7 +145,8 @@ def install():
             raise TypeError("argument of type 'NoneType' is not iterable")
         load(library, name, *args, **options)
 
-    subprocess.Popen.__init__, ctypes.CDLL.__init__ = without_descriptors, by_name_only
+    subprocess.Popen.__init__ = without_descriptors
+    ctypes.CDLL.__init__ = by_name_only
     os.symlink = mock.Mock(side_effect=OSError("A required privilege is not held by the client"))
     mock.patch("platform.libc_ver", return_value=("", "")).start()
     import sentence_transformers.accelerated
