@@ -6,102 +6,61 @@ The evaluation folder has BEIR's files: corpus.jsonl, queries.jsonl and qrels.ts
 """
 
 import argparse
-import os
 import random
 import re
-import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from common import add_reading_arguments, filled_records, reading_options, run
+from common import DEFAULT_MODEL, add_reading_arguments, make_parser, read_filled_records, reading_options, run_script
 from sentence_transformers import InputExample, SentenceTransformer
 from sentence_transformers.accelerated.compression import export_onnx, fake_quantize, shrink
 from sentence_transformers.accelerated.digests import digest_tensors
-from sentence_transformers.accelerated.readers import read_records, read_texts
+from sentence_transformers.accelerated.readers import read_texts
 from sentence_transformers.sentence_transformer.losses import LayerwiseDistillationLoss
+from stage_report import IS_MAIN, RetrievalSet, StageReport
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-IS_MAIN = os.environ.get("RANK", "0") == "0"
 WORD = re.compile(r"[^\W\d_]{4,}")
 
 
-class Rows(Dataset):
-    """Swapping words for random ones shows the student the words that the texts lack. The teacher knows them."""
+class RowsWithSwappedWords(Dataset):
+    """Rows in which some words are swapped for random ones, anew at each use.
 
-    def __init__(self, rows: list[list[str]], vocabulary: list[str], swapped: float) -> None:
-        self._rows, self._swapped, self._words = rows, swapped, sorted(filter(WORD.fullmatch, vocabulary))
+    The swaps show the student words that the texts lack, and that the teacher knows.
+    """
+
+    def __init__(self, rows: list[list[str]], vocabulary: list[str], mean_share: float) -> None:
+        self._rows = rows
+        self._mean_share = mean_share
+        self._known_words = sorted(word for word in vocabulary if WORD.fullmatch(word))
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, index: int) -> InputExample:
-        row, share = self._rows[index], random.uniform(0, 2 * self._swapped)
-        words = dict.fromkeys(WORD.findall(" ".join(row).lower()))
-        swaps = {word: random.choice(self._words) for word in words if random.random() < share}
-        return InputExample(texts=[WORD.sub(lambda found: swaps.get(found[0].lower(), found[0]), text) for text in row])
+        row = self._rows[index]
+        share = random.uniform(0, 2 * self._mean_share)
+        distinct_words = dict.fromkeys(WORD.findall(" ".join(row).lower()))
+        swaps = {word: random.choice(self._known_words) for word in distinct_words if random.random() < share}
+
+        def swap(match: re.Match[str]) -> str:
+            return swaps.get(match[0].lower(), match[0])
+
+        return InputExample(texts=[WORD.sub(swap, text) for text in row])
 
 
-class Report:
-    def __init__(self, folder: Path) -> None:
-        files = [next(folder.glob(f"{name}.jsonl*"), folder / f"{name}.jsonl") for name in ("corpus", "queries")]
-        self._passages, queries = ({str(key): text for key, text in read_records(f, ["_id", "text"])} for f in files)
-        self._gains: dict[str, dict[str, float]] = {}
-        for query, passage, gain in filled_records(folder / "qrels.tsv", ["query-id", "corpus-id", "score"]):
-            if float(gain) > 0:
-                if query not in queries:
-                    raise ValueError(f"qrels.tsv names the query {query!r}, which {files[1].name} lacks.")
-                self._gains.setdefault(query, {})[passage] = float(gain)
-        if not any(passage in self._passages for gains in self._gains.values() for passage in gains):
-            raise ValueError(f"qrels.tsv gives no passage of {files[0].name} a score above 0.")
-        self._texts = [*(queries[query] for query in self._gains), *self._passages.values()]
-        self._first: tuple[float, float] | None = None
-
-    def _ndcg(self, model: SentenceTransformer, vectors: np.ndarray) -> float:
-        """As in BEIR, a passage with the query's own id does not compete, unless it is relevant."""
-        ids, discounts, values = list(self._passages), 1 / np.log2(np.arange(2, 12)), []
-        for query, (own_id, gains) in zip(vectors, self._gains.items()):
-            scores = model.similarity(query, vectors[len(self._gains) :])[0].numpy()
-            best = (ids[at] for at in np.argsort(-scores)[:11])
-            found = [gains.get(name, 0) for name in best if name != own_id or name in gains][:10]
-            ideal = sorted(gains.values(), reverse=True)[:10]
-            values.append(discounts[: len(found)] @ found / (discounts[: len(ideal)] @ ideal))
-        return float(np.mean(values))
-
-    def add(self, stage: str, model: SentenceTransformer, runtime: str = "torch") -> None:
-        with model.start_multi_process_pool(runtime=runtime) as pool:
-            model.encode_multi_process(self._texts[:16], pool)
-            began = time.perf_counter()
-            vectors = model.encode_multi_process(self._texts, pool)
-            speed = len(self._texts) / (time.perf_counter() - began)
-        if not IS_MAIN:
-            return
-        with tempfile.TemporaryDirectory() as folder:
-            if runtime == "torch":
-                model.save(folder, create_model_card=False)
-            else:
-                export_onnx(model, folder, int8=True)
-            size = sum(file.stat().st_size for file in Path(folder).rglob("model*"))
-        score, count = self._ndcg(model, vectors), sum(parameter.numel() for parameter in model.parameters())
-        self._first = self._first or (speed, score)
-        print(
-            f"{stage:22} {count / 1e6:5.1f}M parameters {size / 1e6:6.1f} MB {speed:6.0f} texts/s "
-            f"({speed / self._first[0]:.2f} times)  nDCG@10 {score:.4f} ({score / (self._first[1] or np.nan):.1%})",
-            flush=True,
-        )
-
-
-def arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def parse_arguments() -> argparse.Namespace:
+    parser = make_parser(__doc__)
     parser.add_argument("texts", help="one text a line, or a table with the column text")
     parser.add_argument("evaluation", type=Path)
     parser.add_argument("output", type=Path)
     parser.add_argument("--pairs", action="store_true", help="the columns are query and positive")
-    parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
-    for size in ("layers", "intermediate-size", "heads", "hidden-size"):
-        parser.add_argument(f"--{size}", type=int)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--layers", type=int, help="to keep")
+    parser.add_argument("--intermediate-size", type=int, help="feed-forward units to keep in each layer")
+    parser.add_argument("--heads", type=int, help="to keep in each layer")
+    parser.add_argument("--hidden-size", type=int, help="dimensions to keep")
     parser.add_argument("--refit", action="store_true", help="make up for dropped heads and units by least squares")
     parser.add_argument("--hidden-weight", type=float, default=0.5)
     parser.add_argument("--score-weight", type=float, default=0)
@@ -118,63 +77,94 @@ def arguments() -> argparse.Namespace:
     return args
 
 
-def rows_in(path: str, pairs: bool, **reading: Any) -> list[list[str]]:
-    """A passage shares a row with its queries, so that the student learns the teacher's scores between them."""
-    if not pairs:
-        return [[text] for text in read_texts(path, blank="skip", **reading)]
+def read_rows(args: argparse.Namespace) -> list[list[str]]:
+    """Return the rows to distil on.
+
+    A passage shares a row with its queries, so that the student learns the teacher's scores between them.
+    """
+    reading = reading_options(args)
+    if not args.pairs:
+        return [[text] for text in read_texts(args.texts, blank="skip", **reading)]
     by_passage: dict[str, list[str]] = {}
-    for query, passage in filled_records(path, ["query", "positive"], **reading):
+    for query, passage in read_filled_records(args.texts, ["query", "positive"], **reading):
         by_passage.setdefault(passage, [passage]).append(query)
     return list(by_passage.values())
 
 
-def main() -> None:
-    args = arguments()
-    rows = rows_in(args.texts, args.pairs, **reading_options(args))
-    report = Report(args.evaluation)
-    teacher = SentenceTransformer(args.model)
-    teacher.float()  # some models are stored in half precision
-    data = Rows(rows, list(teacher.tokenizer.get_vocab()), args.swapped)
-
-    def distil(stage: str, loss: Any, lr: float, rates: dict[str, float], **length: Any) -> None:
-        loader = DataLoader(data, args.batch_size, shuffle=True)
-        # A later stage resumes only from the weights it began with. After more distilling, it starts anew.
-        origin = "" if stage == "distilled" else f"-{digest_tensors(loss.model.parameters())[:12]}"
-        loss.model.fit(
-            [(loader, loss)],
-            optimizer_params={"lr": lr},
-            learning_rates=rates,
-            output_path=args.output / stage,
-            checkpoint_path=args.output / stage / f"checkpoints{origin}",
-            checkpoint_save_total_limit=1,
-            resume_from_checkpoint=args.resume,
-            **length,
-        )
-
-    # Training the word table would move only the words that occur, away from the rest.
-    frozen = {} if args.hidden_size else {"word_embeddings": 0.0}
-    sample = [text for row in random.Random(0).sample(rows, min(len(rows), 300)) for text in row[:2]]
+def make_student(teacher: SentenceTransformer, rows: list[list[str]], args: argparse.Namespace) -> SentenceTransformer:
+    """Prune a copy of the teacher on a sample of the rows, and turn off the copy's dropout."""
+    sample = []
+    for row in random.Random(0).sample(rows, min(len(rows), 300)):
+        sample.extend(row[:2])
     student = shrink(
         teacher, sample, args.layers, args.intermediate_size, args.heads, args.hidden_size, refit=args.refit
     )
     for module in student.modules():
         if isinstance(module, nn.Dropout):  # the teacher has none to imitate
             module.p = 0
-    report.add("teacher", teacher)
-    report.add("shrunk", student)
-    # One loss for all stages, since it holds the projections.
+    return student
+
+
+def train_stage(
+    stage: str, loss: LayerwiseDistillationLoss, data: Dataset, args: argparse.Namespace, lr: float, **options: Any
+) -> None:
+    """Train the loss's student, and save it in a folder that is named after the stage."""
+    student = loss.model
+    checkpoints = "checkpoints"
+    if stage != "distilled":
+        # A later stage resumes only from the weights it began with. After more distilling, it starts anew.
+        checkpoints += f"-{digest_tensors(student.parameters())[:12]}"
+    student.fit(
+        [(DataLoader(data, args.batch_size, shuffle=True), loss)],
+        optimizer_params={"lr": lr},
+        output_path=args.output / stage,
+        checkpoint_path=args.output / stage / checkpoints,
+        checkpoint_save_total_limit=1,
+        resume_from_checkpoint=args.resume,
+        **options,
+    )
+
+
+def train_for_int8(
+    loss: LayerwiseDistillationLoss, data: Dataset, args: argparse.Namespace, frozen: dict[str, float]
+) -> None:
+    """Run quantization-aware training: the scales alone for a third of the steps, and then the weights too."""
+    fake_quantize(loss.model)
+    scale_steps = max(1, args.int8_steps // 3)
+    rates = {"_scale": 3e-3, "*": 0}
+    train_stage("scales", loss, data, args, 3e-3, learning_rates=rates, max_steps=scale_steps, warmup_steps=0)
+
+    steps = max(1, args.int8_steps - scale_steps)
+    lr = args.lr / 20
+    rates = {"_scale": 1e-3, **frozen}
+    train_stage("quantized", loss, data, args, lr, learning_rates=rates, max_steps=steps, warmup_steps=steps // 4)
+
+
+def main() -> None:
+    args = parse_arguments()
+    rows = read_rows(args)
+    report = StageReport(RetrievalSet(args.evaluation))
+    teacher = SentenceTransformer(args.model)
+    teacher.float()  # some models are stored in half precision
+    data = RowsWithSwappedWords(rows, list(teacher.tokenizer.get_vocab()), args.swapped)
+
+    student = make_student(teacher, rows, args)
+    report.print_stage("teacher", teacher)
+    report.print_stage("shrunk", student)
+
+    # Training the word table would move only the words that occur, away from the rest.
+    frozen = {} if args.hidden_size else {"word_embeddings": 0.0}
+    # One loss serves all stages, since it holds the projections.
     loss = LayerwiseDistillationLoss(student, teacher, hidden_weight=args.hidden_weight, score_weight=args.score_weight)
-    distil("distilled", loss, args.lr, frozen, epochs=args.epochs, warmup_steps=20)
-    report.add("distilled", student)
-    report.add("int8", student, "onnx-int8")
-    trained, first = fake_quantize(student), max(1, args.int8_steps // 3)
-    distil("scales", loss, 3e-3, {"_scale": 3e-3, "*": 0}, max_steps=first, warmup_steps=0)
-    rest = max(1, args.int8_steps - first)
-    distil("quantized", loss, args.lr / 20, {"_scale": 1e-3, **frozen}, max_steps=rest, warmup_steps=rest // 4)
-    report.add("int8, trained for it", trained, "onnx-int8")
+    train_stage("distilled", loss, data, args, args.lr, learning_rates=frozen, epochs=args.epochs, warmup_steps=20)
+    report.print_stage("distilled", student)
+    report.print_stage("int8", student, "onnx-int8")
+
+    train_for_int8(loss, data, args, frozen)
+    report.print_stage("int8, trained for it", student, "onnx-int8")
     if IS_MAIN:
-        print("Exported", export_onnx(trained, args.output / "onnx", int8=True))
+        print("Exported", export_onnx(student, args.output / "onnx", int8=True))
 
 
 if __name__ == "__main__":
-    run(main)
+    run_script(main)

@@ -11,7 +11,6 @@ import sysconfig
 import warnings
 import zlib
 from collections.abc import Iterator
-from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,39 +27,81 @@ PACKAGES = ("numpy", "scipy", "sklearn", "sympy", "networkx")  # they come with 
 
 
 class Entry(NamedTuple):
+    """A public function or class, with the first paragraph of its docstring."""
+
     file: str
     name: str
     summary: str
 
 
-def entries() -> Iterator[Entry]:
-    library, installed = Path(sysconfig.get_path("stdlib")), Path(np.__file__).parents[1]
-    files = chain(library.glob("*.py"), *((installed / package).rglob("*.py") for package in PACKAGES))
-    for file in sorted(file for file in files if "tests" not in file.parts):
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                tree = ast.parse(file.read_bytes())
-        except (SyntaxError, ValueError):
-            continue
-        for node in tree.body:
-            if isinstance(node, ast.FunctionDef | ast.ClassDef) and not node.name.startswith("_"):
-                summary = " ".join((ast.get_docstring(node) or "").split("\n\n")[0].split())
-                if 30 <= len(summary) <= 300:
-                    yield Entry(f"{file.parent.name}/{file.name}", node.name, summary)
+def list_source_files() -> list[Path]:
+    files = list(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    site_packages = Path(np.__file__).parents[1]
+    for package in PACKAGES:
+        files.extend((site_packages / package).rglob("*.py"))
+    return sorted(file for file in files if "tests" not in file.parts)
 
 
-def training_rows(known: list[Entry], limit: int) -> list[InputExample]:
-    """A row's hard negative is the summary of another name in the same file, if there is one."""
-    rng, rows = random.Random(0), []
+def read_entries(file: Path) -> Iterator[Entry]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tree = ast.parse(file.read_bytes())
+    except (SyntaxError, ValueError):
+        return
+    for node in tree.body:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef) and not node.name.startswith("_"):
+            docstring = ast.get_docstring(node) or ""
+            first_paragraph = docstring.split("\n\n")[0]
+            summary = " ".join(first_paragraph.split())
+            if 30 <= len(summary) <= 300:
+                yield Entry(f"{file.parent.name}/{file.name}", node.name, summary)
+
+
+def read_distinct_entries() -> list[Entry]:
+    """Return entries of which no two have the same summary or the same name."""
+    by_summary = {}
+    for file in list_source_files():
+        for entry in read_entries(file):
+            by_summary[entry.summary] = entry
+    by_name = {entry.name: entry for entry in by_summary.values()}
+    return list(by_name.values())
+
+
+def is_held_out(entry: Entry) -> bool:
+    """Hold out a sixth of the files, each of them whole."""
+    return zlib.crc32(entry.file.encode()) % 6 == 0
+
+
+def make_training_rows(known: list[Entry], limit: int) -> list[InputExample]:
+    """Pair names with summaries. A row's hard negative is another summary of the same file, if there is one."""
+    rng = random.Random(0)
+    rows = []
     for entry in rng.sample(known, min(limit, len(known))):
+        texts = [entry.name, entry.summary]
         neighbours = [other.summary for other in known if other.file == entry.file and other is not entry]
-        rows.append(InputExample(texts=[entry.name, entry.summary, *rng.sample(neighbours, min(1, len(neighbours)))]))
+        if neighbours:
+            texts.append(rng.choice(neighbours))
+        rows.append(InputExample(texts=texts))
     return rows
 
 
+def write_shards(entries: list[Entry], folder: Path, count: int = 4) -> None:
+    folder.mkdir(exist_ok=True)
+    lines = [json.dumps({"id": entry.name, "text": entry.summary}) + "\n" for entry in entries]
+    for number in range(count):
+        (folder / f"{number}.jsonl").write_text("".join(lines[number::count]))
+
+
+def read_vectors(folder: Path, entries: list[Entry]) -> np.ndarray:
+    """Return the corpus job's vectors in the order of `entries`."""
+    table = pq.read_table(folder)
+    by_name = dict(zip(table["id"].to_pylist(), table["embedding"].to_numpy()))
+    return np.stack([by_name[entry.name] for entry in entries])
+
+
 def ndcg_at_10(model: SentenceTransformer, queries: np.ndarray, corpus: np.ndarray) -> float:
-    """Query i belongs to row i of the corpus."""
+    """Return the mean nDCG@10, where the one answer to query i is row i of the corpus."""
     scores = model.similarity(queries, corpus).numpy()
     ranks = (scores > scores.diagonal()[:, None]).sum(axis=1)
     return float(np.mean(np.where(ranks < 10, 1 / np.log2(ranks + 2), 0)))
@@ -75,11 +116,11 @@ def main() -> None:
     accelerator = Accelerator()
     torch.manual_seed(0)
 
-    by_summary = {entry.summary: entry for entry in entries()}
-    unique = list({entry.name: entry for entry in by_summary.values()}.values())
-    held_out = [entry for entry in unique if zlib.crc32(entry.file.encode()) % 6 == 0]  # whole files
-    known = [entry for entry in unique if zlib.crc32(entry.file.encode()) % 6 != 0]
-    corpus, queries = [entry.summary for entry in held_out + known], [entry.name for entry in held_out]
+    entries = read_distinct_entries()
+    held_out = [entry for entry in entries if is_held_out(entry)]
+    known = [entry for entry in entries if not is_held_out(entry)]
+    queries = [entry.name for entry in held_out]
+    corpus = [entry.summary for entry in held_out + known]
     accelerator.print(f"{len(corpus)} docstrings; {len(queries)} names from files that training never sees")
 
     model = SentenceTransformer(args.model)
@@ -88,30 +129,21 @@ def main() -> None:
     before = ndcg_at_10(model, model.encode(queries, **options), model.encode(corpus, **options))
     accelerator.print(f"nDCG@10 before training: {before:.3f}")
 
+    loader = DataLoader(make_training_rows(known, args.rows), batch_size=32, shuffle=True)
     model.fit(
-        [
-            (
-                DataLoader(training_rows(known, args.rows), batch_size=32, shuffle=True),
-                InBatchPlusHardNegativesLoss(model),
-            )
-        ],
+        [(loader, InBatchPlusHardNegativesLoss(model))],
         warmup_steps=5,
         optimizer_params={"lr": 5e-5},
         output_path=args.output / "model",
         accelerator=accelerator,
     )
 
-    documents = [{"id": entry.name, "text": entry.summary} for entry in unique]
     if accelerator.is_main_process:
-        (shards := args.output / "corpus").mkdir(exist_ok=True)
-        for number in range(4):
-            (shards / f"{number}.jsonl").write_text("".join(json.dumps(each) + "\n" for each in documents[number::4]))
+        write_shards(entries, args.output / "corpus")
     accelerator.wait_for_everyone()
     # The vectors of an earlier run belong to its model, so they are overwritten.
     report = encode_corpus(model, args.output / "corpus", args.output / "vectors", "id", overwrite=True, **options)
-    table = pq.read_table(args.output / "vectors")
-    by_name = dict(zip(table["id"].to_pylist(), table["embedding"].to_numpy()))
-    vectors = np.stack([by_name[entry.name] for entry in held_out + known])
+    vectors = read_vectors(args.output / "vectors", held_out + known)
     after = ndcg_at_10(model, model.encode(queries, **options), vectors)
     accelerator.print(f"nDCG@10 after training:  {after:.3f} (before: {before:.3f})")
     accelerator.print(f"{args.output / 'vectors'}: {report}")

@@ -5,12 +5,13 @@ python examples/encode_corpus.py corpus.csv vectors.npy --column text
 
 import argparse
 import sys
+from collections.abc import Iterator
 
 from sentence_transformers.accelerated.jobs.loading import default_prompt, describe_model, load_model
 from sentence_transformers.accelerated.readers import read_texts
 
 
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("corpus", help="lines, CSV, TSV, JSON, JSON Lines or Parquet; gzipped or not")
     parser.add_argument("output", help="the .npy file to write")
@@ -27,17 +28,32 @@ def main() -> None:
     parser.add_argument("--normalize", action="store_true")
     parser.add_argument("--truncate-dim", type=int)
     parser.add_argument("--batch-size", type=int, default=32)
-    args = parser.parse_args()
+    return parser.parse_args()
 
-    reading = {name: getattr(args, name) for name in ("column", "format", "encoding", "blank", "quoted", "header")}
-    # A fault in the last line should show before hours of encoding, not after.
-    if not sum(1 for _ in read_texts(args.corpus, **reading)):
+
+def read_corpus(args: argparse.Namespace) -> Iterator[str]:
+    return read_texts(
+        args.corpus,
+        args.column,
+        format=args.format,
+        encoding=args.encoding,
+        blank=args.blank,
+        quoted=args.quoted,
+        header=args.header,
+    )
+
+
+def main() -> None:
+    args = parse_arguments()
+    # Read the whole file first: a fault in the last line should show before hours of encoding, not after.
+    record_count = sum(1 for _ in read_corpus(args))
+    if record_count == 0:
         raise ValueError(f"{args.corpus} holds no records.")
     model = load_model(args.model, args.trust_remote_code)
     prompt = default_prompt(model, "document") if args.prompt is None else args.prompt
     print(f"Model: {describe_model(model)}; prompt: {prompt!r}")
     vectors = model.encode_document(
-        read_texts(args.corpus, **reading),
+        read_corpus(args),
         prompt=prompt,
         output_path=args.output,
         precision=args.precision,

@@ -10,6 +10,14 @@ import ray
 from sentence_transformers.accelerated import Embedder
 
 
+def share_gpus(gpus: int, actors: int) -> float:
+    """Return each actor's share of a GPU, at most 1. Ray hides every GPU from an actor that asks for none."""
+    if gpus == 0:
+        return 0
+    actors_per_gpu = math.ceil(actors / gpus)
+    return 1 / actors_per_gpu
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("corpus", help="Parquet files with the columns id and text")
@@ -21,8 +29,8 @@ def main() -> None:
 
     ray.init(ignore_reinit_error=True)
     gpus = int(ray.cluster_resources().get("GPU", 0))
-    actors = args.actors or gpus or 2
-    share = 1 / math.ceil(actors / gpus) if gpus else 0  # Ray hides every GPU from an actor that asks for none
+    default_actors = gpus if gpus else 2
+    actors = args.actors or default_actors
     ray.data.read_parquet(args.corpus).map_batches(
         Embedder,
         fn_constructor_args=(args.model,),
@@ -30,7 +38,7 @@ def main() -> None:
         batch_format="pyarrow",  # with NumPy batches, Ray would write its own tensor type in place of a list
         batch_size=2048,
         compute=ray.data.ActorPoolStrategy(size=actors),
-        num_gpus=share if args.gpus is None else args.gpus,
+        num_gpus=share_gpus(gpus, actors) if args.gpus is None else args.gpus,
     ).write_parquet(args.output)
 
 

@@ -6,12 +6,13 @@ accelerate launch --use_deepspeed --zero_stage 2 examples/train_dual_encoder.py 
 import argparse
 import os
 import tempfile
+from itertools import chain
 
 import numpy as np
 import tokenizers
 import torch
 import transformers
-from common import add_reading_arguments, filled_records, reading_options, run
+from common import add_reading_arguments, make_parser, read_filled_records, run_script
 from safetensors.torch import save_file
 from sentence_transformers import InputExample, SentenceTransformer
 from sentence_transformers.accelerated.performer import use_performer_attention
@@ -20,15 +21,24 @@ from sentence_transformers.sentence_transformer.losses import GatheredInBatchNeg
 from torch.utils.data import DataLoader
 
 
-def pairs_in(path: str, args: argparse.Namespace) -> list[list[str]]:
-    pairs = list(filled_records(path, ["first text", "second text"], **reading_options(args) | {"header": False}))
+def read_pairs(path: str, args: argparse.Namespace) -> list[list[str]]:
+    columns = ["first text", "second text"]
+    records = read_filled_records(
+        path, columns, format=args.format, encoding=args.encoding, quoted=args.quoted, header=False
+    )
+    pairs = list(records)
     if not pairs:
         raise ValueError(f"{path} must have lines of two texts with a tab between them.")
     return pairs
 
 
-def new_tokenizer(texts: list[str], size: int) -> transformers.PreTrainedTokenizerBase:
-    """Byte-pair merges come out the same in every process, which WordPiece's do not."""
+def all_texts(pairs: list[list[str]]) -> list[str]:
+    """Return each text followed by its translation."""
+    return list(chain.from_iterable(pairs))
+
+
+def train_tokenizer(texts: list[str], size: int) -> transformers.PreTrainedTokenizerBase:
+    """Learn a BPE tokenizer, whose merges come out the same in every process, which WordPiece's do not."""
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="[UNK]"))
     tokenizer.normalizer = tokenizers.normalizers.BertNormalizer()
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
@@ -37,11 +47,17 @@ def new_tokenizer(texts: list[str], size: int) -> transformers.PreTrainedTokeniz
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="[PAD]", unk_token="[UNK]")
 
 
-def new_model(texts: list[str], args: argparse.Namespace) -> SentenceTransformer:
+def make_model(texts: list[str], args: argparse.Namespace) -> SentenceTransformer:
+    """Build a small BERT with random weights, Performer attention and a tokenizer for these texts."""
     torch.manual_seed(0)
-    tokenizer = new_tokenizer(texts, args.vocabulary)
-    shape = {"hidden_size": args.width, "intermediate_size": 2 * args.width, "num_attention_heads": args.width // 32}
-    config = transformers.BertConfig(vocab_size=len(tokenizer), num_hidden_layers=args.layers, **shape)
+    tokenizer = train_tokenizer(texts, args.vocabulary)
+    config = transformers.BertConfig(
+        vocab_size=len(tokenizer),
+        num_hidden_layers=args.layers,
+        hidden_size=args.width,
+        intermediate_size=2 * args.width,
+        num_attention_heads=args.width // 32,
+    )
     with tempfile.TemporaryDirectory() as folder:
         # Once the ranks have joined, the network's own `save_pretrained` writes on the main process only.
         save_file(transformers.BertModel(config).state_dict(), f"{folder}/model.safetensors")
@@ -51,29 +67,41 @@ def new_model(texts: list[str], args: argparse.Namespace) -> SentenceTransformer
     return use_performer_attention(model, features=64, redraw_steps=50)
 
 
-def accuracy(model: SentenceTransformer, pairs: list[list[str]]) -> tuple[str, np.ndarray]:
-    """How often a text's nearest neighbour in the other language is its translation."""
-    vectors = model.encode_multi_process([text for pair in pairs for text in pair], normalize_embeddings=True)
+def describe_accuracy(vectors: np.ndarray) -> str:
+    """Say how often a text's nearest neighbour in the other language is its translation."""
     scores = vectors[::2] @ vectors[1::2].T
-    forth, back = (np.mean(scores.argmax(axis=axis) == np.arange(len(pairs))) for axis in (1, 0))
-    return f"{forth:.1%} from the first language, {back:.1%} from the second", vectors
+    expected = np.arange(len(scores))
+    from_first = np.mean(scores.argmax(axis=1) == expected)
+    from_second = np.mean(scores.argmax(axis=0) == expected)
+    return f"{from_first:.1%} from the first language, {from_second:.1%} from the second"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for name in ("train", "test", "output"):
-        parser.add_argument(name)
-    for name, default in {"width": 128, "layers": 2, "vocabulary": 4000, "batch-size": 64, "epochs": 3}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
+def parse_arguments() -> argparse.Namespace:
+    parser = make_parser(__doc__)
+    parser.add_argument("train")
+    parser.add_argument("test")
+    parser.add_argument("output")
+    parser.add_argument("--width", type=int, default=128)
+    parser.add_argument("--layers", type=int, default=2)
+    parser.add_argument("--vocabulary", type=int, default=4000)
+    parser.add_argument("--batch-size", type=int, default=64)
+    parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--lr", type=float, default=1e-3)
     parser.add_argument("--resume", action="store_true", help="go on from the newest checkpoint")
     add_reading_arguments(parser)
     parser.set_defaults(format="tsv")
-    args = parser.parse_args()
-    training, test = pairs_in(args.train, args), pairs_in(args.test, args)
-    model = new_model([text for pair in training for text in pair], args)
-    before, _ = accuracy(model, test)
-    loader = DataLoader([InputExample(texts=pair) for pair in training], args.batch_size, shuffle=True)
+    return parser.parse_args()
+
+
+def main() -> None:
+    args = parse_arguments()
+    training_pairs = read_pairs(args.train, args)
+    test_pairs = read_pairs(args.test, args)
+    test_texts = all_texts(test_pairs)
+    model = make_model(all_texts(training_pairs), args)
+    before = model.encode_multi_process(test_texts, normalize_embeddings=True)
+
+    loader = DataLoader([InputExample(texts=pair) for pair in training_pairs], args.batch_size, shuffle=True)
     model.fit(
         [(loader, GatheredInBatchNegativesLoss(model, temperature=0.1, symmetric=True))],
         epochs=args.epochs,
@@ -84,14 +112,17 @@ def main() -> None:
         checkpoint_save_total_limit=2,
         resume_from_checkpoint=args.resume,
     )
-    after, vectors = accuracy(model, test)
+    after = model.encode_multi_process(test_texts, normalize_embeddings=True)
+
     if os.environ.get("RANK", "0") == "0":
         loaded = SentenceTransformer(args.output)
         with loaded.start_multi_process_pool([str(loaded.device)]) as pool:
-            again = loaded.encode([text for pair in test for text in pair], pool=pool, normalize_embeddings=True)
-        print(f"Translations found among {len(test)}\n  before: {before}\n  after:  {after}")
-        print(f"Reloaded and run in a pool, its vectors differ by {np.abs(again - vectors).max():.1g} at most.")
+            reloaded = loaded.encode(test_texts, pool=pool, normalize_embeddings=True)
+        print(f"Translations found among {len(test_pairs)}")
+        print(f"  before: {describe_accuracy(before)}")
+        print(f"  after:  {describe_accuracy(after)}")
+        print(f"Reloaded and run in a pool, its vectors differ by {np.abs(reloaded - after).max():.1g} at most.")
 
 
 if __name__ == "__main__":
-    run(main)
+    run_script(main)

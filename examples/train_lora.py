@@ -1,7 +1,8 @@
-"""Train a LoRA adapter on a Parquet file, and merge it into a plain model. Needs: pip install ".[train]" peft
+"""Train a LoRA adapter on a Parquet file, and merge it into a model that loads without PEFT.
 
 The file's columns are a query, its positive and optionally negatives. Run the command again to resume.
 
+pip install ".[train]" peft
 accelerate launch examples/train_lora.py pairs.parquet output/lora
 """
 

@@ -3,17 +3,17 @@
 accelerate launch examples/train_nli.py nli.tsv output/nli
 """
 
-from common import arguments, nli_rows, records, run, train
+from common import make_nli_rows, make_training_parser, read_split, run_script, train_model
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.losses import InBatchPlusHardNegativesLoss
 
 
 def main() -> None:
-    args = arguments(__doc__).parse_args()
-    rows = nli_rows(records(args, ["sentence1", "sentence2", "label"]))
+    args = make_training_parser(__doc__).parse_args()
+    rows = make_nli_rows(read_split(args, ["sentence1", "sentence2", "label"]))
     model = SentenceTransformer(args.model)
-    train(model, rows, InBatchPlusHardNegativesLoss(model), args)
+    train_model(model, rows, InBatchPlusHardNegativesLoss(model), args)
 
 
 if __name__ == "__main__":
-    run(main)
+    run_script(main)

@@ -3,43 +3,44 @@
 accelerate launch examples/train_recipe.py examples/recipe.json data/ output/recipe
 """
 
-import argparse
 import json
 import random
 from pathlib import Path
 from typing import Any
 
-from common import filled_records, nli_rows, retrieval_rows, run
+from common import make_nli_rows, make_parser, make_retrieval_rows, read_filled_records, run_script
 from sentence_transformers import InputExample, SentenceTransformer
 from sentence_transformers.accelerated.labelled import rows_from_labels
 from sentence_transformers.sentence_transformer.losses import HardNegativesLoss, InBatchPlusHardNegativesLoss
 from torch.utils.data import DataLoader
 
 
-def rows_of(folder: Path, kind: str, file: str, label: str = "label", **reading: Any) -> list[InputExample]:
-    """The rows of one objective. `reading` holds options of `read_records`, such as `quoted`."""
+def read_rows(folder: Path, kind: str, file: str, label: str = "label", **reading: Any) -> list[InputExample]:
+    """Return the rows of one objective. `reading` holds options of `read_records`, such as `quoted`."""
     path = folder / file
     if kind == "retrieval":
-        return retrieval_rows(filled_records(path, ["query", "positive"], "negative", "negatives", **reading))
+        records = read_filled_records(path, ["query", "positive"], optional=["negative", "negatives"], **reading)
+        return make_retrieval_rows(records)
     if kind == "nli":
-        return nli_rows(filled_records(path, ["sentence1", "sentence2", label], split="train", **reading))
+        return make_nli_rows(read_filled_records(path, ["sentence1", "sentence2", label], split="train", **reading))
     if kind == "classes":
-        labelled = list(filled_records(path, ["text", label], **reading))
+        labelled = list(read_filled_records(path, ["text", label], **reading))
         return rows_from_labels([text for text, _ in labelled], [name for _, name in labelled])
     raise ValueError(f"The kind {kind!r} is none of retrieval, nli and classes.")
 
 
 def load_model(name: str, max_seq_length: int | None) -> SentenceTransformer:
-    """Upstream gives a plain encoder mean pooling, and a plain decoder last-token pooling."""
+    """Load a model. Upstream gives a bare encoder mean pooling, and a bare decoder last-token pooling."""
     model = SentenceTransformer(name)
-    model.max_seq_length = max_seq_length or model.max_seq_length
+    if max_seq_length:
+        model.max_seq_length = max_seq_length
     if model.tokenizer.pad_token is None:
         model.tokenizer.pad_token = model.tokenizer.eos_token
     return model
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = make_parser(__doc__)
     parser.add_argument("config", type=Path)
     parser.add_argument("data", type=Path, help="the folder that holds the config's files")
     parser.add_argument("output")
@@ -48,18 +49,21 @@ def main() -> None:
     args = parser.parse_args()
     config = json.loads(args.config.read_text(encoding="utf-8-sig"))
     model = load_model(args.model or config["model"], config.get("max_seq_length"))
-    size, held_out = config["batch_size"], config.get("validation_rows", 0)
-    training: dict[str, Any] = {}
-    validation: dict[str, Any] = {}
+    batch_size = config["batch_size"]
+    held_out = config.get("validation_rows", 0)
+
+    training = {}
+    validation = {}
     for name, source in config["objectives"].items():
-        rows = rows_of(args.data, **source)
+        rows = read_rows(args.data, **source)
         random.Random(0).shuffle(rows)
         # Among labelled texts, other rows are often of the same class, and so no negatives.
         make_loss = HardNegativesLoss if source["kind"] == "classes" else InBatchPlusHardNegativesLoss
         loss = make_loss(model, mini_batch_size=config.get("mini_batch_size"))
-        training[name] = (DataLoader(rows[held_out:], batch_size=size, shuffle=True), loss)
+        training[name] = (DataLoader(rows[held_out:], batch_size=batch_size, shuffle=True), loss)
         if held_out:
-            validation[name] = (DataLoader(rows[:held_out], batch_size=size), loss)
+            validation[name] = (DataLoader(rows[:held_out], batch_size=batch_size), loss)
+
     model.fit(
         training,
         validation_objectives=validation,
@@ -72,4 +76,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    run(main)
+    run_script(main)

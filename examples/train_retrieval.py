@@ -3,19 +3,19 @@
 accelerate launch examples/train_retrieval.py queries.jsonl output/retrieval
 """
 
-from common import arguments, records, retrieval_rows, run, train
+from common import make_retrieval_rows, make_training_parser, read_split, run_script, train_model
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.losses import InBatchPlusHardNegativesLoss
 
 
 def main() -> None:
-    parser = arguments(__doc__)
+    parser = make_training_parser(__doc__)
     parser.add_argument("--negatives", type=int, default=1, help="how many of a row's negatives to draw")
     args = parser.parse_args()
-    rows = retrieval_rows(records(args, ["query", "positive"], "negative", "negatives"))
+    rows = make_retrieval_rows(read_split(args, ["query", "positive"], optional=["negative", "negatives"]))
     model = SentenceTransformer(args.model)
-    train(model, rows, InBatchPlusHardNegativesLoss(model), args, negatives_per_row=args.negatives)
+    train_model(model, rows, InBatchPlusHardNegativesLoss(model), args, negatives_per_row=args.negatives)
 
 
 if __name__ == "__main__":
-    run(main)
+    run_script(main)

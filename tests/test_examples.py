@@ -78,11 +78,11 @@ def test_the_training_examples_refuse_an_empty_cell(tmp_path, name, content, col
 
 def test_the_recipe_example_reads_files_as_its_config_says(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
-    rows_of = runpy.run_path(str(ROOT / "examples" / "train_recipe.py"))["rows_of"]
+    read_rows = runpy.run_path(str(ROOT / "examples" / "train_recipe.py"))["read_rows"]
 
     def rows(kind, content, **reading):
         (tmp_path / "a.txt").write_text(content)
-        return [row.texts for row in rows_of(tmp_path, kind, "a.txt", format="tsv", **reading)]
+        return [row.texts for row in read_rows(tmp_path, kind, "a.txt", format="tsv", **reading)]
 
     assert rows("retrieval", 'query\tpositive\tnegative\na\t"b, c"\t \n', quoted=True) == [["a", "b, c"]]
     nli = "split\tsentence1\tsentence2\tlabel\nTrain\ta\tb\tentailment\n \tc\td\tentailment\ndev\te\tf\tentailment\n"
