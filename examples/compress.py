@@ -1,6 +1,6 @@
 """Shrink a model, distil it, train it for int8 and export it, with a report after each stage.
 
-accelerate launch examples/compress.py texts.txt evaluation/ output/small --layers 3
+accelerate launch examples/compress.py texts.txt beir/ output/small --layers 3
 
 The evaluation folder has BEIR's files: corpus.jsonl, queries.jsonl and qrels.tsv. The first two may be gzipped.
 """
