@@ -1,3 +1,5 @@
+"""The scripts in examples/, run on tiny models and files."""
+
 import contextlib
 import copy
 import io
@@ -29,6 +31,8 @@ FILES = {
 
 
 def example(name, *arguments):
+    """Return a function that runs the script and returns what it printed, here or on the ranks."""
+
     def run():
         folder = ROOT / "examples"
         with mock.patch.multiple(sys, argv=[name, *map(str, arguments)], path=[str(folder), *sys.path]):
@@ -53,7 +57,8 @@ def test_the_recipe_example_with_its_own_config(two, zoo, tmp_path, kind):
     for source, lines in zip(config["objectives"].values(), [FILES["train_retrieval"], FILES["train_nli"], classes]):
         source["file"] = f"{source['kind']}.csv"
         (tmp_path / source["file"]).write_text("\n".join(lines))
-    config |= {"batch_size": 4, "validation_rows": 4, "fit": config["fit"] | {"max_steps": 9}}
+    config.update(batch_size=4, validation_rows=4)
+    config["fit"]["max_steps"] = 9
     (tmp_path / "recipe.json").write_text(json.dumps(config))
     two.run(example("train_recipe", tmp_path / "recipe.json", tmp_path, tmp_path / "model", "--model", zoo / kind))
     assert (weights(models.load(tmp_path, "model")) != weights(models.load(zoo, kind))).any()
@@ -102,7 +107,10 @@ def compression(zoo, folder, *options, judged="0\t0\t1\n1\t1\t1"):
 
 @pytest.mark.parametrize(
     "options",
-    [["--layers", 1, "--refit"], ["--pairs", "--hidden-size", 16, "--swapped", 0.2, "--score-weight", 1]],
+    [
+        ["--layers", 1, "--refit"],
+        pytest.param(["--pairs", "--hidden-size", 16, "--swapped", 0.2, "--score-weight", 1], marks=pytest.mark.slow),
+    ],
     ids=str,
 )
 def test_the_compression_example_exports_a_model(two, zoo, tmp_path, options):
@@ -111,14 +119,18 @@ def test_the_compression_example_exports_a_model(two, zoo, tmp_path, options):
     assert (tmp_path / "out" / "onnx" / "model.onnx").exists()
 
 
+@pytest.mark.slow
 def test_the_compression_example_resumes_a_stage_only_on_the_weights_it_began_with(two, zoo, tmp_path):
     def stages(epochs):
         two.run(compression(zoo, tmp_path, "--layers", 1, "--lr", 1e-2, "--resume", "--epochs", epochs))
         return [weights(models.load(tmp_path / "out", stage)) for stage in ("distilled", "quantized")]
 
-    first, longer, again = stages(1), stages(4), stages(4)
+    first = stages(1)
+    longer = stages(4)
+    again = stages(4)
     assert (longer[1] - longer[0]).norm() < 0.5 * (longer[1] - first[0]).norm()
-    assert again[1].equal(longer[1]) and len(list(tmp_path.glob("out/quantized/checkpoints*"))) == 2
+    assert again[1].equal(longer[1])
+    assert len(list(tmp_path.glob("out/quantized/checkpoints*"))) == 2
 
 
 @pytest.mark.parametrize(
@@ -166,12 +178,15 @@ def test_the_lora_example_merges_its_adapter_which_can_be_trained_further(two, z
     rows = dataset_of(models.examples(24, 3), labelled=False)
     rows.to_parquet(tmp_path / "pairs.parquet")
     two.run(example("train_lora", tmp_path / "pairs.parquet", tmp_path, "--model", zoo / "bert", "--batch-size", 2))
-    adapter, merged, texts = models.load(tmp_path, "adapter"), models.load(tmp_path, "merged"), models.texts(5)
+    adapter = models.load(tmp_path, "adapter")
+    merged = models.load(tmp_path, "merged")
+    texts = models.texts(5)
     assert weights(merged).shape == weights(model).shape
     np.testing.assert_allclose(merged.encode(texts), adapter.encode(texts), atol=1e-5)
     assert np.abs(merged.encode(texts) - model.encode(texts)).max() > 1e-3
 
-    objectives, before = [(rows, HardNegativesLoss(adapter))], copy.deepcopy(adapter.state_dict())
+    objectives = [(rows, HardNegativesLoss(adapter))]
+    before = copy.deepcopy(adapter.state_dict())
     with pytest.raises(ValueError, match="Nothing to train") as refusal:
         adapter.fit(objectives, **SGD)
     exec(str(refusal.value).split("first: ")[1], {"model": adapter})

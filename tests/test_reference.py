@@ -31,8 +31,8 @@ def test_released_names_still_import(module):
     assert [name for name in RELEASED[module] if not callable(getattr(found, name, None))] == []
 
 
-def documented():
-    """Each signature of the reference page, with its function."""
+def documented_signatures():
+    """Yield each function of the reference page, with its signature there as the source of a lambda."""
     page = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
     for block in re.finditer(r"```python\n(.*?)```", page, re.DOTALL):
         owner = pydoc.locate(re.findall(r"^(?:In|Methods of) `(.+?)`", page[: block.start()], re.MULTILINE)[-1])
@@ -41,11 +41,14 @@ def documented():
 
 
 def test_the_reference_page_has_the_codes_signatures():
-    def plain(function):
+    def parameters_of(function):
         parameters = inspect.signature(function).parameters.values()
         return [(each.name, each.kind, each.default) for each in parameters if each.name != "self"]
 
-    pairs = [(plain(function), plain(eval(source, {"torch": torch}))) for function, source in documented()]
+    pairs = []
+    for function, source in documented_signatures():
+        written = eval(source, {"torch": torch})
+        pairs.append((parameters_of(function), parameters_of(written)))
     assert len(pairs) > 20
     assert [(real, written) for real, written in pairs if real != written] == []
 
