@@ -1,10 +1,10 @@
 import inspect
-import logging
 
 import pytest
 from sentence_transformers.accelerated import encode_corpus, mine_negatives
 from sentence_transformers.accelerated.cli.app import flags_of
-from sentence_transformers.accelerated.cli.messages import FlagWording
+from sentence_transformers.accelerated.cli.messages import describe_error, naming_flags, say
+from sentence_transformers.accelerated.utils.logging import logger
 
 
 @pytest.mark.parametrize(
@@ -17,14 +17,17 @@ from sentence_transformers.accelerated.cli.messages import FlagWording
         ("mine", "range_max must be an integer.", "--range-max must be an integer."),
         ("mine", "Leave out `devices`.", "Leave out --device."),
         ("train", "`evaluation` has no `qrels`.", "--eval has no `qrels`."),
+        ("mine", "The pairs' 'Use `model`' isn't `seed`.", "The pairs' 'Use `model`' isn't --seed."),
     ],
 )
-def test_a_message_names_the_commands_flags(command, message, expected):
-    wording = FlagWording(flags_of(command))
-    assert wording.describe_error(ValueError(message)) == f"error: {expected}"
-    record = logging.makeLogRecord({"msg": "%s", "args": (message,)})
-    assert wording.filter(record)
-    assert record.getMessage() == expected
+def test_a_message_names_the_commands_flags(command, message, expected, capsys, caplog):
+    with naming_flags(flags_of(command)):
+        assert describe_error(ValueError(message)) == f"error: {expected}"
+        logger.warning("%s", message)
+        say(message)
+    logger.warning(message)
+    assert caplog.messages == [expected, message]
+    assert capsys.readouterr().out == f"{expected}\n"
 
 
 @pytest.mark.parametrize(("command", "function"), [("encode", encode_corpus), ("mine", mine_negatives)])

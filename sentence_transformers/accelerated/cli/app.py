@@ -12,9 +12,8 @@ from typer.core import TyperGroup
 
 from .. import __version__
 from ..distributed import launcher
-from ..utils.logging import logger
 from . import encode, mine, train
-from .messages import FlagWording
+from .messages import describe_error, naming_flags
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command(epilog=encode.EXAMPLES)(encode.encode)
@@ -70,13 +69,10 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
     _exit_on_sigterm()
     command_name = sys.argv[1] if len(sys.argv) > 1 else ""
-    wording = FlagWording(flags_of(command_name))
-    logger.addFilter(wording)
-    try:
-        app(prog_name="st-accelerated")
-    except Exception as error:
-        if launcher.is_set("SENTENCE_TRANSFORMERS_ACCELERATED_TRACEBACK"):
-            raise
-        sys.exit(wording.describe_error(error))
-    finally:
-        logger.removeFilter(wording)
+    with naming_flags(flags_of(command_name)):
+        try:
+            app(prog_name="st-accelerated")
+        except Exception as error:
+            if launcher.is_set("SENTENCE_TRANSFORMERS_ACCELERATED_TRACEBACK"):
+                raise
+            sys.exit(describe_error(error))

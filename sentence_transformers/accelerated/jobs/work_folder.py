@@ -83,7 +83,7 @@ class LocalWorkFolder(WorkFolder):
     @contextmanager
     def lock(self) -> Iterator[None]:
         """Create the work folder and lock it. Raise if another job holds the lock."""
-        require_writable(self.work, "The output")
+        require_writable(self.work, "`output`")
         busy = RuntimeError(f"Another job is {self.activity} into {self.output.location}. Wait for it to end.")
         with file_lock(self.work / _LOCK, busy, required=False):
             yield
