@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import random
 from collections.abc import Hashable, Iterable
-from typing import Any
 
 from sentence_transformers import InputExample
 
@@ -13,7 +12,7 @@ from .utils.logging import logger
 
 
 def rows_from_labels(
-    texts: Iterable[str], labels: Iterable[Any], negatives: int = 24, seed: int = 0
+    texts: Iterable[str], labels: Iterable[object], negatives: int = 24, seed: int = 0
 ) -> list[InputExample]:
     """Build a row `[text, another text of its class, texts of other classes, ...]` for each distinct text.
 
@@ -36,7 +35,8 @@ def rows_from_labels(
         shared = [label for label in classes if len(members[label]) > 1]
         if not shared:
             continue
-        positive = next(other for other in draws.sample(members[draws.choice(shared)], 2) if other != text)
+        first, second = draws.sample(members[draws.choice(shared)], 2)
+        positive = second if first == text else first
         largest_first = sorted(classes, key=lambda label: -len(members[label]))
         rows.append(InputExample(texts=[text, positive, *sampler.draw(largest_first, negatives)]))
     if not rows:
@@ -52,6 +52,7 @@ class _NegativeSampler:
     def __init__(self, classes_of: dict[str, dict[Hashable, None]], draws: random.Random) -> None:
         self._classes_of = classes_of
         self._draws = draws
+        # For some combinations of classes, the texts that belong to none of them.
         self._outside: dict[tuple[Hashable, ...], list[str]] = {(): list(classes_of)}
 
     def draw(self, classes: list[Hashable], count: int) -> list[str]:
@@ -62,17 +63,20 @@ class _NegativeSampler:
         """
         pool = self._outside[()]
         for depth, label in enumerate(classes):
-            tried = self._draws.sample(pool, min(len(pool), (2 * count + 8) * 4**depth))
+            attempts = (2 * count + 8) * 4**depth
+            tried = self._draws.sample(pool, min(len(pool), attempts))
             found = [text for text in tried if self._classes_of[text].keys().isdisjoint(classes)]
             if len(found) >= count:
                 return found[:count]
-            if (key := tuple(classes[: depth + 1])) not in self._outside:
-                self._outside[key] = [text for text in pool if label not in self._classes_of[text]]
-            pool = self._outside[key]
+            excluded = tuple(classes[: depth + 1])
+            if excluded not in self._outside:
+                self._outside[excluded] = [text for text in pool if label not in self._classes_of[text]]
+            pool = self._outside[excluded]
         return self._draws.sample(pool, min(count, len(pool)))
 
 
-def _classes_by_text(texts: list[Any], labels: list[Any]) -> dict[str, dict[Hashable, None]]:
+def _classes_by_text(texts: list[object], labels: list[object]) -> dict[str, dict[Hashable, None]]:
+    """Return each distinct text's labels as the keys of a dict, which unlike a set keeps their order."""
     if len(texts) != len(labels):
         raise ValueError(f"There are {len(texts)} texts and {len(labels)} labels; each text needs one label.")
     classes: dict[str, dict[Hashable, None]] = {}
@@ -82,10 +86,16 @@ def _classes_by_text(texts: list[Any], labels: list[Any]) -> dict[str, dict[Hash
             raise ValueError(f"The texts have {text!r:.60} in row {row}, in place of a text.")
         if isinstance(label, str | bytes):
             label = label.strip() or None
-        if label is None or not isinstance(label, Hashable) or (label == label) is not True:
+        if not _is_class_label(label):
             raise ValueError(
                 f"The labels have {given!r:.60} in row {row}, in place of a class name or number. "
                 f"Label the text {text!r:.60}, or leave it out."
             )
         classes.setdefault(text, {})[label] = None
     return classes
+
+
+def _is_class_label(label: object) -> bool:
+    if label is None or not isinstance(label, Hashable):
+        return False
+    return (label == label) is True  # NaN gives False, and pandas' NA gives NA

@@ -1,1 +1,1 @@
-"""What every other package builds on: checks, atomic files, hashes, random state and patching."""
+"""What every other package builds on: checks, atomic files, fingerprints, random state and patching."""

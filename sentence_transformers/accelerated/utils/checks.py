@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sized
 from importlib.util import find_spec
 from numbers import Integral, Real
-from typing import Any
 
 import torch
 from torch import nn
@@ -15,48 +15,62 @@ _OUT_OF_MEMORY = ("out of memory", "allocate memory", "bad_alloc", "status_alloc
 
 
 def install_hint(extra: str) -> str:
+    """Return the sentence that tells the user how to install one of this package's extras."""
     return f'In the project\'s folder, run: pip install ".[{extra}]"'
 
 
 def require(extra: str, *modules: str) -> None:
+    """Raise an `ImportError` that names the extra to install if one of the modules is missing."""
     for module in modules:
         if find_spec(module) is None:
             raise ImportError(f"{module} is not installed. {install_hint(extra)}")
 
 
-def checked_number(name: str, value: Any, may_be_zero: bool = False) -> float:
-    real = isinstance(value, Real) and not isinstance(value, bool)
-    if not real or not 0 <= value < math.inf or (value == 0 and not may_be_zero):
-        bound = "that is not negative" if may_be_zero else "above 0"
-        raise ValueError(f"{name} must be a finite number {bound}, got {value!r}.")
+def checked_number(name: str, value: object, may_be_zero: bool = False) -> float:
+    """Return the argument `name` as a float if it is finite and positive, or zero where that is allowed."""
+    if isinstance(value, Real) and not isinstance(value, bool):
+        number = float(value)
+        if 0 < number < math.inf or (number == 0 and may_be_zero):
+            return number
+    bound = "that is not negative" if may_be_zero else "above 0"
+    raise ValueError(f"{name} must be a finite number {bound}, got {value!r}.")
+
+
+def checked_real(name: str, value: object) -> float | None:
+    """Return the argument `name` if it is None, and as a float if it is a finite number of either sign."""
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
+        raise ValueError(f"{name} must be a finite number or None, got {value!r}.")
     return float(value)
 
 
-def checked_real(name: str, value: Any) -> float | None:
-    if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value)):
-        raise ValueError(f"{name} must be a finite number or None, got {value!r}.")
-    return None if value is None else float(value)
-
-
-def checked_count(name: str, value: Any, least: int = 1) -> int:
+def checked_count(name: str, value: object, least: int = 1) -> int:
+    """Return the argument `name` as an int if it is an integer of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}.")
     return int(value)
 
 
-def amount(name: str, value: Any) -> float:
+def amount(name: str, value: object) -> float:
     """Check one of stock's numeric options. As in stock, a bool is a number, and None means 0 or "off"."""
-    return 0 if value is None else checked_number(name, int(value) if isinstance(value, bool) else value, True)
+    if value is None:
+        return 0
+    if isinstance(value, bool):
+        value = int(value)
+    return checked_number(name, value, may_be_zero=True)
 
 
-def count(name: str, value: Any) -> int:
-    """Check an `amount`, and round it up."""
+def count(name: str, value: object) -> int:
+    """Check one of stock's numeric options that counts something, and round it up."""
     return math.ceil(amount(name, value))
 
 
-def interval(name: str, value: Any) -> int:
-    """Check a `count` of steps, for which stock also reads a negative number as "off"."""
-    return 0 if isinstance(value, Real) and value < 0 else count(name, value)
+def interval(name: str, value: object) -> int:
+    """Check one of stock's numbers of steps between two events, where a negative number also means "off"."""
+    if isinstance(value, Real) and value < 0:
+        return 0
+    return count(name, value)
 
 
 def check_is_model(function: str, model: object) -> None:
@@ -73,11 +87,13 @@ def class_path(value: object) -> str:
     return f"{type(value).__module__}.{type(value).__name__}"
 
 
-def length_of(collection: Any) -> int | None:
+def length_of(collection: object) -> int | None:
     """Return the length of a collection or loader, or None if it has none."""
+    if not isinstance(collection, Sized):
+        return None
     try:
         return len(collection)
-    except (TypeError, NotImplementedError):
+    except (TypeError, NotImplementedError):  # as from a DataLoader over a stream
         return None
 
 

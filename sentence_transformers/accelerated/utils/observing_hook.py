@@ -3,30 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 from torch import Tensor, nn
 
-from .compat import changes_of
+from .compat.torch_ops import changes_of
 
 
 class ObservingHook:
-    def __init__(self, hook: Callable[..., Any], error: Exception) -> None:
+    """Calls the hook, and raises `error` if the hook replaces a tensor, changes one in place or returns a new one."""
+
+    def __init__(self, hook: Callable[..., object], error: Exception) -> None:
         self._hook = hook
         self._error = error
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: object) -> object:
         tensors = list(_tensors_in(arguments))
-        versions = list(map(changes_of, tensors))
+        ids = [id(tensor) for tensor in tensors]
+        versions = [changes_of(tensor) for tensor in tensors]
         result = self._hook(*arguments)
-        is_unchanged = list(map(id, _tensors_in(arguments))) == list(map(id, tensors))
-        returns_new = not set(map(id, _tensors_in(result))) <= set(map(id, tensors))
-        if returns_new or not is_unchanged or list(map(changes_of, tensors)) != versions:
+        replaces = [id(tensor) for tensor in _tensors_in(arguments)] != ids
+        changes_in_place = [changes_of(tensor) for tensor in tensors] != versions
+        returns_new = any(id(tensor) not in ids for tensor in _tensors_in(result))
+        if replaces or changes_in_place or returns_new:
             raise self._error
         return result
 
 
-def _tensors_in(value: Any) -> Iterator[Tensor]:
+def _tensors_in(value: object) -> Iterator[Tensor]:
     if isinstance(value, nn.Module):
         value = list(value.parameters(recurse=False))
     if isinstance(value, Mapping):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from torch import nn
 
@@ -12,15 +11,15 @@ _ABSENT = object()
 
 
 @contextmanager
-def override(owner: Any, name: str, value: Any) -> Iterator[None]:
+def override(owner: object, name: str, value: object) -> Iterator[None]:
     """Set an attribute for the length of a block.
 
     An inherited attribute is restored by deleting ours. Assigning the old value instead would leave a copy on
     `owner` that hides later changes to its class.
     """
-    stored = getattr(owner, "__dict__", {})
-    before = stored.get(name, _ABSENT)
-    if before is _ABSENT and hasattr(getattr(type(owner), name, None), "__set__"):  # a property or a slot
+    before = getattr(owner, "__dict__", {}).get(name, _ABSENT)
+    class_attribute = getattr(type(owner), name, None)
+    if before is _ABSENT and hasattr(class_attribute, "__set__"):  # a property or a slot
         before = getattr(owner, name)
     setattr(owner, name, value)
     try:

@@ -9,24 +9,31 @@ from __future__ import annotations
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
 
 from ..digests import item_id
 
-RandomState = dict[str, Any]
+
+class RandomState(TypedDict):
+    """The state of Python's, NumPy's and torch's CPU generators, in types that load without unpickling."""
+
+    python: tuple[Any, ...]
+    numpy: tuple[Any, ...]
+    torch: torch.Tensor
 
 
 def capture() -> RandomState:
-    """Return the state of Python's, NumPy's and torch's CPU generators, in types that load without unpickling."""
+    """Return the state of the global generators."""
     numpy_state: Any = np.random.get_state()
     kind, keys, *rest = numpy_state
     return {"python": random.getstate(), "numpy": (kind, keys.tolist(), *rest), "torch": torch.get_rng_state()}
 
 
 def restore(state: RandomState) -> None:
+    """Put the global generators in a captured state."""
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
@@ -39,7 +46,8 @@ class Stream:
         self.state = state
 
     @classmethod
-    def seeded(cls, *key: Any) -> Stream:
+    def seeded(cls, *key: object) -> Stream:
+        """Return a stream whose draws follow from the key alone."""
         stream = cls(capture())
         with stream.active():
             seed_batch(torch.device("cpu"), 0, *key)
@@ -47,6 +55,7 @@ class Stream:
 
     @contextmanager
     def active(self) -> Iterator[None]:
+        """Have the global generators draw from this stream for the length of a block."""
         outside = capture()
         restore(self.state)
         try:
@@ -62,18 +71,20 @@ def draw_seed() -> int:
         return int(torch.randint(1 << 62, (), device="cpu"))
 
 
-def seed_batch(device: torch.device, rank: int, *key: Any) -> None:
+def seed_batch(device: torch.device, rank: int, *key: object) -> None:
     """Seed torch per rank, for dropout. Seed Python and NumPy alike on all ranks, for losses that sample."""
-    random.seed(shared := item_id(repr(key)))
-    np.random.seed(shared % 2**32)
+    shared_seed = item_id(repr(key))
+    random.seed(shared_seed)
+    np.random.seed(shared_seed % 2**32)
     seed_torch(device, rank, *key)
 
 
-def seed_torch(device: torch.device, rank: int, *key: Any) -> None:
-    own = item_id(repr((key, rank)))
-    torch.default_generator.manual_seed(own)
+def seed_torch(device: torch.device, rank: int, *key: object) -> None:
+    """Seed torch's generators for the CPU and for the device, differently on each rank."""
+    seed = item_id(repr((key, rank)))
+    torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
-        torch.get_device_module(device).manual_seed(own)
+        torch.get_device_module(device).manual_seed(seed)
 
 
 @contextmanager

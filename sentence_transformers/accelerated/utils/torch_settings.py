@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .compat import sdpa_priority, set_sdpa_priority
+from .compat.torch_ops import sdpa_priority, set_sdpa_priority
 
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu", "hpu", "privateuseone")
 # Attributes below `torch`, in the order in which they are set: a later one refines what an earlier one implies.
@@ -42,17 +42,28 @@ _ATTRIBUTES = (
 
 
 class _Setting(NamedTuple):
-    read: Callable[[], Any]
-    write: Callable[[Any], Any]
+    """How to get and to set one of torch's global settings."""
+
+    read: Callable[[], object]
+    write: Callable[[Any], object]
 
 
-def _set_attribute(path: str, value: Any) -> None:
+def _get_attribute(path: str) -> object:
+    return attrgetter(path)(torch)
+
+
+def _set_attribute(path: str, value: object) -> None:
     owner, _, name = path.rpartition(".")
-    setattr(attrgetter(owner)(torch), name, value)
+    setattr(_get_attribute(owner), name, value)
 
 
 def _deterministic_mode() -> tuple[bool, bool]:
     return torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+
+
+def _set_deterministic_mode(mode: tuple[bool, bool]) -> None:
+    enabled, warn_only = mode
+    torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
 
 
 def _matmul_precision() -> str:
@@ -65,13 +76,12 @@ def _matmul_precision() -> str:
 
 @cache
 def _settings() -> dict[str, _Setting]:
-    cuda, mha = torch.backends.cuda, torch.backends.mha
+    cuda = torch.backends.cuda
+    mha = torch.backends.mha
     settings = {
         "default dtype": _Setting(torch.get_default_dtype, torch.set_default_dtype),
         "matmul precision": _Setting(_matmul_precision, torch.set_float32_matmul_precision),
-        "deterministic": _Setting(
-            _deterministic_mode, lambda mode: torch.use_deterministic_algorithms(mode[0], warn_only=mode[1])
-        ),
+        "deterministic": _Setting(_deterministic_mode, _set_deterministic_mode),
         "flash attention": _Setting(cuda.flash_sdp_enabled, cuda.enable_flash_sdp),
         "efficient attention": _Setting(cuda.mem_efficient_sdp_enabled, cuda.enable_mem_efficient_sdp),
         "math attention": _Setting(cuda.math_sdp_enabled, cuda.enable_math_sdp),
@@ -83,11 +93,11 @@ def _settings() -> dict[str, _Setting]:
         "attention fast path": _Setting(mha.get_fastpath_enabled, mha.set_fastpath_enabled),
     }
     for path in _ATTRIBUTES:
-        settings[path] = _Setting(partial(attrgetter(path), torch), partial(_set_attribute, path))
+        settings[path] = _Setting(partial(_get_attribute, path), partial(_set_attribute, path))
     return settings
 
 
-def _read(setting: _Setting) -> Any:
+def _read(setting: _Setting) -> object:
     try:
         return setting.read()
     except (AttributeError, RuntimeError):  # this torch lacks it, or a newer flag has taken its place
@@ -110,12 +120,13 @@ def _autocasts() -> Iterator[tuple[str, torch.dtype]]:
 class TorchSettings:
     """The settings that decide how torch computes. The number of threads is left out, since workers divide them."""
 
-    of_process: dict[str, Any]
+    of_process: dict[str, object]
     autocast: dict[str, torch.dtype]
     flush_denormal: bool
 
     @classmethod
     def current(cls) -> TorchSettings:
+        """Return the settings of this process and this thread."""
         values = {name: _read(setting) for name, setting in _settings().items()}
         return cls(values, dict(_autocasts()), _flushes_denormals())
 
@@ -140,9 +151,11 @@ class TorchSettings:
             yield
 
     def apply_to_process(self) -> None:
+        """Take on the settings that all threads share, for good."""
         for name, setting in _settings().items():
-            if self.of_process[name] not in (None, _read(setting)):
-                setting.write(self.of_process[name])
+            wanted = self.of_process[name]
+            if wanted is not None and wanted != _read(setting):
+                setting.write(wanted)
 
     @contextmanager
     def in_process(self) -> Iterator[None]:
