@@ -9,8 +9,8 @@ from datasets import Dataset, concatenate_datasets
 from hypothesis import given, settings
 from hypothesis import strategies as some
 from sentence_transformers import InputExample
-from sentence_transformers.accelerated.data.rank_data import RowHashes, from_one_source
-from sentence_transformers.accelerated.data.row_hashes import dataset_digest
+from sentence_transformers.accelerated.data.rank_data import from_one_source
+from sentence_transformers.accelerated.data.row_hashes import RowHashes, dataset_digest
 from sentence_transformers.sentence_transformer import losses as L
 from torch.utils.data import DataLoader
 

@@ -1,1 +1,1 @@
-"""Training data: from files and the user's loaders to global batches."""
+"""Training data: from the user's data sets and loaders to global batches, behind the `Loader` protocol."""

@@ -1,4 +1,4 @@
-"""The loader for a `datasets.Dataset`, from which each rank reads its own rows."""
+"""The `Loader` for a `datasets.Dataset`, from which each rank reads its own rows."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from itertools import chain, islice
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,11 +18,14 @@ from ..utils.logging import logger
 from ..utils.rng import Stream
 from .arrow import has_transform, is_same_on_all_ranks, row_costs
 from .batches import GlobalBatch, HeldBatch, IndexedBatch, linked
-from .collate import Row, RowNeeds, with_some_negatives
 from .dataset_rows import ColumnRules, with_records
 from .list_columns import check_lists
 from .rank_data import check_datasets, drew_at_random
 from .row_hashes import dataset_digest
+from .rows import Row, RowNeeds, sample_row_negatives
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 _SAMPLED_ROWS = 16
 
@@ -31,7 +35,7 @@ class CheckedDataset:
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: Dataset,
         title: str,
         needs: RowNeeds,
         negatives: int | None,
@@ -39,58 +43,81 @@ class CheckedDataset:
         group: ProcessGroup,
         trains: bool,
     ) -> None:
-        self._dataset, self.title, self.negatives = with_records(dataset), title, negatives
-        self.length, transformed, longest = group.broadcast_object(
+        self._dataset = with_records(dataset)
+        self.title = title
+        self.negatives = negatives  # the most that a row keeps
+        self.ragged = negatives is not None  # rows may hold different numbers of texts
+        self.length, self._is_transformed, longest = group.broadcast_object(
             lambda: (len(dataset), has_transform(dataset), longest)
         )
-        same = is_same_on_all_ranks([self._dataset], group)
-        if not same:
-            check_datasets([self._dataset], title, trains, drew_at_random(group), group)
-        self._is_transformed = transformed
-        self.read_by_all, self.ragged = same and not transformed, negatives is not None
-        if not same and not transformed and group.is_main:
-            logger.warning(
-                f"The ranks hold different data for {title}, so the main process reads its own for all, which is "
-                "slower. Give every rank the whole data set, and seed whatever shuffles or samples it."
-            )
+        is_same = self._compare_ranks(group, trains)
+        self.read_by_all = is_same and not self._is_transformed  # otherwise the main process reads for all
         if not self.length:
             raise ValueError(f"The data set of {title} is empty.")
         if self.read_by_all or group.is_main:
-            with Stream.seeded(title).active():
-                self._rules = ColumnRules(list(self._dataset[0]), title, needs, warn=group.is_main)
-                self._rules.refuse_ids(self._dataset[row] for row in range(self.length))
-                self.read([0])
-            if not transformed:
-                self._scan(longest)
+            self._check_columns(needs, warn=group.is_main)
+            if not self._is_transformed:
+                self._scan_rows(longest)
         self.columns: list[str] = group.broadcast_object(lambda: self._rules.columns)
 
-    def _scan(self, longest: float) -> None:
+    def _compare_ranks(self, group: ProcessGroup, trains: bool) -> bool:
+        """Refuse data that the ranks have divided among them, and return whether all ranks hold the same."""
+        if is_same_on_all_ranks([self._dataset], group):
+            return True
+        check_datasets([self._dataset], self.title, trains, drew_at_random(group), group)
+        if group.is_main and not self._is_transformed:
+            logger.warning(
+                f"The ranks hold different data for {self.title}, so the main process reads its own for all, which is "
+                "slower. Give every rank the whole data set, and seed whatever shuffles or samples it."
+            )
+        return False
+
+    def _check_columns(self, needs: RowNeeds, warn: bool) -> None:
+        with Stream.seeded(self.title).active():  # for a transform that draws
+            self._rules = ColumnRules(list(self._dataset[0]), self.title, needs, warn=warn)
+            self._rules.refuse_ids(self._dataset[row] for row in range(self.length))
+            self.read([0])
+
+    def _scan_rows(self, longest: float) -> None:
         """Find a bad row now, and not hours into the run."""
         self.costs = row_costs(self._dataset, self._rules.columns, longest)
-        self.read([int(self.costs.argmin())])
-        self.ragged = check_lists(self._dataset, self._rules, self.negatives) or self.ragged
+        self.read([int(self.costs.argmin())])  # a row with a None costs -1
+        if check_lists(self._dataset, self._rules, self.negatives):
+            self.ragged = True
 
     def read(self, indices: list[int]) -> list[Row]:
+        """Return these rows, or raise an error that names a bad one."""
         columns = self._dataset[indices]
-        records = (dict(zip(columns, values)) for values in zip(*columns.values()))
-        return [self._rules.row(record, index) for record, index in zip(records, indices, strict=True)]
+        values_by_row = zip(*columns.values())
+        rows = []
+        for index, values in zip(indices, values_by_row, strict=True):
+            record = dict(zip(columns, values))
+            rows.append(self._rules.row(record, index))
+        return rows
 
     @cached_property
     def digest(self) -> str:
         """A hash of all rows, as they are before any transform."""
-        return dataset_digest(self._dataset, self._dataset.column_names if self._is_transformed else self.columns)
-
-    def has_same_rows(self, digest: str | None, sample: str) -> bool:
-        """Compare with a checkpoint's hashes. A transform may draw in a way that no seed repeats."""
-        if digest not in (None, self.digest):
-            return False
-        now = self.sample_digest()
-        return now == sample or now != self.sample_digest()
+        columns = self._dataset.column_names if self._is_transformed else self.columns
+        return dataset_digest(self._dataset, columns)
 
     def sample_digest(self) -> str:
+        """Hash the texts of a few rows, as they are after any transform."""
+        indices = np.linspace(0, self.length - 1, _SAMPLED_ROWS, dtype=int)
         with Stream.seeded(self.title).active():
-            rows = self.read(np.linspace(0, self.length - 1, _SAMPLED_ROWS, dtype=int).tolist())
-        return digest_items(text for row in rows for text in row.texts if isinstance(text, str))
+            rows = self.read(indices.tolist())
+        return digest_items(chain.from_iterable(row.strings() for row in rows))
+
+    def has_same_rows(self, saved_digest: str | None, saved_sample: str) -> bool:
+        """Compare the rows with a checkpoint's `digest`, if it has one, and with its `sample_digest`."""
+        if saved_digest not in (None, self.digest):
+            return False
+        sample = self.sample_digest()
+        if sample == saved_sample:
+            return True
+        # A transform may draw in a way that no seed repeats, and its sample then proves nothing.
+        is_repeatable = sample == self.sample_digest()
+        return not is_repeatable
 
 
 @dataclass(frozen=True)
@@ -104,7 +131,7 @@ class DatasetBatches:
 
 
 class DatasetLoader:
-    """Gives every rank the same global batches, as row numbers. It has `DistributedLoader`'s interface.
+    """The `Loader` for a `Dataset`, which gives every rank the same global batches as row numbers.
 
     The order and all draws follow from the seed and the pass, so any position is reached without reading a row.
     """
@@ -112,12 +139,22 @@ class DatasetLoader:
     drop_last = False
 
     def __init__(self, given: DatasetBatches, factor: int, seed: int, group: ProcessGroup) -> None:
-        self._given, self._rows, self._group = given, given.rows, group
-        self.name, self.columns = given.rows.title, given.rows.columns
-        self.per_batch = self.global_batch = given.batch_size * factor
-        self.length = self.row_count = given.rows.length
+        self._rows = given.rows
+        self._shuffles = given.shuffle
+        self._draws_negatives = given.draws_negatives
+        self._seed = seed
+        self._group = group
+
+        self.name = given.rows.title
+        self.columns = given.rows.columns
+        self.length = given.rows.length
+        self.row_count = self.length
         self.size = f"{self.length} rows of a Dataset"
-        self._seed, self._shuffles, self._pass, self._taken = seed, given.shuffle, -1, 0
+        self.per_batch = given.batch_size * factor
+        self.global_batch = self.per_batch
+
+        self._pass = -1
+        self._taken = 0  # rows of this pass
         self._batches: Iterator[GlobalBatch] = iter(())
 
     def compare_ranks(self, trains: bool = True) -> None:
@@ -140,43 +177,59 @@ class DatasetLoader:
     def start_pass(self) -> None:
         self._go_to(self._pass + 1, 0)
 
-    def _go_to(self, number: int, taken: int) -> None:
-        self._pass, self._taken = number, taken
-        batches = self._from_here(item_id(repr((self._seed, number))))
+    def _go_to(self, pass_number: int, taken: int) -> None:
+        self._pass = pass_number
+        self._taken = taken
+        pass_seed = item_id(repr((self._seed, pass_number)))
+        batches = self._remaining_batches(pass_seed)
         self._batches = linked(batches) if self._rows.read_by_all else batches
 
-    def _from_here(self, seed: int) -> Iterator[GlobalBatch]:
+    def _remaining_batches(self, pass_seed: int) -> Iterator[GlobalBatch]:
         # NumPy keeps the stream of `RandomState` the same in all releases.
-        order = np.random.RandomState(seed % 2**32).permutation(self.length) if self._shuffles else None
+        order = np.random.RandomState(pass_seed % 2**32).permutation(self.length) if self._shuffles else None
         for start in range(self._taken, self.length, self.per_batch):
             stop = min(start + self.per_batch, self.length)
             indices = np.arange(start, stop) if order is None else order[start:stop]
             if self._rows.read_by_all:
-                yield IndexedBatch(indices, partial(self._read, seed), self._rows.costs, self._rows.ragged)
+                yield IndexedBatch(indices, partial(self._read, pass_seed), self._rows.costs, self._rows.ragged)
             else:
-                yield HeldBatch([self._group.broadcast_object(partial(self._read_for_all, seed, indices.tolist()))])
+                yield HeldBatch([self._read_on_main(pass_seed, indices.tolist())])
 
-    def _read_for_all(self, seed: int, indices: list[int]) -> list[Row]:
-        with Stream.seeded(seed, indices[0]).active():  # for a transform that draws
-            return self._read(seed, indices)
+    def _read_on_main(self, pass_seed: int, indices: list[int]) -> list[Row]:
+        """Read the rows in the main process, and send them to all ranks."""
 
-    def _read(self, seed: int, indices: list[int]) -> list[Row]:
-        rows, count = self._rows.read(indices), self._rows.negatives
-        if count is None:
+        def read() -> list[Row]:
+            with Stream.seeded(pass_seed, indices[0]).active():  # for a transform that draws
+                return self._read(pass_seed, indices)
+
+        return self._group.broadcast_object(read)
+
+    def _read(self, pass_seed: int, indices: list[int]) -> list[Row]:
+        rows = self._rows.read(indices)
+        if self._rows.negatives is None:
             return rows
-        draws = (random.Random(seed + index) if self._given.draws_negatives else None for index in indices)
-        return [with_some_negatives(row, count, each) for row, each in zip(rows, draws)]
+        sampled = []
+        for index, row in zip(indices, rows):
+            draws = random.Random(pass_seed + index) if self._draws_negatives else None
+            sampled.append(sample_row_negatives(row, self._rows.negatives, draws))
+        return sampled
 
     def take(self, count: int) -> list[GlobalBatch]:
         """Return up to `count` global batches of this pass."""
-        batches = [batch for _, batch in zip(range(count), self._batches)]
-        self._taken += sum(map(len, batches))
+        batches = list(islice(self._batches, count))
+        self._taken += sum(len(batch) for batch in batches)
         return batches
 
     def state_dict(self) -> dict[str, Any]:
-        sample, rows = self._group.broadcast_object(lambda: (self._rows.sample_digest(), self._rows.digest))
-        position = {"pass": self._pass, "taken": self._taken}
-        return {"seed": self._seed, "shuffles": self._shuffles, "sample": sample, "rows": rows, **position}
+        sample_digest, digest = self._group.broadcast_object(lambda: (self._rows.sample_digest(), self._rows.digest))
+        return {
+            "seed": self._seed,
+            "shuffles": self._shuffles,
+            "sample": sample_digest,
+            "rows": digest,
+            "pass": self._pass,
+            "taken": self._taken,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
         """Go to the saved position, and return whether the rows are the same as before."""

@@ -6,15 +6,18 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice, tee
 from numbers import Number
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from sentence_transformers.base.data_collator import BaseDataCollator
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from ..utils.compat import is_split_by_node
-from .collate import Row, RowNeeds
+from ..utils.compat.data_loading import is_split_by_node
+from .rows import Row, RowNeeds
+
+if TYPE_CHECKING:
+    import datasets
 
 _TABLE_FORMATS = ("arrow", "pandas", "polars")
 _ROWS_SEARCHED_FOR_TEXTS = 32
@@ -26,24 +29,27 @@ _UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12,}", re.IGNORECAS
 
 
 class ColumnRules:
-    """The label is the first of `label`, `labels`, `score` and `scores`. All other columns are texts, in order.
+    """Turns a data set's records into rows, and says what is wrong with a record that gives none.
 
+    The label is the first of `label`, `labels`, `score` and `scores`. All other columns are texts, in order.
     A column after the first two may hold a list of texts, which join the row's negatives.
     """
 
     def __init__(self, names: Sequence[str], title: str, needs: RowNeeds, warn: bool) -> None:
-        upstream, self.title, self.needs = BaseDataCollator(dict), title, needs
-        self.label = next((name for name in upstream.valid_label_columns if name in names), None)
+        self.title = title
+        self.needs = needs
+        collator = BaseDataCollator(dict)
+        self.label = next((name for name in collator.valid_label_columns if name in names), None)
         self.texts = [name for name in names if name not in (self.label, "dataset_name")]
         if needs.label and self.label is None:
             raise ValueError(
                 f"Row 0 of {title} has no label column, which {needs.loss} needs. Name it one of "
-                f"{upstream.valid_label_columns}; the columns are {list(names)}."
+                f"{collator.valid_label_columns}; the columns are {list(names)}."
             )
         if warn:
-            upstream.maybe_warn_about_column_order(self.texts)
+            collator.maybe_warn_about_column_order(self.texts)
 
-    def refuse_ids(self, records: Iterable[Mapping[str, Any]]) -> None:
+    def refuse_ids(self, records: Iterable[Mapping[str, object]]) -> None:
         """Refuse columns of ids, which would be trained on as texts. Records are read while a column may be one."""
         ids = self.texts
         for record in islice(records, _ROWS_SEARCHED_FOR_TEXTS):
@@ -58,13 +64,16 @@ class ColumnRules:
 
     @property
     def columns(self) -> list[str]:
+        """The columns that training reads."""
         return self.texts if self.label is None else [*self.texts, self.label]
 
-    def row(self, record: Mapping[str, Any], number: int) -> Row:
+    def row(self, record: Mapping[str, object], number: int) -> Row:
+        """Check a record and return it as a row. `number` names the record in errors."""
         where = f"Row {number} of {self.title}"
-        if missing := [name for name in self.columns if name not in record]:
+        missing = [name for name in self.columns if name not in record]
+        if missing:
             raise ValueError(f"{where} lacks the column {missing[0]!r}; it has {list(record)}.")
-        texts: list[Any] = []
+        texts: list[object] = []
         for position, name in enumerate(self.texts):
             texts += _texts_in(record[name], where, name, position)
         if len(texts) < self.needs.texts:
@@ -75,7 +84,7 @@ class ColumnRules:
         label = None if self.label is None else record[self.label]
         if self.label is not None and not self.needs.scores and not _is_label(label):
             raise ValueError(f"{where} has {label!r:.80} in place of numbers, in the column {self.label!r}.")
-        return self.needs.fitted(Row(tuple(texts), label), where)
+        return self.needs.adapt_label(Row(tuple(texts), label), where)
 
 
 def _is_id(name: str, value: Any) -> bool:
@@ -84,16 +93,21 @@ def _is_id(name: str, value: Any) -> bool:
         value = value[0] if len(value) else ""
     if not isinstance(value, str):
         return False
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name.strip()).lower()
-    return bool(_UUID.fullmatch(value) or (_ID_NAME.search(words) and len(value.split()) < 3))
+    if _UUID.fullmatch(value):
+        return True
+    snake_case_name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name.strip()).lower()
+    return _ID_NAME.search(snake_case_name) is not None and len(value.split()) < 3
 
 
-def _texts_in(value: Any, where: str, column: str, position: int) -> list[Any]:
+def _texts_in(value: Any, where: str, column: str, position: int) -> list[object]:
+    """Check a cell of the text column at `position`, and return its texts."""
     if isinstance(value, str):
         return [value]
     is_list = is_list_of_texts(value)
-    for text in (texts := list(value) if is_list else [value]):
-        if text is None or isinstance(text, Number | bytes) or (isinstance(text, Tensor) and text.ndim == 0):
+    texts = list(value) if is_list else [value]
+    for text in texts:
+        is_scalar_tensor = isinstance(text, Tensor) and text.ndim == 0
+        if text is None or isinstance(text, Number | bytes) or is_scalar_tensor:
             remedy = "" if text is None else " Every column but the label is a text: remove the others."
             raise ValueError(f"{where} has {text!r:.80} in place of a text, in the column {column!r}.{remedy}")
     if is_list and position < 2:
@@ -105,44 +119,51 @@ def _texts_in(value: Any, where: str, column: str, position: int) -> list[Any]:
 
 
 def is_list_of_texts(value: Any) -> bool:
-    """A list of dicts is one conversation, and an array of floats is one recording."""
+    """Whether a cell holds a list of inputs. A list of dicts is one conversation, and a float array one recording."""
     is_flat = isinstance(value, list | tuple) or getattr(value, "ndim", None) == 1
-    is_signal = "float" in str(getattr(value, "dtype", "")) and len(value) > 0 if is_flat else False
-    return is_flat and not is_signal and not any(isinstance(item, dict) for item in value[:1])
+    if not is_flat:
+        return False
+    if len(value) == 0:
+        return True
+    is_recording = "float" in str(getattr(value, "dtype", ""))
+    is_conversation = any(isinstance(item, dict) for item in value[:1])
+    return not is_recording and not is_conversation
 
 
-def _is_label(value: Any) -> bool:
+def _is_label(value: object) -> bool:
     if isinstance(value, list | tuple):
-        return set(map(type, value)) <= {float, int} or all(map(_is_label, value))
+        holds_only_numbers = set(map(type, value)) <= {float, int}  # quick for the usual long list
+        return holds_only_numbers or all(_is_label(item) for item in value)
     return isinstance(value, Number | np.bool_ | np.ndarray | Tensor)
 
 
-def with_records(dataset: Any) -> Any:
+def with_records(dataset: datasets.Dataset) -> datasets.Dataset:
     """Return the data set in a format whose rows are dicts."""
     return dataset.with_format(None) if dataset.format["type"] in _TABLE_FORMATS else dataset
 
 
 class StreamedRows(IterableDataset[Row]):
-    """The rows of an `IterableDataset`, in its own order."""
+    """The rows of a `datasets.IterableDataset`, in its own order."""
 
-    def __init__(self, stream: Any, title: str, needs: RowNeeds) -> None:
-        self._stream, self._title, self._needs = stream.with_format(None), title, needs
+    def __init__(self, stream: datasets.IterableDataset, title: str, needs: RowNeeds) -> None:
+        self._stream = stream.with_format(None)
+        self._title = title
+        self._needs = needs
         self._rules: ColumnRules | None = None
-        self.sharded = True if is_split_by_node(stream) else None
+        self.sharded = True if is_split_by_node(stream) else None  # False would declare the stream whole
 
     def set_epoch(self, epoch: int) -> None:
         self._stream.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[Row]:
-        for number, record in enumerate(self._checked_records()):
-            assert self._rules is not None
-            yield self._rules.row(record, number)
-
-    def _checked_records(self) -> Iterator[Mapping[str, Any]]:
         records = iter(self._stream)
-        if self._rules is None and (first := next(records, None)) is not None:
+        if self._rules is None:
+            first = next(records, None)
+            if first is None:
+                return
             self._rules = ColumnRules(list(first), self._title, self._needs, warn=True)
             records, searched = tee(chain([first], records))
             self._rules.refuse_ids(searched)
-            del searched  # or every row would be kept for it
-        yield from records
+            del searched  # or `tee` would keep every record for it
+        for number, record in enumerate(records):
+            yield self._rules.row(record, number)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any, Protocol
@@ -12,10 +12,11 @@ from torch.utils.data import DataLoader
 
 from ..distributed.process_group import ProcessGroup
 from ..utils.rng import Stream, draw_seed
-from .collate import RowNeeds
+from .batches import Batching
+from .dataloaders.distributed import DistributedLoader
+from .dataloaders.opening import open_users_loader
 from .dataset_loader import DatasetBatches, DatasetLoader
-from .distributed_loader import DistributedLoader
-from .sources import Batching, opened
+from .rows import RowNeeds
 
 
 class Loader(Protocol):
@@ -78,7 +79,7 @@ class Loader(Protocol):
 
 @contextmanager
 def open_loader(
-    users_loader: Any,
+    users_loader: DatasetBatches | Iterable[object],
     name: str,
     needs: RowNeeds,
     batching: Batching,
@@ -94,14 +95,14 @@ def open_loader(
             seed = group.broadcast_object(draw_seed)
         yield DatasetLoader(users_loader, batching.factor_read(sharded=False), seed, group)
         return
-    with opened(users_loader, batching) as source:
-        if survives_signals and isinstance(source.loader, DataLoader):
-            source.loader.worker_init_fn = partial(_ignore_stop_signals, source.loader.worker_init_fn)
-        with closing(DistributedLoader(source, name, needs, stream, group, resumable)) as loader:
+    with open_users_loader(users_loader, batching) as opened:
+        if survives_signals and isinstance(opened.loader, DataLoader):
+            opened.loader.worker_init_fn = partial(_ignore_stop_signals, opened.loader.worker_init_fn)
+        with closing(DistributedLoader(opened, name, needs, stream, group, resumable)) as loader:
             yield loader
 
 
-def _ignore_stop_signals(users_init: Any, worker: int) -> None:
+def _ignore_stop_signals(users_init: Callable[[int], None] | None, worker: int) -> None:
     """Make a DataLoader worker ignore signals. Launchers signal it too, and a dead worker would end the run."""
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)

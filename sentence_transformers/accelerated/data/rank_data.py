@@ -8,32 +8,35 @@ from __future__ import annotations
 
 import gc
 import random
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from numbers import Real
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from sentence_transformers.base.data_collator import DEFAULT_LABEL_COLUMNS
 
-from ..digests import digest_items, item_id
+from ..digests import digest_items
 from ..distributed.process_group import ProcessGroup
-from ..utils.compat import table_rows
-from ..utils.trainer_compat import selection_start
-from .reader import row_id
-from .row_hashes import column_hashes, combined
+from ..utils.compat.data_loading import selection_start, table_rows
+from ..utils.rng import RandomState
+from .arrow import describe_sampled_rows
 
-SAMPLED_ROWS = 4096
+from .row_hashes import SAMPLED_ROWS  # noqa: F401  (moved)  # isort: skip
+from .row_hashes import RowHashes, combine_hashes, row_id
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
 SCANNED_ROWS = 200_000  # of a stream, which may never end
+_ROWS_IDENTIFYING_A_TABLE = 64
 _CLEAR_OVERLAP = 0.15  # more than the few rows that most data holds twice
 _FEW_REPEATS = 0.25  # of a column that holds about one row for each text
 _TWISTER_WORDS = 624  # a Mersenne Twister's position after seeding, and it wraps round at the first draw
-_UNSEEDED_NUMPY = (0x80000000, 623)  # its first word and its position in a new process
 _DRAWN_BY_IMPORTS = 3  # words of Python's generator; importing rich takes one
 
 
 class _Overlap(NamedTuple):
+    """How a sample of one rank's values compares with all of another rank's."""
+
     found: int  # of the sample's distinct values that the other rank holds too
     shared: float  # the same as a share
     repeats: float  # the share of the other rank's distinct values that it holds several times
@@ -42,152 +45,38 @@ class _Overlap(NamedTuple):
 class _Selection(NamedTuple):
     """Which rows a rank has taken from a table or a list."""
 
-    source: Hashable  # equal on ranks whose sources hold the same rows
+    source_id: Hashable  # equal on ranks whose sources hold the same rows
     source_size: int
     places: np.ndarray  # distinct numbers that stand for the same rows on those ranks
     cut: range  # the slice of the source that the rows are, whatever its order; empty if they are none
 
 
-@dataclass(frozen=True)
-class RowHashes:
-    """Hashes of each row's first text, second text, further texts and label."""
+class _TwisterPosition(NamedTuple):
+    """Where a Mersenne Twister, the generator of Python and of NumPy, stands."""
 
-    first: np.ndarray
-    second: np.ndarray
-    rest: np.ndarray
-    label: np.ndarray
-
-    def __len__(self) -> int:
-        return len(self.first)
-
-    @property
-    def rows(self) -> np.ndarray:
-        return combined(self.first, self.second, self.rest, self.label)
-
-    def sample(self) -> RowHashes:
-        places = np.random.RandomState(0).permutation(len(self))[:SAMPLED_ROWS]
-        return RowHashes(*(values[places] for values in vars(self).values()))
-
-    @classmethod
-    def of_rows(cls, rows: Iterable[Any]) -> RowHashes:
-        """Hash `InputExample`s, records or plain texts."""
-        table = np.array([_hashes_of(row) for row in rows], np.uint64).reshape(-1, 4)
-        return cls(*table.T)
-
-    @classmethod
-    def of_dataset(cls, dataset: Any) -> RowHashes:
-        zeros = np.zeros(len(dataset), np.uint64)
-        columns = {name: column_hashes(dataset, name) for name in dataset.column_names}
-        label = next((columns.pop(name) for name in DEFAULT_LABEL_COLUMNS if name in columns), zeros)
-        first, second, *rest = [*columns.values(), zeros, zeros]
-        return cls(first, second, combined(zeros, *rest), label)
+    first_word: int
+    position: int
 
 
-def _hashes_of(row: Any) -> tuple[int, int, int, int]:
-    if isinstance(row, Mapping):
-        label = next((row[name] for name in DEFAULT_LABEL_COLUMNS if name in row), None)
-        texts = [value for name, value in row.items() if name not in (*DEFAULT_LABEL_COLUMNS, "dataset_name")]
-    else:
-        label = getattr(row, "label", None)
-        texts = list(getattr(row, "texts", None) or [row])
-    first, second, *rest = [*texts, None, None]
-    return item_id(first), item_id(second), item_id(rest), item_id(float(label) if isinstance(label, Real) else None)
+_UNSEEDED_NUMPY = _TwisterPosition(0x80000000, 623)  # in a new process
 
 
-def _overlap(sample: np.ndarray, whole: np.ndarray) -> _Overlap:
-    values, counts = np.unique(whole, return_counts=True)
-    found = np.isin(np.unique(sample), values)
-    return _Overlap(int(found.sum()), float(found.mean()), float((counts > 1).mean()))
-
-
-def from_one_source(sample: RowHashes, whole: RowHashes, at_random: bool, augmented: bool = False) -> bool:
-    """Judge from a sample of one rank's rows and all of another's whether the two were drawn from the same rows.
-
-    Args:
-        at_random: The script has drawn from a generator that differs between the ranks.
-        augmented: The rows came from a loader, which may vary some of their texts at each reading.
-    """
-    if not len(sample) or not len(whole):
-        return True
-    rows = _overlap(sample.rows, whole.rows)
-    # The parts of divided data share about as many rows as each part repeats.
-    by_repeats = 0.0 if at_random else 1.5 * rows.repeats
-    if rows.shared >= 0.5 or (rows.found >= 2 and rows.shared - by_repeats >= _CLEAR_OVERLAP):
-        return True
-    if at_random and rows.found >= 3 and rows.shared >= 0.02 + 4 * rows.repeats:
-        return True
-    # Each rank has the same queries or the same passages, and has drawn or varied the texts beside them.
-    queries = _overlap(combined(sample.first, sample.label), combined(whole.first, whole.label))
-    passages = _overlap(combined(sample.second, sample.label), combined(whole.second, whole.label))
-    most = 0.75 if at_random else 0.9  # a random split leaves out some
-    has_queries, has_passages = (each.shared >= most and each.repeats < _FEW_REPEATS for each in (queries, passages))
-    if (has_queries or has_passages) and (at_random or augmented):
-        return True
-    first = _overlap(sample.first, whole.first)
-    second = _overlap(sample.second, whole.second)
-    if (has_queries or (at_random and queries.shared >= 0.9)) and second.shared >= _CLEAR_OVERLAP:
-        return True
-    # Each rank has paired the same texts at random.
-    return at_random and min(first.shared, second.shared) >= 0.5
-
-
-def drew_at_random(group: ProcessGroup, state: Mapping[str, Any] | None = None) -> bool:
-    """Whether the ranks have drawn different numbers from Python's or NumPy's generator, now or in a captured state."""
-    python = random.getstate() if state is None else state["python"]
-    numpy: Any = np.random.get_state() if state is None else state["numpy"]
-    at_python, at_numpy = (python[1][0], python[1][-1]), (int(numpy[1][0]), numpy[2])
-    used_python = at_python[1] % _TWISTER_WORDS > _DRAWN_BY_IMPORTS
-    used_numpy = at_numpy != _UNSEEDED_NUMPY and at_numpy[1] != _TWISTER_WORDS
-    positions = [at_python if used_python else None, at_numpy if used_numpy else None]
-    return any(len(set(by_rank)) > 1 for by_rank in zip(*group.all_gather_object(positions)))
-
-
-def check_listed_rows(rows: Sequence[Any], title: str, trains: bool, at_random: bool, group: ProcessGroup) -> None:
+def check_listed_rows(rows: Sequence[object], title: str, trains: bool, at_random: bool, group: ProcessGroup) -> None:
     """Refuse lists that the ranks have divided among them. All ranks call this together."""
-    selection = _selection_from_list(rows, group)
+    selection = _find_selection_in_list(rows, group)
     if _are_divided(selection, partial(RowHashes.of_rows, rows), trains, at_random, group):
         raise divided_data_error(title, is_loader=True)
 
 
-def _selection_from_list(rows: Sequence[Any], group: ProcessGroup) -> _Selection | None:
-    """Find the rows in the shortest longer list that the script still holds."""
-    holders = gc.get_referrers(rows[0]) if len(rows) > 1 else []
-    sources = (each for each in holders if isinstance(each, list | tuple) and len(each) > len(rows))
-    wanted = np.fromiter(map(id, rows), np.uint64, len(rows))
-    for source in sorted(sources, key=len):
-        held = np.fromiter(map(id, source), np.uint64, len(source))
-        if not np.isin(wanted, held).all():
-            continue
-        is_taken = np.isin(held, wanted)
-        is_strided = np.array_equal(held[group.rank :: group.size], wanted)  # also if the source repeats its rows
-        cut = range(group.rank, len(source), group.size) if is_strided else _as_slice(np.flatnonzero(is_taken))
-        ids = np.fromiter(map(row_id, source), np.uint64, len(source))
-        return _Selection(int(ids.sum()), len(source), np.flatnonzero(is_taken[ids.argsort(kind="stable")]), cut)
-    return None
-
-
-def _as_slice(places: np.ndarray) -> range:
-    steps = np.unique(np.diff(places))
-    return range(places[0], places[-1] + 1, steps[0]) if len(places) > 2 and len(steps) == 1 else range(0)
-
-
-def check_datasets(datasets: Sequence[Any], title: str, trains: bool, at_random: bool, group: ProcessGroup) -> None:
+def check_datasets(datasets: Sequence[Dataset], title: str, trains: bool, at_random: bool, group: ProcessGroup) -> None:
     """Refuse `Dataset`s that the ranks have divided among them. All ranks call this together."""
-    if len(set(group.all_gather_object(len(datasets)))) > 1:
+    counts = group.all_gather_object(len(datasets))
+    if len(set(counts)) > 1:
         raise divided_data_error(title)
     for dataset in datasets:
-        if _are_divided(_selection_of(dataset), partial(RowHashes.of_dataset, dataset), trains, at_random, group):
+        selection = _find_selection_in_table(dataset)
+        if _are_divided(selection, partial(RowHashes.of_dataset, dataset), trains, at_random, group):
             raise divided_data_error(title)
-
-
-def _selection_of(dataset: Any) -> _Selection | None:
-    table, places = dataset.data, table_rows(dataset)
-    if places is None or not len(places):
-        return None
-    sample = (repr(table.fast_slice(row, 1).to_pylist()) for row in range(0, len(table), 1 + len(table) // 64))
-    start = selection_start(dataset)
-    cut = _as_slice(places) or range(start, start + len(places))
-    return _Selection((len(table), digest_items(sample)), len(table), np.unique(places), cut)
 
 
 def _are_divided(
@@ -197,32 +86,160 @@ def _are_divided(
     selections = [each for each in group.all_gather_object(selection) if each is not None]
     if len(selections) == group.size:
         main, *others = selections
-        if all(_lie_apart(main.cut, each.cut) for each in others):
+        if all(_lie_apart(main.cut, other.cut) for other in others):
             return True
-        if all(each.source == main.source for each in others):
-            return _meet_too_little(main, others, may_be_drawn=at_random or not trains)
+        if all(other.source_id == main.source_id for other in others):
+            return _overlap_less_than_draws(main, others, may_be_drawn=at_random or not trains)
     if at_random and not trains:  # small random draws need not meet, and the main process's will do for evaluating
         return False
     hashes = hash_rows()
-    samples = group.all_gather_object(None if group.is_main else hashes.sample())[1:]
-    return group.broadcast_object(lambda: not all(from_one_source(each, hashes, at_random) for each in samples if each))
+    samples = group.all_gather_object(None if group.is_main else hashes.sample())
+    other_samples = [sample for sample in samples if sample is not None]
+    are_drawn = group.broadcast_object(lambda: all(from_one_source(each, hashes, at_random) for each in other_samples))
+    return not are_drawn
 
 
 def _lie_apart(one: range, other: range) -> bool:
-    return bool(one and other) and one[0] not in other and other[0] not in one
-
-
-def _meet_too_little(main: _Selection, others: list[_Selection], may_be_drawn: bool) -> bool:
-    """Whether selections from one source have fewer rows in common than random draws would."""
-    theirs = np.unique(np.concatenate([each.places for each in others]))
-    expected_overlap = len(main.places) * len(theirs) / main.source_size
-    if np.isin(main.places, theirs).sum() > expected_overlap / 4:  # more than parts that were padded to one length
+    if not one or not other:
         return False
-    is_complete = len(main.places) + len(theirs) >= main.source_size
-    return is_complete or expected_overlap >= 5 or not may_be_drawn  # small draws need not meet
+    return one[0] not in other and other[0] not in one
+
+
+def _overlap_less_than_draws(main: _Selection, others: list[_Selection], may_be_drawn: bool) -> bool:
+    """Whether selections from one source have fewer rows in common than random draws would."""
+    other_places = np.unique(np.concatenate([other.places for other in others]))
+    overlap = np.isin(main.places, other_places).sum()
+    expected_overlap = len(main.places) * len(other_places) / main.source_size
+    if overlap > expected_overlap / 4:  # more than parts that were padded to one length
+        return False
+    cover_the_source = len(main.places) + len(other_places) >= main.source_size
+    return cover_the_source or expected_overlap >= 5 or not may_be_drawn  # small draws need not meet
+
+
+def _find_selection_in_list(rows: Sequence[object], group: ProcessGroup) -> _Selection | None:
+    """Find the rows in the shortest longer list that the script still holds."""
+    holders = gc.get_referrers(rows[0]) if len(rows) > 1 else []
+    longer_lists = [each for each in holders if isinstance(each, list | tuple) and len(each) > len(rows)]
+    own_addresses = _addresses_of(rows)
+    for source in sorted(longer_lists, key=len):
+        addresses = _addresses_of(source)
+        if not np.isin(own_addresses, addresses).all():
+            continue
+        is_taken = np.isin(addresses, own_addresses)
+        if np.array_equal(addresses[group.rank :: group.size], own_addresses):  # also if the source repeats its rows
+            cut = range(group.rank, len(source), group.size)
+        else:
+            cut = _as_range(np.flatnonzero(is_taken))
+        # Each rank may have shuffled the source. Sorted by their content, its rows have the same places on all ranks.
+        ids = np.fromiter(map(row_id, source), np.uint64, len(source))
+        places = np.flatnonzero(is_taken[ids.argsort(kind="stable")])
+        return _Selection(int(ids.sum()), len(source), places, cut)
+    return None
+
+
+def _addresses_of(objects: Sequence[object]) -> np.ndarray:
+    return np.fromiter(map(id, objects), np.uint64, len(objects))
+
+
+def _find_selection_in_table(dataset: Dataset) -> _Selection | None:
+    """Find the rows of a `Dataset` in its table, if it is a selection from that table."""
+    places = table_rows(dataset)
+    if places is None or len(places) == 0:
+        return None
+    table = dataset.data
+    source_id = (len(table), digest_items(describe_sampled_rows(table, _ROWS_IDENTIFYING_A_TABLE)))
+    cut = _as_range(places)
+    if not cut:
+        start = selection_start(dataset)
+        cut = range(start, start + len(places))
+    return _Selection(source_id, len(table), np.unique(places), cut)
+
+
+def _as_range(places: np.ndarray) -> range:
+    """Return three or more evenly spaced places as a range, and any others as an empty range."""
+    steps = np.unique(np.diff(places))
+    if len(places) > 2 and len(steps) == 1:
+        return range(places[0], places[-1] + 1, steps[0])
+    return range(0)
+
+
+def from_one_source(sample: RowHashes, whole: RowHashes, at_random: bool, augmented: bool = False) -> bool:
+    """Judge from a sample of one rank's rows and all of another's whether the two were drawn from the same rows.
+
+    Args:
+        at_random: The script has drawn from a generator that differs between the ranks.
+        augmented: The rows came from a loader, which may vary some of their texts at each reading.
+    """
+    if len(sample) == 0 or len(whole) == 0:
+        return True
+    return _share_rows(sample, whole, at_random) or _share_texts(sample, whole, at_random, augmented)
+
+
+def _share_rows(sample: RowHashes, whole: RowHashes, at_random: bool) -> bool:
+    """Whether the ranks have more whole rows in common than the parts of divided data would."""
+    rows = _measure_overlap(sample.rows, whole.rows)
+    if rows.shared >= 0.5:
+        return True
+    # The parts of divided data share about as many rows as each part repeats.
+    explained_by_repeats = 0.0 if at_random else 1.5 * rows.repeats
+    if rows.found >= 2 and rows.shared - explained_by_repeats >= _CLEAR_OVERLAP:
+        return True
+    return at_random and rows.found >= 3 and rows.shared >= 0.02 + 4 * rows.repeats
+
+
+def _share_texts(sample: RowHashes, whole: RowHashes, at_random: bool, augmented: bool) -> bool:
+    """Whether the ranks have built different rows from the same texts."""
+    # Each rank has the same queries or the same passages, and has drawn or varied the texts beside them.
+    queries = _measure_overlap(combine_hashes(sample.first, sample.label), combine_hashes(whole.first, whole.label))
+    passages = _measure_overlap(combine_hashes(sample.second, sample.label), combine_hashes(whole.second, whole.label))
+    most = 0.75 if at_random else 0.9  # a random split leaves out some
+    same_queries = queries.shared >= most and queries.repeats < _FEW_REPEATS
+    same_passages = passages.shared >= most and passages.repeats < _FEW_REPEATS
+    if (same_queries or same_passages) and (at_random or augmented):
+        return True
+    first = _measure_overlap(sample.first, whole.first)
+    second = _measure_overlap(sample.second, whole.second)
+    if (same_queries or (at_random and queries.shared >= 0.9)) and second.shared >= _CLEAR_OVERLAP:
+        return True
+    # Each rank has paired the same texts at random.
+    return at_random and min(first.shared, second.shared) >= 0.5
+
+
+def _measure_overlap(sample: np.ndarray, whole: np.ndarray) -> _Overlap:
+    values, counts = np.unique(whole, return_counts=True)
+    is_found = np.isin(np.unique(sample), values)
+    return _Overlap(found=int(is_found.sum()), shared=float(is_found.mean()), repeats=float((counts > 1).mean()))
+
+
+def drew_at_random(group: ProcessGroup, state: RandomState | None = None) -> bool:
+    """Whether the ranks have drawn different numbers from Python's or NumPy's generator, now or in a captured state."""
+    python_state = random.getstate() if state is None else state["python"]
+    numpy_state = np.random.get_state() if state is None else state["numpy"]
+    positions = group.all_gather_object((_python_position(python_state), _numpy_position(numpy_state)))
+    python_positions = {python for python, _ in positions}
+    numpy_positions = {numpy for _, numpy in positions}
+    return len(python_positions) > 1 or len(numpy_positions) > 1
+
+
+def _python_position(state: tuple[Any, ...]) -> _TwisterPosition | None:
+    """Return where Python's generator stands, or None if the script has drawn nothing from it."""
+    *words, position = state[1]
+    if position % _TWISTER_WORDS <= _DRAWN_BY_IMPORTS:
+        return None
+    return _TwisterPosition(words[0], position)
+
+
+def _numpy_position(state: Any) -> _TwisterPosition | None:
+    """Return where NumPy's generator stands, or None if the script has drawn nothing from it."""
+    _, words, position, *_ = state
+    current = _TwisterPosition(int(words[0]), position)
+    if current == _UNSEEDED_NUMPY or position == _TWISTER_WORDS:
+        return None
+    return current
 
 
 def divided_data_error(title: str, is_loader: bool = False) -> ValueError:
+    """Return the error for data that the ranks have divided. The user can declare a loader as sharded."""
     message = (
         f"Each rank holds rows of its own for {title}, as after dataset.shard(...) or rows[rank::world_size], and "
         "only the main process's would be used. Give every rank all the rows: each batch is divided among the ranks "

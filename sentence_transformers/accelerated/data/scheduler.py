@@ -11,7 +11,7 @@ from ..utils.errors import CannotResumeError
 from .loader import Loader
 
 
-def draw(weights: Sequence[float], seed: int, step: int) -> int:
+def draw_index(weights: Sequence[float], seed: int, step: int) -> int:
     """Draw an index in proportion to the weights. The draw depends on the arguments alone, so all ranks agree."""
     return random.Random(f"{seed} {step}").choices(range(len(weights)), weights)[0]
 
@@ -36,20 +36,26 @@ class MultiTaskScheduler:
         accumulation: int,
         seed: int,
     ) -> None:
-        self.loaders, self._weights, self._accumulation, self.seed = loaders, weights, accumulation, seed
+        self.loaders = loaders
+        self.seed = seed
+        self._weights = weights
+        self._accumulation = accumulation
         self._proportional = proportional and not weights
-        self._max_steps, self._epochs = max_steps, math.inf if max_steps else epochs
-        streams = any(loader.length is None for loader in loaders)
-        self._fixed_steps = steps_per_epoch or (max_steps if streams else 0)
+        self._max_steps = max_steps
+        self._epochs = math.inf if max_steps else epochs
+
+        if not steps_per_epoch and any(loader.length is None for loader in loaders):
+            steps_per_epoch = max_steps
         for loader in loaders:
-            _check_length(loader, self._fixed_steps, self._proportional)
-        whole = [loader.batches_in(loader.length or 0) for loader in loaders]
-        self._full_quota = whole if self._proportional or weights else [min(whole)] * len(loaders)
-        self._epoch_steps = self._fixed_steps or sum(self._in_steps(self._full_quota))
-        if weights:
-            self._fixed_steps = self._epoch_steps
+            _check_length(loader, steps_per_epoch, self._proportional)
+        batch_counts = [loader.batches_in(loader.length or 0) for loader in loaders]
+        takes_turns = not self._proportional and not weights
+        self._full_quota = [min(batch_counts)] * len(loaders) if takes_turns else batch_counts
+        self._epoch_steps = steps_per_epoch or sum(self._in_steps(self._full_quota))
+        self._fixed_steps = self._epoch_steps if weights else steps_per_epoch  # 0 if the data decides an epoch's end
+
         self.step = 0
-        self.total_steps = self._max_steps or math.ceil(round(self._epochs * self._epoch_steps, 6))
+        self.total_steps = max_steps or self._steps_in(self._epochs)
         self.exhausted: Loader | None = None  # a loader that could not be started anew
         self._epochs_done = 0
         self._steps_done = 0  # in this epoch
@@ -77,49 +83,58 @@ class MultiTaskScheduler:
     def _in_steps(self, batches: list[int]) -> list[int]:
         return [math.ceil(count / self._accumulation) for count in batches]
 
+    def _steps_in(self, epochs: float) -> int:
+        return math.ceil(round(epochs * self._epoch_steps, 6))  # without the rounding, 0.07 epochs of 100 are 8 steps
+
     def next_step(self) -> tuple[int, list[Any]]:
         """Return the next objective's index and global batches. There are none if its loader ended early."""
         if self._steps_done == 0 and (self.step == 0 or not self._fixed_steps):
-            self._start_all()
-        index = self._choose()
-        untouched = self.loaders[index].untouched
-        cycling = self._fixed_steps and not self._proportional
-        batches = self._take_cycling(index) if cycling else self._take_quota(index)
+            self._start_all_loaders()
+        index = self._choose_objective()
+        loader = self.loaders[index]
+        was_untouched = loader.untouched
+        if self._fixed_steps and not self._proportional:
+            batches = self._take_cycling(loader)
+        else:
+            batches = self._take_quota(index)
         if batches:
             self.step += 1
             self._steps_done += 1
             self._turn = (index + 1) % len(self.loaders)
-        elif untouched and not self._epochs_done:
-            raise ValueError(f"The loader of {self.loaders[index].name} is empty: it gave no full batch.")
-        elif untouched:
-            self.exhausted = self.loaders[index]
+        elif was_untouched and not self._epochs_done:
+            raise ValueError(f"The loader of {loader.name} is empty: it gave no full batch.")
+        elif was_untouched:
+            self.exhausted = loader
         if not self._steps_left():
-            self._epochs_done += 1
-            self._steps_done = 0
+            self._end_epoch()
         return index, batches
 
-    def _start_all(self) -> None:
+    def _end_epoch(self) -> None:
+        self._epochs_done += 1
+        self._steps_done = 0
+
+    def _start_all_loaders(self) -> None:
         for loader in self.loaders:
             loader.start_pass()
         self._quota = list(self._full_quota)
 
-    def _choose(self) -> int:
+    def _choose_objective(self) -> int:
         if self._weights:
-            return draw(self._weights, self.seed, self.step)
+            return draw_index(self._weights, self.seed, self.step)
         if self._proportional:
             if not any(self._quota):  # with `steps_per_epoch`, the data's passes and the epochs do not coincide
-                self._start_all()
-            return draw(self._in_steps(self._quota), self.seed, self.step)
+                self._start_all_loaders()
+            return draw_index(self._in_steps(self._quota), self.seed, self.step)
         while not self._fixed_steps and not self._quota[self._turn]:
             self._turn = (self._turn + 1) % len(self.loaders)
         return self._turn
 
     def _take_quota(self, index: int) -> list[Any]:
+        """Take a step's batches out of those that the objective still has in this epoch."""
         loader = self.loaders[index]
-        if loader.batches_in(loader.units_left) <= min(self._accumulation, self._quota[index]):
-            planned = self._steps_left()
-            self._quota[index] += loader.count_surplus()
-            self.total_steps += 0 if self._max_steps else self._steps_left() - planned
+        reaches_the_end = loader.batches_in(loader.units_left) <= min(self._accumulation, self._quota[index])
+        if reaches_the_end:
+            self._add_surplus(index)
         count = min(self._accumulation, self._quota[index])
         batches = loader.take(count)
         self._quota[index] -= count
@@ -129,9 +144,17 @@ class MultiTaskScheduler:
                 self._quota = [0] * len(self._quota)
         return batches
 
-    def _take_cycling(self, index: int) -> list[Any]:
-        loader = self.loaders[index]
-        if not (batches := loader.take(self._accumulation)):
+    def _add_surplus(self, index: int) -> None:
+        """Lengthen the epoch by the batches that a loader has beyond its length."""
+        planned_steps = self._steps_left()
+        self._quota[index] += self.loaders[index].count_surplus()
+        if not self._max_steps:
+            self.total_steps += self._steps_left() - planned_steps
+
+    def _take_cycling(self, loader: Loader) -> list[Any]:
+        """Take a step's batches, and start the loader anew if it has run out."""
+        batches = loader.take(self._accumulation)
+        if not batches:
             loader.start_pass()
             batches = loader.take(self._accumulation)
             self.exhausted = None if batches else loader
@@ -150,11 +173,15 @@ class MultiTaskScheduler:
         }
 
     def load_state_dict(self, state: dict[str, Any], on_other_rows: bool = False) -> None:
-        self.step, self._turn = state["step"], state["turn"]
+        """Go to the saved position. Data that gives other rows than before is refused, unless `on_other_rows`."""
+        self.step = state["step"]
+        self._turn = state["turn"]
         self.seed = state.get("seed", self.seed)
-        self._epochs_done, self._steps_done = state["epochs_done"], state["steps_done"]
+        self._epochs_done = state["epochs_done"]
+        self._steps_done = state["steps_done"]
         for loader, saved in zip(self.loaders, state["feeds"]):
-            if not loader.load_state_dict(saved) and not on_other_rows:
+            has_same_rows = loader.load_state_dict(saved)
+            if not has_same_rows and not on_other_rows:
                 raise CannotResumeError(
                     f"Cannot resume: the data of {loader.name} gives other rows than before the checkpoint, or the "
                     "same in another order. Restore the data, and seed whatever shuffles or draws it before fit. To "
@@ -164,15 +191,15 @@ class MultiTaskScheduler:
             loader.batches_in(min(units, loader.units_left)) for loader, units in zip(self.loaders, state["quota"])
         ]
         if self._steps_done and not self._steps_left():
-            self._epochs_done, self._steps_done = self._epochs_done + 1, 0
-        if self._max_steps:
-            return
+            self._end_epoch()
+        if not self._max_steps:
+            self.total_steps = self.step + max(0, self._count_steps_to_go())
+
+    def _count_steps_to_go(self) -> int:
         epochs_left = self._epochs - self._epochs_done
         if self._steps_done and epochs_left >= 1:
-            to_go = self._steps_left() + math.ceil(round((epochs_left - 1) * self._epoch_steps, 6))
-        else:
-            to_go = math.ceil(round(epochs_left * self._epoch_steps, 6)) - self._steps_done
-        self.total_steps = self.step + max(0, to_go)
+            return self._steps_left() + self._steps_in(epochs_left - 1)
+        return self._steps_in(epochs_left) - self._steps_done
 
 
 def _check_length(loader: Loader, steps_per_epoch: int, proportional: bool) -> None:
@@ -181,5 +208,7 @@ def _check_length(loader: Loader, steps_per_epoch: int, proportional: bool) -> N
     if loader.length is None and not steps_per_epoch:
         raise ValueError(f"The loader of {loader.name} has no length, so fit needs steps_per_epoch or max_steps.")
     if loader.length == 0:
-        hint = f", or drops its rows for not filling a global batch of {loader.global_batch}"
-        raise ValueError(f"The loader of {loader.name} is empty{hint if loader.drop_last else ''}.")
+        hint = ""
+        if loader.drop_last:
+            hint = f", or drops its rows for not filling a global batch of {loader.global_batch}"
+        raise ValueError(f"The loader of {loader.name} is empty{hint}.")

@@ -8,18 +8,21 @@ from numbers import Real
 from typing import Any
 
 import torch
+from sentence_transformers import SentenceTransformer
 from torch import Tensor
 
 
-class Scores(tuple[float, ...]):
+class TeacherScores(tuple[float, ...]):
     """A label that has been checked, and whose entries stay with their texts."""
 
 
-def is_list(label: Any) -> bool:
+def is_list(label: object) -> bool:
+    """Whether a label holds several values, as a list, a tuple, an array or a tensor."""
     return isinstance(label, list | tuple) or getattr(label, "ndim", 0) > 0
 
 
-def checked_scores(texts: Sequence[Any], label: Any, where: str) -> Scores:
+def check_scores(texts: Sequence[object], label: Any, where: str) -> TeacherScores:
+    """Return the label if it has a finite score for each text after the query. `where` names the row in errors."""
     values = label.tolist() if hasattr(label, "tolist") else label
     where = f"{where}, whose query is {texts[0]!r:.60},"
     if not is_list(values) or len(values) != len(texts) - 1:
@@ -30,12 +33,16 @@ def checked_scores(texts: Sequence[Any], label: Any, where: str) -> Scores:
         )
     for value in values:
         if not (isinstance(value, Real) and math.isfinite(value)):
-            raise ValueError(f"{where} has {'NaN' if value != value else repr(value):.40} among its teacher scores.")
-    return Scores(map(float, values))
+            is_nan = isinstance(value, Real) and math.isnan(value)
+            shown = "NaN" if is_nan else repr(value)
+            raise ValueError(f"{where} has {shown:.40} among its teacher scores.")
+    return TeacherScores(map(float, values))
 
 
-def padded_scores(labels: Sequence[Sequence[float]], model: Any) -> Tensor:
+def padded_scores(labels: Sequence[Sequence[float]], model: SentenceTransformer) -> Tensor:
     """Stack lists of any length, with -inf where a row has no more texts."""
-    width = max(map(len, labels))
-    width += width == model.get_embedding_dimension()  # MatryoshkaLoss would take them for vectors, and cut them
-    return torch.tensor([[*label, *[-math.inf] * (width - len(label))] for label in labels], dtype=torch.float32)
+    width = max(len(label) for label in labels)
+    if width == model.get_embedding_dimension():  # MatryoshkaLoss would take the scores for vectors, and cut them
+        width += 1
+    padded = [list(label) + [-math.inf] * (width - len(label)) for label in labels]
+    return torch.tensor(padded, dtype=torch.float32)
