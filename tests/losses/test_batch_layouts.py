@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from sentence_transformers.accelerated.losses.distillation import Teacher
+from sentence_transformers.accelerated.losses.teacher import Teacher
 from sentence_transformers.sentence_transformer import losses as L
 from torch.utils.data import DataLoader
 

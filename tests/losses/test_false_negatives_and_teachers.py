@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from datasets import Dataset
 from sentence_transformers import InputExample
-from sentence_transformers.accelerated.data.collate import Row, with_some_negatives
-from sentence_transformers.accelerated.data.teacher_scores import Scores
+from sentence_transformers.accelerated.data.rows import Row, sample_row_negatives
+from sentence_transformers.accelerated.data.teacher_scores import TeacherScores
 from sentence_transformers.accelerated.losses import chunked_ce
 from sentence_transformers.sentence_transformer import losses as L
 from torch.utils.data import DataLoader
@@ -192,7 +192,9 @@ def test_drawn_negatives_keep_their_scores():
     draws = random.Random(0)
     for _ in range(200):
         texts = ["query", *(str(draws.randrange(8)) for _ in range(draws.randint(1, 9)))]
-        drawn = with_some_negatives(Row(tuple(texts), Scores(map(float, texts[1:]))), draws.randint(1, 5), draws)
+        drawn = sample_row_negatives(
+            Row(tuple(texts), TeacherScores(map(float, texts[1:]))), draws.randint(1, 5), draws
+        )
         assert list(drawn.label) == list(map(float, drawn.texts[1:])) and drawn.texts[:2] == tuple(texts[:2])
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from sentence_transformers import InputExample
-from sentence_transformers.accelerated.losses.mined_triplet import Bank
+from sentence_transformers.accelerated.losses.mined_triplet import MemoryBank
 from sentence_transformers.sentence_transformer.losses import MinedTripletLoss
 from torch.utils.data import DataLoader
 
@@ -62,7 +62,7 @@ def test_each_rank_embeds_a_share_of_the_samples(two, zoo):
 
 def test_older_entries_are_handicapped_and_then_leave():
     def closest(handicap, later):
-        bank = Bank(steps=2, samples=1, width=1, handicap=handicap)
+        bank = MemoryBank(steps=2, samples=1, width=1, handicap=handicap)
         for row, place in enumerate([1.0, *[1.2] * later]):
             bank.add([row], torch.tensor([row]), torch.tensor([[place]]))
         return bank.closest(torch.zeros(3, 1), [(), (0,), (0, 1, 2)])

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..digests import digest_tensors, item_id
 from ..distributed.process_group import SINGLE_PROCESS, ProcessGroup, world_group
 from ..modeling.features import Features, is_flat, on_host, sent
+from ..utils.compat.upstream import ForwardDecorator
 
 
 class GlobalMeanLoss(nn.Module):
@@ -34,15 +35,18 @@ class GlobalMeanLoss(nn.Module):
 
     @property
     def group(self) -> ProcessGroup:
+        """The ranks whose rows the mean is taken over."""
         return world_group() if self.gather_across_devices else SINGLE_PROCESS
 
     def filled_columns(self, sentence_features: Iterable[Features]) -> list[Features]:
+        """Return the columns that hold a text, which are none on a rank without rows."""
         columns = [column for column in sentence_features if not _is_empty(column)]
         if 0 < len(columns) < self.fewest_texts:
             raise ValueError(f"{type(self).__name__} needs rows of [query, positive, ...], got one text a row.")
         return columns
 
     def total(self, parts: Mapping[str, Tensor]) -> Tensor:
+        """Return the sum of the loss's terms, and keep them for logging."""
         self.parts = {name: part.detach() for name, part in parts.items()}
         return torch.stack(list(parts.values())).sum()
 
@@ -52,7 +56,17 @@ class GlobalMeanLoss(nn.Module):
 
 
 def _is_empty(column: Features) -> bool:
-    return not column or ("input_ids" in column and "offsets" not in column and len(column["input_ids"]) == 0)
+    if not column:
+        return True
+    if "offsets" in column:  # static embeddings, whose texts may all be without tokens
+        return False
+    return "input_ids" in column and len(column["input_ids"]) == 0
+
+
+def refuse_matryoshka(model: SentenceTransformer, message: str) -> None:
+    """Raise the message if `MatryoshkaLoss` is calling the loss, and so has replaced the model's `forward`."""
+    if isinstance(model.forward, ForwardDecorator):
+        raise ValueError(message)
 
 
 def text_ids(column: Features, vectors: Tensor) -> Tensor:
@@ -71,6 +85,7 @@ def text_ids(column: Features, vectors: Tensor) -> Tensor:
 
 
 def _token_rows(column: Features) -> list[Tensor] | None:
+    """Return each text's tokens without padding, or None if tokens do not tell the inputs apart."""
     # Beside pixels or audio, the tokens are placeholders that are the same in every row.
     if "input_ids" not in column or column.get("modality", "text") not in ("text", "message"):
         return None
@@ -78,9 +93,12 @@ def _token_rows(column: Features) -> list[Tensor] | None:
         return None
     tokens = on_host(column["input_ids"])
     if is_flat(column):
-        return list(tokens.flatten().tensor_split(on_host(column["cu_seq_lens_q"])[1:-1].tolist()))
+        boundaries = on_host(column["cu_seq_lens_q"])[1:-1]
+        return list(tokens.flatten().tensor_split(boundaries.tolist()))
     if "offsets" in column:  # static embeddings
-        return list(tokens.tensor_split(on_host(column["offsets"])[1:].tolist()))
+        boundaries = on_host(column["offsets"])[1:]
+        return list(tokens.tensor_split(boundaries.tolist()))
     if "attention_mask" in column:
-        return [row[real] for row, real in zip(tokens, on_host(column["attention_mask"]).bool())]
+        masks = on_host(column["attention_mask"]).bool()
+        return [row[mask] for row, mask in zip(tokens, masks)]
     return list(tokens)

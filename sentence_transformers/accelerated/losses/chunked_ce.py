@@ -7,25 +7,30 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+from torch.autograd.function import FunctionCtx, once_differentiable
 
 from ..modeling.cpu.matmul import matmul
 
 CHUNK_LOGITS = 1 << 24
 FEWEST_ROWS = 128  # thinner chunks make the matmul inefficient
-Masked = Callable[[slice], Tensor]
-Suspects = Callable[[slice, Tensor], Tensor]
+MaskByIds = Callable[[slice], Tensor]  # from a chunk's rows to the candidates that they leave out
+MaskByLogits = Callable[[slice, Tensor], Tensor]  # the same from the chunk's rows and logits
 
 
 def summed_cross_entropy(
-    anchors: Tensor, candidates: Tensor, targets: Tensor, masked: Masked, suspects: Suspects | None = None
+    anchors: Tensor,
+    candidates: Tensor,
+    targets: Tensor,
+    mask_by_ids: MaskByIds,
+    mask_by_logits: MaskByLogits | None = None,
 ) -> Tensor:
     """Sum the cross-entropy over the rows of `anchors @ candidates.T`, holding only one chunk of rows at a time.
 
-    `masked(rows)` says which candidates those anchors leave out. A row's target always stays.
-    `suspects(rows, logits)` then names more, among which is no target.
+    `mask_by_ids` says which candidates the anchors leave out, except that a row's target always stays.
+    `mask_by_logits` then names more, among which is no target.
     """
-    return _ChunkedCrossEntropy.apply(anchors, candidates, targets, masked, suspects, torch.is_grad_enabled())
+    needs_gradient = torch.is_grad_enabled()
+    return _ChunkedCrossEntropy.apply(anchors, candidates, targets, mask_by_ids, mask_by_logits, needs_gradient)
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
@@ -33,36 +38,43 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
+        ctx: FunctionCtx,
         anchors: Tensor,
         candidates: Tensor,
         targets: Tensor,
-        masked: Masked,
-        suspects: Suspects | None,
-        learn: bool,
+        mask_by_ids: MaskByIds,
+        mask_by_logits: MaskByLogits | None,
+        needs_gradient: bool,
     ) -> Tensor:
         losses = anchors.new_empty(len(anchors))
-        gradients = (torch.zeros_like(anchors), torch.zeros_like(candidates)) if learn else ()
-        step = max(FEWEST_ROWS, CHUNK_LOGITS // max(1, len(candidates)))
-        for start in range(0, len(anchors), step):
-            rows = slice(start, start + step)
-            right = targets[rows, None]
+        if needs_gradient:
+            anchor_gradient = torch.zeros_like(anchors)
+            candidate_gradient = torch.zeros_like(candidates)
+        chunk_rows = max(FEWEST_ROWS, CHUNK_LOGITS // max(1, len(candidates)))
+        for start in range(0, len(anchors), chunk_rows):
+            rows = slice(start, start + chunk_rows)
+            row_targets = targets[rows, None]
             logits = matmul(anchors[rows], candidates.T)
-            logits.masked_fill_(masked(rows).scatter_(1, right, False), -torch.inf)
-            if suspects is not None:
-                logits.masked_fill_(suspects(rows, logits), -torch.inf)
+            logits.masked_fill_(mask_by_ids(rows).scatter_(1, row_targets, False), -torch.inf)
+            if mask_by_logits is not None:
+                logits.masked_fill_(mask_by_logits(rows, logits), -torch.inf)
+
+            # The loss is log(sum(exp(logits))) minus the target's logit. All steps reuse the logits' memory.
             logits -= logits.amax(dim=1, keepdim=True)
-            right_logits = logits.gather(1, right)
+            target_logits = logits.gather(1, row_targets)
             sums = logits.exp_().sum(dim=1, keepdim=True)
-            losses[rows] = (sums.log() - right_logits)[:, 0]
-            if gradients:
-                errors = logits.div_(sums).scatter_add_(1, right, -torch.ones_like(sums))
-                gradients[0][rows] = matmul(errors, candidates)
-                gradients[1].add_(matmul(errors.T, anchors[rows]))
-        ctx.save_for_backward(*gradients)
+            losses[rows] = (sums.log() - target_logits)[:, 0]
+            if needs_gradient:
+                # The gradient of the logits is their softmax, minus 1 at the target.
+                logit_gradient = logits.div_(sums).scatter_add_(1, row_targets, -torch.ones_like(sums))
+                anchor_gradient[rows] = matmul(logit_gradient, candidates)
+                candidate_gradient.add_(matmul(logit_gradient.T, anchors[rows]))
+        if needs_gradient:
+            ctx.save_for_backward(anchor_gradient, candidate_gradient)
         return losses.sum()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
-        return (*(gradient * factor for gradient in ctx.saved_tensors), None, None, None, None)
+        anchor_gradient, candidate_gradient = ctx.saved_tensors
+        return anchor_gradient * factor, candidate_gradient * factor, None, None, None, None

@@ -2,27 +2,39 @@
 
 from __future__ import annotations
 
+import math
 import random
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from itertools import chain
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from sentence_transformers import SentenceTransformer
 from torch import Tensor, nn
 
-from ..data.collate import NO_ROLES, features_of, with_one_prompt
+from ..data.collate import NO_ROLES, avoid_double_prompt, tokenize_texts
 from ..digests import digest_items, item_id
 from ..distributed.process_group import ProcessGroup
 from ..modeling.autocast import at_least_fp32
 from ..modeling.features import Column, Features, to_device
 from ..utils.checks import checked_count, checked_number
-from ..utils.compat import ForwardDecorator, padded_inputs, untruncated_width
+from ..utils.compat.upstream import padded_inputs, untruncated_width
 from ..utils.patching import evaluating
-from .base import GlobalMeanLoss, text_ids
+from .base import GlobalMeanLoss, refuse_matryoshka, text_ids
 
 _SAMPLES_PER_FORWARD = 32
+_RANDOM_ATTEMPTS = 64  # to draw a negative, before the corpus is searched in order
+
+
+class _BatchIds(NamedTuple):
+    """The text ids of a rank's rows or of the global batch, with what all ranks must agree on."""
+
+    rows: list[list[int]]  # for each row, the ids of its query and then of its positives
+    by_text: bool  # the ids are hashes of the texts; without ids from `fit`'s collator, they are of the tokens
+    seed: int
+    corpus_digest: str
 
 
 class MinedTripletLoss(GlobalMeanLoss):
@@ -57,98 +69,148 @@ class MinedTripletLoss(GlobalMeanLoss):
         temperature: float = 1.0,
     ) -> None:
         super().__init__(model)
-        self._corpus = _checked_corpus(corpus)
+        self._corpus = _check_corpus(corpus)
         self.data_digest = digest_items(self._corpus)  # the bank's rows mean nothing in another corpus
         self.samples = min(checked_count("samples", samples, least=0), len(self._corpus))
-        self.positive_term, self.temperature = positive_term, checked_number("temperature", temperature)
-        self._known = {
-            item_id(query): set(map(item_id, [texts] if isinstance(texts, str) else texts))
-            for query, texts in (positives or {}).items()
-        }
-        steps, handicap = checked_count("bank_steps", bank_steps), checked_number("handicap", handicap, True)
-        self.bank = Bank(steps, self.samples, untruncated_width(model), handicap).to(model.device)
+        self.positive_term = positive_term
+        self.temperature = checked_number("temperature", temperature)
+        self._known_positives = _hash_positives(positives or {})
+        bank_steps = checked_count("bank_steps", bank_steps)
+        handicap = checked_number("handicap", handicap, may_be_zero=True)
+        self.bank = MemoryBank(bank_steps, self.samples, untruncated_width(model), handicap).to(model.device)
 
     def forward(self, sentence_features: Iterable[Features], labels: Tensor | None = None) -> Tensor:
-        if isinstance(self.model.forward, ForwardDecorator):
-            raise ValueError("MinedTripletLoss keeps vectors of one size, and cannot go under MatryoshkaLoss.")
-        group, columns = self.group, self.filled_columns(sentence_features)
+        refuse_matryoshka(self.model, "MinedTripletLoss keeps vectors of one size, and cannot go under MatryoshkaLoss.")
+        group = self.group
+        columns = self.filled_columns(sentence_features)
         vectors = [self._embed(column) for column in columns[:2]]
-        # Without ids from `fit`'s collator, texts are told apart by their tokens.
-        by_text = all(getattr(column, "text_ids", None) is not None for column in columns)
-        own = _ids_by_row(columns, vectors)
-        gathered = group.all_gather_object((own, by_text, random.getrandbits(63), self.data_digest))
-        rows_by_rank, by_text_by_rank, seeds, digests = zip(*gathered)
-        rows, by_text, seed = [row for each in rows_by_rank for row in each], all(by_text_by_rank), seeds[0]
-        if len(set(digests)) > 1:
-            raise ValueError("The ranks gave MinedTripletLoss different corpora. Sort a corpus that came from a set.")
-        if self._known and not by_text:
-            raise ValueError("MinedTripletLoss(positives=...) needs batches from fit() or smart_batching_collate.")
+        own_rows = _text_ids_by_row(columns, vectors)
+        batch = self._gather_ids(own_rows, columns, group)
+
         # Validation must not change what training mines from, nor depend on it.
         bank = self.bank if self.training else self.bank.empty_copy()
-        self._refill(bank, random.Random(seed).sample(range(len(self._corpus)), self.samples), by_text, group)
-        names = ("query", "positive")[: 1 + self.positive_term]
-        if not own:  # the zeros have a gradient, for loops that call backward on every rank
+        self._refill_bank(bank, batch, group)
+        if not own_rows:  # the zeros have a gradient, for loops that call backward on every rank
+            names = ["query", "positive"] if self.positive_term else ["query"]
             return self.total({name: bank.vectors.new_zeros((), requires_grad=True) for name in names})
-        related: dict[int, set[int]] = defaultdict(set)
-        for row in rows:
-            related[row[0]].update(row, self._known.get(row[0], ()))
+
         queries, positives = vectors
-        mined = bank.closest(queries.detach(), [related[row[0]] for row in own])
-        chosen = [
-            self._random_negative(related[row[0]], seed + row[0], by_text) if found < 0 else found
-            for row, found in zip(own, mined)
-        ]
-        negatives = self._embed(self._column(chosen, by_text))
-        near = (queries - positives).norm(dim=1)
-        far = {name: (anchors - negatives).norm(dim=1) for name, anchors in zip(names, vectors)}
-        weight = group.size / len(rows)
-        return self.total({name: F.softplus((near - d) / self.temperature).sum() * weight for name, d in far.items()})
+        query_ids = [row[0] for row in own_rows]
+        negative_rows = self._mine_negatives(bank, queries.detach(), query_ids, batch)
+        negatives = self._embed(self._tokenize_passages(negative_rows, batch.by_text))
+
+        positive_distances = (queries - positives).norm(dim=1)
+        weight = group.size / len(batch.rows)
+
+        def triplet_term(anchors: Tensor) -> Tensor:
+            negative_distances = (anchors - negatives).norm(dim=1)
+            return F.softplus((positive_distances - negative_distances) / self.temperature).sum() * weight
+
+        terms = {"query": triplet_term(queries)}
+        if self.positive_term:
+            terms["positive"] = triplet_term(positives)
+        return self.total(terms)
 
     def _embed(self, column: Features) -> Tensor:
         return at_least_fp32(self.model(column)["sentence_embedding"])
 
-    def _column(self, rows: Sequence[int], by_text: bool) -> Column:
-        texts = [self._corpus[row] for row in rows]
-        with padded_inputs(self.model):
-            bare_texts, prompt = with_one_prompt(list(texts), self.roles.document_prompt, self.roles)
-            column = Column(features_of(self.model, bare_texts, False, prompt, self.roles.own_lengths))
-        column.text_ids = torch.tensor([item_id(text) for text in texts]) if by_text else None
-        to_device(column, self.bank.vectors.device)
-        return column
-
-    def _ids(self, column: Column, count: int) -> Tensor:
-        return text_ids(column, self.bank.vectors.new_empty(count, 0))
+    def _gather_ids(self, own_rows: list[list[int]], columns: list[Features], group: ProcessGroup) -> _BatchIds:
+        """Return the ids of the global batch, with the main process's seed."""
+        own_by_text = all(getattr(column, "text_ids", None) is not None for column in columns)
+        by_rank = group.all_gather_object(_BatchIds(own_rows, own_by_text, random.getrandbits(63), self.data_digest))
+        if len({each.corpus_digest for each in by_rank}) > 1:
+            raise ValueError("The ranks gave MinedTripletLoss different corpora. Sort a corpus that came from a set.")
+        by_text = all(each.by_text for each in by_rank)
+        if self._known_positives and not by_text:
+            raise ValueError("MinedTripletLoss(positives=...) needs batches from fit() or smart_batching_collate.")
+        all_rows = list(chain.from_iterable(each.rows for each in by_rank))
+        return _BatchIds(all_rows, by_text, by_rank[0].seed, self.data_digest)
 
     @torch.no_grad()
-    def _refill(self, bank: Bank, rows: list[int], by_text: bool, group: ProcessGroup) -> None:
-        """Add corpus rows to the bank. Ranks embed equally many, wrapping around, as sharded weights require."""
-        if not rows:
+    def _refill_bank(self, bank: MemoryBank, batch: _BatchIds, group: ProcessGroup) -> None:
+        """Add random passages to the bank. Ranks embed equally many, wrapping around, as sharded weights require."""
+        if not self.samples:
             return
-        size = -(-len(rows) // group.size)
-        mine = [rows[place % len(rows)] for place in range(group.rank * size, (group.rank + 1) * size)]
-        vectors, ids = [], []
+        rows = random.Random(batch.seed).sample(range(len(self._corpus)), self.samples)
+        per_rank = math.ceil(len(rows) / group.size)
+        own_places = range(group.rank * per_rank, (group.rank + 1) * per_rank)
+        own_rows = [rows[place % len(rows)] for place in own_places]
+        vectors = []
+        ids = []
         with evaluating(self.model):
-            for start in range(0, size, _SAMPLES_PER_FORWARD):
-                column = self._column(mine[start : start + _SAMPLES_PER_FORWARD], by_text)
-                vectors.append(self._embed(column))
-                ids.append(self._ids(column, len(vectors[-1])))
-        bank.add(rows, *(group.gather_rows(torch.cat(each))[: len(rows)] for each in (ids, vectors)))
+            for start in range(0, per_rank, _SAMPLES_PER_FORWARD):
+                column = self._tokenize_passages(own_rows[start : start + _SAMPLES_PER_FORWARD], batch.by_text)
+                column_vectors = self._embed(column)
+                vectors.append(column_vectors)
+                ids.append(self._passage_ids(column, len(column_vectors)))
+        all_ids = group.gather_rows(torch.cat(ids))
+        all_vectors = group.gather_rows(torch.cat(vectors))
+        bank.add(rows, all_ids[: len(rows)], all_vectors[: len(rows)])
 
-    def _random_negative(self, related: set[int], seed: int, by_text: bool) -> int:
-        draws, size = random.Random(seed), len(self._corpus)
-        for attempt in range(64 + size):
-            row = draws.randrange(size) if attempt < 64 else attempt - 64
-            found = item_id(self._corpus[row]) if by_text else int(self._ids(self._column([row], False), 1))
-            if found not in related:
+    def _mine_negatives(self, bank: MemoryBank, queries: Tensor, query_ids: list[int], batch: _BatchIds) -> list[int]:
+        """Return the corpus row of each query's negative."""
+        related_ids: dict[int, set[int]] = defaultdict(set)  # for each query, itself and all its positives
+        for row in batch.rows:
+            query_id = row[0]
+            related_ids[query_id].update(row, self._known_positives.get(query_id, ()))
+        closest_rows = bank.closest(queries, [related_ids[query_id] for query_id in query_ids])
+        negative_rows = []
+        for query_id, closest_row in zip(query_ids, closest_rows):
+            if closest_row >= 0:
+                negative_rows.append(closest_row)
+            else:
+                negative_rows.append(self._draw_negative(related_ids[query_id], batch.seed + query_id, batch.by_text))
+        return negative_rows
+
+    def _draw_negative(self, related_ids: set[int], seed: int, by_text: bool) -> int:
+        draws = random.Random(seed)
+        random_rows = (draws.randrange(len(self._corpus)) for _ in range(_RANDOM_ATTEMPTS))
+        for row in chain(random_rows, range(len(self._corpus))):
+            if self._passage_id(row, by_text) not in related_ids:
                 return row
         raise ValueError("Every passage in MinedTripletLoss's corpus is a positive of one query; it has no negative.")
 
-    def get_config_dict(self) -> dict[str, Any]:
-        bank = {"samples": self.samples, "bank_steps": len(self.bank.rows), "handicap": self.bank.handicap}
-        return {**bank, "positive_term": self.positive_term, "temperature": self.temperature}
+    def _tokenize_passages(self, rows: Sequence[int], by_text: bool) -> Column:
+        texts = [self._corpus[row] for row in rows]
+        bare_texts, prompt = avoid_double_prompt(texts, self.roles.document_prompt, self.roles)
+        with padded_inputs(self.model):
+            features = tokenize_texts(
+                self.model, bare_texts, is_query=False, prompt=prompt, own_lengths=self.roles.own_lengths
+            )
+        column = Column(features)
+        if by_text:
+            column.text_ids = torch.tensor([item_id(text) for text in texts])
+        to_device(column, self.bank.vectors.device)
+        return column
+
+    def _passage_id(self, row: int, by_text: bool) -> int:
+        if by_text:
+            return item_id(self._corpus[row])
+        return int(self._passage_ids(self._tokenize_passages([row], by_text=False), 1))
+
+    def _passage_ids(self, column: Column, count: int) -> Tensor:
+        no_vectors = self.bank.vectors.new_empty(count, 0)  # texts have tokens, so only the count and device are read
+        return text_ids(column, no_vectors)
+
+    def get_config_dict(self) -> dict[str, object]:
+        return {
+            "samples": self.samples,
+            "bank_steps": len(self.bank.rows),
+            "handicap": self.bank.handicap,
+            "positive_term": self.positive_term,
+            "temperature": self.temperature,
+        }
 
 
-def _checked_corpus(corpus: Any) -> Sequence[str]:
+def _hash_positives(positives: Mapping[str, Iterable[str]]) -> dict[int, set[int]]:
+    ids = {}
+    for query, given in positives.items():
+        texts = [given] if isinstance(given, str) else given
+        ids[item_id(query)] = {item_id(text) for text in texts}
+    return ids
+
+
+def _check_corpus(corpus: object) -> Sequence[str]:
     if isinstance(corpus, str | Mapping | set | frozenset) or not isinstance(corpus, Iterable):
         raise TypeError(f"corpus must be a list of texts, in a fixed order; got a {type(corpus).__name__}.")
     texts = list(corpus)
@@ -160,16 +222,21 @@ def _checked_corpus(corpus: Any) -> Sequence[str]:
     return texts
 
 
-def _ids_by_row(columns: list[Features], vectors: list[Tensor]) -> list[list[int]]:
-    rows: list[list[int]] = [[] for _ in (vectors[0] if vectors else ())]
+def _text_ids_by_row(columns: list[Features], vectors: list[Tensor]) -> list[list[int]]:
+    """Return for each row the ids of its texts, of which the query's comes first."""
+    if not vectors:
+        return []
+    queries = vectors[0]
+    rows: list[list[int]] = [[] for _ in range(len(queries))]
     for column in columns:
         owners = getattr(column, "rows", None)
-        for row, text in zip(range(len(rows)) if owners is None else owners.tolist(), text_ids(column, vectors[0])):
-            rows[row].append(int(text))
+        owners = range(len(rows)) if owners is None else owners.tolist()
+        for owner, text_id in zip(owners, text_ids(column, queries).tolist()):
+            rows[owner].append(text_id)
     return rows
 
 
-class Bank(nn.Module):
+class MemoryBank(nn.Module):
     """A memory bank of the last `steps` batches' passages, newest first, in buffers so that checkpoints hold it."""
 
     rows: Tensor  # in the corpus; -1 for an empty place
@@ -183,15 +250,17 @@ class Bank(nn.Module):
         self.register_buffer("ids", torch.zeros(steps, samples, dtype=torch.int64))
         self.register_buffer("vectors", torch.zeros(steps, samples, width))
 
-    def empty_copy(self) -> Bank:
-        return Bank(1, *self.vectors.shape[1:], self.handicap).to(self.vectors.device)  # type: ignore[call-arg]
+    def empty_copy(self) -> MemoryBank:
+        """Return an empty bank with room for one batch's passages."""
+        _, samples, width = self.vectors.shape
+        return MemoryBank(1, samples, width, self.handicap).to(self.vectors.device)
 
     def add(self, rows: Sequence[int], ids: Tensor, vectors: Tensor) -> None:
-        finite = vectors.isfinite().all(dim=1)  # one overflow must not spoil the searches to come
-        places = torch.tensor(rows, device=finite.device).where(finite, -1)
-        for stored, newest in ((self.rows, places), (self.ids, ids), (self.vectors, vectors.where(finite[:, None], 0))):
-            stored.copy_(stored.roll(1, dims=0))
-            stored[0] = newest
+        """Store one batch's passages, and drop the oldest batch's."""
+        is_finite = vectors.isfinite().all(dim=1)  # one overflow must not spoil the searches to come
+        _push_front(self.rows, torch.tensor(rows, device=is_finite.device).where(is_finite, -1))
+        _push_front(self.ids, ids)
+        _push_front(self.vectors, vectors.where(is_finite[:, None], 0))
 
     def closest(self, queries: Tensor, excluded: Sequence[Collection[int]]) -> list[int]:
         """Return each query's nearest corpus row whose id is not `excluded` for that query, or -1 if there is none."""
@@ -201,10 +270,26 @@ class Bank(nn.Module):
         penalties = (ages * self.handicap).where(self.rows >= 0, torch.inf).flatten()
         with torch.autocast(queries.device.type, enabled=False):
             distances = torch.cdist(queries, self.vectors.flatten(0, 1).to(queries.dtype)) + penalties
-        places: dict[int, list[int]] = {}
-        for place, text in enumerate(self.ids.flatten().tolist()):
-            places.setdefault(text, []).append(place)
-        pairs = [(row, at) for row, texts in enumerate(excluded) for text in texts for at in places.get(text, ())]
-        distances[tuple(torch.tensor(pairs, dtype=torch.int64).view(-1, 2).T)] = torch.inf
-        least, found = distances.min(dim=1)
-        return self.rows.flatten()[found].where(least.isfinite(), -1).tolist()
+        query_numbers, places = self._find_excluded(excluded)
+        distances[query_numbers, places] = torch.inf
+        least_distances, closest_places = distances.min(dim=1)
+        return self.rows.flatten()[closest_places].where(least_distances.isfinite(), -1).tolist()
+
+    def _find_excluded(self, excluded: Sequence[Collection[int]]) -> tuple[Tensor, Tensor]:
+        """Return the query's number and the place in the flattened bank, for each entry that a query excludes."""
+        places_by_id: dict[int, list[int]] = defaultdict(list)
+        for place, text_id in enumerate(self.ids.flatten().tolist()):
+            places_by_id[text_id].append(place)
+        query_numbers = []
+        places = []
+        for query_number, excluded_ids in enumerate(excluded):
+            for text_id in excluded_ids:
+                for place in places_by_id.get(text_id, ()):
+                    query_numbers.append(query_number)
+                    places.append(place)
+        return torch.tensor(query_numbers, dtype=torch.int64), torch.tensor(places, dtype=torch.int64)
+
+
+def _push_front(buffer: Tensor, newest: Tensor) -> None:
+    buffer.copy_(buffer.roll(1, dims=0))
+    buffer[0] = newest

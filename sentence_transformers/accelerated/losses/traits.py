@@ -6,21 +6,24 @@ import enum
 from collections.abc import Iterator
 from dataclasses import dataclass
 from inspect import isroutine
-from typing import Any
+from typing import Any, TypeVar
 
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import losses
 from torch import Tensor, nn
 
-from ..data.collate import RowNeeds
+from ..data.rows import RowNeeds
 from ..modeling.hooks import has_own_forward
 from ..modeling.stock_path import loss_reason
 from ..utils.model_settings import is_from_library
 from .base import GlobalMeanLoss
-from .contrastive import ContrastiveBase
-from .distillation import LayerwiseDistillationLoss, Teacher
+from .contrastive_base import ContrastiveBase
+from .distillation import LayerwiseDistillationLoss
 from .mined_triplet import MinedTripletLoss
 from .pair_scores import PairScoreLoss
+from .teacher import Teacher
+
+M = TypeVar("M", bound=nn.Module)
 
 
 class Scope(enum.Enum):
@@ -35,41 +38,78 @@ class Scope(enum.Enum):
 
 
 MODELS = (SentenceTransformer, CrossEncoder)
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+
+# They hold another loss as their `loss`.
 _WRAPPERS = (losses.MatryoshkaLoss, losses.AdaptiveLayerLoss)
+# They run a model on more than the batch's columns.
 _WITH_OWN_PASSES = (MinedTripletLoss, LayerwiseDistillationLoss)
+# They are a mean over rows that do not interact.
 _ROW_MEANS = (
-    *(losses.CosineSimilarityLoss, losses.SoftmaxLoss, losses.ContrastiveLoss, losses.TripletLoss),
-    *(losses.MarginMSELoss, losses.DistillKLDivLoss, losses.EmbedDistillLoss, losses.MSELoss),
+    losses.CosineSimilarityLoss,
+    losses.SoftmaxLoss,
+    losses.ContrastiveLoss,
+    losses.TripletLoss,
+    losses.MarginMSELoss,
+    losses.DistillKLDivLoss,
+    losses.EmbedDistillLoss,
+    losses.MSELoss,
 )
+# With `gather_across_devices`, they give the one-process gradient for local batches of equal size.
 _EXACT_GATHERERS = (losses.MultipleNegativesRankingLoss, losses.CachedMultipleNegativesRankingLoss)
+# They train a second copy of the model.
 _TENSION = (losses.ContrastiveTensionLoss, losses.ContrastiveTensionLossInBatchNegatives)
 # Their `forward` embeds each column and hands the vectors to `compute_loss_from_embeddings`.
 _FROM_EMBEDDINGS = (
-    *(losses.MultipleNegativesRankingLoss, losses.CoSENTLoss, losses.OnlineContrastiveLoss, losses.ContrastiveLoss),
+    losses.MultipleNegativesRankingLoss,
+    losses.CoSENTLoss,
+    losses.OnlineContrastiveLoss,
+    losses.ContrastiveLoss,
     losses.GlobalOrthogonalRegularizationLoss,
 )
+# They form triplets from texts and class labels.
 _BY_CLASS = (
-    *(losses.BatchAllTripletLoss, losses.BatchHardTripletLoss, losses.BatchSemiHardTripletLoss),
+    losses.BatchAllTripletLoss,
+    losses.BatchHardTripletLoss,
+    losses.BatchSemiHardTripletLoss,
     losses.BatchHardSoftMarginTripletLoss,
 )
-_LABELLED = (
-    *(losses.CosineSimilarityLoss, losses.CoSENTLoss, losses.SoftmaxLoss, losses.ContrastiveLoss, *_BY_CLASS),
-    *(losses.OnlineContrastiveLoss, losses.MarginMSELoss, losses.DistillKLDivLoss, losses.EmbedDistillLoss),
-    *(losses.MSELoss, losses.ContrastiveTensionLoss, PairScoreLoss),
+_NEEDING_LABELS = (
+    losses.CosineSimilarityLoss,
+    losses.CoSENTLoss,
+    losses.SoftmaxLoss,
+    losses.ContrastiveLoss,
+    losses.OnlineContrastiveLoss,
+    losses.MarginMSELoss,
+    losses.DistillKLDivLoss,
+    losses.EmbedDistillLoss,
+    losses.MSELoss,
+    losses.ContrastiveTensionLoss,
+    PairScoreLoss,
+    *_BY_CLASS,
+)
+_IGNORING_LABELS = (
+    ContrastiveBase,
+    MinedTripletLoss,
+    losses.TripletLoss,
+    losses.GISTEmbedLoss,
+    losses.CachedGISTEmbedLoss,
+    *_EXACT_GATHERERS,
 )
 _OF_ONE_TEXT = (
-    *(losses.EmbedDistillLoss, losses.MSELoss, losses.GlobalOrthogonalRegularizationLoss, *_BY_CLASS),
+    losses.EmbedDistillLoss,
+    losses.MSELoss,
+    losses.GlobalOrthogonalRegularizationLoss,
     losses.ContrastiveTensionLossInBatchNegatives,
+    *_BY_CLASS,
 )
-_UNLABELLED = (
-    *(ContrastiveBase, MinedTripletLoss, *_EXACT_GATHERERS, losses.TripletLoss),
-    *(losses.GISTEmbedLoss, losses.CachedGISTEmbedLoss),
-)
-_MEAN_CRITERIA = (nn.BCEWithLogitsLoss, nn.BCELoss, nn.CrossEntropyLoss, nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss)
-_DECLARED = {"process": Scope.PROCESS, "global": Scope.WHOLE}
+_OF_THREE_TEXTS = (losses.TripletLoss, losses.MarginMSELoss)
+# Their columns are not queries and documents.
 _WITHOUT_ROLES = (*_OF_ONE_TEXT, *_TENSION, losses.DenoisingAutoEncoderLoss, LayerwiseDistillationLoss, PairScoreLoss)
+
+_MEAN_CRITERIA = (nn.BCEWithLogitsLoss, nn.BCELoss, nn.CrossEntropyLoss, nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss)
+_DECLARED_SCOPES = {"process": Scope.PROCESS, "global": Scope.WHOLE}  # by the `batch_scope` of a user's loss
 _DESCRIBING_METHODS = {"__init__", "__repr__", "extra_repr", "get_config_dict"}
-BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
 @dataclass(frozen=True)
@@ -109,69 +149,94 @@ class LossTraits:
 def traits_of(loss: nn.Module) -> LossTraits:
     """Look up the traits of a loss, which may wrap or hold others."""
     parts: list[Any] = list(own_modules(loss))
-
-    def of_kind(*kinds: type) -> list[Any]:
-        return [part for part in parts if isinstance(part, kinds)]
-
-    fewest_texts = max((part.fewest_texts for part in of_kind(GlobalMeanLoss)), default=None)
-    is_users = loss_reason(loss) is not None
-    samples = any(vars(part).get(name, 0) > 0 for part in parts for name in ("n_dims_per_step", "n_layers_per_step"))
+    has_users_code = loss_reason(loss) is not None
+    fewest_texts = max((part.fewest_texts for part in _find_parts(loss, GlobalMeanLoss)), default=None)
     guides = [part.guide for part in parts if "GIST" in type(part).__name__]
-    scope = _scope_of(loss)
+    criteria = [part for part in parts if isinstance(part, nn.CrossEntropyLoss | nn.NLLLoss)]
     has_batch_norm = any(isinstance(module, (*BATCH_NORMS, nn.SyncBatchNorm)) for module in loss.modules())
+    scope = _scope_of(loss)  # it refuses some losses, so it runs also where batch norm decides
     return LossTraits(
         scope=Scope.WHOLE if has_batch_norm else scope,
         fewest_texts=fewest_texts,
-        students=[part.model1 for part in of_kind(*_TENSION)],
+        students=[part.model1 for part in parts if isinstance(part, _TENSION)],
         guides=guides,
-        teachers=[part.teacher for part in of_kind(LayerwiseDistillationLoss)],
-        miners=of_kind(MinedTripletLoss),
+        teachers=[part.teacher for part in _find_parts(loss, LayerwiseDistillationLoss)],
+        miners=_find_parts(loss, MinedTripletLoss),
         own_backward=[part for part in parts if getattr(part, "uses_gradient_cache", False)],
         grad_cache=_uses_grad_cache(loss),
-        scores_negatives=bool(of_kind(losses.MarginMSELoss, losses.DistillKLDivLoss)),
-        ties_weights=bool(of_kind(losses.DenoisingAutoEncoderLoss)),
+        scores_negatives=_holds(loss, losses.MarginMSELoss, losses.DistillKLDivLoss),
+        ties_weights=_holds(loss, losses.DenoisingAutoEncoderLoss),
         steps_before_all_terms=max(getattr(part, "steps_before_all_terms", 0) for part in parts),
-        takes_embeddings=None if is_users or has_batch_norm else _taking_embeddings(loss),
-        may_tokenize=is_users or bool(guides or of_kind(*_WITH_OWN_PASSES, losses.DenoisingAutoEncoderLoss)),
-        draws=is_users or samples,
-        ignored_label=next((part.ignore_index for part in of_kind(nn.CrossEntropyLoss, nn.NLLLoss)), None),
-        has_queries=not isinstance(_unwrapped(loss), _WITHOUT_ROLES),
+        takes_embeddings=None if has_users_code or has_batch_norm else _find_loss_of_embeddings(loss),
+        may_tokenize=has_users_code or bool(guides) or _holds(loss, *_WITH_OWN_PASSES, losses.DenoisingAutoEncoderLoss),
+        draws=has_users_code or any(_samples_each_step(part) for part in parts),
+        ignored_label=criteria[0].ignore_index if criteria else None,
+        has_queries=not isinstance(_unwrap(loss), _WITHOUT_ROLES),
         has_batch_norm=has_batch_norm,
-        may_gather=is_users and getattr(loss, "batch_scope", None) != "global",
-        needs=_needs(loss, fewest_texts),
+        may_gather=has_users_code and getattr(loss, "batch_scope", None) != "global",
+        needs=_find_row_needs(loss, fewest_texts),
     )
 
 
-def _taking_embeddings(loss: Any) -> nn.Module | None:
+def _find_parts(loss: nn.Module, kind: type[M]) -> list[M]:
+    return [part for part in own_modules(loss) if isinstance(part, kind)]
+
+
+def _holds(loss: nn.Module, *kinds: type) -> bool:
+    """Whether the loss is, or holds, one of these kinds."""
+    return any(isinstance(part, kinds) for part in own_modules(loss))
+
+
+def _samples_each_step(part: nn.Module) -> bool:
+    """Whether a `MatryoshkaLoss` draws its sizes, or an `AdaptiveLayerLoss` its layers."""
+    return vars(part).get("n_dims_per_step", 0) > 0 or vars(part).get("n_layers_per_step", 0) > 0
+
+
+def _find_loss_of_embeddings(loss: nn.Module) -> nn.Module | None:
     inner = loss.loss if type(loss) is losses.MatryoshkaLoss else loss
-    steps = {"embed_columns", "compute_loss_from_embeddings"}
-    is_plain = isinstance(inner, _FROM_EMBEDDINGS) and steps <= set(type(inner).forward.__code__.co_names)
-    return inner if is_plain else None
+    if not isinstance(inner, _FROM_EMBEDDINGS):
+        return None
+    called_names = type(inner).forward.__code__.co_names
+    if "embed_columns" in called_names and "compute_loss_from_embeddings" in called_names:
+        return inner
+    return None
 
 
-def _unwrapped(loss: Any) -> nn.Module:
+def _unwrap(loss: nn.Module) -> nn.Module:
     while isinstance(loss, _WRAPPERS):
         loss = loss.loss
     return loss
 
 
-def _needs(wrapped: nn.Module, fewest_texts: int | None) -> RowNeeds:
-    loss = _unwrapped(wrapped)
-    name, even = type(loss).__name__, fewest_texts is None
-    scores = any(isinstance(part, ContrastiveBase) and part.teacher_weight > 0 for part in own_modules(loss))
+def _find_row_needs(wrapped: nn.Module, fewest_texts: int | None) -> RowNeeds:
+    loss = _unwrap(wrapped)
+    name = type(loss).__name__
+    even = fewest_texts is None
+    scores = any(part.teacher_weight > 0 for part in _find_parts(loss, ContrastiveBase))
     if loss_reason(loss):  # a loss of the user's own may make the labels that it hands on
-        return RowNeeds(name, 1, False, even, scores and isinstance(loss, ContrastiveBase))
-    texts = (
-        3 if isinstance(loss, losses.TripletLoss | losses.MarginMSELoss) else 1 if isinstance(loss, _OF_ONE_TEXT) else 2
+        return RowNeeds(name, texts=1, label=False, even=even, scores=scores and isinstance(loss, ContrastiveBase))
+    return RowNeeds(
+        name,
+        texts=fewest_texts or _count_needed_texts(loss),
+        label=scores or isinstance(loss, _NEEDING_LABELS),
+        even=even,
+        scores=scores,
+        ignores_label=isinstance(loss, _IGNORING_LABELS),
     )
-    label = scores or isinstance(loss, _LABELLED)
-    return RowNeeds(name, fewest_texts or texts, label, even, scores, isinstance(loss, _UNLABELLED))
+
+
+def _count_needed_texts(loss: nn.Module) -> int:
+    if isinstance(loss, _OF_THREE_TEXTS):
+        return 3
+    return 1 if isinstance(loss, _OF_ONE_TEXT) else 2
 
 
 def figures_of(loss: nn.Module) -> dict[str, Tensor]:
     """Take what the loss, or a loss within it, has measured beside its value."""
-    parts = (part for part in own_modules(loss) if isinstance(part, GlobalMeanLoss))
-    return {name: figure for part in parts for name, figure in part.take_figures().items()}
+    figures = {}
+    for part in _find_parts(loss, GlobalMeanLoss):
+        figures.update(part.take_figures())
+    return figures
 
 
 def own_modules(loss: nn.Module) -> Iterator[nn.Module]:
@@ -182,72 +247,88 @@ def own_modules(loss: nn.Module) -> Iterator[nn.Module]:
             yield from own_modules(child)
 
 
-def models_in(loss: nn.Module) -> list[Any]:
-    return list(dict.fromkeys(module for module in own_modules(loss) if isinstance(module, MODELS)))
+def models_in(loss: nn.Module) -> list[SentenceTransformer | CrossEncoder]:
+    """Return the embedding models and cross-encoders among the loss's modules, each once."""
+    models = [module for module in own_modules(loss) if isinstance(module, MODELS)]
+    return list(dict.fromkeys(models))
 
 
 def has_mini_batches(loss: nn.Module) -> bool:
+    """Whether the loss embeds in mini-batches, by upstream's gradient caching or by ours."""
     return any(vars(part).get("mini_batch_size") for part in own_modules(loss))
 
 
 def reads_tokens(loss: nn.Module) -> bool:
     """Whether a loss of the library reads a token's output, and not only sentence embeddings or scores."""
-    return any(isinstance(part, losses.AdaptiveLayerLoss | LayerwiseDistillationLoss) for part in own_modules(loss))
+    return _holds(loss, losses.AdaptiveLayerLoss, LayerwiseDistillationLoss)
 
 
 def _uses_grad_cache(loss: nn.Module) -> bool:
-    return any(isinstance(part, GlobalMeanLoss) and vars(part).get("mini_batch_size") for part in own_modules(loss))
+    return any(vars(part).get("mini_batch_size") for part in _find_parts(loss, GlobalMeanLoss))
 
 
 def _scope_of(loss: nn.Module) -> Scope:
-    if (declared := getattr(loss, "batch_scope", None)) is not None:
-        if declared not in _DECLARED:
+    declared = getattr(loss, "batch_scope", None)
+    if declared is not None:
+        if declared not in _DECLARED_SCOPES:
             raise ValueError(f"{type(loss).__name__}.batch_scope must be 'process' or 'global', got {declared!r}.")
-        return _DECLARED[declared]
+        return _DECLARED_SCOPES[declared]
     if _has_users_code(loss):
         return Scope.WHOLE
-    if isinstance(loss, _WRAPPERS):
-        inner = _scope_of(loss.loss)
-        # AdaptiveLayerLoss adds a mean over rows, which needs other weights than these inner losses.
-        if isinstance(loss, losses.AdaptiveLayerLoss):
-            if _uses_grad_cache(loss) or any(isinstance(part, _WITH_OWN_PASSES) for part in own_modules(loss)):
-                raise ValueError("AdaptiveLayerLoss cannot wrap mining, distillation, or a loss with mini_batch_size.")
-            return {Scope.SELF: Scope.EVEN, Scope.TOKENS: Scope.WHOLE}.get(inner, inner)
-        return inner
+    if isinstance(loss, losses.AdaptiveLayerLoss):
+        return _scope_of_adaptive_layers(loss)
+    if isinstance(loss, losses.MatryoshkaLoss):
+        return _scope_of(loss.loss)
     if isinstance(loss, LayerwiseDistillationLoss) and loss.task_loss and _scope_of(loss.task_loss) is not Scope.SELF:
         return Scope.WHOLE
     if isinstance(loss, PairScoreLoss):
         by_row = _works_row_by_row(loss.activation_fn) and type(loss.loss_fct) in _MEAN_CRITERIA
-        return Scope.ROWS if by_row and _averages(loss) else Scope.WHOLE
+        return Scope.ROWS if by_row and _is_unweighted_mean(loss) else Scope.WHOLE
     if isinstance(loss, GlobalMeanLoss):
         return Scope.SELF if loss.gather_across_devices else Scope.WHOLE
     if isinstance(loss, _ROW_MEANS):
-        return Scope.ROWS if _averages(loss) else Scope.WHOLE
+        return Scope.ROWS if _is_unweighted_mean(loss) else Scope.WHOLE
     if isinstance(loss, losses.DenoisingAutoEncoderLoss):
         return Scope.WHOLE if loss.need_retokenization else Scope.TOKENS
     gathers = isinstance(loss, _EXACT_GATHERERS) and loss.gather_across_devices
     return Scope.EVEN if gathers else Scope.WHOLE
 
 
+def _scope_of_adaptive_layers(loss: losses.AdaptiveLayerLoss) -> Scope:
+    inner_scope = _scope_of(loss.loss)
+    if _uses_grad_cache(loss) or _holds(loss, *_WITH_OWN_PASSES):
+        raise ValueError("AdaptiveLayerLoss cannot wrap mining, distillation, or a loss with mini_batch_size.")
+    # AdaptiveLayerLoss adds a mean over rows, which needs other weights than these inner losses.
+    if inner_scope is Scope.SELF:
+        return Scope.EVEN
+    if inner_scope is Scope.TOKENS:
+        return Scope.WHOLE
+    return inner_scope
+
+
 def _has_users_code(module: nn.Module) -> bool:
     """Whether a user's class or method takes part in the module's computation, in which rows may then interact."""
-    own_classes = [kind for kind in type(module).__mro__ if kind is not object and not is_from_library(kind)]
-    methods = {name for kind in own_classes for name, value in vars(kind).items() if isroutine(value)}
-    return bool(methods - _DESCRIBING_METHODS) or has_own_forward(module)
+    users_methods: set[str] = set()
+    for kind in type(module).__mro__:
+        if kind is not object and not is_from_library(kind):
+            users_methods.update(name for name, value in vars(kind).items() if isroutine(value))
+    return bool(users_methods - _DESCRIBING_METHODS) or has_own_forward(module)
 
 
-def _works_row_by_row(transformation: Any) -> bool:
+def _works_row_by_row(transformation: object) -> bool:
     return transformation is None or type(transformation) in (nn.Identity, nn.Sigmoid, nn.Tanh, nn.ReLU)
 
 
-def _averages(loss: nn.Module) -> bool:
-    """Whether the loss is a plain mean over rows, which an option can turn into a sum or a class-weighted mean."""
+def _is_unweighted_mean(loss: nn.Module) -> bool:
+    """Whether the loss is a mean over rows, which an option can turn into a sum or a class-weighted mean."""
     if not _works_row_by_row(getattr(loss, "cos_score_transformation", None)):
         return False
     criterion = getattr(loss, "loss_fct", None)
-    if criterion is not None:
-        if not isinstance(criterion, nn.Module) or _has_users_code(criterion):
-            return False
-        plain = getattr(criterion, "weight", None) is None and getattr(criterion, "ignore_index", -100) == -100
-        return plain and getattr(criterion, "reduction", None) in ("mean", "batchmean")
-    return bool(getattr(loss, "size_average", True))
+    if criterion is None:
+        return bool(getattr(loss, "size_average", True))
+    if not isinstance(criterion, nn.Module) or _has_users_code(criterion):
+        return False
+    weights_classes = getattr(criterion, "weight", None) is not None
+    ignores_a_class = getattr(criterion, "ignore_index", -100) != -100
+    averages = getattr(criterion, "reduction", None) in ("mean", "batchmean")
+    return averages and not weights_classes and not ignores_a_class
