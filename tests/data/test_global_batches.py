@@ -37,7 +37,9 @@ def no_duplicates(size):
 
 @pytest.mark.parametrize("group", ["one", "two"])
 def test_a_sampler_with_more_batches_than_its_length_gives_a_step_for_each(request, zoo, group):
-    ranks, plain, plan = request.getfixturevalue(group), no_duplicates(8).batch_sampler, []
+    ranks = request.getfixturevalue(group)
+    plain = no_duplicates(8).batch_sampler
+    plan = []
     for epoch in range(2):
         plain.set_epoch(epoch)
         plan += [[SHARED[index] for index in batch] for batch in plain]
@@ -55,7 +57,8 @@ def test_a_sampler_with_more_batches_than_its_length_gives_a_step_for_each(reque
 @pytest.mark.parametrize("step", [5, 8, 12, 20])
 def test_such_a_run_resumes_exactly_also_on_another_number_of_processes(two, zoo, tmp_path, step):
     def train(size, **options):
-        model, schedule = models.load(zoo), {"scheduler": "warmuplinear", "warmup_steps": 1, "epochs": 2}
+        model = models.load(zoo)
+        schedule = {"scheduler": "warmuplinear", "warmup_steps": 1, "epochs": 2}
         model.fit(
             [(no_duplicates(size), L.CosineSimilarityLoss(model))], **{**SGD, **schedule, "max_grad_norm": 1}, **options
         )
@@ -69,7 +72,8 @@ def test_such_a_run_resumes_exactly_also_on_another_number_of_processes(two, zoo
 
 class OneOfEachClass:
     def __init__(self, batch_size):
-        self.batch_size, self.draws = batch_size, random.Random(0)
+        self.batch_size = batch_size
+        self.draws = random.Random(0)
 
     def __len__(self):
         return 48 // self.batch_size
@@ -138,7 +142,8 @@ class EndlessSampler(OneOfEachClass):
 
 def test_an_endless_batch_sampler_does_not_load_the_whole_data_set(zoo):
     rows = mock.MagicMock(spec=["__len__", "__getitem__"])
-    rows.__len__.return_value, rows.__getitem__.return_value = 100_000, ROWS[0]
+    rows.__len__.return_value = 100_000
+    rows.__getitem__.return_value = ROWS[0]
     assert len(watch(zoo, lambda: DataLoader(rows, batch_sampler=EndlessSampler(12)))()) == 4
     assert rows.__getitem__.call_count < 10
 
@@ -156,7 +161,8 @@ class Curriculum(OneOfEachClass):
 
 def test_a_samplers_own_state_and_a_callbacks_changes_to_it_count(two, zoo):
     def train():
-        loader = DataLoader(ROWS, batch_sampler=(sampler := Curriculum(4)))
+        sampler = Curriculum(4)
+        loader = DataLoader(ROWS, batch_sampler=sampler)
         options = {
             "evaluator": lambda *_, **__: 0,
             "callback": lambda *_: setattr(sampler, "start", sampler.start // 2),
@@ -169,14 +175,16 @@ def test_a_samplers_own_state_and_a_callbacks_changes_to_it_count(two, zoo):
 
 
 def test_a_loader_may_mix_batches_of_pairs_with_batches_of_triplets(two, zoo):
-    pairs, triplets = models.examples(3), models.examples(5, 3, seed=1)
+    pairs = models.examples(3)
+    triplets = models.examples(5, 3, seed=1)
 
     def train():
         model = models.load(zoo)
         model.fit([([pairs, triplets], L.MultipleNegativesRankingLoss(model))], **SGD)
         return weights(model)
 
-    loss = L.MultipleNegativesRankingLoss(model := models.load(zoo))
+    model = models.load(zoo)
+    loss = L.MultipleNegativesRankingLoss(model)
     step = [lambda: 3 / 8 * loss_value(model, loss, pairs) + 5 / 8 * loss_value(model, loss, triplets)]
     assert_same_training(two.run(train), reference.descend([model], step))
 
@@ -218,16 +226,19 @@ DIVIDED = {
 @pytest.mark.parametrize("divided", [True, False])
 @pytest.mark.parametrize("name", DIVIDED)
 def test_data_that_the_ranks_divided_themselves_is_refused(two, zoo, name, divided):
+    def own_rows():
+        return range(rank() if divided else 0, 48, 2)
+
     def train():
         torch.seed()
         with logged() as messages:
-            watch(zoo, lambda: DIVIDED[name](lambda: range(rank() * divided, 48, 2)), steps_per_epoch=2)()
+            watch(zoo, lambda: DIVIDED[name](own_rows), steps_per_epoch=2)()
         return sum("loader.sharded = True" in message for message in messages)
 
     if divided and name != "a list that differs late":  # of which the main process has every row
         assert all("loader.sharded = True" in str(error) for error in two.errors(train))
     else:
-        assert two.run(train) == [divided, 0]
+        assert two.run(train) == [1 if divided else 0, 0]
 
 
 SPLIT = {
@@ -242,8 +253,9 @@ SPLIT = {
 def test_with_split_batches_the_loaders_batch_is_the_global_one(two, zoo, name):
     def train():
         model = models.load(zoo)
+        spy = Spy(model)
         with accelerator(dataloader_config=DataLoaderConfiguration(split_batches=True)) as made:
-            model.fit([(SPLIT[name](made), spy := Spy(model))], accelerator=made, steps_per_epoch=8, **SGD)
+            model.fit([(SPLIT[name](made), spy)], accelerator=made, steps_per_epoch=8, **SGD)
         return spy.seen
 
     seen = two.run(train)
@@ -251,7 +263,7 @@ def test_with_split_batches_the_loaders_batch_is_the_global_one(two, zoo, name):
     assert {len(batch) for each in seen for batch in each} == {3}
 
 
-RAGGED = models.examples(16, lambda row: 4 if row % 8 == 0 else 3 + (row % 8 == 1))
+RAGGED = models.examples(16, lambda row: 4 if row % 8 < 2 else 3)
 READS_PADDING = {
     "ours, cached": (lambda model: L.InBatchPlusHardNegativesLoss(model, mini_batch_size=3), ROWS[:16]),
     "ours, ragged": (L.InBatchPlusHardNegativesLoss, RAGGED),
@@ -268,8 +280,10 @@ READS_PADDING = {
 @pytest.mark.parametrize("own_tokens", [False, True])
 def test_a_teacher_that_reads_its_padding_teaches_alike_on_any_number_of_processes(two, zoo, own_tokens):
     def train(size):
-        student, teacher = models.load(zoo), models.load(zoo, "convbert")
-        teacher.tokenizer.add_tokens(["bapbap"] * own_tokens)
+        student = models.load(zoo)
+        teacher = models.load(zoo, "convbert")
+        if own_tokens:
+            teacher.tokenizer.add_tokens(["bapbap"])
         loss = L.LayerwiseDistillationLoss(student, teacher, hidden_weight=0)
         student.fit([(DataLoader(ROWS[:16], size), loss)], **SGD)
         return weights(student)

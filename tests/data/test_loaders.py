@@ -62,11 +62,21 @@ def shuffled():
     return random.SystemRandom().sample(ROWS, len(ROWS))
 
 
+def shuffled_without_a_seed():
+    torch.seed()
+    return DataLoader(ROWS, batch_size=4, shuffle=True)
+
+
+def with_distributed_sampler():
+    rows = shuffled()
+    return DataLoader(rows, 4, sampler=DistributedSampler(rows, 2, rank()))
+
+
 LOADERS = {
     "in order": lambda: DataLoader(ROWS, batch_size=4),
-    "shuffled without a seed": lambda: (torch.seed(), DataLoader(ROWS, batch_size=4, shuffle=True))[1],
+    "shuffled without a seed": shuffled_without_a_seed,
     "differently ordered data": lambda: DataLoader(shuffled(), batch_size=4),
-    "DistributedSampler": lambda: DataLoader(data := shuffled(), 4, sampler=DistributedSampler(data, 2, rank())),
+    "DistributedSampler": with_distributed_sampler,
     "a sampler that shards": lambda: DataLoader(ROWS, 4, sampler=OwnSampler(ROWS, 2, rank())),
     "declared as sharded": own_part,
     "prepared by Accelerate": lambda: Accelerator().prepare(DataLoader(ROWS, batch_size=4, shuffle=True)),
@@ -115,9 +125,10 @@ def test_an_endless_stream_goes_on_from_epoch_to_epoch(two, zoo):
 
 
 def test_a_generator_that_runs_out_ends_training_and_keeps_the_model(model, tmp_path):
+    spy = Spy(model)
     with logged() as messages:
         batches = (ROWS[start : start + 4] for start in (0, 4))
-        model.fit([(batches, spy := Spy(model))], steps_per_epoch=5, output_path=tmp_path, **SGD)
+        model.fit([(batches, spy)], steps_per_epoch=5, output_path=tmp_path, **SGD)
     assert len(spy.seen) == 2
     assert "ran out" in messages[-1]
     assert (tmp_path / "model.safetensors").exists()
@@ -182,7 +193,13 @@ def test_upstreams_data_classes_give_the_weights_of_one_process(two, zoo, name):
 
 def test_noise_is_fresh_in_each_epoch_and_drawn_lazily(model):
     events = []
-    data = D.DenoisingAutoEncoderDataset(models.texts(8), lambda text: events.append(noisy := noise(text)) or noisy)
+
+    def recorded_noise(text):
+        noisy = noise(text)
+        events.append(noisy)
+        return noisy
+
+    data = D.DenoisingAutoEncoderDataset(models.texts(8), recorded_noise)
     spy = Spy(model)
     spy.register_forward_hook(lambda *_: events.append(None))
     model.fit([(DataLoader(data, batch_size=4), spy)], epochs=2, **SGD)

@@ -20,7 +20,8 @@ from ..support.ranks import rank
 from ..support.reference import SGD, assert_same_training, weights
 
 ROWS = examples(16)
-QUERIES, PASSAGES = texts(200, 1, 60), texts(400, 2, 60)
+QUERIES = texts(200, 1, 60)
+PASSAGES = texts(400, 2, 60)
 
 
 def row(*parts, label=0):
@@ -75,7 +76,8 @@ def test_a_data_sets_digest_follows_its_rows_and_not_its_storage(rows, data):
     def of(rows):
         return Dataset.from_dict({"text": [text for text, _ in rows], "scores": [[0, *scores] for _, scores in rows]})
 
-    order, cut = data.draw(some.permutations(range(len(rows)))), data.draw(some.integers(1, len(rows) - 1))
+    order = data.draw(some.permutations(range(len(rows))))
+    cut = data.draw(some.integers(1, len(rows) - 1))
     reordered = [rows[place] for place in order]
     assert digest(concatenate_datasets([of(rows[:cut]), of(rows[cut:])]).select(order)) == digest(of(reordered))
     assert digest(of(rows * 40).select(order)) == digest(of(reordered))
@@ -209,8 +211,12 @@ def test_the_trainer_evaluates_on_an_unseeded_split_that_was_mapped(two, zoo):
     def evaluate(seed):
         split = as_unseeded(seed, lambda: trainers.dataset_of(MANY).train_test_split(test_size=8))
         model = models.load(zoo)
-        given = {"train_dataset": split["train"].map(dict), "eval_dataset": split["test"].map(dict)}
-        given |= {"model": model, "loss": L.CosineSimilarityLoss(model)}
+        given = {
+            "model": model,
+            "loss": L.CosineSimilarityLoss(model),
+            "train_dataset": split["train"].map(dict),
+            "eval_dataset": split["test"].map(dict),
+        }
         log = trainers.run(lambda: given, max_steps=1, eval_strategy="steps", eval_steps=1)[2]
         return next(entry["eval_loss"] for entry in log if "eval_loss" in entry)
 

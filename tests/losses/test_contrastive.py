@@ -12,7 +12,9 @@ from ..support.models import WIDTH, examples
 from ..support.ranks import rank
 from ..support.reference import SGD, assert_same_training, batches, contrastive, weights
 
-IN_BATCH, HARD, BOTH = L.GatheredInBatchNegativesLoss, L.HardNegativesLoss, L.InBatchPlusHardNegativesLoss
+IN_BATCH = L.GatheredInBatchNegativesLoss
+HARD = L.HardNegativesLoss
+BOTH = L.InBatchPlusHardNegativesLoss
 EVERYTHING = {"include_hard_negatives": True, "symmetric": True, "temperature": 0.1}
 CASES = {
     "in-batch": (IN_BATCH, {"in_batch": True, "hard": False}),
@@ -48,7 +50,8 @@ def test_raw_gradients_equal_those_of_one_process(ranks, zoo, name):
     def on_rank(shares):
         if len(shares) > 1:
             PartialState(cpu=True)
-        model, start = models.load(zoo), sum(shares[: rank()])
+        model = models.load(zoo)
+        start = sum(shares[: rank()])
         value = make_loss(model)(*model.smart_batching_collate(RAGGED[start : start + shares[rank()]]))
         value.backward()
         return value.item(), gradient(model)
@@ -110,7 +113,8 @@ def test_ragged_rows_do_not_depend_on_the_ranks(two, zoo, kind, adaptive):
 @pytest.mark.parametrize(("name", "pieces"), [("in-batch", None), ("hard", None), ("both", None), ("both", 2)])
 @pytest.mark.parametrize("group", ["one", "two"])
 def test_in_the_trainer(request, zoo, tmp_path, group, name, pieces):
-    ranks, (make_loss, formula) = request.getfixturevalue(group), CASES[name]
+    ranks = request.getfixturevalue(group)
+    (make_loss, formula) = CASES[name]
     rows = with_repeats(examples(6, 4))
 
     def train():

@@ -16,6 +16,8 @@ from ..training.test_checkpoints import run
 
 Distil = L.LayerwiseDistillationLoss
 ROWS = examples(13, lambda row: 1 + row % 2)
+# DeepSpeed takes many seconds to import on each rank.
+BACK_ENDS = [name if name == "fsdp2" else pytest.param(name, marks=pytest.mark.slow) for name in sharded.MAIN]
 
 
 def pair(zoo, **sizes):
@@ -35,22 +37,24 @@ def formula(loss, teacher, rows, layer_map, growth=1.0, power=2, scores=0.0):
     def distance(found, target, power=2):
         return ((found - target).abs().pow(power).sum(-1) / target.abs().pow(power).sum(-1)).mean()
 
+    def softened_scores(all_outputs, number):
+        others = [vector for _, vector in all_outputs]
+        own = others.pop(number)
+        return torch.stack([F.cosine_similarity(own, other, 0) / 0.1 for other in others]).softmax(0)
+
     texts = [text for row in rows for text in row.texts]
     ours = [outputs(loss.model, text) for text in texts]
     with torch.no_grad():
         theirs = [outputs(teacher, text) for text in texts]
-    odds, total = [growth**layer for layer in range(len(layer_map))], 0
+    odds = [growth**layer for layer in range(len(layer_map))]
+    total = 0
     for number, ((states, vector), (taught, target)) in enumerate(zip(ours, theirs)):
         for layer, depth in enumerate(layer_map):
             total = total + odds[layer] / sum(odds) * distance(loss.projections[layer](states[layer]), taught[depth])
         total = total + distance(vector, target, power)
         if scores and len(texts) > 1:
-            q, p = (
-                torch.stack([F.cosine_similarity(each[number][1], other, 0) / 0.1 for _, other in each])[
-                    torch.arange(len(texts)) != number
-                ].softmax(0)
-                for each in (ours, theirs)
-            )
+            q = softened_scores(ours, number)
+            p = softened_scores(theirs, number)
             total = total + scores * (p * (p / q).log()).sum()
     return total / len(texts)
 
@@ -91,8 +95,10 @@ def test_with_a_task_loss(two, zoo, task):
         return weights(student)
 
     def step(rows):
-        plain = reference.loss_value(student, task(student), rows) if task is L.CoSENTLoss else None
-        value = contrastive(student, rows, True, True) if plain is None else plain
+        if task is L.CoSENTLoss:
+            value = reference.loss_value(student, task(student), rows)
+        else:
+            value = contrastive(student, rows, True, True)
         return formula(Distil(student, teacher), teacher, rows, [0, 2]) + value / 2
 
     student, teacher = pair(zoo, layers=1)
@@ -105,7 +111,8 @@ def test_the_progressive_mode_adds_one_layer_at_a_time(zoo):
         student = models.load(zoo)
         network = student.transformers_model
         parts = [network.embeddings, *network.encoder.layer]
-        before, teacher = list(map(weights, parts)), models.load(zoo, "roberta")
+        before = list(map(weights, parts))
+        teacher = models.load(zoo, "roberta")
         student.fit([(DataLoader(ROWS, 2), Distil(student, teacher, progressive_steps=2))], max_steps=steps, **SGD)
         return [not torch.equal(weights(part), old) for part, old in zip(parts, before)]
 
@@ -132,15 +139,17 @@ def test_resuming_is_exact_and_needs_the_same_teacher(two, zoo, tmp_path):
         run(zoo, everything(zoo, "bert"), resume_from_checkpoint=tmp_path / "checkpoint-1")()
 
 
-@pytest.mark.parametrize("back_end", sharded.MAIN)
+@pytest.mark.parametrize("back_end", BACK_ENDS)
 def test_on_sharded_back_ends(two, zoo, back_end):
     results = two.run(lambda: sharded.train(zoo, back_end, everything(zoo), **SGD))
     assert_same_training(results, sharded.expected(zoo, everything(zoo), **SGD))
 
 
 def test_the_teacher_stays_out_of_the_run(zoo, tmp_path):
-    student, teacher = models.load(zoo), models.load(zoo, "dropout")
-    loss, before = Distil(student, teacher), weights(teacher)
+    student = models.load(zoo)
+    teacher = models.load(zoo, "dropout")
+    loss = Distil(student, teacher)
+    before = weights(teacher)
     teacher.train()
     assert loss.train()(*student.smart_batching_collate(ROWS)).item() < 1e-9  # the same weights, and no dropout
     student.fit([(DataLoader(ROWS, 6), loss)], checkpoint_path=tmp_path, **SGD)
@@ -163,8 +172,10 @@ def test_another_tokenizer_teaches_the_vectors_only(model):
     teacher = models.by_formula()
     with pytest.raises(ValueError, match="tokenizers differ"):
         Distil(model, teacher)
-    loss, texts = Distil(model, teacher, hidden_weight=0), [row.texts[0] for row in examples(5, 1)]
+    loss = Distil(model, teacher, hidden_weight=0)
+    texts = [row.texts[0] for row in examples(5, 1)]
     assert isinstance(loss.output_projection, nn.Linear)
-    found, target = loss.output_projection(torch.tensor(model.encode(texts))), torch.tensor(teacher.encode(texts))
+    found = loss.output_projection(torch.tensor(model.encode(texts)))
+    target = torch.tensor(teacher.encode(texts))
     expected = ((found - target).square().sum(1) / target.square().sum(1)).mean()
     assert loss(*model.smart_batching_collate(examples(5, 1))).item() == pytest.approx(expected.item(), rel=1e-4)

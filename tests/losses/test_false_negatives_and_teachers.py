@@ -20,7 +20,9 @@ from ..support import models, reference, trainers
 from ..support.models import WIDTH, examples
 from ..support.reference import SGD, assert_same_training, batches, weights
 
-IN_BATCH, HARD, BOTH = L.GatheredInBatchNegativesLoss, L.HardNegativesLoss, L.InBatchPlusHardNegativesLoss
+IN_BATCH = L.GatheredInBatchNegativesLoss
+HARD = L.HardNegativesLoss
+BOTH = L.InBatchPlusHardNegativesLoss
 TEACHER = {"teacher_weight": 0.7, "teacher_temperature": 2.0}
 ALL = {"false_negative_margin": 0.01, "include_hard_negatives": True, "symmetric": True, **TEACHER}
 CASES = {
@@ -33,7 +35,8 @@ CASES = {
 
 
 def scored_rows(count):
-    rows, draws = examples(count, columns=lambda row: [3, 2, 5, 4, 2][row % 5]), random.Random(0)
+    rows = examples(count, columns=lambda row: [3, 2, 5, 4, 2][row % 5])
+    draws = random.Random(0)
     rows[2].texts[0] = rows[5].texts[0] = rows[0].texts[0]  # one query with three positives
     rows[0].texts[2] = rows[4].texts[1] = rows[5].texts[1]  # one of which is its negative, and another's positive
     return [InputExample(texts=row.texts, label=[draws.gauss(0, 3) for _ in row.texts[1:]]) for row in rows]
@@ -50,28 +53,32 @@ def dataset_of(rows):
 def expected(model, rows, kind, options, width=None, shares=None):
     texts = {text for row in rows for text in row.texts}
     vector = {t: F.normalize(model(model.preprocess([t]))["sentence_embedding"][0, :width], dim=0) for t in texts}
-    pairs, margin = {tuple(row.texts[:2]) for row in rows}, options.get("false_negative_margin")
+    pairs = {tuple(row.texts[:2]) for row in rows}
+    margin = options.get("false_negative_margin")
     masked = seen = 0
 
-    def entropy(anchor, right, wrong, count, flip=1):
+    def entropy(anchor, right, wrong, count, is_passage=False):
         nonlocal masked, seen
         limit = math.inf if margin is None else vector[anchor] @ vector[right] + margin
         kept = [text for text in wrong if vector[anchor] @ vector[text] <= limit]
-        kept = [text for text in kept if margin is None or (anchor, text)[::flip] not in pairs]
-        masked, seen = masked + len(wrong) - len(kept), seen + count
+        if margin is not None:
+            kept = [text for text in kept if ((text, anchor) if is_passage else (anchor, text)) not in pairs]
+        masked = masked + len(wrong) - len(kept)
+        seen = seen + count
         return -(torch.stack([vector[anchor] @ vector[text] for text in [right, *kept]]) / 0.05).log_softmax(0)[0]
 
     total = 0
     for row in rows:
         query, positive, *negatives = row.texts
         if kind is not HARD:
-            pool = [
-                text for each in rows for text in each.texts[1 : None if "include_hard_negatives" in options else 2]
-            ]
+            if "include_hard_negatives" in options:
+                pool = [text for each in rows for text in each.texts[1:]]
+            else:
+                pool = [each.texts[1] for each in rows]
             value = entropy(query, positive, [text for text in pool if text != positive], len(pool) - 1)
             if "symmetric" in options:
                 queries = [each.texts[0] for each in rows if each.texts[0] != query and each.texts[1] != positive]
-                value = (value + entropy(positive, query, queries, len(rows) - 1, flip=-1)) / 2
+                value = (value + entropy(positive, query, queries, len(rows) - 1, is_passage=True)) / 2
             total = total + value
         if kind is not IN_BATCH:
             total = total + entropy(query, positive, negatives, len(negatives))
@@ -101,13 +108,15 @@ def loss_of(model, name, widths=None):
 @pytest.mark.parametrize("name", CASES)
 def test_fit_equals_the_reference_and_logs_the_masked_share(ranks, zoo, tmp_path, name):
     def train():
-        model, size = models.load(zoo), 6 // ranks.size
+        model = models.load(zoo)
+        size = 6 // ranks.size
         data = dataset_of(ROWS) if name in ("all", "hard") else DataLoader(ROWS, size)
         options = {"batch_size": size, "shuffle": False, "logging_steps": 1, "output_path": tmp_path}
         model.fit([(data, loss_of(model, name))], **options, **SGD)
         return weights(model)
 
-    assert_same_training(ranks.run(train), descended(zoo, name, shares=(shares := [])))
+    shares = []
+    assert_same_training(ranks.run(train), descended(zoo, name, shares=shares))
     lines = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())
     logged = [line.get("train/objective_1/masked_share") for line in lines]
     assert logged == ([None] * 3 if name == "teacher" else pytest.approx(shares))
@@ -125,7 +134,8 @@ def test_the_trainer_takes_lists_of_any_length(ranks, zoo, name, widths):
         return torch.utils.data.BatchSampler(range(len(dataset)), batch_size, drop_last=False)
 
     results = ranks.run(lambda: trainers.run(build, batch=6, batch_sampler=in_order, logging_steps=1))
-    before_and_after = descended(zoo, name, widths or (None,), shares=(shares := []))
+    shares = []
+    before_and_after = descended(zoo, name, widths or (None,), shares=shares)
     assert_same_training([after for _, after, _ in results], before_and_after)
     means = [sum(step) / len(step) for step in batches(shares, len(widths or [0]))]
     assert [line["masked_share"] for line in results[0][2] if "loss" in line] == pytest.approx(means)
@@ -134,7 +144,8 @@ def test_the_trainer_takes_lists_of_any_length(ranks, zoo, name, widths):
 @pytest.mark.parametrize("stream", [False, True])
 def test_the_trainers_own_batches_of_lists_do_not_depend_on_the_ranks(one, two, zoo, stream):
     def build():
-        model, data = models.load(zoo), dataset_of(ROWS)
+        model = models.load(zoo)
+        data = dataset_of(ROWS)
         data = data.to_iterable_dataset() if stream else {"a": data}
         return {"model": model, "train_dataset": data, "eval_dataset": dataset_of(ROWS), "loss": loss_of(model, "all")}
 
@@ -146,16 +157,15 @@ def test_the_trainers_own_batches_of_lists_do_not_depend_on_the_ranks(one, two, 
 
 
 def test_a_list_of_negatives_equals_columns_for_upstreams_losses(two, zoo):
-    rows, prompts = examples(11, 4), {"negatives": "bap ", "text2": "bap ", "text3": "bap "}
+    rows = examples(11, 4)
+    prompts = {"negatives": "bap ", "text2": "bap ", "text3": "bap "}
 
     def build(data):
-        return {
-            "model": (model := models.load(zoo)),
-            "train_dataset": data,
-            "loss": L.MultipleNegativesRankingLoss(model),
-        }
+        model = models.load(zoo)
+        return {"model": model, "train_dataset": data, "loss": L.MultipleNegativesRankingLoss(model)}
 
-    columns, lists = trainers.dataset_of(rows, labelled=False), dataset_of(rows)
+    columns = trainers.dataset_of(rows, labelled=False)
+    lists = dataset_of(rows)
     stock = trainers.run(lambda: build(columns), trainers.st.SentenceTransformerTrainer, prompts=prompts)
     results = two.run(lambda: trainers.run(lambda: build(lists), prompts=prompts))
     assert_same_training([after for _, after, _ in results], stock[:2])
@@ -184,7 +194,8 @@ def test_chunks_of_logits_change_nothing(model, monkeypatch):
     monkeypatch.setattr(chunked_ce, "CHUNK_LOGITS", 1)
     loss = loss_of(model, "all")
     value = loss(*model.smart_batching_collate(ROWS))
-    assert value.item() == pytest.approx(expected(model, ROWS, BOTH, ALL, shares=(shares := [])).item(), abs=1e-4)
+    shares = []
+    assert value.item() == pytest.approx(expected(model, ROWS, BOTH, ALL, shares=shares).item(), abs=1e-4)
     assert loss.take_figures()["masked_share"].item() == pytest.approx(shares[0])
 
 
@@ -212,10 +223,12 @@ def test_fit_draws_scores_with_their_texts(two, zoo, as_dataset):
 
 @pytest.mark.parametrize("kind", [BOTH, L.MultipleNegativesRankingLoss])
 def test_scores_are_ignored_without_a_teacher_weight(zoo, kind):
-    rows, found = dataset_of([row for row in ROWS if len(row.texts) > 2]), []
+    rows = dataset_of([row for row in ROWS if len(row.texts) > 2])
+    found = []
     for data in (rows, rows.remove_columns("scores")):
         torch.manual_seed(0)
-        (model := models.load(zoo)).fit([(data, kind(model))], negatives_per_row=1, **SGD)
+        model = models.load(zoo)
+        model.fit([(data, kind(model))], negatives_per_row=1, **SGD)
         found.append(weights(model))
     assert torch.equal(*found) and not torch.equal(found[0], weights(models.load(zoo)))
 
@@ -227,8 +240,12 @@ def test_a_bad_label_is_named_with_its_row_on_every_rank(two, zoo, way, label, c
     rows[8].label = label
 
     def train():
-        model, data = models.load(zoo), dataset_of(rows)
-        data = {"loader": DataLoader(rows, 3), "stream": data.to_iterable_dataset()}.get(way, data)
+        model = models.load(zoo)
+        data = dataset_of(rows)
+        if way == "loader":
+            data = DataLoader(rows, 3)
+        elif way == "stream":
+            data = data.to_iterable_dataset()
         with pytest.raises(ValueError, match=f"Row 8 .*{cause}"):
             if way == "trainer":
                 trainers.run(lambda: {"model": model, "train_dataset": data, "loss": loss_of(model, "all")})

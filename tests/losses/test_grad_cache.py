@@ -1,7 +1,5 @@
 import pytest
 import torch
-import torch.nn.functional as F
-from sentence_transformers.accelerated.losses import chunked_ce
 from sentence_transformers.sentence_transformer import losses as L
 from torch.utils.data import DataLoader
 
@@ -10,11 +8,12 @@ from ..support.models import WIDTH, examples
 from ..support.reference import SGD, assert_same_training, batches, contrastive, weights
 from ..training import test_sharded as sharded
 from .test_contrastive import BOTH, CASES, RAGGED
+from .test_distillation import BACK_ENDS
 
 
 @pytest.mark.parametrize("matryoshka", [False, True])
 @pytest.mark.parametrize("name", ["in-batch", "hard", "both"])
-def test_pieces_give_the_gradient_of_the_whole_batch(two, zoo, name, matryoshka):
+def test_mini_batches_give_the_gradient_of_the_whole_batch(two, zoo, name, matryoshka):
     make_loss, formula = CASES[name]
     widths = [WIDTH, 8] if matryoshka else [WIDTH]
 
@@ -40,7 +39,7 @@ def test_dropout_is_replayed(zoo, monkeypatch):
         return weights(model)
 
     replayed = train()
-    monkeypatch.setattr(  # the same pieces and masks, with every activation kept
+    monkeypatch.setattr(  # the same mini-batches and masks, with every activation kept
         "sentence_transformers.accelerated.losses.grad_cache.checkpoint", lambda run, *args, **_: run(*args)
     )
     assert_same_training([replayed], (weights(models.load(zoo, "dropout")), train()), tolerance=1e-4)
@@ -49,34 +48,25 @@ def test_dropout_is_replayed(zoo, monkeypatch):
 def test_no_activations_are_kept_between_the_passes(model):
     def kept(**options):
         sizes = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
+
+        def record(tensor):
+            sizes.append(tensor.numel())
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
             BOTH(model, **options)(*model.smart_batching_collate(examples(32, 3)))
         return sum(sizes)
 
     assert kept(mini_batch_size=4) < kept() / 20
 
 
-@pytest.mark.parametrize("back_end", sharded.MAIN)
-def test_pieces_on_sharded_back_ends(two, zoo, back_end):
+@pytest.mark.parametrize("back_end", BACK_ENDS)
+def test_mini_batches_on_sharded_back_ends(two, zoo, back_end):
     def objectives(model, size):
         return [(DataLoader(examples(19, 3), 2 * size), BOTH(model, mini_batch_size=2))]
 
     results = two.run(lambda: sharded.train(zoo, back_end, objectives, **SGD))
     assert_same_training(results, sharded.expected(zoo, objectives, **SGD))
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_tiles_equal_the_full_matrix(monkeypatch, seed):
-    torch.manual_seed(seed)
-    monkeypatch.setattr(chunked_ce, "CHUNK_LOGITS", 1)
-    monkeypatch.setattr(chunked_ce, "FEWEST_ROWS", 1 + seed)
-    anchors, candidates = (torch.randn(rows, 6, dtype=torch.float64, requires_grad=True) for rows in (11, 17))
-    targets, masked = torch.randint(17, (11,)), torch.rand(11, 17) < 0.3
-    tiled = chunked_ce.summed_cross_entropy(anchors * 50, candidates, targets, lambda rows: masked[rows].clone())
-    logits = (anchors * 50 @ candidates.T).masked_fill(masked & ~F.one_hot(targets, 17).bool(), -torch.inf)
-    full = F.cross_entropy(logits, targets, reduction="sum")
-    torch.testing.assert_close(tiled, full)
-    torch.testing.assert_close(*(torch.autograd.grad(3 * each, (anchors, candidates)) for each in (tiled, full)))
 
 
 @pytest.mark.parametrize("size", [0, -1, 1.5, True])

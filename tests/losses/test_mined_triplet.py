@@ -10,6 +10,7 @@ from ..support import models, reference
 from ..support.models import examples
 from ..support.reference import SGD, assert_same_training, batches, weights
 from ..training import test_sharded as sharded
+from .test_distillation import BACK_ENDS
 
 ROWS = examples(13)
 ROWS[1].texts[0] = ROWS[0].texts[0]  # a query with two positives
@@ -26,10 +27,13 @@ def triplets(model, rows, positive_term):
         bank = {text: vector(text) for text in CORPUS}
     total = 0
     for query, positive in (row.texts for row in rows):
-        q, p = vector(query), vector(positive)
+        q = vector(query)
+        p = vector(positive)
         allowed = set(CORPUS) - {row.texts[1] for row in rows if row.texts[0] == query}
         n = vector(min(allowed, key=lambda text: (bank[text] - q).norm()))
-        total = total + sum(F.softplus((q - p).norm() - (anchor - n).norm()) for anchor in (q, p)[: 1 + positive_term])
+        total = total + F.softplus((q - p).norm() - (q - n).norm())
+        if positive_term:
+            total = total + F.softplus((q - p).norm() - (p - n).norm())
     return total / len(rows)
 
 
@@ -48,10 +52,16 @@ def test_fit_gives_the_weights_of_the_formula(ranks, zoo, positive_term):
 
 def test_each_rank_embeds_a_share_of_the_samples(two, zoo):
     def train():
-        model, counts = models.load(zoo), []
+        model = models.load(zoo)
+        counts = []
         loss = MinedTripletLoss(model, CORPUS, samples=10, bank_steps=2)
         loss.register_forward_pre_hook(lambda *_: counts.clear())
-        model.register_forward_pre_hook(lambda _, call: counts.append(len(call[0]["input_ids"]) * (not model.training)))
+
+        def count_samples(_, call):
+            if not model.training:
+                counts.append(len(call[0]["input_ids"]))
+
+        model.register_forward_pre_hook(count_samples)
         model.fit([(DataLoader(ROWS[:12], 2), loss)], **SGD)
         return sum(counts), loss.bank.rows
 
@@ -81,7 +91,7 @@ def test_an_empty_bank_gives_a_random_negative_that_is_no_positive(model):
         assert value.item() == pytest.approx(F.softplus((q - p).norm() - (q - n).norm()).item(), abs=1e-5)
 
 
-@pytest.mark.parametrize("back_end", sharded.MAIN)
+@pytest.mark.parametrize("back_end", BACK_ENDS)
 def test_on_sharded_back_ends(two, zoo, back_end):
     def objectives(model, size):
         return [(DataLoader(ROWS, size), MinedTripletLoss(model, CORPUS, samples=5, bank_steps=3))]

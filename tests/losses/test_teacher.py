@@ -24,7 +24,8 @@ def load(zoo, name):
 @pytest.mark.parametrize("teacher", ["bert", "roberta", "llama", "bert flash", "roberta flash", "llama flash"])
 @pytest.mark.parametrize("student", ["bert", "llama", "bert flash", "roberta flash"])
 def test_a_teacher_gives_the_vectors_of_its_own_encode(zoo, student, teacher):
-    texts, ours = models.texts(6), load(zoo, student)
+    texts = models.texts(6)
+    ours = load(zoo, student)
     batch = dict(ours.preprocess(texts))
     assert ("cu_seq_lens_q" in batch) == ("flash" in student)
     found = Teacher(load(zoo, teacher), ours).outputs(batch, hidden_states=False)["sentence_embedding"]
@@ -47,7 +48,9 @@ def test_distillation_gives_the_weights_of_the_formula(zoo, student, teacher):
 @pytest.mark.parametrize("kind", [L.GISTEmbedLoss, L.CachedGISTEmbedLoss])
 @pytest.mark.parametrize(("student", "guide"), [("bert flash", "roberta"), ("bert", "roberta flash")])
 def test_a_guide_reads_each_text_on_its_own(zoo, kind, student, guide):
-    rows, model, plain = models.examples(16), load(zoo, student), models.load(zoo)
+    rows = models.examples(16)
+    model = load(zoo, student)
+    plain = models.load(zoo)
     model.fit([(DataLoader(rows, 8), kind(model, load(zoo, guide), temperature=0.1))], **SGD)
     loss = L.GISTEmbedLoss(plain, models.load(zoo, "roberta"), temperature=0.1)
     steps = [lambda rows=rows: reference.loss_value(plain, loss, rows) for rows in batches(rows, 8)]

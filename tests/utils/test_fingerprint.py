@@ -28,9 +28,14 @@ TEXTS = models.texts(600)
 class Scaled(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self._factor, self.words = 1.0, {"bap", "dap"}
-        self.dims_to_drop, self.function, self.table = 1, partial(torch.mul, other=1), np.zeros((3, 3))
-        self.graph, self.logger, self.library = torch.eye(3).to_sparse(), logging.getLogger("mine"), torch
+        self._factor = 1.0
+        self.words = {"bap", "dap"}
+        self.dims_to_drop = 1
+        self.function = partial(torch.mul, other=1)
+        self.table = np.zeros((3, 3))
+        self.graph = torch.eye(3).to_sparse()
+        self.logger = logging.getLogger("mine")
+        self.library = torch
         self.tree = {"children": []}
         self.tree["children"].append({"parent": self.tree})
 
@@ -89,7 +94,8 @@ def test_the_fingerprint_follows_what_decides_a_vector_and_nothing_else(model, n
 
 
 def test_rotary_frequencies_count(zoo):
-    before = fingerprint(model := models.load(zoo, "llama"))
+    model = models.load(zoo, "llama")
+    before = fingerprint(model)
     model[0].model.rotary_emb.inv_freq.div_(4)
     assert fingerprint(model) != before
 
@@ -97,7 +103,8 @@ def test_rotary_frequencies_count(zoo):
 def test_a_pooler_that_gives_the_vector_counts(zoo):
     output = {"text": {"method": "forward", "method_output_name": "pooler_output"}}
     first = modules.Transformer(str(zoo / "bert-base"), modality_config=output, module_output_name="sentence_embedding")
-    before = fingerprint(model := SentenceTransformer(modules=[first]))
+    model = SentenceTransformer(modules=[first])
+    before = fingerprint(model)
     first.model.pooler.dense.reset_parameters()
     assert fingerprint(model)["weights"] != before["weights"]
 
@@ -142,7 +149,8 @@ def test_the_order_of_a_set_or_a_dict_does_not_show_but_that_of_a_list_does():
 def test_a_running_pool_follows_the_tokenizer(model):
     with model.start_multi_process_pool(["cpu"]) as pool:
         before = model.encode(TEXTS[:20], pool=pool)
-        model.tokenizer.eos_token, model.tokenizer.add_eos_token = "[MASK]", True
+        model.tokenizer.eos_token = "[MASK]"
+        model.tokenizer.add_eos_token = True
         expected = model.encode(TEXTS[:20])
         assert abs(expected - before).max() > 0.01
         np.testing.assert_allclose(model.encode(TEXTS[:20], pool=pool), expected, atol=1e-5)
@@ -182,7 +190,8 @@ def test_a_file_is_refused_for_a_tokenizer_that_only_some_texts_would_show(model
 
 def test_a_checkpoint_resumes_with_a_newly_drawn_frozen_pooler(masked_lm, tmp_path):
     def train(epochs, length=128):
-        (model := masked_lm()).max_seq_length = length
+        model = masked_lm()
+        model.max_seq_length = length
         objectives = [(DataLoader(models.examples(8), 4), L.CosineSimilarityLoss(model))]
         options = {"checkpoint_path": tmp_path, "resume_from_checkpoint": True, "learning_rates": {"pooler": 0}}
         with logged() as messages:
