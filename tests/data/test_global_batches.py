@@ -5,6 +5,7 @@ import random
 from unittest import mock
 
 import datasets
+import numpy as np
 import pytest
 import torch
 from accelerate import DataLoaderConfiguration
@@ -83,12 +84,17 @@ class OneOfEachClass:
             yield [12 * (number % 4) + kind for kind in self.draws.sample(range(12), self.batch_size)]
 
 
+class OneOfEachClassAsArrays(OneOfEachClass):
+    def __iter__(self):
+        return (np.array(batch) for batch in super().__iter__())
+
+
 def by_label(size):
     table = datasets.Dataset.from_dict({"label": [row.label % 4 for row in ROWS]})
     return GroupByLabelBatchSampler(table, size, False, ["label"], torch.Generator())
 
 
-@pytest.mark.parametrize("make", [OneOfEachClass, by_label])
+@pytest.mark.parametrize("make", [OneOfEachClass, OneOfEachClassAsArrays, by_label])
 def test_a_samplers_promise_holds_for_the_global_batch(two, zoo, make):
     seen = two.run(watch(zoo, lambda: DataLoader(ROWS, batch_sampler=make(4))))
     assert steps_of(seen) == [sorted(batch) for batch in make(8)]

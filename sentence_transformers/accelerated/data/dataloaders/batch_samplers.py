@@ -41,12 +41,15 @@ class GlobalBatchSampler:
     def __iter__(self) -> Iterator[list[int]]:
         with self._scaled_batch_size():
             batches = iter(self.users_sampler)
+        return self._draw_scaled(batches)
 
-        def next_batch() -> list[int] | None:
+    def _draw_scaled(self, batches: Iterator[list[int]]) -> Iterator[list[int]]:
+        while True:
             with self._scaled_batch_size():
-                return next(batches, None)
-
-        return iter(next_batch, None)
+                batch = next(batches, None)
+            if batch is None:
+                return
+            yield batch
 
     @contextmanager
     def _scaled_batch_size(self) -> Iterator[None]:
