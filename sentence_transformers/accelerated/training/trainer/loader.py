@@ -31,7 +31,7 @@ from ...utils.compat import is_split_by_node
 from ...utils.logging import logger
 from ...utils.model_settings import is_from_library
 from ..step.local_batch import longest_text
-from . import lists
+from . import list_columns as lists
 from .stream_checks import ColumnIds, chained, column_ids, gives_other_rows, is_divided
 
 BATCH = "global_batch"  # the one key of what the loader yields

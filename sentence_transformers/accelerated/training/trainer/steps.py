@@ -34,9 +34,9 @@ from ..step.own_collectives import refusing_gathered_embeddings
 from ..step.precision import Precision
 from ..step.train_step import TrainStep
 from ..step.weights import Weights, root_of, without_guides
-from . import lists
+from . import list_columns as lists
+from .gradient_averaging import AveragingBackward
 from .loader import CollatedBatch, tokenises_plainly
-from .own_step import AveragingBackward
 
 # A subclass's version of one of these sees the whole global batch, as it would in one process.
 _OWN_CODE = ("training_step", "prediction_step", "compute_loss", "collect_features", "_prepare_inputs")

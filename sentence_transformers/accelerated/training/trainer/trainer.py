@@ -22,10 +22,12 @@ from ...losses.traits import figures_of, traits_of
 from ...utils import rng
 from ...utils.checks import length_of
 from ...utils.patching import override
+from ..checkpoint import trainer_folder as checkpoints
 from ..checkpoint.origin import another_model_error, check_same, continues_run, note_start, origin_digest, structure_of
 from ..step.model_changes import syncing_changes
-from . import arguments, checkpoints, lists
-from .jit import agree_on_jit_checkpoints
+from . import arguments
+from . import list_columns as lists
+from .jit_checkpoints import agree_on_jit_checkpoints
 from .loader import BATCH, CollatedBatch, GlobalBatchLoader
 from .steps import READ_THE_LOADER, TrainerSteps, convert_to_fp32, losses_of, own_methods
 

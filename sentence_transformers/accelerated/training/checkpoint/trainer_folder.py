@@ -26,8 +26,8 @@ from ...utils.io import files_under, flush, flush_tree, when_unused, write_json
 from ...utils.logging import logger
 from ...utils.model_settings import is_from_library
 from ...utils.patching import override
-from ..checkpoint.format import remove_leftovers
-from ..checkpoint.replacing import stale_weights
+from .format import remove_leftovers
+from .replacing import stale_weights
 
 FORMAT = "sentence-transformers-accelerated Trainer state"
 VERSION = 2
