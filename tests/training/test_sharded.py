@@ -268,7 +268,7 @@ def test_a_plugin_that_the_accelerator_dropped_is_reported(two, zoo):
 SCRIPT = """
 import os, sys, torch, deepspeed
 from pathlib import Path
-from sentence_transformers.accelerated.training import loop
+from sentence_transformers.accelerated.training.fit import loop
 Loop = loop.TrainingLoop
 from tests.training.test_sharded import SGD, mixed, models, weights
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False

@@ -1,1 +1,1 @@
-"""`fit`: one training loop for any number of processes."""
+"""Training on any number of processes: `fit`, the Trainers, and the step, back ends and checkpoints that they use."""

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from accelerate.utils import DistributedDataParallelKwargs
-from sentence_transformers.accelerated.training.backends.buckets import Buckets
+from sentence_transformers.accelerated.training.backends.buckets import GradientBuckets
 from sentence_transformers.sentence_transformer import losses as L
 from torch.utils.data import DataLoader
 
@@ -43,7 +43,7 @@ CASES = {
 def train(zoo, make_loss, accumulation=1, load=models.load):
     """Return the weights, and how many buckets were sent during a backward pass."""
     torch.manual_seed(0)
-    model, early, send = load(zoo), [], Buckets._send_next
+    model, early, send = load(zoo), [], GradientBuckets._send_next
     loss = make_loss(model)
 
     def spy(buckets):
@@ -53,7 +53,7 @@ def train(zoo, make_loss, accumulation=1, load=models.load):
     handlers = [DistributedDataParallelKwargs(bucket_cap_mb=0.005)]
     with (
         accelerator(gradient_accumulation_steps=accumulation, kwargs_handlers=handlers) as made,
-        mock.patch.object(Buckets, "_send_next", spy),
+        mock.patch.object(GradientBuckets, "_send_next", spy),
     ):
         model.fit([(DataLoader(ROWS, 6 // made.num_processes), loss)], accelerator=made, **SGD)
     return weights(model, loss), sum(early)
@@ -63,7 +63,7 @@ def train(zoo, make_loss, accumulation=1, load=models.load):
 def test_overlapping_changes_no_bit(three, zoo, name):
     def both():
         overlapped = train(zoo, *CASES[name])
-        with mock.patch.object(Buckets, "overlapping", lambda *_: nullcontext()):
+        with mock.patch.object(GradientBuckets, "overlapping", lambda *_: nullcontext()):
             return *overlapped, *train(zoo, *CASES[name])
 
     results = three.run(both)

@@ -2,28 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from accelerate import Accelerator
-from sentence_transformers import SentenceTransformer
+from sentence_transformers.base.model import BaseModel
 
 from ...distributed.launcher import is_set
+from ...distributed.process_group import ProcessGroup
 from ...utils.logging import logger
-from ..fit.arguments import FitArguments, Objective
+from ..step.objective import Objective
+from ..step.precision import Precision
+from ..step.weights import Weights
+from .base import Backend
 from .ddp import DDPBackend
+from .optimizer import OptimizerOptions
+
+BackendClass = Callable[[Weights, ProcessGroup, Accelerator, Precision, OptimizerOptions], Backend]
 
 # These treat each value on its own, and so give the same result on flat or partial tensors.
-_ELEMENTWISE = (
-    *(torch.optim.AdamW, torch.optim.Adam, torch.optim.Adamax, torch.optim.NAdam, torch.optim.RAdam),
-    *(torch.optim.SGD, torch.optim.RMSprop, torch.optim.Adadelta),
+_ELEMENTWISE_OPTIMIZERS = (
+    torch.optim.AdamW,
+    torch.optim.Adam,
+    torch.optim.Adamax,
+    torch.optim.NAdam,
+    torch.optim.RAdam,
+    torch.optim.SGD,
+    torch.optim.RMSprop,
+    torch.optim.Adadelta,
 )
 
 
-def backend_for(
-    accelerator: Accelerator, model: SentenceTransformer, objectives: Sequence[Objective], args: FitArguments
-) -> Any:
+def choose_backend(
+    accelerator: Accelerator, model: BaseModel, objectives: Sequence[Objective], options: OptimizerOptions
+) -> BackendClass:
     """Choose the back end's class. Models that ZeRO-3 loaded in shards are made whole again."""
     kind = accelerator.distributed_type.value
     if model.get_backend() != "torch":
@@ -41,29 +53,32 @@ def backend_for(
 
         teachers = [teacher.model for each in objectives for teacher in each.traits.teachers]
         undo_partitioned_loading([model, *(each.loss for each in objectives), *teachers])
-        _check_sharded("DeepSpeed", objectives, args, shards_weights(accelerator))
+        _check_sharded("DeepSpeed", objectives, options, shards_weights(accelerator))
         return DeepSpeedBackend
     if kind == "FSDP":
         if accelerator.state.fsdp_plugin.fsdp_version != 2:
             raise ValueError("fit supports FSDP2 only. Set fsdp_version to 2.")
         from .fsdp import FSDPBackend
 
-        _check_sharded("FSDP", objectives, args, shards_weights=True)
+        _check_sharded("FSDP", objectives, options, shards_weights=True)
         return FSDPBackend
     raise ValueError(f"fit does not support Accelerate's {kind} back end. Use DDP, DeepSpeed or FSDP2.")
 
 
 def shards_weights(accelerator: Accelerator) -> bool:
+    """Whether the back end shards the weights themselves, and not only gradients and optimizer state."""
     kind = accelerator.distributed_type.value
     return kind == "FSDP" or (kind == "DEEPSPEED" and accelerator.state.deepspeed_plugin.zero_stage == 3)
 
 
-def _check_sharded(name: str, objectives: Sequence[Objective], args: FitArguments, shards_weights: bool) -> None:
-    if args.optimizer_class not in _ELEMENTWISE:
-        names = ", ".join(kind.__name__ for kind in _ELEMENTWISE)
+def _check_sharded(name: str, objectives: Sequence[Objective], options: OptimizerOptions, shards_weights: bool) -> None:
+    if options.optimizer_class not in _ELEMENTWISE_OPTIMIZERS:
+        names = ", ".join(kind.__name__ for kind in _ELEMENTWISE_OPTIMIZERS)
         raise ValueError(f"{name} updates parts of tensors, so optimizer_class must be one of torch's {names}.")
-    for traits in (each.traits for each in objectives):
-        for loss in traits.own_backward:
+    for objective in objectives:
+        traits = objective.traits
+        if traits.own_backward:
+            loss = traits.own_backward[0]
             raise ValueError(
                 f"{type(loss).__name__} runs backward passes of its own, which {name} does not expect. Use its "
                 "uncached form with activation checkpointing, or launch without sharding."

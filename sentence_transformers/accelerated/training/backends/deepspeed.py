@@ -1,10 +1,8 @@
-"""DeepSpeed ZeRO, and its configuration as `fit`'s arguments complete it."""
+"""The DeepSpeed ZeRO back end."""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import deepspeed
 import torch
@@ -13,18 +11,20 @@ from accelerate import Accelerator
 from deepspeed import utils as shards
 from sentence_transformers import SentenceTransformer
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ...distributed.launcher import accumulation_of
 from ...distributed.process_group import ProcessGroup
 from ...modeling.features import to_device
 from ...utils.compat import GROWTH_TRACKER, forget_deepspeeds_ended_group, link_zero_state, zero3_flat_tensor
 from ...utils.patching import evaluating
-from ..fit.arguments import FitArguments
-from ..fit.optim import make_optimizer
-from ..step.precision import Precision
+from ..step.master_weights import parameter_ids
+from ..step.precision import HALF_TYPES_BY_NAME, Precision
 from ..step.step_losses import StepLosses
 from ..step.weights import Weights
-from .base import OptimizerState, Outcome, step_on_its_device
+from .base import GradientStatus, LossScaleState, OptimizerState, UpdateOutcome
+from .deepspeed_config import DeepSpeedConfig, complete_config, enabled_half_precision
+from .optimizer import OptimizerOptions, make_optimizer, place_step_count
 from .sharded import ShardedBackend
 
 
@@ -36,54 +36,71 @@ class DeepSpeedBackend(ShardedBackend):
     """
 
     def __init__(
-        self, weights: Weights, group: ProcessGroup, accelerator: Accelerator, precision: Precision, args: FitArguments
+        self,
+        weights: Weights,
+        group: ProcessGroup,
+        accelerator: Accelerator,
+        precision: Precision,
+        options: OptimizerOptions,
     ) -> None:
         super().__init__(weights, group)
-        config = completed(accelerator.state.deepspeed_plugin.deepspeed_config, args, accumulation_of(accelerator))
+        users_config = accelerator.state.deepspeed_plugin.deepspeed_config
+        config = complete_config(users_config, options.max_grad_norm, accumulation_of(accelerator))
         self._stage = config["zero_optimization"]["stage"]
-        half = next((name for name in ("fp16", "bf16") if config.get(name, {}).get("enabled")), None)
+        half = enabled_half_precision(config)
         if half is not None:
             precision.use_cast_weights(half)
-        self._objectives = _objectives_by_parameter(weights, precision)
+        objectives_by_parameter = _find_objectives_by_parameter(weights, precision)
+
         root = self.make_working_copy(all_in_fp32=half is None)  # ZeRO gathers all weights in one type
         group.sync()
         forget_deepspeeds_ended_group()
         if self._stage == 3 and weights.model.device.type != weights.device.type:
             _shard_one_by_one(root, config, half, weights.device)
         self._parameters = self.working_parameters()
-        self.optimizer = make_optimizer(self._parameters, args, group.is_main, kinds=self._objectives)
-        names = {id(parameter): name for name, parameter in self._parameters.items()}
-        self._group_of: dict[str, int] = {}
-        for index, param_group in enumerate(self.optimizer.param_groups):
-            param_group["objectives"] = self._objectives[names[id(param_group["params"][0])]]
-            self._group_of |= {names[id(parameter)]: index for parameter in param_group["params"]}
-        self._due: int | None = None
-        self._resting: list[tuple[Tensor, Tensor]] = []
-        self.optimizer.register_step_pre_hook(self._rest_idle_groups)
-        self.optimizer.register_step_post_hook(self._wake_idle_groups)
-        group.sync()
-        self._engine, self._zero, _, _ = deepspeed.initialize(model=root, optimizer=self.optimizer, config=config)
-        # Stage 1 with bf16 and fp32 accumulation gets an optimizer that has no loss scaler.
-        scaler: Any = getattr(self._zero, "loss_scaler", None)
-        self._scaler: Any = scaler if scaler is not None and scaler.dynamic else None
-        if scaler is not None:
-            scaler.raise_error_at_min_scale = False  # such a step is skipped like any other
+        self._start_optimizer(options, objectives_by_parameter)
+        self._start_engine(config)
         if half is not None:  # DeepSpeed has made its fp32 weights from the rounded ones
             with torch.no_grad():
                 for name, parameter in weights.trainable.items():
                     self.set_weight(name, parameter.detach().to(weights.device))
         self.empty_the_users_model()
 
-    def _rest_idle_groups(self, optimizer: Any, *_: Any) -> None:
-        for group in optimizer.param_groups:
-            for flat in group["params"] if self._due not in group["objectives"] else ():
-                self._resting.append((flat, flat.grad))
+    def _start_optimizer(self, options: OptimizerOptions, objectives_by_parameter: dict[str, tuple[int, ...]]) -> None:
+        self.optimizer = make_optimizer(self._parameters, options, self.group.is_main, kinds=objectives_by_parameter)
+        name_by_id = {id(parameter): name for name, parameter in self._parameters.items()}
+        self._group_index: dict[str, int] = {}
+        for index, parameter_group in enumerate(self.optimizer.param_groups):
+            names = [name_by_id[id(parameter)] for parameter in parameter_group["params"]]
+            parameter_group["objectives"] = objectives_by_parameter[names[0]]
+            self._group_index.update(dict.fromkeys(names, index))
+        self._due_objective: int | None = None
+        self._hidden_gradients: list[tuple[Tensor, Tensor]] = []
+        self.optimizer.register_step_pre_hook(self._hide_idle_gradients)
+        self.optimizer.register_step_post_hook(self._restore_idle_gradients)
+
+    def _start_engine(self, config: DeepSpeedConfig) -> None:
+        self.group.sync()
+        self._engine, self._zero, _, _ = deepspeed.initialize(model=self.root, optimizer=self.optimizer, config=config)
+        # Stage 1 with bf16 and fp32 accumulation gets an optimizer that has no loss scaler.
+        scaler = getattr(self._zero, "loss_scaler", None)
+        self._scaler = scaler if scaler is not None and scaler.dynamic else None
+        if scaler is not None:
+            scaler.raise_error_at_min_scale = False  # such a step is skipped like any other
+
+    def _hide_idle_gradients(self, optimizer: Optimizer, *_: object) -> None:
+        """Have the optimizer skip the groups that this step's objective does not reach."""
+        for parameter_group in optimizer.param_groups:
+            if self._due_objective in parameter_group["objectives"]:
+                continue
+            for flat in parameter_group["params"]:
+                self._hidden_gradients.append((flat, flat.grad))
                 flat.grad = None
 
-    def _wake_idle_groups(self, *_: Any) -> None:
+    def _restore_idle_gradients(self, *_: object) -> None:
         """Give the skipped groups their gradients back: with offloading, DeepSpeed keeps using those buffers."""
-        while self._resting:
-            flat, gradient = self._resting.pop()
+        while self._hidden_gradients:
+            flat, gradient = self._hidden_gradients.pop()
             flat.grad = gradient
 
     def forward(self, compute_loss: Callable[[], Tensor]) -> Tensor:
@@ -94,23 +111,24 @@ class DeepSpeedBackend(ShardedBackend):
         # Handed the very tensor that it returned, an engine without a loss scaler divides by the accumulation steps.
         self._engine.backward(loss.clone(), scale_wrt_gas=False)
 
-    def step(self, objective: int, used: Sequence[bool], losses: StepLosses) -> Outcome:
+    def step(self, objective: int, gradients: GradientStatus, losses: StepLosses) -> UpdateOutcome:
         losses.fetch()
-        finite_loss = losses.is_finite
-        self._due = objective if finite_loss else None
-        before = self.loss_scale_state()
-        self.loss_scale = before.get("scale", 1.0)
+        self._due_objective = objective if losses.is_finite else None
+        scale_before = self.get_loss_scale_state()
+        self.loss_scale = scale_before.get("scale", 1.0)
         self._engine.step()
-        self.gradient_norm = None if (norm := self._engine.get_global_grad_norm()) is None else float(norm)
-        if finite_loss and not self._zero.overflow:
-            return Outcome.APPLIED
+        norm = self._engine.get_global_grad_norm()
+        self.gradient_norm = None if norm is None else float(norm)
+        if losses.is_finite and not self._zero.overflow:
+            return UpdateOutcome.APPLIED
         if self.scale_before_failing is None:
-            self.scale_before_failing = before
-        if not finite_loss:
-            self.load_loss_scale_state(before)
-        return Outcome.OVERFLOW if finite_loss and before else Outcome.NOT_FINITE
+            self.scale_before_failing = scale_before
+        if not losses.is_finite:
+            self.set_loss_scale_state(scale_before)
+            return UpdateOutcome.NOT_FINITE
+        return UpdateOutcome.OVERFLOW if scale_before else UpdateOutcome.NOT_FINITE
 
-    def weight(self, name: str) -> Tensor:
+    def get_weight(self, name: str) -> Tensor:
         return shards.safe_get_full_fp32_param(self._parameters[name])
 
     def set_weight(self, name: str, value: Tensor) -> None:
@@ -118,12 +136,13 @@ class DeepSpeedBackend(ShardedBackend):
         with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0, enabled=self._stage == 3):
             parameter.data.copy_(value)
         if self._stage == 3:
-            shards.safe_set_local_fp32_param(parameter, self._own_part(parameter, value))
+            shards.safe_set_local_fp32_param(parameter, self._take_own_shard(parameter, value))
         else:
             shards.safe_set_full_fp32_param(parameter, value)
 
-    def optimizer_state(self, name: str) -> OptimizerState:
-        parameter, state = self._parameters[name], self.optimizer.state.get(self._flat(name), {})
+    def get_optimizer_state(self, name: str) -> OptimizerState:
+        parameter = self._parameters[name]
+        state = self.optimizer.state.get(self._flat_tensor_of(name), {})
         self._link_optimizer_state(name)
         return {
             key: shards.safe_get_full_optimizer_state(parameter, key) if _is_elementwise(key, value) else value
@@ -131,47 +150,53 @@ class DeepSpeedBackend(ShardedBackend):
         }
 
     def set_optimizer_state(self, name: str, saved: OptimizerState) -> None:
-        parameter, flat = self._parameters[name], self._flat(name)
+        parameter = self._parameters[name]
+        flat = self._flat_tensor_of(name)
         state = self.optimizer.state[flat]
         for key, value in saved.items():
             if not _is_elementwise(key, value):
-                state[key] = step_on_its_device(self.optimizer, value, flat.device)
+                state[key] = place_step_count(self.optimizer, value, flat.device)
                 continue
+            assert isinstance(value, Tensor)
             if key not in state:
                 state[key] = torch.zeros_like(flat)
             self._link_optimizer_state(name)
             if self._stage == 3:
-                shards.safe_set_local_optimizer_state(parameter, self._own_part(parameter, value), key)
+                shards.safe_set_local_optimizer_state(parameter, self._take_own_shard(parameter, value), key)
             else:
                 shards.safe_set_full_optimizer_state(parameter, value, key)
 
-    def _own_part(self, parameter: nn.Parameter, value: Tensor) -> Tensor:
+    def _take_own_shard(self, parameter: nn.Parameter, value: Tensor) -> Tensor:
         """Return this rank's stage 3 shard. The `safe_set_full_*` functions fail where the last shard is padded."""
         size = shards.safe_get_local_fp32_param(parameter).numel()
-        part = value.flatten()[self.group.rank * size :][:size]
+        start = self.group.rank * size
+        part = value.flatten()[start : start + size]
         return F.pad(part, (0, size - len(part)))
 
-    def _flat(self, name: str) -> Tensor:
+    def _flat_tensor_of(self, name: str) -> Tensor:
         """Return the fp32 tensor under which the optimizer keeps a parameter's state, the step count included."""
         if self._stage < 3:
-            return self.optimizer.param_groups[self._group_of[name]]["params"][0]
+            return self.optimizer.param_groups[self._group_index[name]]["params"][0]
         return zero3_flat_tensor(self._zero, self._parameters[name])
 
     def _link_optimizer_state(self, name: str) -> None:
         """Link a parameter to its optimizer state. Stages 1 and 2 do so once, and miss later or replaced state."""
         if self._stage < 3:
-            flat = self._flat(name)
+            flat = self._flat_tensor_of(name)
             link_zero_state(self._parameters[name], flat, self.optimizer.state.get(flat, {}))
 
-    def loss_scale_state(self) -> dict[str, Any]:
-        if (scaler := self._scaler) is None:
+    def get_loss_scale_state(self) -> LossScaleState:
+        scaler = self._scaler
+        if scaler is None:
             return {}
         since_overflow = scaler.cur_iter - scaler.last_overflow_iter - 1
         return {"scale": float(scaler.cur_scale), GROWTH_TRACKER: since_overflow, "hysteresis": scaler.cur_hysteresis}
 
-    def load_loss_scale_state(self, state: dict[str, Any]) -> None:
-        if (scaler := self._scaler) is not None and state:
-            scaler.cur_scale, scaler.cur_hysteresis = state["scale"], state.get("hysteresis", scaler.cur_hysteresis)
+    def set_loss_scale_state(self, state: LossScaleState) -> None:
+        scaler = self._scaler
+        if scaler is not None and state:
+            scaler.cur_scale = state["scale"]
+            scaler.cur_hysteresis = state.get("hysteresis", scaler.cur_hysteresis)
             scaler.last_overflow_iter = scaler.cur_iter - state[GROWTH_TRACKER] - 1
 
     def close(self) -> None:
@@ -179,76 +204,43 @@ class DeepSpeedBackend(ShardedBackend):
         self._engine.destroy()
 
 
-def _shard_one_by_one(root: nn.Module, config: dict[str, Any], half: str | None, device: torch.device) -> None:
+def _shard_one_by_one(root: nn.Module, config: DeepSpeedConfig, half: str | None, device: torch.device) -> None:
     """Shard a model that is on the CPU, which `deepspeed.initialize` would first move to the device whole."""
     if half is not None:
-        root.to(torch.float16 if half == "fp16" else torch.bfloat16)
+        root.to(HALF_TYPES_BY_NAME[half])
     for module in root.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(device))
     deepspeed.zero.Init(module=root, config_dict_or_path=config)
 
 
-def _is_elementwise(key: str, value: Any) -> bool:
+def _is_elementwise(key: str, value: object) -> bool:
+    """Whether an entry of the optimizer's state has a value for each of the parameter's, as a moment does."""
     return key != "step" and isinstance(value, Tensor) and value.ndim > 0
 
 
-def _objectives_by_parameter(weights: Weights, precision: Precision) -> dict[str, tuple[int, ...]]:
-    models = [module for module in weights.root.modules() if isinstance(module, SentenceTransformer)]
-    idle = {id(parameter) for model in models for parameter in _idle(model, precision)}
-    held = [set(map(id, loss.parameters())) or set(map(id, weights.model.parameters())) for loss in weights.losses]
+def _find_objectives_by_parameter(weights: Weights, precision: Precision) -> dict[str, tuple[int, ...]]:
+    """Return, for each trained parameter, the indices of the objectives whose losses reach it."""
+    unused: set[int] = set()
+    for module in weights.root.modules():
+        if isinstance(module, SentenceTransformer):
+            unused.update(id(parameter) for parameter in _find_unused_pooler(module, precision))
+    reached_by_loss = []
+    for loss in weights.losses:
+        held = parameter_ids(loss) or parameter_ids(weights.model)
+        reached_by_loss.append(held - unused)
     return {
-        name: tuple(index for index, ids in enumerate(held) if id(parameter) in ids and id(parameter) not in idle)
+        name: tuple(index for index, reached in enumerate(reached_by_loss) if id(parameter) in reached)
         for name, parameter in weights.trainable.items()
     }
 
 
-def _idle(model: SentenceTransformer, precision: Precision) -> list[nn.Parameter]:
+def _find_unused_pooler(model: SentenceTransformer, precision: Precision) -> list[nn.Parameter]:
     """Return the parameters of a transformer's pooler that the embedding does not depend on."""
     pooler = [p for name, p in model.named_parameters() if ".pooler." in name and p.requires_grad]
     if not pooler or not model.supports("text"):
         return []
-    with evaluating(model), precision.evaluating(model), torch.enable_grad():
+    with evaluating(model), precision.casting(model), torch.enable_grad():
         vector = model(to_device(dict(model.preprocess(["probe"])), model.device))["sentence_embedding"]
         gradients = torch.autograd.grad(vector.sum(), pooler, allow_unused=True)
     return [parameter for parameter, gradient in zip(pooler, gradients) if gradient is None]
-
-
-def completed(given: dict[str, Any], args: FitArguments, accumulation: int) -> dict[str, Any]:
-    config = _without_auto(copy.deepcopy(given))
-    zero = config["zero_optimization"]
-    if zero.get("stage") not in (1, 2, 3):
-        raise ValueError(
-            f"fit supports ZeRO stages 1, 2 and 3, not {zero.get('stage')}. For 0, launch without DeepSpeed."
-        )
-    for section, arguments in (("optimizer", "optimizer_class and optimizer_params"), ("scheduler", "scheduler")):
-        if section in config:
-            raise ValueError(f"Remove {section!r} from the DeepSpeed config: fit sets it, from {arguments}.")
-    if config.get("gradient_clipping", args.max_grad_norm) != args.max_grad_norm:
-        raise ValueError(
-            f"DeepSpeed's gradient_clipping is {config['gradient_clipping']}, and fit's max_grad_norm is "
-            f"{args.max_grad_norm}. Make them equal, or set gradient_clipping to 'auto'."
-        )
-    offloads = [zero.get(name) or {} for name in ("offload_optimizer", "offload_param")]
-    if any(offload.get("device") == "nvme" or offload.get("ratio", 1) != 1 for offload in offloads):
-        raise ValueError("fit supports neither NVMe nor partial offload. Offload to 'cpu'.")
-    if config.get("tensor_parallel", {}).get("autotp_size", 0) > 1:
-        raise ValueError("fit does not support tensor parallelism. Remove it from the DeepSpeed config.")
-    config.pop("train_batch_size", None)
-    if config.get("bf16", {}).get("enabled"):
-        config["bf16"]["check_grad_overflow"] = True
-    return config | {
-        # The loaders decide the batches, and fit says when an update is due. Above 1, DeepSpeed keeps gradients.
-        "train_micro_batch_size_per_gpu": 1,
-        "gradient_accumulation_steps": max(2, accumulation),
-        "gradient_clipping": float(args.max_grad_norm),
-        # The user's optimizer is kept, with its options, also when its state is offloaded.
-        "zero_allow_untested_optimizer": True,
-        "zero_force_ds_cpu_optimizer": False,
-    }
-
-
-def _without_auto(section: dict[str, Any]) -> dict[str, Any]:
-    """Drop the settings that are "auto", so that they get DeepSpeed's defaults."""
-    kept = {key: value for key, value in section.items() if value != "auto"}
-    return {key: _without_auto(value) if isinstance(value, dict) else value for key, value in kept.items()}

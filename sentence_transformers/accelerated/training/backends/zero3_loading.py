@@ -16,7 +16,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from ...utils.compat import stock_class
 from ...utils.frozen_weights import HALF_TYPES
 from ...utils.trainer_compat import hub_revision
-from ..step.master_weights import adapter_parameters
+from ..step.master_weights import adapter_parameter_ids
 
 
 def undo_partitioned_loading(modules: Sequence[nn.Module]) -> None:
@@ -24,8 +24,8 @@ def undo_partitioned_loading(modules: Sequence[nn.Module]) -> None:
     unset_hf_deepspeed_config()
     root = nn.ModuleList(modules)
     models = [module for module in root.modules() if isinstance(module, BaseModel)]
-    partitioned = [model for model in models if any(map(_is_partitioned, model.parameters()))]
-    _gather(root)
+    partitioned = [model for model in models if any(_is_partitioned(each) for each in model.parameters())]
+    _gather_parameters(root)
     for model in partitioned:
         model.cpu()
         if model.dtype in HALF_TYPES:
@@ -36,7 +36,7 @@ def _is_partitioned(parameter: Tensor) -> bool:
     return hasattr(parameter, "ds_id")
 
 
-def _gather(root: nn.Module) -> None:
+def _gather_parameters(root: nn.Module) -> None:
     """Replace each sharded parameter by a whole one on the CPU. Tied parameters stay tied."""
     replaced: dict[nn.Parameter, nn.Parameter] = {}
     for module in root.modules():
@@ -55,12 +55,17 @@ def _restore_stored_values(model: BaseModel) -> None:
     """Read the model's files again, and take from them each weight of which the model holds the rounded values."""
     network = model.transformers_model
     try:
-        options = {"revision": hub_revision(network.config), "trust_remote_code": model.trust_remote_code}
-        stored = stock_class(model)(network.name_or_path, device="cpu", **options)
+        stored = stock_class(model)(
+            network.name_or_path,
+            device="cpu",
+            revision=hub_revision(network.config),
+            trust_remote_code=model.trust_remote_code,
+        )
     except (OSError, ValueError, AttributeError) as error:
-        raise _rounded_for_good() from error
+        raise _rounded_weights_error() from error
+    # An adapter has moved each layer that it wraps to `base_layer`.
     originals = {name.replace(".base_layer", ""): tensor for name, tensor in stored.state_dict().items()}
-    adapters = adapter_parameters(model)
+    adapters = adapter_parameter_ids(model)
     restored: list[tuple[nn.Parameter, Tensor]] = []
     for name, tensor in model.state_dict(keep_vars=True).items():
         original = originals.get(name.replace(".base_layer", ""))
@@ -69,13 +74,13 @@ def _restore_stored_values(model: BaseModel) -> None:
     # A new head, or a table that has grown, is not in the files.
     pretrained = [parameter for parameter in model.parameters() if id(parameter) not in adapters]
     if len(restored) < len(pretrained) / 2:
-        raise _rounded_for_good()
+        raise _rounded_weights_error()
     model.to(stored.dtype)
     for tensor, original in restored:
         tensor.data = original
 
 
-def _rounded_for_good() -> ValueError:
+def _rounded_weights_error() -> ValueError:
     return ValueError(
         "ZeRO 3 rounded the model's weights to half precision while it loaded them, and they cannot be read again "
         "from the model's files. Load the model before you create the Accelerator, or set zero3_init_flag to false."

@@ -1,4 +1,4 @@
-"""The checkpoint format. A folder `checkpoint-<step>` holds the model, a state file and a manifest."""
+"""`fit`'s checkpoints on disk. A folder `checkpoint-<step>` holds the model, a state file and a manifest."""
 
 from __future__ import annotations
 
@@ -7,81 +7,97 @@ import math
 import os
 import re
 import shutil
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, cast
 
 import torch
 
 from ...digests import digest_file
 from ...utils.io import atomic_write, files_under, flush_tree, when_unused, write_json
 from ...utils.logging import logger
+from ...utils.stored_format import Content
+from .fit_state import CHECKPOINT_FORMAT, FitState, find_missing_keys
 
-FORMAT = "sentence-transformers-accelerated checkpoint"
-VERSION = 3
 MANIFEST = "checkpoint.json"
 STATE = "training_state.pt"
-_STATE_KEYS = (
-    *("identity", "pretrained", "first_settings", "uses_saved_prompts", "fingerprint", "scales_samplers"),
-    *("parameters", "parts", "backend", "rollback_copies"),
-)
-# The key under "parts" of each of the training loop's `ResumableParts`.
-PART_KEYS = {
-    "scheduler": "course",
-    "updater": "updater",
-    "rollback": "rollback",
-    "evaluation": "evaluation",
-    "metrics": "meter",
-    "metrics_logger": "journal",
-}
+_STOCKS_STATE = "trainer_state.json"
+_MANIFEST_ERRORS = (FileNotFoundError, ValueError, KeyError, TypeError)
 
 
 class DamagedCheckpointError(ValueError):
-    pass
+    """A checkpoint's files are missing, or are not those that were written."""
 
 
-def folders_in(parent: Path) -> list[tuple[float, int, Path]]:
-    """List the checkpoints in `parent` as (sequence number, step, folder), oldest first.
+class CheckpointFolder(NamedTuple):
+    """A checkpoint, with the fields in the order by which checkpoints are sorted."""
+
+    sequence: float  # counts the checkpoints written in the parent folder; infinite if the manifest does not tell
+    step: int
+    path: Path
+
+
+def step_of(folder: Path) -> int | None:
+    """Return the step that a checkpoint's name gives, or None for any other name."""
+    match = re.fullmatch(r"checkpoint-(\d+)", folder.name)
+    return int(match[1]) if match else None
+
+
+def folders_in(parent: Path) -> list[CheckpointFolder]:
+    """List the checkpoints in `parent`, oldest first.
 
     The step alone does not tell the newest: a run may have started anew in the folder, or from an earlier step.
     """
-    matches = ((re.fullmatch(r"checkpoint-(\d+)", path.name), path) for path in parent.glob("checkpoint-*"))
-    return sorted((_sequence(path), int(match[1]), path) for match, path in matches if match and _is_checkpoint(path))
+    found = []
+    for path in parent.glob("checkpoint-*"):
+        step = step_of(path)
+        if step is not None and _is_checkpoint(path):
+            found.append(CheckpointFolder(_read_sequence(path), step, path))
+    return sorted(found)
+
+
+def _own_folders_in(parent: Path) -> list[CheckpointFolder]:
+    return [folder for folder in folders_in(parent) if math.isfinite(folder.sequence)]
 
 
 def _is_checkpoint(folder: Path) -> bool:
     """Whether a folder holds more than the user's own files, which stay when a checkpoint is removed."""
-    return any((folder / name).exists() for name in (MANIFEST, STATE, "trainer_state.json", "modules.json"))
+    return any((folder / name).exists() for name in (MANIFEST, STATE, _STOCKS_STATE, "modules.json"))
 
 
-def _sequence(folder: Path) -> float:
+def _read_manifest(folder: Path) -> Content:
+    return json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
+
+
+def _read_sequence(folder: Path) -> float:
     """Read a checkpoint's sequence number. Stock's count as the oldest, and those of unknown age as the newest."""
     try:
-        return int(json.loads((folder / MANIFEST).read_text(encoding="utf-8"))["sequence"])
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
-        return -math.inf if (folder / "trainer_state.json").exists() else math.inf
+        return int(_read_manifest(folder)["sequence"])
+    except _MANIFEST_ERRORS:
+        return -math.inf if (folder / _STOCKS_STATE).exists() else math.inf
 
 
 def keep_newest(parent: Path, limit: int) -> None:
     """Remove all but the newest `limit` checkpoints. Only those known to be ours are counted or removed."""
-    for folder in [folder for sequence, _, folder in folders_in(parent) if math.isfinite(sequence)][:-limit]:
-        remove(folder)
+    for folder in _own_folders_in(parent)[:-limit]:
+        remove(folder.path)
 
 
-def write(parent: Path, step: int, save_model: Callable[[str], None], state: dict[str, Any]) -> None:
+def write_checkpoint(parent: Path, step: int, save_model: Callable[[str], None], state: FitState) -> None:
     """Write a checkpoint. The folder gets its name only once everything in it is on disk."""
     remove_leftovers(parent)
     final = parent / f"checkpoint-{step}"
     try:
         with atomic_write(parent, final.name) as drafts:
-            save_model(str(draft := drafts / final.name))
+            draft = drafts / final.name
+            save_model(str(draft))
             with (draft / STATE).open("wb") as file:  # through Python, so that a full disk is reported as one
                 torch.save(state, file)
             digests = {name.as_posix(): digest_file(draft / name) for name in files_under(draft)}
-            sequence = 1 + max((number for number, _, _ in folders_in(parent) if math.isfinite(number)), default=0)
-            about = {"format": FORMAT, "version": VERSION, "step": step, "sequence": sequence}
-            write_json(draft / MANIFEST, {**about, "files": digests})
+            sequence = 1 + max((folder.sequence for folder in _own_folders_in(parent)), default=0)
+            manifest = {**CHECKPOINT_FORMAT.header(), "step": step, "sequence": sequence, "files": digests}
+            write_json(draft / MANIFEST, manifest)
             if final.exists():
                 flush_tree(draft)
                 remove(final)  # the new files then join any of the user's
@@ -93,19 +109,20 @@ def write(parent: Path, step: int, save_model: Callable[[str], None], state: dic
 def remove(folder: Path) -> None:
     """Remove the files that the checkpoint's manifest names. Other files stay, and with them the folder."""
     try:
-        names = {Path(name) for name in json.loads((folder / MANIFEST).read_text(encoding="utf-8"))["files"]}
-    except (OSError, ValueError, KeyError, TypeError):
-        names = {Path(STATE)}
+        listed = {Path(name) for name in _read_manifest(folder)["files"]}
+    except (OSError, *_MANIFEST_ERRORS):
+        listed = {Path(STATE)}
     present = set(files_under(folder))
-    if present <= {*names, Path(MANIFEST)} and not folder.is_symlink():
+    if present <= {*listed, Path(MANIFEST)} and not folder.is_symlink():
         removed = folder.with_name(f".{folder.name}.removed")
         when_unused(os.rename, folder, removed)
         when_unused(shutil.rmtree, removed)
         return
-    for name in present & names:
+    ours = present & listed
+    for name in ours:
         (folder / name).unlink()
     (folder / MANIFEST).unlink(missing_ok=True)
-    for subfolder in {name.parent for name in present & names} - {Path()}:
+    for subfolder in {name.parent for name in ours} - {Path()}:
         with suppress(OSError):
             (folder / subfolder).rmdir()
 
@@ -117,68 +134,61 @@ def remove_leftovers(parent: Path) -> None:
             shutil.rmtree(path, ignore_errors=True)
 
 
-def verify(folder: Path) -> None:
+def verify_checkpoint(folder: Path) -> None:
+    """Refuse a checkpoint that is stock's, is from a later release, or differs from its manifest."""
     if not folder.is_dir():
         raise FileNotFoundError(f"There is no checkpoint at {str(folder)!r}.")
-    if not (folder / MANIFEST).exists() and (folder / "trainer_state.json").exists():
+    if not (folder / MANIFEST).exists() and (folder / _STOCKS_STATE).exists():
         raise ValueError(
             f"{str(folder)!r} was written by stock's Trainer, whose data position fit cannot continue. Finish that "
             "run with SENTENCE_TRANSFORMERS_ACCELERATED=0, or load the folder with SentenceTransformer(path) and "
             "train on from its weights with a new checkpoint_path."
         )
-    try:
-        manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
-        version, digests = int(manifest["version"]), dict(manifest["files"])
-        # The model card is there to be edited.
-        checked = (digests.keys() | {STATE}) - {"README.md"} if version <= VERSION else set()
+    with _reporting_damage(folder):
+        manifest = _read_manifest(folder)
+        version = int(manifest["version"])
+        digests = dict(manifest["files"])
+    CHECKPOINT_FORMAT.check_version(version, folder)
+    checked = {STATE, *digests} - {"README.md"}  # the model card is there to be edited
+    with _reporting_damage(folder):
         changed = sorted(name for name in checked if digest_file(folder / name) != digests[name])
-    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
-        raise DamagedCheckpointError(f"The checkpoint {str(folder)!r} is damaged: {error}.") from error
-    if version > VERSION:
-        raise ValueError(
-            f"{str(folder)!r} has checkpoint format {version}, and this release reads up to {VERSION}. "
-            "Upgrade sentence-transformers-accelerated."
-        )
     if changed:
-        raise DamagedCheckpointError(f"The checkpoint {str(folder)!r} is damaged: {', '.join(changed)} changed.")
+        raise _damage_error(folder, f"{', '.join(changed)} changed")
 
 
-def newest_intact(parent: Path) -> Path | None:
+@contextmanager
+def _reporting_damage(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except _MANIFEST_ERRORS as error:
+        raise _damage_error(folder, str(error)) from error
+
+
+def _damage_error(folder: Path, cause: str) -> DamagedCheckpointError:
+    return DamagedCheckpointError(f"The checkpoint {str(folder)!r} is damaged: {cause}.")
+
+
+def find_newest_intact(parent: Path) -> Path | None:
+    """Return the newest checkpoint that is not damaged, or None if there is no checkpoint at all."""
     found = folders_in(parent)
-    for _, _, folder in reversed(found):
+    for folder in reversed(found):
         try:
-            verify(folder)
+            verify_checkpoint(folder.path)
         except DamagedCheckpointError as error:
             logger.warning(f"{error} It is skipped.")
         else:
-            return folder
+            return folder.path
     if found:
         raise DamagedCheckpointError(f"Every checkpoint in {str(parent)!r} is damaged. Move them away to start anew.")
     logger.warning(f"No checkpoint in {str(parent)!r} to resume from; training starts at the beginning.")
     return None
 
 
-def read_state(folder: Path) -> dict[str, Any]:
+def read_state(folder: Path) -> FitState:
     """Load a checkpoint's training state in the current format. A missing key is an error."""
-    state = torch.load(folder / STATE, map_location="cpu", weights_only=True)
-    version = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))["version"]
-    if version == 1:
-        state = _from_format_1(state)
-    if version <= 2:  # such a run took no prompts from the model, and goes on as it began
-        state |= {"pretrained": None, "first_settings": None, "uses_saved_prompts": False}
-    missing = [key for key in _STATE_KEYS if key not in state]
-    missing += [f"parts/{key}" for key in PART_KEYS.values() if key not in state.get("parts", {})]
+    stored = torch.load(folder / STATE, map_location="cpu", weights_only=True)
+    state = CHECKPOINT_FORMAT.migrate(stored, _read_manifest(folder)["version"], folder)
+    missing = find_missing_keys(state)
     if missing:
-        raise DamagedCheckpointError(f"The checkpoint {str(folder)!r} is damaged: its state lacks {missing}.")
-    return state
-
-
-def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
-    """Convert a state of format 1, with defaults for the keys that all or only its early checkpoints lack."""
-    late_keys = ("order or names of objectives", "prompts", "teacher", "mining corpus")
-    early_run: dict[str, Any] = {key: [] for key in late_keys}
-    work = {"rows": 0.0, "tokens": 0.0, "seconds": 0.0}
-    early_parts = {"meter": {"window": [{}, {}, [], work, {}]}, "journal": {"path": None, "lines": 0}}
-    added = {"trained_origin": None, "fingerprint": None, "parameters": None, "scales_samplers": False}
-    completed = {"identity": early_run | state.get("identity", {}), "parts": early_parts | state.get("parts", {})}
-    return added | state | completed
+        raise _damage_error(folder, f"its state lacks {missing}")
+    return cast(FitState, state)

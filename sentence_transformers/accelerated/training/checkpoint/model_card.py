@@ -6,9 +6,7 @@ import html
 import json
 import textwrap
 from collections.abc import Sequence
-from typing import Any
 
-from sentence_transformers import SentenceTransformer
 from sentence_transformers.base.model import BaseModel
 from torch import nn
 
@@ -16,33 +14,65 @@ from ...data.loader import Loader
 from ...losses.traits import own_modules
 from ..fit.arguments import FitArguments
 
+_SHOWN_ARGUMENTS = (
+    "epochs",
+    "scheduler",
+    "warmup_steps",
+    "weight_decay",
+    "max_grad_norm",
+    "min_lr",
+    "objective_sampling",
+)
 
-def describe_run(
-    model: SentenceTransformer, losses: Sequence[nn.Module], loaders: Sequence[Loader], args: FitArguments
-) -> None:
+
+def describe_run(model: BaseModel, losses: Sequence[nn.Module], loaders: Sequence[Loader], args: FitArguments) -> None:
+    """Give the model's card the run's losses, data sets and hyperparameters."""
     card = model.model_card_data
     card.add_tags("generated_from_trainer")  # without it, saving copies the base model's card
-    parts = [part for loss in losses for part in own_modules(loss) if part is loss or hasattr(part, "get_config_dict")]
-    card.set_losses([part for part in parts if not isinstance(part, BaseModel)])
-    named = card.train_datasets if len(card.train_datasets) == len(loaders) else [{}] * len(loaders)
-    card.train_datasets = [
-        {"name": None, **given, **found} for given, found in zip(named, map(_data_set, loaders, losses))
-    ]
-    shown = ("epochs", "scheduler", "warmup_steps", "weight_decay", "max_grad_norm", "min_lr", "objective_sampling")
-    card.all_hyperparameters = card.non_default_hyperparameters = {
-        **{name: getattr(args, name) for name in shown if not (name == "epochs" and args.max_steps)},
-        "optimizer": getattr(args.optimizer_class, "__name__", "custom"),
-        **{name: value for name, value in args.optimizer_params.items() if isinstance(value, int | float | tuple)},
-        "global_batch_size": ", ".join(str(loader.global_batch or "varying") for loader in loaders),
-    }
+    card.set_losses(_list_losses(losses))
+    datasets = [_describe_dataset(loader, loss) for loader, loss in zip(loaders, losses)]
+    given_by_user = card.train_datasets if len(card.train_datasets) == len(loaders) else [{} for _ in loaders]
+    card.train_datasets = [{"name": None, **given, **found} for given, found in zip(given_by_user, datasets)]
+    card.all_hyperparameters = _describe_hyperparameters(args, loaders)
+    card.non_default_hyperparameters = card.all_hyperparameters
 
 
-def _data_set(loader: Loader, loss: nn.Module) -> dict[str, Any]:
+def _list_losses(losses: Sequence[nn.Module]) -> list[nn.Module]:
+    """List the losses and those that they wrap, for the card's citations."""
+    found = []
+    for loss in losses:
+        for module in own_modules(loss):
+            if (module is loss or hasattr(module, "get_config_dict")) and not isinstance(module, BaseModel):
+                found.append(module)
+    return found
+
+
+def _describe_hyperparameters(args: FitArguments, loaders: Sequence[Loader]) -> dict[str, object]:
+    shown = {name: getattr(args, name) for name in _SHOWN_ARGUMENTS}
+    if args.max_steps:
+        del shown["epochs"]
+    shown["optimizer"] = args.optimizer_name
+    for name, value in args.optimizer_params.items():
+        if isinstance(value, int | float | tuple):
+            shown[name] = value
+    shown["global_batch_size"] = ", ".join(str(loader.global_batch or "varying") for loader in loaders)
+    return shown
+
+
+def _describe_dataset(loader: Loader, loss: nn.Module) -> dict[str, object]:
+    columns = []
+    for name in loader.columns:
+        on_one_line = " ".join(name.split())
+        columns.append(f"<code>{html.escape(on_one_line)}</code>")
+    return {"size": loader.row_count, "columns": columns, "loss": _describe_loss(loss)}
+
+
+def _describe_loss(loss: nn.Module) -> dict[str, str]:
     kind = type(loss)
-    upstream = kind.__module__.startswith("sentence_transformers.sentence_transformer.")  # those get a link
-    about = {"fullname": f"{kind.__module__}.{kind.__name__}" if upstream else kind.__name__}
-    if callable(config := getattr(loss, "get_config_dict", None)):
-        text = json.dumps(config(), indent=4, default=lambda value: type(value).__name__, skipkeys=True)
-        about["config_code"] = textwrap.indent(f"```json\n{text}\n```", "  ")
-    columns = [f"<code>{html.escape(' '.join(name.split()))}</code>" for name in loader.columns]
-    return {"size": loader.row_count, "columns": columns, "loss": about}
+    is_upstreams = kind.__module__.startswith("sentence_transformers.sentence_transformer.")  # those get a link
+    description = {"fullname": f"{kind.__module__}.{kind.__name__}" if is_upstreams else kind.__name__}
+    get_config = getattr(loss, "get_config_dict", None)
+    if callable(get_config):
+        text = json.dumps(get_config(), indent=4, default=lambda value: type(value).__name__, skipkeys=True)
+        description["config_code"] = textwrap.indent(f"```json\n{text}\n```", "  ")
+    return description

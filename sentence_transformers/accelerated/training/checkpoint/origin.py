@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 from weakref import WeakKeyDictionary
 
 from sentence_transformers.base.model import BaseModel
@@ -15,13 +14,13 @@ from ...digests import digest_tensors
 from ...utils.compat import changes_of
 from ...utils.errors import CannotResumeError
 from ...utils.fingerprint import vocabulary_digest
-from ..step.master_weights import adapter_parameters, in_fp32
+from ..step.master_weights import adapter_parameter_ids, in_fp32
 
 # A script may train a model, and then resume that run on the same object, whose weights have moved on.
-_began_as: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
+_origins_by_model: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 
 
-def origin_digest(model: BaseModel, in_place_of: Mapping[str, Tensor] | None = None) -> str:
+def digest_origin(model: BaseModel, in_place_of: Mapping[str, Tensor] | None = None) -> str:
     """Hash the model's pretrained weights. What a script initialises anew in each run does not count.
 
     That is a head, a pooler, an adapter and the embeddings of added tokens.
@@ -29,16 +28,20 @@ def origin_digest(model: BaseModel, in_place_of: Mapping[str, Tensor] | None = N
     Args:
         in_place_of: Values to take for the model's own, by parameter name.
     """
-    rows = _pretrained_rows(model)
-    values = in_place_of or {}
-    parts = (values.get(name, p)[: rows[id(p)]] for name, p in model.named_parameters() if id(p) in rows)
-    return digest_tensors(map(in_fp32, parts))
+    rows = _find_pretrained_rows(model)
+    replacements = in_place_of or {}
+    parts = []
+    for name, parameter in model.named_parameters():
+        if id(parameter) in rows:
+            values = replacements.get(name, parameter)
+            parts.append(values[: rows[id(parameter)]])
+    return digest_tensors(in_fp32(part) for part in parts)
 
 
-def _pretrained_rows(model: BaseModel) -> dict[int, int | None]:
+def _find_pretrained_rows(model: BaseModel) -> dict[int, int | None]:
     """Map the id of each pretrained parameter to the number of its rows that count, or to None for all."""
     rows: dict[int, int | None] = {}
-    adapters = adapter_parameters(model)
+    adapters = adapter_parameter_ids(model)
     for module in model.modules():
         if isinstance(module, Transformer) and isinstance(module.model, nn.Module):
             backbone = getattr(module.model, "base_model", module.model)
@@ -46,28 +49,31 @@ def _pretrained_rows(model: BaseModel) -> dict[int, int | None]:
                 is_new = id(parameter) in adapters or "pooler." in name or "modules_to_save" in name
                 if parameter.ndim and not is_new and not name.endswith("_scale"):
                     rows[id(parameter)] = None
-            rows.update(_word_table_rows(backbone, getattr(module.tokenizer, "vocab_size", None)))
+            rows.update(_find_word_table_rows(backbone, getattr(module.tokenizer, "vocab_size", None)))
     if not rows:  # a static model begins with its table
-        rows = {id(parameter): None for parameter in list(model.parameters())[:1] if parameter.ndim}
+        table = next(model.parameters(), None)
+        if table is not None and table.ndim:
+            rows[id(table)] = None
     return rows
 
 
-def _word_table_rows(backbone: nn.Module, words: int | None) -> dict[int, int | None]:
-    tables = (module.weight for module in backbone.modules() if isinstance(module, nn.Embedding))
+def _find_word_table_rows(backbone: nn.Module, words: int | None) -> dict[int, int]:
+    """Map each table that is longer than the tokenizer's own vocabulary to the size of that vocabulary."""
+    tables = [module.weight for module in backbone.modules() if isinstance(module, nn.Embedding)]
     return {id(table): words for table in tables if words and len(table) > words}
 
 
 def note_start(model: nn.Module, origin: str | None) -> None:
     """Remember that this object has been trained on from these pretrained weights."""
     if origin is not None:
-        _began_as.setdefault(model, set()).add(origin)
+        _origins_by_model.setdefault(model, set()).add(origin)
 
 
 def continues_run(model: BaseModel, origin: str | None, checkpoint: Path) -> bool:
     """Whether a model whose weights are not the run's first ones comes from that run, or has none to lose."""
     source = Path(getattr(model.transformers_model, "name_or_path", "")).resolve()
     is_sibling = source.name.startswith("checkpoint-") and source.parent == checkpoint.resolve().parent
-    return is_sibling or origin in _began_as.get(model, ()) or _is_untrained(model)
+    return is_sibling or origin in _origins_by_model.get(model, ()) or _is_untrained(model)
 
 
 def _is_untrained(model: BaseModel) -> bool:
@@ -75,11 +81,12 @@ def _is_untrained(model: BaseModel) -> bool:
     table = next(model.parameters(), None)
     if model.transformers_model is not None or table is None or not changes_of(table):
         return False
-    values, tolerance = table.detach().float(), 5 / table.numel() ** 0.5
+    values = table.detach().float()
+    tolerance = 5 / table.numel() ** 0.5  # five standard errors of the mean
     return abs(float(values.mean())) < tolerance and abs(float(values.std()) - 1) < tolerance
 
 
-def structure_of(model: BaseModel) -> dict[str, Any]:
+def describe_structure(model: BaseModel) -> dict[str, object]:
     """Describe what gives the weights their meaning. The keys are stored, and shown in an error."""
     return {
         "modules": [[type(each).__name__, str(getattr(each, "pooling_mode", ""))] for each in model],
@@ -87,7 +94,7 @@ def structure_of(model: BaseModel) -> dict[str, Any]:
     }
 
 
-def check_same(then: Mapping[str, Any], now: Mapping[str, Any], checkpoint: Path) -> None:
+def check_same(then: Mapping[str, object], now: Mapping[str, object], checkpoint: Path) -> None:
     """Refuse a resume if the run differs in something that its checkpoint has recorded."""
     for name, value in now.items():
         if then.get(name, value) != value:
@@ -96,6 +103,7 @@ def check_same(then: Mapping[str, Any], now: Mapping[str, Any], checkpoint: Path
 
 
 def another_run_error(checkpoint: Path, name: str, detail: str = "") -> CannotResumeError:
+    """Return the error for a checkpoint whose run differs from this one in the respect `name`."""
     remedy = (
         "Run the script as it was, or load the checkpoint with SentenceTransformer(path) and train on from its weights "
         "with a new folder for checkpoints."
@@ -106,6 +114,7 @@ def another_run_error(checkpoint: Path, name: str, detail: str = "") -> CannotRe
 
 
 def another_model_error(checkpoint: Path) -> CannotResumeError:
+    """Return the error for a checkpoint whose run began from other pretrained weights."""
     return CannotResumeError(
         f"Cannot resume from {str(checkpoint)!r}: that run began from other weights than this model's, which the "
         "checkpoint would replace. To train this model, start anew in another folder. To continue that run, load the "

@@ -19,6 +19,8 @@ _MODULES = "modules.json"
 _MODEL_SETTINGS = "config_sentence_transformers.json"
 _ADAPTER = "adapter_config.json"
 _NEW_MODEL = ".new-model"
+_AT_FDCWD = -100  # this and the next are Linux's, for `renameat2`
+_RENAME_EXCHANGE = 2
 _WEIGHT_FILE = re.compile(
     r"(model(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin)(\.index\.json)?"
     r"|adapter_model\.(safetensors|bin)|adapter_config\.json"
@@ -32,23 +34,33 @@ def replace_model(folder: Path, save: Callable[[str], object]) -> list[Path]:
     with atomic_write(folder, "model") as draft:
         save(str(draft))
         names = sorted(files_under(draft), key=lambda name: name.suffix in WEIGHT_SUFFIXES)
-        stale = stale_weights(folder, draft)
-        same = [name for name in names if (folder / name).exists() and filecmp.cmp(draft / name, folder / name, False)]
+        stale = find_stale_weights(folder, draft)
+        same = [name for name in names if _has_same_content(draft / name, folder / name)]
         changed = [name for name in names if name not in same]
-        replaced = [name for name in (*changed, *stale) if (folder / name).exists()]
-        has_old_weights = any(name.suffix in WEIGHT_SUFFIXES for name in replaced)
-        if has_old_weights and len({*changed, *stale} - {Path("README.md")}) > 1:
-            if not _exchanged(folder, draft, changed, stale):
+        if _could_mix_models(folder, {*changed, *stale}):
+            if not _try_exchanging(folder, draft, changed, stale):
                 _switch_to(draft, folder)
                 finish_replacing(folder)
             draft.mkdir()  # it has been moved away, and nothing is left to move
             return names
-        for path in (*(folder / name for name in stale), *(draft / name for name in same)):
-            path.unlink()
+        for name in stale:
+            (folder / name).unlink()
+        for name in same:
+            (draft / name).unlink()
     return names
 
 
-def stale_weights(folder: Path, new_model: Path) -> set[Path]:
+def _has_same_content(new: Path, old: Path) -> bool:
+    return old.exists() and filecmp.cmp(new, old, shallow=False)
+
+
+def _could_mix_models(folder: Path, affected: set[Path]) -> bool:
+    """Whether a kill between two of these files' replacements could leave a mix of the old model and the new."""
+    has_old_weights = any(name.suffix in WEIGHT_SUFFIXES and (folder / name).exists() for name in affected)
+    return has_old_weights and len(affected - {Path("README.md")}) > 1
+
+
+def find_stale_weights(folder: Path, new_model: Path) -> set[Path]:
     """Return the weight files of the folder's model that the new one lacks, and that could be loaded in its place."""
     if (new_model / _ADAPTER).exists():
         base_model = _read_json(new_model / _ADAPTER).get("base_model_name_or_path")
@@ -65,14 +77,15 @@ def _switch_to(draft: Path, folder: Path) -> None:
     """
     flush_tree(draft)
     modules = _read_json(draft / _MODULES)
-    redirected = [module | {"path": f"{_NEW_MODEL}/{module['path']}".rstrip("/")} for module in modules]
+    for module in modules:
+        module["path"] = f"{_NEW_MODEL}/{module['path']}".rstrip("/")
     if _has_other_settings(draft, folder):
         # Prompts are read from the folder itself. For a moment it loads no model, in place of a mix of the two.
-        write_json(folder / _MODULES, redirected)
-        _copy(draft / _MODEL_SETTINGS, folder / _MODEL_SETTINGS)
+        write_json(folder / _MODULES, modules)
+        _copy_atomically(draft / _MODEL_SETTINGS, folder / _MODEL_SETTINGS)
     when_unused(os.rename, draft, folder / _NEW_MODEL)
     flush(folder)
-    write_json(folder / _MODULES, redirected)
+    write_json(folder / _MODULES, modules)
 
 
 def finish_replacing(folder: Path) -> None:
@@ -82,10 +95,11 @@ def finish_replacing(folder: Path) -> None:
         return
     modules = _read_json(folder / _MODULES) if (folder / _MODULES).exists() else []
     if any(module["path"].startswith(_NEW_MODEL) for module in modules):
-        for name in stale_weights(folder, new_model):
+        for name in find_stale_weights(folder, new_model):
             (folder / name).unlink()
-        for name in sorted(files_under(new_model), key=lambda name: name == Path(_MODULES)):
-            _copy(new_model / name, folder / name)
+        list_of_modules_last = sorted(files_under(new_model), key=lambda name: name == Path(_MODULES))
+        for name in list_of_modules_last:
+            _copy_atomically(new_model / name, folder / name)
     when_unused(shutil.rmtree, new_model)
 
 
@@ -101,12 +115,12 @@ def _read_json(path: Path) -> Any:
     return json.loads(path.read_text(encoding="utf-8"))
 
 
-def _copy(source: Path, target: Path) -> None:
+def _copy_atomically(source: Path, target: Path) -> None:
     with atomic_write(target.parent, target.name) as draft:
         shutil.copyfile(source, draft / target.name)
 
 
-def _exchanged(folder: Path, draft: Path, changed: list[Path], stale: set[Path]) -> bool:
+def _try_exchanging(folder: Path, draft: Path, changed: list[Path], stale: set[Path]) -> bool:
     """Build the new state beside the folder from hard links, and swap the two in one step. That needs Linux."""
     if sys.platform != "linux" or Path.cwd().is_relative_to(folder) or os.path.ismount(folder):
         return False
@@ -122,8 +136,8 @@ def _exchanged(folder: Path, draft: Path, changed: list[Path], stale: set[Path])
             (staging / name).parent.mkdir(parents=True, exist_ok=True)
             os.link(draft / name, staging / name)
         flush_tree(staging)
-        here, exchange = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
-        if ctypes.CDLL(None).renameat2(here, os.fsencode(staging), here, os.fsencode(folder), exchange):
+        libc = ctypes.CDLL(None)
+        if libc.renameat2(_AT_FDCWD, os.fsencode(staging), _AT_FDCWD, os.fsencode(folder), _RENAME_EXCHANGE) != 0:
             return False
     except (OSError, AttributeError, TypeError):
         return False

@@ -3,36 +3,26 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 import torch
 from accelerate import Accelerator
 from sentence_transformers import SentenceTransformer
-from torch import nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
 
-from ...data.arrow import is_dataset
-from ...data.dataset_loader import CheckedDataset, DatasetBatches
-from ...data.dataset_rows import StreamedRows
 from ...distributed.launcher import accelerator_or_default
 from ...distributed.process_group import ProcessGroup, world_group
-from ...utils.checks import amount, checked_count, count, interval
-from ..step.local_batch import longest_text
-from .arguments import FitArguments, Objective, objectives_of, rates_of, with_options
-from .setup import Setup
-
-Objectives = Iterable[tuple[Any, nn.Module]] | Mapping[str, tuple[Any, nn.Module]]
+from .arguments import FitArguments
+from .evaluation import Evaluator, ScoreCallback
+from .objectives import FitObjectives, GivenObjectives, ObjectiveOptions
+from .setup import LoopBuilder
 
 
 def fit(
     self: SentenceTransformer,
-    train_objectives: Objectives,
-    evaluator: Any = None,
+    train_objectives: GivenObjectives,
+    evaluator: Evaluator | None = None,
     epochs: float = 1,
     steps_per_epoch: int | None = None,
     scheduler: str = "WarmupLinear",
@@ -45,7 +35,7 @@ def fit(
     save_best_model: bool = True,
     max_grad_norm: float = 1,
     use_amp: bool = False,
-    callback: Callable[[float, Any, int], None] | None = None,
+    callback: ScoreCallback | None = None,
     show_progress_bar: bool = True,
     checkpoint_path: str | os.PathLike[str] | None = None,
     checkpoint_save_steps: int = 500,
@@ -61,7 +51,7 @@ def fit(
     objective_weights: Mapping[str, float] | None = None,
     prompts: Mapping[str, str] | None = None,
     negatives_per_row: int | Mapping[str, int] | None = None,
-    validation_objectives: Objectives | None = None,
+    validation_objectives: GivenObjectives | None = None,
     rollback_on_spike: float | None = None,
     rollback_window: int = 20,
     max_rollbacks: int = 5,
@@ -125,87 +115,21 @@ def fit(
         resume_on_other_rows: Resume although the data no longer gives the rows that it gave before the checkpoint.
             Rows may then be repeated or missed.
     """
-    with accelerator_or_default(accelerator) as accelerator, (group := world_group()).guard(), ExitStack() as cleanup:
-        is_path = isinstance(resume_from_checkpoint, str | os.PathLike)
-        resume = _absolute(resume_from_checkpoint) if is_path else bool(resume_from_checkpoint)
-        patience = early_stopping_patience
-        args = FitArguments(
-            epochs=amount("epochs", epochs),
-            steps_per_epoch=interval("steps_per_epoch", steps_per_epoch),
-            scheduler=scheduler,
-            warmup_steps=amount("warmup_steps", warmup_steps),
-            optimizer_class=optimizer_class,
-            optimizer_params=dict(optimizer_params),
-            weight_decay=amount("weight_decay", weight_decay),
-            evaluation_steps=interval("evaluation_steps", evaluation_steps),
-            output_path=_absolute(output_path),
-            save_best_model=save_best_model,
-            max_grad_norm=0 if max_grad_norm == float("inf") else amount("max_grad_norm", max_grad_norm),
-            use_amp=use_amp,
-            show_progress_bar=show_progress_bar,
-            checkpoint_path=_absolute(checkpoint_path),
-            checkpoint_save_steps=interval("checkpoint_save_steps", checkpoint_save_steps),
-            checkpoint_save_total_limit=count("checkpoint_save_total_limit", checkpoint_save_total_limit),
-            resume_from_checkpoint=resume or False,
-            rollback_on_spike=rollback_on_spike,
-            rollback_window=count("rollback_window", rollback_window),
-            max_rollbacks=count("max_rollbacks", max_rollbacks),
-            max_steps=0 if max_steps is None else checked_count("max_steps", max_steps),
-            min_lr=amount("min_lr", min_lr),
-            learning_rates=rates_of(learning_rates),
-            logging_steps=interval("logging_steps", logging_steps),
-            objective_sampling=objective_sampling,
-            batch_size=checked_count("batch_size", batch_size),
-            shuffle=bool(shuffle),
-            query_prompt=query_prompt,
-            document_prompt=document_prompt,
-            early_stopping_patience=0 if patience is None else checked_count("early_stopping_patience", patience),
-            resume_on_other_rows=bool(resume_on_other_rows),
-        )
-        training = objectives_of(train_objectives, self, "train_objectives")
-        held_out = objectives_of(validation_objectives, self, "validation_objectives") if validation_objectives else []
-        training, held_out = with_options(training, held_out, prompts, negatives_per_row, objective_weights)
-        _check_agreement("train_objectives", training, group)
-        _check_agreement("validation_objectives", held_out, group)
-        args = _agreed(args, group)
-        if args.early_stopping_patience and not group.broadcast_object(lambda: evaluator is not None or bool(held_out)):
-            raise ValueError("early_stopping_patience needs a score: pass an evaluator or validation_objectives.")
-        training = [_with_data(each, self, args, group, trains=True) for each in training]
-        held_out = [_with_data(each, self, args, group, trains=False) for each in held_out]
-        Setup(self, training, held_out, evaluator, callback, args, accelerator, group, cleanup).build_loop().train()
+    given = dict(locals())  # the arguments, by name
+    with accelerator_or_default(accelerator) as accelerator, world_group().guard(), ExitStack() as cleanup:
+        group = world_group()
+        args = FitArguments.from_call(given)
+        options = ObjectiveOptions(prompts, negatives_per_row, objective_weights)
+        objectives = FitObjectives.from_call(self, train_objectives, validation_objectives, options)
+        objectives.check_ranks_agree(group)
+        args = args.as_on_main(group)
+        if args.early_stopping_patience:
+            _check_has_score(evaluator, objectives, group)
+        objectives = objectives.with_loaders(self, args, group)
+        loop = LoopBuilder(self, args, accelerator, group, cleanup).build(objectives, evaluator, callback)
+        loop.train()
 
 
-def _with_data(
-    given: Objective, model: SentenceTransformer, args: FitArguments, group: ProcessGroup, trains: bool
-) -> Objective:
-    """Give the objective a loader if it has a data set."""
-    data, title, needs = given.loader, given.title, given.traits.needs
-    if is_dataset(data, "Dataset"):
-        rows = CheckedDataset(data, title, needs, given.negatives, longest_text(model), group, trains)
-        data = DatasetBatches(rows, args.batch_size, shuffle=args.shuffle and trains, draws_negatives=trains)
-    elif is_dataset(data, "IterableDataset"):
-        data = DataLoader(StreamedRows(data, title, needs), args.batch_size)
-    return replace(given, loader=data, is_dataset=data is not given.loader)
-
-
-def _absolute(path: Any) -> Path | None:
-    return Path(os.path.abspath(path)) if path else None
-
-
-def _check_agreement(argument: str, objectives: list[Objective], group: ProcessGroup) -> None:
-    told = [
-        (each.name, type(each.loss).__name__, each.prompt, each.negatives, is_dataset(each.loader, "Dataset"))
-        for each in objectives
-    ]
-    if any(theirs != told for theirs in group.all_gather_object(told)):
-        raise ValueError(
-            f"The ranks passed different {argument}; fit needs the same names, kinds of data, losses and "
-            "options, in the same order."
-        )
-
-
-def _agreed(args: FitArguments, group: ProcessGroup) -> FitArguments:
-    """Give all ranks the main process's arguments, since a script may derive them from each rank's own data."""
-    own = ("optimizer_class", "output_path", "show_progress_bar")
-    shared = group.broadcast_object(lambda: {name: value for name, value in vars(args).items() if name not in own})
-    return FitArguments(**{**vars(args), **shared})
+def _check_has_score(evaluator: Evaluator | None, objectives: FitObjectives, group: ProcessGroup) -> None:
+    if not group.broadcast_object(lambda: evaluator is not None or bool(objectives.validation)):
+        raise ValueError("early_stopping_patience needs a score: pass an evaluator or validation_objectives.")

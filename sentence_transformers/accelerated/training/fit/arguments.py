@@ -1,40 +1,35 @@
-"""`fit`'s arguments and objectives, checked once."""
+"""`fit`'s arguments, checked once."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from sentence_transformers import SentenceTransformer
-from torch import nn
+from torch.optim import Optimizer
 
-from ...data.arrow import is_dataset
-from ...data.collate import NO_ROLES, Roles
-from ...losses.traits import LossTraits, traits_of
-from ...utils.checks import amount, checked_count, checked_number
+from ...distributed.process_group import ProcessGroup
+from ...utils.checks import amount, checked_count, count, interval
+from ..backends.optimizer import OptimizerOptions
 
 _SCHEDULERS = ("constantlr", "warmupconstant", "warmuplinear", "warmupcosine", "warmupcosinewithhardrestarts")
 _SAMPLINGS = ("round_robin", "proportional")
-
-
-def rates_of(learning_rates: Any) -> dict[str, float]:
-    if learning_rates is None:
-        return {}
-    if not isinstance(learning_rates, Mapping) or not all(key and isinstance(key, str) for key in learning_rates):
-        raise TypeError("learning_rates must be a dict from name patterns to rates, such as {'embeddings': 0}.")
-    return {pattern: amount(f"learning_rates[{pattern!r}]", rate) for pattern, rate in learning_rates.items()}
+_OWN_ON_EACH_RANK = ("optimizer_class", "output_path", "show_progress_bar")
 
 
 @dataclass(frozen=True)
 class FitArguments:
+    """The options of one call of `fit`, whose docstring describes them. A run stores them under these names."""
+
     epochs: float
     steps_per_epoch: int  # 0: as many as the loaders give
     scheduler: str
     warmup_steps: float
-    optimizer_class: Callable[..., Any]
-    optimizer_params: Mapping[str, Any]
+    optimizer_class: Callable[..., Optimizer]
+    optimizer_params: Mapping[str, object]
     weight_decay: float
     evaluation_steps: int
     output_path: Path | None
@@ -61,19 +56,26 @@ class FitArguments:
     early_stopping_patience: int  # 0: off
     resume_on_other_rows: bool
 
-    @property
-    def uses_checkpoints(self) -> bool:
-        return self.checkpoint_path is not None or bool(self.resume_from_checkpoint)
+    @classmethod
+    def from_call(cls, given: Mapping[str, Any]) -> FitArguments:
+        """Check and convert the arguments of a call of `fit`. Those that are no field are left to the caller."""
+        values: dict[str, Any] = {}
+        for field in fields(cls):
+            value = given[field.name]
+            convert = _CONVERTERS.get(field.name)
+            values[field.name] = value if convert is None else convert(field.name, value)
+        return cls(**values)
 
     def __post_init__(self) -> None:
         if self.epochs == 0:
             raise ValueError("epochs must be above 0.")
-        if self.rollback_on_spike is not None and not amount("rollback_on_spike", self.rollback_on_spike) > 1:
+        if self.rollback_on_spike is not None and amount("rollback_on_spike", self.rollback_on_spike) <= 1:
             raise ValueError(f"rollback_on_spike must be above 1, such as 1.5, got {self.rollback_on_spike!r}.")
         if self.objective_sampling not in _SAMPLINGS:
             raise ValueError(f"objective_sampling must be one of {_SAMPLINGS}, got {self.objective_sampling!r}.")
         for name in ("query_prompt", "document_prompt"):
-            if not isinstance(prompt := getattr(self, name), str | None):
+            prompt = getattr(self, name)
+            if not isinstance(prompt, str | None):
                 raise TypeError(f"{name} must be a text, such as 'query: ', got {prompt!r}.")
         if self.rollback_window < 1:
             raise ValueError("rollback_window must be at least 1.")
@@ -82,113 +84,83 @@ class FitArguments:
         if self.resume_from_checkpoint is True and self.checkpoint_path is None:
             raise ValueError("resume_from_checkpoint=True needs checkpoint_path; or pass the checkpoint's own path.")
 
+    def as_on_main(self, group: ProcessGroup) -> FitArguments:
+        """Return the main process's arguments on all ranks, since a script may derive them from each rank's data."""
+        shared = {name: value for name, value in vars(self).items() if name not in _OWN_ON_EACH_RANK}
+        return replace(self, **group.broadcast_object(lambda: shared))
 
-@dataclass(frozen=True)
-class Objective:
-    name: str  # in logs and options
-    title: str  # in messages
-    loader: Any
-    loss: nn.Module
-    traits: LossTraits
-    is_named: bool
-    prompt: str | None = None
-    negatives: int | None = None  # how many to draw from a row's pool
-    weight: float | None = None
-    roles: Roles = NO_ROLES
-    is_dataset: bool = False  # the user gave a data set, and not a loader
+    @property
+    def uses_checkpoints(self) -> bool:
+        return self.checkpoint_path is not None or bool(self.resume_from_checkpoint)
 
+    @property
+    def optimizer_name(self) -> str:
+        return getattr(self.optimizer_class, "__name__", "custom")
 
-def objectives_of(given: Any, model: SentenceTransformer, argument: str) -> list[Objective]:
-    kind = "validation objective" if argument.startswith("validation") else "objective"
-    if isinstance(given, Mapping):
-        _check_names(list(given), argument)
-        named = [(name, f"{kind} {name!r}", pair) for name, pair in given.items()]
-    else:
-        named = [(f"objective_{number}", f"{kind} {number}", pair) for number, pair in enumerate(given, 1)]
-    objectives = []
-    for name, title, pair in named:
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise TypeError(f"{argument} must be a list or dict of (loader, loss) pairs; {title} is not a pair.")
-        loader, loss = pair
-        if not isinstance(loss, nn.Module) and callable(loss):  # as in stock: a function from the model to a loss
-            loss = loss(model)
-        if is_dataset(loader, "DatasetDict", "IterableDatasetDict"):
-            raise TypeError(
-                f"The {title} has a {type(loader).__name__} with {list(loader)}. Pass one of its data sets, or one "
-                "(dataset, loss) pair for each."
-            )
-        if not isinstance(loader, Iterable) or not isinstance(loss, nn.Module):
-            found = f"({type(loader).__name__}, {type(loss).__name__})"
-            raise TypeError(f"The {title} must be (loader, loss), with a torch.nn.Module as loss; got {found}.")
-        objectives.append(Objective(name, title, loader, loss, traits_of(loss), isinstance(given, Mapping)))
-    if not objectives:
-        raise ValueError(f"{argument} is empty; it needs at least one (loader, loss) pair.")
-    return objectives
+    @property
+    def optimizer_options(self) -> OptimizerOptions:
+        return OptimizerOptions(
+            self.optimizer_class, self.optimizer_params, self.weight_decay, self.learning_rates, self.max_grad_norm
+        )
 
 
-def groups_of(name: str) -> list[str]:
-    """Return the groups that a name is in: `a` and `a/b` for `a/b/c`."""
-    segments = name.split("/")
-    return ["/".join(segments[:end]) for end in range(1, len(segments))]
+def _to_flag(name: str, value: object) -> bool:
+    return bool(value)
 
 
-def _check_names(names: list[Any], argument: str) -> None:
-    for name in names:
-        if not isinstance(name, str) or not name.isprintable() or not all(name.split("/")):
-            raise ValueError(f"A name in {argument} must be a text such as 'nli' or 'retrieval/squad', got {name!r}.")
-    if both := sorted({group for name in names for group in groups_of(name)} & set(names)):
-        raise ValueError(f"{both[0]!r} in {argument} names both an objective and a group. Rename the objective.")
+def _to_dict(name: str, value: Mapping[str, object]) -> dict[str, object]:
+    return dict(value)
 
 
-def with_options(
-    training: list[Objective], validation: list[Objective], prompts: Any, negatives: Any, weights: Any
-) -> tuple[list[Objective], list[Objective]]:
-    """Give each objective its options. One for a name or a group applies to training and validation alike."""
-    everything = [*training, *validation]
-    if negatives is not None and not isinstance(negatives, Mapping):
-        negatives = dict.fromkeys((objective.name for objective in everything), negatives)
-    prompts, negatives = _by_name("prompts", prompts, everything), _by_name("negatives_per_row", negatives, everything)
-    weights = _by_name("objective_weights", weights, training)
-    for name, prompt in prompts.items():
-        if not isinstance(prompt, str):
-            raise TypeError(f"prompts[{name!r}] must be a text, got {prompt!r}.")
-    negatives = {name: checked_count("negatives_per_row", count, least=0) for name, count in negatives.items()}
-    weights = {name: checked_number(f"objective_weights[{name!r}]", weight) for name, weight in weights.items()}
-    if weights and (missing := [objective.name for objective in training if objective.name not in weights]):
-        raise ValueError(f"objective_weights needs a weight for every objective, and lacks {missing}.")
-
-    for objective in everything:
-        if objective.name in negatives and objective.traits.scores_negatives:
-            raise ValueError(
-                f"The labels of {objective.title} score its own negatives, so these cannot be drawn. Give "
-                "negatives_per_row as a dict that names the other objectives."
-            )
-
-    def completed(objective: Objective) -> Objective:
-        name = objective.name
-        return replace(objective, prompt=prompts.get(name), negatives=negatives.get(name), weight=weights.get(name))
-
-    return list(map(completed, training)), list(map(completed, validation))
+def _to_absolute_path(name: str, value: str | os.PathLike[str] | None) -> Path | None:
+    return Path(os.path.abspath(value)) if value else None
 
 
-def _by_name(argument: str, given: Any, objectives: list[Objective]) -> dict[str, Any]:
-    """Return each objective's value of an option: its own, or else that of its innermost group."""
-    if given is None:
+def _to_path_or_flag(name: str, value: object) -> Path | bool:
+    if value and isinstance(value, str | os.PathLike):
+        return Path(os.path.abspath(value))
+    return bool(value)
+
+
+def _to_optional_count(name: str, value: object) -> int:
+    """Check a count of at least 1, and turn None into 0."""
+    return 0 if value is None else checked_count(name, value)
+
+
+def _to_clipping_norm(name: str, value: object) -> float:
+    return 0 if value == math.inf else amount(name, value)
+
+
+def _to_rates(name: str, value: object) -> dict[str, float]:
+    if value is None:
         return {}
-    if not isinstance(given, Mapping):
-        raise TypeError(f"{argument} must be a dict by objective name, got a {type(given).__name__}.")
-    keys = {objective.name: [*groups_of(objective.name), objective.name] for objective in objectives}
-    if unknown := [key for key in given if not any(key in each for each in keys.values())]:
-        raise ValueError(f"{argument} names {unknown}, but the objectives are {list(keys)}.")
-    return {name: given[key] for name, each in keys.items() for key in each if key in given}
+    if not isinstance(value, Mapping) or not all(key and isinstance(key, str) for key in value):
+        raise TypeError("learning_rates must be a dict from name patterns to rates, such as {'embeddings': 0}.")
+    return {pattern: amount(f"learning_rates[{pattern!r}]", rate) for pattern, rate in value.items()}
 
 
-def trained_prompts(objectives: list[Objective], args: FitArguments) -> dict[str, str]:
-    """Return the prompts to save with the model, under the names that `encode_query` and its like look up."""
-    prompts = {each.name: each.prompt for each in objectives if each.prompt}
-    for name, prompt in (("query", args.query_prompt), ("document", args.document_prompt)):
-        if prompt is not None and prompts.setdefault(name, prompt) != prompt:
-            raise ValueError(
-                f"{name}_prompt and prompts[{name!r}] would be saved under one name. Rename the objective."
-            )
-    return prompts
+# Each takes an argument's name and value. An argument without an entry is kept as it is.
+_CONVERTERS: dict[str, Callable[[str, Any], object]] = {
+    "epochs": amount,
+    "steps_per_epoch": interval,
+    "warmup_steps": amount,
+    "optimizer_params": _to_dict,
+    "weight_decay": amount,
+    "evaluation_steps": interval,
+    "output_path": _to_absolute_path,
+    "max_grad_norm": _to_clipping_norm,
+    "checkpoint_path": _to_absolute_path,
+    "checkpoint_save_steps": interval,
+    "checkpoint_save_total_limit": count,
+    "resume_from_checkpoint": _to_path_or_flag,
+    "rollback_window": count,
+    "max_rollbacks": count,
+    "max_steps": _to_optional_count,
+    "min_lr": amount,
+    "learning_rates": _to_rates,
+    "logging_steps": interval,
+    "batch_size": checked_count,
+    "shuffle": _to_flag,
+    "early_stopping_patience": _to_optional_count,
+    "resume_on_other_rows": _to_flag,
+}

@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from accelerate import Accelerator
 from sentence_transformers import CrossEncoder
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...losses.pair_scores import PairScoreLoss
-from . import api as shared
+from . import api
+from .evaluation import Evaluator, ScoreCallback
+
+_OWN_ARGUMENTS = ("self", "train_dataloader", "loss_fct", "activation_fct", "options")
+_NOT_FOR_PAIRS = {"prompts", "query_prompt", "document_prompt", "negatives_per_row"}
 
 
 def fit(
     self: CrossEncoder,
-    train_dataloader: Any,
-    evaluator: Any = None,
+    train_dataloader: Iterable[object],
+    evaluator: Evaluator | None = None,
     epochs: float = 1,
-    loss_fct: Any = None,
-    activation_fct: Any = nn.Identity(),  # noqa: B008 (stock's default)
+    loss_fct: Callable[[Tensor, Tensor], Tensor] | None = None,
+    activation_fct: Callable[[Tensor], Tensor] = nn.Identity(),  # noqa: B008 (stock's default)
     scheduler: str = "WarmupLinear",
     warmup_steps: int = 10000,
     optimizer_class: type[Optimizer] = torch.optim.AdamW,
@@ -32,7 +36,7 @@ def fit(
     save_best_model: bool = True,
     max_grad_norm: float = 1,
     use_amp: bool = False,
-    callback: Callable[[float, Any, int], None] | None = None,
+    callback: ScoreCallback | None = None,
     show_progress_bar: bool = True,
     *,
     accelerator: Accelerator | None = None,
@@ -48,25 +52,10 @@ def fit(
         loss_fct: Takes the scores and the labels. By default binary cross-entropy for one label, else cross-entropy.
         activation_fct: Is applied to the scores before `loss_fct`.
     """
-    if refused := options.keys() & {"prompts", "query_prompt", "document_prompt", "negatives_per_row"}:
+    given = dict(locals())  # the arguments, by name
+    refused = options.keys() & _NOT_FOR_PAIRS
+    if refused:
         raise TypeError(f"CrossEncoder.fit trains on pairs, and takes no {min(refused)}.")
-    shared.fit(
-        self,
-        [(train_dataloader, PairScoreLoss(self, loss_fct, activation_fct))],
-        evaluator=evaluator,
-        epochs=epochs,
-        scheduler=scheduler,
-        warmup_steps=warmup_steps,
-        optimizer_class=optimizer_class,
-        optimizer_params=optimizer_params,
-        weight_decay=weight_decay,
-        evaluation_steps=evaluation_steps,
-        output_path=output_path,
-        save_best_model=save_best_model,
-        max_grad_norm=max_grad_norm,
-        use_amp=use_amp,
-        callback=callback,
-        show_progress_bar=show_progress_bar,
-        accelerator=accelerator,
-        **options,
-    )
+    shared = {name: value for name, value in given.items() if name not in _OWN_ARGUMENTS}
+    loss = PairScoreLoss(self, loss_fct, activation_fct)
+    api.fit(self, [(train_dataloader, loss)], **shared, **options)

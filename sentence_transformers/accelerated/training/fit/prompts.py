@@ -2,33 +2,58 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from sentence_transformers.base.model import BaseModel
 
 from ...data.collate import Roles
 from ...utils.compat import resolve_prompt
-from .arguments import FitArguments, Objective, trained_prompts
+from ..step.objective import Objective
+from .arguments import FitArguments
+
+_DOCUMENT_PROMPT_NAMES = ("document", "passage", "corpus")  # as `encode_document` looks them up
 
 
-def saved_prompts(model: BaseModel) -> dict[str, str]:
+def read_saved_prompts(model: BaseModel) -> dict[str, str]:
     """Return the prompts of `encode_query`, `encode_document` and `encode`, as "query", "document" and "default".
 
     The model's other prompts come under their own names, since a text may begin with one.
     """
+    prompts = {name: prompt or "" for name, prompt in model.prompts.items()}
     default = resolve_prompt(model, None, None) or ""
-    document_name = next((name for name in ("document", "passage", "corpus") if name in model.prompts), None)
-    query = model.prompts.get("query", default) or ""
-    document = model.prompts.get(document_name, default) or ""
+    query = prompts.get("query", default)
+    document_prompts = [prompts[name] for name in _DOCUMENT_PROMPT_NAMES if name in prompts]
+    document = document_prompts[0] if document_prompts else default
     if not query and not document:  # such a model is used through `encode`
         query = document = default
-    others = {name: prompt or "" for name, prompt in model.prompts.items()}
-    return others | {"query": query, "document": document, "default": default}
+    return {**prompts, "query": query, "document": document, "default": default}
 
 
-def roles_of(objective: Objective, args: FitArguments, saved: dict[str, str] | None) -> Roles:
-    """Choose an objective's prompts. `saved` is None in a run that began before 0.6, which took none from the model."""
+def prompts_to_save(objectives: Sequence[Objective], args: FitArguments) -> dict[str, str]:
+    """Return the prompts to save with the model, under the names that `encode_query` and its like look up."""
+    prompts = {objective.name: objective.prompt for objective in objectives if objective.prompt}
+    for name, prompt in (("query", args.query_prompt), ("document", args.document_prompt)):
+        if prompt is None:
+            continue
+        if name in prompts and prompts[name] != prompt:
+            raise ValueError(
+                f"{name}_prompt and prompts[{name!r}] would be saved under one name. Rename the objective."
+            )
+        prompts[name] = prompt
+    return prompts
+
+
+def with_roles(objectives: Sequence[Objective], args: FitArguments, saved: dict[str, str] | None) -> list[Objective]:
+    """Choose each objective's prompts. `saved` is None in a run that began before 0.6, which took none of them."""
+    return [replace(objective, roles=_choose_roles(objective, args, saved)) for objective in objectives]
+
+
+def _choose_roles(objective: Objective, args: FitArguments, saved: dict[str, str] | None) -> Roles:
     query_prompt = args.query_prompt if objective.prompt is None else objective.prompt
     document_prompt = args.document_prompt
-    own_lengths = objective.is_dataset or (args.query_prompt, args.document_prompt) != (None, None)
+    given_prompts = [prompt for prompt in (args.query_prompt, args.document_prompt) if prompt is not None]
+    own_lengths = objective.is_dataset or bool(given_prompts)
     if saved is None:
         return Roles(query_prompt, document_prompt, own_lengths)
     has_queries = objective.traits.has_queries
@@ -36,5 +61,5 @@ def roles_of(objective: Objective, args: FitArguments, saved: dict[str, str] | N
         query_prompt = saved["query" if has_queries else "default"]
     if document_prompt is None:
         document_prompt = saved["document" if has_queries else "default"]
-    known = {query_prompt, document_prompt, *saved.values(), *trained_prompts([], args).values()} - {""}
-    return Roles(query_prompt, document_prompt, own_lengths or has_queries, tuple(sorted(known)))
+    known_prompts = {query_prompt, document_prompt, *saved.values(), *given_prompts} - {""}
+    return Roles(query_prompt, document_prompt, own_lengths or has_queries, tuple(sorted(known_prompts)))

@@ -1,1 +1,1 @@
-"""One training step, as both `fit` and the Trainer take it."""
+"""One training step, as both `fit` and the Trainers take it. `preparation` is the way in."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +16,10 @@ from ...losses.traits import BATCH_NORMS, models_in, own_modules
 from ...modeling.features import Features, on_host, padded_rows, sent, take
 from ...modeling.stock_path import loss_reason
 from ...utils.patching import override
+from .collectives import restoring_order
 
 _OUTPUTS = ("sentence_embedding", "scores")
+_LAYER_OUTPUTS = "all_layer_embeddings"
 
 
 @contextmanager
@@ -34,64 +36,82 @@ def dividing_forward_passes(loss: nn.Module, group: ProcessGroup, same_mini_batc
                 if vars(module).get(name) and not same_mini_batches:
                     stack.enter_context(override(module, name, getattr(module, name) * group.size))
         for model in models_in(loss):
-            divided = _DividedForward(model.forward, group, lists_outputs=loss_reason(loss) is not None)
+            norms = [module for module in model.modules() if isinstance(module, BATCH_NORMS)]
+            is_users_loss = loss_reason(loss) is not None
+            divided = _DividedForward(model.forward, group, lists_outputs=is_users_loss, has_batch_norm=bool(norms))
             stack.enter_context(override(model, "forward", divided))
-            for norm in model.modules():
-                if isinstance(norm, BATCH_NORMS):
-                    stack.enter_context(override(norm, "forward", partial(divided.batch_norm, norm, norm.forward)))
-                    divided.has_batch_norm = True
+            for norm in norms:
+                stack.enter_context(override(norm, "forward", partial(divided.batch_norm, norm, norm.forward)))
         yield
 
 
 @contextmanager
-def gathering_embeddings(loss: Any, group: ProcessGroup, order: Tensor) -> Iterator[None]:
+def gathering_embeddings(loss: nn.Module, group: ProcessGroup, order: Tensor) -> Iterator[None]:
     """Give the loss all ranks' embeddings, in one exchange, in place of those of this rank's rows."""
-    compute = loss.compute_loss_from_embeddings
+    compute_loss = cast(Callable[..., Tensor], loss.compute_loss_from_embeddings)
 
-    def gathered(embeddings: list[Tensor], *args: Any, **kwargs: Any) -> Any:
+    def compute_from_all_rows(embeddings: list[Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        widths = [column.shape[1] for column in embeddings]
         rows = group.gather_rows(torch.cat(embeddings, dim=1))[order]
-        return compute(list(rows.split([each.shape[1] for each in embeddings], dim=1)), *args, **kwargs)
+        return compute_loss(list(rows.split(widths, dim=1)), *args, **kwargs)
 
-    with override(loss, "compute_loss_from_embeddings", gathered), override(loss, "gather_across_devices", False):
+    with (
+        override(loss, "compute_loss_from_embeddings", compute_from_all_rows),
+        override(loss, "gather_across_devices", False),
+    ):
         yield
 
 
+class _EarlierPass(NamedTuple):
+    features: Features  # held, so that no other object gets their id
+    local: Features
+
+
 class _DividedForward:
-    def __init__(self, forward: Callable[..., Features], group: ProcessGroup, lists_outputs: bool) -> None:
-        self._forward, self._group = forward, group
+    """A model's `forward` that runs this rank's share of the rows, and returns the outputs of all rows."""
+
+    def __init__(
+        self, forward: Callable[..., Features], group: ProcessGroup, lists_outputs: bool, has_batch_norm: bool
+    ) -> None:
+        self._forward = forward
+        self._group = group
+        self._has_batch_norm = has_batch_norm
         # Upstream's losses ask whether an output is there only to cut it, which is not worth gathering it for.
         self._output_class = _ListedOutput if lists_outputs else _GatheredOutput
         # AdaptiveLayerLoss passes the same features again, and expects to find the earlier outputs in them.
-        self._local_features: dict[int, tuple[Features, Features]] = {}
-        self.has_batch_norm = False
+        self._earlier_passes: dict[int, _EarlierPass] = {}
         self._divides = False  # the last forward pass, which activation checkpointing may repeat in part
 
     def __call__(self, features: Features, **kwargs: Any) -> Features:
         # The model ignores what an earlier pass has left in its input.
         inputs = {key: value for key, value in features.items() if key not in _OUTPUTS}
-        rows = padded_rows(inputs)
-        self._divides = rows is not None and not (self.has_batch_norm and rows < self._group.size)
+        row_count = padded_rows(inputs)
+        self._divides = row_count is not None and not (self._has_batch_norm and row_count < self._group.size)
         if not self._divides:  # rows cannot be told apart, or are too few, so every rank embeds them all
             return self._forward(features, **kwargs)
-        by_rank = balanced_shares(on_host(features["attention_mask"]).sum(dim=1).tolist(), self._group.size)
-        mine = by_rank[self._group.rank]
+
+        lengths = on_host(features["attention_mask"]).sum(dim=1).tolist()
+        shares = balanced_shares(lengths, self._group.size)
+        own_rows = shares[self._group.rank]
         # A rank without a row runs the first one and drops it: all ranks then go through the same code.
-        local = take(inputs, mine or [0])
-        if "all_layer_embeddings" in (earlier := self._local_features.get(id(features), (features, {}))[1]):
-            local["all_layer_embeddings"] = earlier["all_layer_embeddings"]
+        local = take(inputs, own_rows or [0])
+        earlier = self._earlier_passes.get(id(features))
+        if earlier is not None and _LAYER_OUTPUTS in earlier.local:
+            local[_LAYER_OUTPUTS] = earlier.local[_LAYER_OUTPUTS]
         output = self._forward(local, **kwargs)
-        if "all_layer_embeddings" in local:
-            self._local_features[id(features)] = (features, local)
-        restore = torch.tensor([row for rows in by_rank for row in rows]).argsort()
+        if _LAYER_OUTPUTS in local:
+            self._earlier_passes[id(features)] = _EarlierPass(features, local)
+        order = restoring_order(shares)
 
         def gather(rows: Tensor) -> Tensor:
-            return self._group.gather_rows(rows[: len(mine)])[sent(restore, rows.device)]
+            return self._group.gather_rows(rows[: len(own_rows)])[sent(order, rows.device)]
 
         return self._output_class(features, output, gather)
 
-    def batch_norm(self, norm: Any, forward: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
+    def batch_norm(self, norm: nn.Module, forward: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
         """Normalise this rank's values by the statistics of all ranks' values."""
-        if not self._divides or not (norm.training or norm.running_mean is None):
+        uses_batch_statistics = norm.training or norm.running_mean is None
+        if not self._divides or not uses_batch_statistics:
             return forward(values)
         counts = [count for (count,) in self._group.sync(len(values))]
         start = sum(counts[: self._group.rank])
@@ -105,19 +125,23 @@ class _GatheredOutput(Features):
         name = "sentence_embedding" if "sentence_embedding" in local else "scores"
         features[name] = gather(local[name])  # as the model writes into its input, where a loss may look for it
         super().__init__(features)
-        self._local, self._gather = local, gather
+        self._local = local
+        self._gather = gather
 
-    def __missing__(self, key: str) -> Any:
+    def __missing__(self, key: str) -> Tensor | tuple[Tensor, ...]:
         value = self._local[key]
-        self[key] = self._gather(value) if isinstance(value, Tensor) else tuple(map(self._gather, value))
+        if isinstance(value, Tensor):
+            self[key] = self._gather(value)
+        else:
+            self[key] = tuple(self._gather(layer) for layer in value)
         return self[key]
 
 
 class _ListedOutput(_GatheredOutput):
-    """Also tells a user's loss of the entries that have not been gathered yet."""
+    """An output that also tells a user's loss of the entries that have not been gathered yet."""
 
     def __contains__(self, key: object) -> bool:
         return super().__contains__(key) or key in self._local
 
-    def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401
+    def get(self, key: str, default: object = None) -> object:
+        return self[key] if key in self else default  # noqa: SIM401 (this is `get`)

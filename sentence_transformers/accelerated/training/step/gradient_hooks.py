@@ -6,21 +6,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from ...distributed.process_group import ProcessGroup
 from ...utils.compat import has_gradient_hooks
 from ...utils.trainer_compat import hook_tables_of
 from ..backends.base import Backend
+from .collectives import average_tensor
 
 
-def hooked_weights(backend: Backend) -> list[nn.Parameter]:
+def find_hooked_weights(backend: Backend) -> list[nn.Parameter]:
     """Return the weights that have a gradient hook on every rank. One on some ranks alone can only be observing."""
-    weights, group = backend.weights, backend.group
+    weights = backend.weights
+    group = backend.group
     own = {name for name, parameter in weights.trainable.items() if has_gradient_hooks(parameter)}
     names = sorted(own.intersection(*group.all_gather_object(own)))
-    if names and backend.working(weights.root) is not weights.root:
+    if names and backend.trains_a_copy:
         raise ValueError(
             f"{names[0].removeprefix('model.')} has a hook on its gradient, which DeepSpeed and FSDP would not run. "
             "Remove the hook, or launch without sharding."
@@ -35,18 +36,22 @@ def averaging_before_hooks(parameters: Sequence[nn.Parameter], group: ProcessGro
         for parameter in parameters:
             if not parameter.requires_grad:
                 continue
-            handle = parameter.register_hook(partial(_averaged, group))
+            handle = parameter.register_hook(partial(_average_gradient, group))
             stack.callback(handle.remove)
-            hooks = hook_tables_of(parameter)[0]
-            for key in [key for key in hooks if key != handle.id]:
-                hooks[key] = hooks.pop(key)  # torch runs them in the order of their insertion
+            _move_hook_to_front(parameter, handle.id)
         yield
 
 
-def _averaged(group: ProcessGroup, gradient: Tensor | None) -> Tensor | None:
+def _move_hook_to_front(parameter: nn.Parameter, hook_id: int) -> None:
+    """Insert the other hooks anew, since torch runs hooks in the order of their insertion."""
+    hooks = hook_tables_of(parameter)[0]
+    for other_id in list(hooks):
+        if other_id != hook_id:
+            hooks[other_id] = hooks.pop(other_id)
+
+
+def _average_gradient(group: ProcessGroup, gradient: Tensor | None) -> Tensor | None:
     if gradient is None:
         return None
-    share = (gradient.to_dense() / group.size).contiguous()
-    group.sync()
-    dist.all_reduce(share)
-    return share.to_sparse(gradient.sparse_dim()) if gradient.is_sparse else share
+    mean = average_tensor(gradient.to_dense(), group)
+    return mean.to_sparse(gradient.sparse_dim()) if gradient.is_sparse else mean

@@ -27,31 +27,39 @@ def keep_trained_weights_in_fp32(model: BaseModel, root: nn.Module, trained: Ite
     if not half:
         return False
     stored_type = half[0].dtype
-    converted = set(map(id, half))
+    converted = {id(parameter) for parameter in half}
     for parameter in half:
         _convert(parameter)
-    if converted <= adapter_parameters(root):
+    if converted <= adapter_parameter_ids(root):
         return True  # PEFT converts an adapter's input and output, so the frozen model runs on in half precision
 
-    students = [each for each in models_in(root) if each is model or converted & set(map(id, each.parameters()))]
-    in_losses = [module for module in own_modules(root) if not isinstance(module, BaseModel)]
-    for module in (*in_losses, *(module for student in students for module in student.modules())):
-        _compute_in_fp32(module)
+    students = [each for each in models_in(root) if each is model or converted & parameter_ids(each)]
+    for module in own_modules(root):
+        if not isinstance(module, BaseModel):
+            _compute_in_fp32(module)
+    for student in students:
+        for module in student.modules():
+            _compute_in_fp32(module)
     for student in students:
         if _uses_flash_attention(student):
             _autocast_for_good(student, stored_type)
-        if not _runs(student):
+        if not _runs_with_frozen_half_weights(student):
             student.float()  # its own code mixes the two types; the frozen values stay the same
     return True
 
 
-def adapter_parameters(root: nn.Module) -> set[int]:
+def parameter_ids(*modules: nn.Module) -> set[int]:
+    """Return the ids of the modules' parameters. Tensors compare by value, so sets of them are made from ids."""
+    return {id(parameter) for module in modules for parameter in module.parameters()}
+
+
+def adapter_parameter_ids(root: nn.Module) -> set[int]:
     """Return the ids of the parameters that PEFT has added to linear layers."""
     found: set[int] = set()
     for module in root.modules():
         base_layer = getattr(module, "base_layer", None)
         if isinstance(base_layer, nn.Module):
-            found |= set(map(id, module.parameters())) - set(map(id, base_layer.parameters()))
+            found |= parameter_ids(module) - parameter_ids(base_layer)
     return found
 
 
@@ -64,6 +72,7 @@ def _convert(parameter: nn.Parameter) -> None:
 
 
 def _compute_in_fp32(module: nn.Module) -> None:
+    """Have a module's frozen half-precision parameters compute in fp32, and convert its buffers."""
     for parameter in module.parameters(recurse=False):
         if parameter.dtype in HALF_TYPES and type(parameter) is nn.Parameter:
             parameter.__class__ = FrozenHalfParameter
@@ -72,9 +81,10 @@ def _compute_in_fp32(module: nn.Module) -> None:
             setattr(module, name, buffer.float())
 
 
-def _runs(model: BaseModel) -> bool:
-    """Whether a model with frozen half-precision weights can compute with them."""
-    if FrozenHalfParameter not in map(type, model.parameters()) or not model.supports("text"):
+def _runs_with_frozen_half_weights(model: BaseModel) -> bool:
+    """Whether a model can compute with the frozen half-precision weights that it has, if any."""
+    has_some = any(type(parameter) is FrozenHalfParameter for parameter in model.parameters())
+    if not has_some or not model.supports("text"):
         return True
     probe = ("probe", "probe") if model.model_type == "CrossEncoder" else "probe"
     try:
@@ -91,7 +101,7 @@ def _uses_flash_attention(model: nn.Module) -> bool:
 
 
 def _autocast_for_good(model: BaseModel, dtype: torch.dtype) -> None:
-    """FlashAttention takes only half precision, so the model computes in its stored type, also after training."""
+    """Have the model compute in its stored type, also after training. FlashAttention takes only half precision."""
     autocast = partial(torch.autocast, model.device.type, dtype)
     model.forward = AutocastForward(model, autocast, vars(model).get("forward"))
 
@@ -100,7 +110,8 @@ def required_autocast(model: nn.Module) -> torch.dtype | None:
     """Return the type in which a model with fp32 master weights has to compute, or None if it can do so in fp32."""
     forward = vars(model).get("forward")
     if isinstance(forward, AutocastForward) and isinstance(forward.autocast, partial):
-        return forward.autocast.args[1]
+        _, dtype = forward.autocast.args
+        return dtype
     return None
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 
@@ -13,47 +13,62 @@ from ...modeling.hooks import origin
 from ...utils.observing_hook import ObservingHook
 from ...utils.trainer_compat import hook_tables
 from ..backends.base import Backend
-from .model_sync import Key, copy_settings_from_main, remove_settings, setting_digests
+from .model_sync import SettingKey, copy_settings_from_main, digest_settings, remove_settings
 from .weights import Weights
 
 _LIBRARIES = ("transformers.", "sentence_transformers.", "peft.", "accelerate.", "deepspeed.", "torch.distributed.")
-_Hooks = dict[tuple[int, int], tuple[dict[int, Any], Any]]  # by the ids of its table and its own: a table and a hook
+
+
+class _Hook(NamedTuple):
+    """A user's hook, and the place where torch keeps it."""
+
+    table: dict[int, Callable[..., object]]
+    key: int
+    function: Callable[..., object]
+
+
+_Hooks = dict[tuple[int, int], _Hook]  # by the id of the table, and the key in it
 
 
 class _Snapshot(NamedTuple):
-    tensors: str
-    settings: dict[Key, str]
+    """What an evaluator or a callback may change in the model and the losses, apart from hooks."""
+
+    tensors: str  # a hash
+    settings: dict[SettingKey, str]
     requiring_gradients: list[str]
     parameters: list[tuple[str, int]]
     methods: list[tuple[str, int]]  # that the user has replaced on a module
 
-    @classmethod
-    def of(cls, weights: Weights) -> _Snapshot:
-        root = weights.root
-        return cls(
-            tensors=digest_tensors([*root.parameters(), *weights.buffers().values()]),
-            settings=setting_digests(root),
-            requiring_gradients=weights.requiring_gradients(),
-            parameters=[(name, id(parameter)) for name, parameter in root.named_parameters()],
-            methods=_replaced_methods(root),
-        )
+
+def _take_snapshot(weights: Weights) -> _Snapshot:
+    root = weights.root
+    return _Snapshot(
+        tensors=digest_tensors([*root.parameters(), *weights.buffers().values()]),
+        settings=digest_settings(root),
+        requiring_gradients=weights.names_requiring_gradients(),
+        parameters=[(name, id(parameter)) for name, parameter in root.named_parameters()],
+        methods=_find_replaced_methods(root),
+    )
 
 
 @contextmanager
 def syncing_changes(backend: Backend) -> Iterator[None]:
     """Copy what the main process changes in this block to every rank, and to the back end's copy of the model."""
-    weights, group = backend.weights, backend.group
-    trains_a_copy = backend.working(weights.root) is not weights.root
-    if group.size == 1 and not trains_a_copy:
+    weights = backend.weights
+    group = backend.group
+    if group.size == 1 and not backend.trains_a_copy:
         yield
         return
-    before = group.broadcast_object(lambda: _Snapshot.of(weights))
-    hooks = _users_hooks(weights.root)
+    before = group.broadcast_object(lambda: _take_snapshot(weights))
+    hooks = _find_users_hooks(weights.root)
     yield
-    group.broadcast_object(lambda: _check_hooks(hooks, _users_hooks(weights.root), trains_a_copy))
-    after = group.broadcast_object(lambda: _Snapshot.of(weights))
-    if after == before:
-        return
+    group.broadcast_object(lambda: _check_hooks(hooks, _find_users_hooks(weights.root), backend.trains_a_copy))
+    after = group.broadcast_object(lambda: _take_snapshot(weights))
+    if after != before:
+        _pass_on_changes(before, after, backend)
+
+
+def _pass_on_changes(before: _Snapshot, after: _Snapshot, backend: Backend) -> None:
     if after.parameters != before.parameters:
         raise _cannot_pass_on("added, removed or replaced parameters")
     if after.methods != before.methods:
@@ -62,22 +77,29 @@ def syncing_changes(backend: Backend) -> Iterator[None]:
     if any(key[-1].endswith("_checkpointing") for key in changed):
         raise _cannot_pass_on("turned gradient checkpointing on or off")
     removed = [key for key in before.settings if key not in after.settings and key[:-1] not in changed]
+
+    weights = backend.weights
     weights.require_gradients(after.requiring_gradients)
-    copy_settings_from_main(weights.root, changed, group)
+    copy_settings_from_main(weights.root, changed, backend.group)
     remove_settings(weights.root, removed)
-    remove_settings(backend.working(weights.root), removed)
-    if after.tensors != before.tensors:
-        weights.copy_from_main(group)
-    backend.follow_the_model(changed, weights_changed=after.tensors != before.tensors)
+    remove_settings(backend.working_copy(weights.root), removed)
+    weights_changed = after.tensors != before.tensors
+    if weights_changed:
+        weights.copy_from_main(backend.group)
+    backend.follow_the_model(changed, weights_changed)
 
 
-def _users_hooks(root: nn.Module) -> _Hooks:
-    tables = [table for module in root.modules() for table in hook_tables(module)]
-    hooks = {(id(table), key): (table, hook) for table in tables for key, hook in table.items()}
-    return {place: (table, hook) for place, (table, hook) in hooks.items() if _is_users(hook)}
+def _find_users_hooks(root: nn.Module) -> _Hooks:
+    hooks = {}
+    for module in root.modules():
+        for table in hook_tables(module):
+            for key, function in table.items():
+                if _is_users(function):
+                    hooks[id(table), key] = _Hook(table, key, function)
+    return hooks
 
 
-def _replaced_methods(root: nn.Module) -> list[tuple[str, int]]:
+def _find_replaced_methods(root: nn.Module) -> list[tuple[str, int]]:
     methods = []
     for path, module in root.named_modules():
         for name, value in vars(module).items():
@@ -88,7 +110,7 @@ def _replaced_methods(root: nn.Module) -> list[tuple[str, int]]:
     return methods
 
 
-def _is_users(function: Any) -> bool:
+def _is_users(function: object) -> bool:
     return not origin(function).startswith(_LIBRARIES)
 
 
@@ -99,8 +121,9 @@ def _check_hooks(before: _Hooks, after: _Hooks, trains_a_copy: bool) -> None:
     for place in after.keys() - before.keys():
         if trains_a_copy:
             raise _cannot_pass_on("added a hook")
-        table, hook = after[place]
-        table[place[1]] = ObservingHook(hook, _cannot_pass_on("added a hook that changes the model's values"))
+        hook = after[place]
+        error = _cannot_pass_on("added a hook that changes the model's values")
+        hook.table[hook.key] = ObservingHook(hook.function, error)
 
 
 def _cannot_pass_on(change: str) -> ValueError:

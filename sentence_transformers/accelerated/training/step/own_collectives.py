@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from traceback import walk_stack
@@ -39,12 +39,13 @@ class _LossGathers(BaseException):
 class GatheringLoss:
     """Gives one rank's rows to a user's loss once it has shown that it gathers."""
 
-    def __init__(self, loss: nn.Module, group: ProcessGroup) -> None:
+    def __init__(self, loss: nn.Module, group: ProcessGroup, rows_per_epoch: int | None) -> None:
+        """`rows_per_epoch` is given where the last batch of an epoch is kept."""
         self._loss = loss
         self._group = group
         self._gathers = False
         self._most_rows = 2
-        self.rows_in_a_pass: int | None = None  # if the last batch of a pass is kept
+        self._rows_per_epoch = rows_per_epoch
 
     @contextmanager
     def watching(self, stop_dividing: Callable[[], None]) -> Iterator[None]:
@@ -53,8 +54,12 @@ class GatheringLoss:
             yield
 
     def _forward(
-        self, forward: Callable[..., Any], stop_dividing: Callable[[], None], columns: Any, labels: Tensor | None = None
-    ) -> Any:
+        self,
+        forward: Callable[..., object],
+        stop_dividing: Callable[[], None],
+        columns: Iterable[Features],
+        labels: Tensor | None = None,
+    ) -> object:
         columns = list(columns)
         if not self._gathers:
             try:
@@ -69,19 +74,22 @@ class GatheringLoss:
 
     def _interrupt_if_rows_are_sent(self, columns: list[Features], collective: FrameType) -> None:
         """Let figures pass: fewer numbers than the batch has rows, or a small pickled object."""
-        sent = min(_tensors_of(collective), key=torch.numel, default=None)
+        sent = min(_find_sent_tensors(collective), key=torch.numel, default=None)
         if sent is None:
             return
-        self._most_rows = max([self._most_rows, *map(row_count, columns)])
+        for column in columns:
+            self._most_rows = max(self._most_rows, row_count(column))
         least = _LEAST_PICKLED_TENSOR if sent.dtype == torch.uint8 else self._most_rows
         if sent.numel() >= least:
             raise _LossGathers
 
     def _own_rows(self, columns: list[Features]) -> tuple[int, int]:
+        """Return where this rank's rows start and stop in the global batch."""
         ranks = self._group.size
         counts = {row_count(column) for column in columns}
         rows = max(counts)
-        is_uneven = rows % ranks > 0 or (self.rows_in_a_pass or 0) % ranks > 0
+        last_batch_is_uneven = self._rows_per_epoch is not None and self._rows_per_epoch % ranks > 0
+        is_uneven = rows % ranks > 0 or last_batch_is_uneven
         if len(counts) > 1 or (is_uneven and torch.is_grad_enabled()):
             raise ValueError(
                 f"{type(self._loss).__name__} gathers across ranks itself, which needs equally many texts on each, "
@@ -94,9 +102,12 @@ class GatheringLoss:
         return self._group.rank * share, (self._group.rank + 1) * share
 
 
-def _tensors_of(collective: FrameType) -> list[Tensor]:
-    lists = (value if isinstance(value, list) else [value] for value in collective.f_locals.values())
-    return [value for values in lists for value in values if isinstance(value, Tensor)]
+def _find_sent_tensors(collective: FrameType) -> list[Tensor]:
+    """Return the tensors among a collective's arguments, some of which are lists."""
+    values: list[object] = []
+    for argument in collective.f_locals.values():
+        values += argument if isinstance(argument, list) else [argument]
+    return [value for value in values if isinstance(value, Tensor)]
 
 
 @contextmanager
@@ -104,7 +115,7 @@ def refusing_gathered_embeddings() -> Iterator[None]:
     """Refuse a Trainer subclass that gathers embeddings, since it has every row already. It may gather figures."""
 
     def refuse(collective: FrameType) -> None:
-        has_embeddings = any(each.is_floating_point() and each.ndim > 1 for each in _tensors_of(collective))
+        has_embeddings = any(each.is_floating_point() and each.ndim > 1 for each in _find_sent_tensors(collective))
         if has_embeddings and "gather" in collective.f_code.co_name:
             raise ValueError(
                 "Your Trainer's compute_loss or training_step gathers embeddings across ranks. In this Trainer it gets "
@@ -119,13 +130,13 @@ def refusing_gathered_embeddings() -> Iterator[None]:
 def _at_users_collectives(react: Callable[[FrameType], None], within_loss: bool = True) -> Iterator[None]:
     """Call `react` with the frame of each collective that a user's code starts, before anything is sent."""
 
-    def entry_point(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def entry_point(original: Callable[..., object], *args: Any, **kwargs: Any) -> object:
         callers = [frame for frame, _ in walk_stack(sys._getframe(1))]
         in_loss = any(frame.f_code is GatheringLoss._forward.__code__ for frame in callers)
         callers = [frame for frame in callers if frame.f_globals is not globals()]
-        collective = next((frame for frame in callers[:2] if _is_collective(frame)), None)
-        if collective is not None and in_loss == within_loss and _is_users_call(callers):
-            react(collective)
+        collectives = [frame for frame in callers[:2] if _is_collective(frame)]
+        if collectives and in_loss == within_loss and _is_users_call(callers):
+            react(collectives[0])
         return original(*args, **kwargs)
 
     with ExitStack() as stack:
@@ -140,6 +151,7 @@ def _is_collective(frame: FrameType) -> bool:
 
 
 def _is_users_call(callers: list[FrameType]) -> bool:
+    """Whether the nearest caller that is no mere helper is a user's code."""
     for frame in callers:
         module = frame.f_globals.get("__name__", "")
         if module.startswith(_OWNERS):

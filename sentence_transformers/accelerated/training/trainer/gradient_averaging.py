@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ...distributed.process_group import ProcessGroup
 from ...utils.compat import changes_of
 from ...utils.patching import override
-from ..backends.ddp import Replicas
-from ..step.weights import Weights
+from ..backends.ddp import ReplicatedBackend
+from ..step.collectives import average_tensor, true_on_any_rank
 
 
 class AveragingBackward:
@@ -24,65 +23,68 @@ class AveragingBackward:
     What earlier passes have added is the same on all ranks, and averaging leaves it as it is.
     """
 
-    def __init__(self, replicas: Replicas, weights: Weights, group: ProcessGroup) -> None:
-        self._replicas = replicas
-        self._weights = weights
-        self._group = group
+    def __init__(self, backend: ReplicatedBackend) -> None:
+        self._backend = backend
+        self._parameters = backend.weights.candidates.values()
         self._in_backward = False  # gradient caching and activation checkpointing nest one pass in another
-        self._averaged: list[tuple[int, int] | None] = []
+        self._averaged_versions: list[tuple[int, int] | None] = []
 
     @contextmanager
     def active(self, after_backward: bool) -> Iterator[None]:
         """Average what `torch.autograd.grad` returns for weights, and with `after_backward` also their `.grad`."""
-        with ExitStack() as stack:
-            backward = partial(self._backward, torch.autograd.backward, after_backward)
-            stack.enter_context(override(torch.autograd, "backward", backward))
-            stack.enter_context(override(torch.autograd, "grad", partial(self._grad, torch.autograd.grad)))
+        with (
+            override(torch.autograd, "backward", partial(self._backward, torch.autograd.backward, after_backward)),
+            override(torch.autograd, "grad", partial(self._grad, torch.autograd.grad)),
+        ):
             yield
 
     def average_if_changed(self) -> None:
-        changed = self._gradient_versions() != self._averaged
-        if any(flag for (flag,) in self._group.sync(changed)):
-            self._replicas.average_all()
-            self._averaged = self._gradient_versions()
+        """Average the gradients, unless no rank has changed any since they were last averaged."""
+        if true_on_any_rank(self._gradient_versions() != self._averaged_versions, self._backend.group):
+            self._backend.average_gradients()
+            self._averaged_versions = self._gradient_versions()
 
     def _gradient_versions(self) -> list[tuple[int, int] | None]:
-        gradients = (parameter.grad for parameter in self._weights.candidates.values())
-        return [None if each is None else (id(each), changes_of(each)) for each in gradients]
+        gradients = [parameter.grad for parameter in self._parameters]
+        return [None if gradient is None else (id(gradient), changes_of(gradient)) for gradient in gradients]
 
     def _backward(self, backward: Callable[..., None], averages: bool, *args: Any, **kwargs: Any) -> None:
         if self._in_backward:
             return backward(*args, **kwargs)
-        self._averaged = self._gradient_versions()  # a pass that reaches no weight needs no exchange
+        self._averaged_versions = self._gradient_versions()  # a pass that reaches no weight needs no exchange
         with override(self, "_in_backward", True):
             backward(*args, **kwargs)
             if averages:
                 self.average_if_changed()
 
-    def _grad(self, grad: Callable[..., Any], outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def _grad(
+        self,
+        grad: Callable[..., Sequence[Tensor | None]],
+        outputs: object,
+        inputs: Tensor | Iterable[Tensor],
+        *args: Any,
+        **kwargs: Any,
+    ) -> Sequence[Tensor | None]:
         if self._in_backward or isinstance(inputs, dict):
             return grad(outputs, inputs, *args, **kwargs)
         inputs = [inputs] if isinstance(inputs, Tensor) else list(inputs)
         with override(self, "_in_backward", True):
-            gradients = grad(outputs, inputs, *args, **kwargs)
-        weights = set(map(id, self._weights.candidates.values()))
-        return tuple(
-            _Mean.apply(gradient, self._group) if id(tensor) in weights and gradient is not None else gradient
-            for tensor, gradient in zip(inputs, gradients)
-        )
+            gradients = list(grad(outputs, inputs, *args, **kwargs))
+        weight_ids = {id(parameter) for parameter in self._parameters}
+        for index, tensor in enumerate(inputs):
+            if id(tensor) in weight_ids and gradients[index] is not None:
+                gradients[index] = _MeanOverRanks.apply(gradients[index], self._backend.group)
+        return tuple(gradients)
 
 
-class _Mean(torch.autograd.Function):
+class _MeanOverRanks(torch.autograd.Function):
     """The mean over the ranks, with a gradient for a penalty on gradients."""
 
     @staticmethod
     def forward(ctx: Any, values: Tensor, group: ProcessGroup) -> Tensor:
         ctx.group = group
-        share = (values / group.size).contiguous()
-        group.sync()
-        dist.all_reduce(share)
-        return share
+        return average_tensor(values, group)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _Mean.apply(gradient, ctx.group), None
+        return _MeanOverRanks.apply(gradient, ctx.group), None

@@ -3,186 +3,158 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
+from sentence_transformers.base.model import BaseModel
+from sentence_transformers.base.trainer import BaseTrainer
 from torch import Tensor, nn
 
 from ...data.arrow import is_dataset
-from ...data.batches import GlobalBatch, HeldBatch
-from ...distributed import launcher
+from ...data.batches import GlobalBatch
 from ...distributed.process_group import ProcessGroup
-from ...distributed.saving import forget_saves
-from ...losses.traits import models_in, traits_of
-from ...modeling.cpu.allocator import memory_kept
-from ...modeling.features import Column, to_device
-from ...modeling.optimize import optimize
+from ...losses.traits import traits_of
+from ...modeling.features import Features, to_device
 from ...modeling.stock_path import loss_reason, stock_reason
-from ...modeling.tokenizing.batch import tokenize
 from ...utils import rng
 from ...utils.compat import has_gradient_hooks, mean_loss_since_log
 from ...utils.model_settings import is_from_library
-from ..backends.base import Backend
-from ..backends.ddp import Replicas
-from ..fit.arguments import Objective
-from ..step.local_batch import LocalBatch, LocalBatcher
-from ..step.master_weights import keep_trained_weights_in_fp32
+from ..backends.ddp import ReplicatedBackend
+from ..step.collectives import true_on_any_rank
+from ..step.local_batch import LocalBatch
+from ..step.objective import Objective
 from ..step.own_collectives import refusing_gathered_embeddings
-from ..step.precision import Precision
+from ..step.preparation import PreparedModels, StepPreparation
 from ..step.train_step import TrainStep
-from ..step.weights import Weights, root_of, without_guides
-from . import list_columns as lists
+from .collating import CollatedBatch, CollatorBatcher
 from .gradient_averaging import AveragingBackward
-from .loader import CollatedBatch, tokenises_plainly
+
+Prediction = tuple[Tensor | None, Tensor | None, Tensor | None]  # the loss, the logits and the labels
 
 # A subclass's version of one of these sees the whole global batch, as it would in one process.
-_OWN_CODE = ("training_step", "prediction_step", "compute_loss", "collect_features", "_prepare_inputs")
-READ_THE_LOADER = {"get_batch_samples", "floating_point_ops"}
+_METHODS_THAT_GET_A_BATCH = {"training_step", "prediction_step", "compute_loss", "collect_features", "_prepare_inputs"}
+METHODS_THAT_READ_THE_LOADER = {"get_batch_samples", "floating_point_ops"}
 
 
-def losses_of(trainer: Any) -> dict[str | None, nn.Module]:
+def unwrap_model(trainer: BaseTrainer) -> BaseModel:
+    return trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+
+
+def losses_of(trainer: BaseTrainer) -> dict[str | None, nn.Module]:
+    """Return a Trainer's losses by data set. A loss for all data sets comes under None."""
     return dict(trainer.loss) if isinstance(trainer.loss, Mapping) else {None: trainer.loss}
 
 
-def own_methods(trainer: Any) -> set[str]:
-    """Name the methods that get a batch and that the user has replaced."""
-    return {name for name in (*_OWN_CODE, *READ_THE_LOADER) if not is_from_library(getattr(trainer, name))}
+def objectives_of(trainer: BaseTrainer) -> dict[str | None, Objective]:
+    """Return an objective for each of `losses_of`."""
+    objectives = {}
+    for name, loss in losses_of(trainer).items():
+        title = f"the data set {name!r}" if name else "the data set"
+        objectives[name] = Objective(name or "loss", title, loss, traits_of(loss))
+    return objectives
 
 
-def convert_to_fp32(trainer: Any) -> None:
-    """Give what the Trainer trains its fp32 master weights, before a checkpoint is loaded into them."""
-    model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
-    objectives = [_objective(name, loss) for name, loss in losses_of(trainer).items()]
-    root = root_of(model, [each.loss for each in objectives])
-    trained = [parameter for parameter in without_guides(root, objectives).values() if parameter.requires_grad]
-    keep_trained_weights_in_fp32(model, root, trained)
-
-
-class CollatorBatcher(LocalBatcher):
-    """Makes local batches with the Trainer's collator."""
-
-    trainer: Any
-    own_code: bool
-
-    def settings(self) -> Any:
-        collator = self.trainer.data_collator
-        options = (getattr(collator, name, None) for name in ("prompts", "router_mapping", "max_length"))
-        return super().settings(), id(collator), repr([*options])
-
-    def needs_all_rows(self, batch: GlobalBatch, global_padding: bool) -> bool:
-        return self.own_code or global_padding or isinstance(batch, CollatedBatch) or len(batch) < self.group.size
-
-    def collated(self, batch: GlobalBatch, mine: list[int], global_padding: bool) -> LocalBatch:
-        if isinstance(batch, CollatedBatch):
-            inputs = batch.inputs
-        else:
-            collator = copy.copy(self.trainer.data_collator)
-            if tokenises_plainly(collator):
-                collator.preprocess_fn = partial(tokenize, collator.preprocess_fn.__self__)
-            if isinstance(batch, HeldBatch):
-                lists.check_batch(batch.held, self.objective.traits.needs)
-            inputs = lists.collate(collator, self.model, batch.rows(mine), self.objective.traits.needs.scores)
-        columns = [] if self.own_code else self.trainer.collect_features(inputs)[0]
-        return LocalBatch(list(map(Column, columns)), inputs.get("label"), inputs=inputs)
-
-
-class _Filtered(Tensor):
-    """A loss that has been through `logging_nan_inf_filter` on the device, so that the Trainer need not wait for it."""
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.isnan, torch.isinf):
-            return False
-        return func(*(each.as_subclass(Tensor) if isinstance(each, cls) else each for each in args), **kwargs or {})
+def find_own_methods(trainer: BaseTrainer) -> set[str]:
+    """Name the methods that see a batch and that the user has replaced."""
+    names = _METHODS_THAT_GET_A_BATCH | METHODS_THAT_READ_THE_LOADER
+    return {name for name in names if not is_from_library(getattr(trainer, name))}
 
 
 class TrainerSteps:
     """What one call of `train` or `evaluate` needs for its steps. `cleanup` undoes what it does to the model."""
 
-    def __init__(self, trainer: Any, own_methods: set[str], group: ProcessGroup, cleanup: ExitStack) -> None:
-        self._trainer, self._own_code, self._group = trainer, bool(own_methods), group
-        self._own_training_step = "training_step" in own_methods
-        self._model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
-        self._precision = precision = Precision(trainer.accelerator, use_amp=False)
-        precision.autocast = None  # the model is cast for the whole run, as Accelerate casts a prepared one
-        self._build()
-        cleanup.enter_context(precision.evaluating(self._model))
-        if self.weights.device.type == "cpu":
-            cleanup.enter_context(memory_kept(huge_pages=True))
+    def __init__(self, trainer: BaseTrainer, own_methods: set[str], group: ProcessGroup, cleanup: ExitStack) -> None:
+        self._trainer = trainer
+        self._group = group
+        self._has_own_code = bool(own_methods)
+        self._has_own_training_step = "training_step" in own_methods
+        self._model = unwrap_model(trainer)
+        self._preparation = StepPreparation(self._model, trainer.accelerator, group, cleanup, casts_each_pass=False)
+        prepared = self._build_steps()
+        # The model is cast for the whole call, as Accelerate casts a prepared one.
+        cleanup.enter_context(prepared.precision.casting(self._model))
         self.batches_trained = 0
-        self.weight = 1.0  # of this rank's loss in the running step
+        self.loss_weight = 1.0  # of this rank's loss in the running step
 
-    def _build(self) -> None:
-        trainer, group, accelerator = self._trainer, self._group, self._trainer.accelerator
-        for loss in () if trainer.is_in_train else losses_of(trainer).values():
-            if hasattr(loss, "model"):  # as stock does: after `model_init`, a loss may hold an earlier model
-                trainer.override_model_in_loss(loss, self._model)
-        objectives = {name: _objective(name, loss) for name, loss in losses_of(trainer).items()}
-        device = launcher.device_of(accelerator)
-        self.weights = weights = Weights(self._model, list(objectives.values()), device, trains=trainer.is_in_train)
-        if trainer.is_in_train:
-            weights.convert_to_fp32()
-        weights.copy_from_main(group)
-        forget_saves()
-        self._replicas = Replicas(weights, group, accelerator) if trainer.is_in_train else None
-        self.backend = backend = Backend(weights, group)
-        backend.takes_sparse_gradients = device.type == "cpu"
-        within, compiling = nn.ModuleList([weights.root, trainer.model]), launcher.compile_options_of(accelerator)
-        optimizations = {each: optimize(each, within, compiling) for each in models_in(weights.root)}
-        may_read_padding = self._own_code or any(loss_reason(loss) for loss in weights.losses)
-        for each, found in optimizations.items():
-            found.keeps_padding = may_read_padding or (bool(stock_reason(each)) and not found.compiles)
+    def _build_steps(self) -> PreparedModels:
+        trainer = self._trainer
+        if not trainer.is_in_train:
+            self._give_model_to_losses()
+        objectives = objectives_of(trainer)
+        self.weights = self._preparation.place_weights(list(objectives.values()), trains=trainer.is_in_train)
+        prepared = self._preparation.prepare_models(self.weights, wrapper=trainer.model)
+        self._keep_padding_for_users_code(prepared)
+        self.backend = ReplicatedBackend(self.weights, self._group, trainer.accelerator)
+        make_batcher = partial(CollatorBatcher, trainer=trainer, has_own_code=self._has_own_code)
         self._steps = {
-            name: TrainStep(each, optimizations, backend, self._precision, CollatorBatcher)
-            for name, each in objectives.items()
+            name: prepared.build_step(objective, self.backend, _rows_per_epoch(trainer), make_batcher)
+            for name, objective in objectives.items()
         }
-        for step in self._steps.values():
-            vars(step.batcher).update(trainer=trainer, own_code=self._own_code)
-            step.batcher.works_ahead &= not self._own_code
-            step.gathering_loss.rows_in_a_pass = _rows_in_a_pass(trainer)
-        self._built_for = self._parts()
+        self._built_for = self._list_parts()
+        return prepared
 
-    def _parts(self) -> list[Any]:
+    def _give_model_to_losses(self) -> None:
+        """Do as stock does before training: after `model_init`, a loss may hold an earlier model."""
+        for loss in losses_of(self._trainer).values():
+            if hasattr(loss, "model"):
+                self._trainer.override_model_in_loss(loss, self._model)
+
+    def _keep_padding_for_users_code(self, prepared: PreparedModels) -> None:
+        """Keep the outputs at padded positions wherever a user's method, loss or module may read them."""
+        may_read_padding = self._has_own_code or any(loss_reason(loss) for loss in self.weights.losses)
+        for model, optimizations in prepared.optimizations.items():
+            optimizations.keeps_padding = may_read_padding or (bool(stock_reason(model)) and not optimizations.compiles)
+
+    def _list_parts(self) -> list[object]:
+        """List what the steps are built for: the losses, the parameters, and once more those that have a hook."""
         parameters = list(self.weights.root.parameters())
-        return [*losses_of(self._trainer).values(), *parameters, *filter(has_gradient_hooks, parameters)]
+        hooked = [parameter for parameter in parameters if has_gradient_hooks(parameter)]
+        return [*losses_of(self._trainer).values(), *parameters, *hooked]
 
     def _follow_callbacks(self) -> None:
-        """Build anew if a loss has been replaced, or a parameter added, replaced or given a hook."""
-        changed = list(map(id, self._parts())) != list(map(id, self._built_for))
-        if any(flag for (flag,) in self._group.sync(changed)):
-            self._build()
+        """Build the steps anew if a loss has been replaced, or a parameter added, replaced or given a hook."""
+        has_changed = [id(part) for part in self._list_parts()] != [id(part) for part in self._built_for]
+        if true_on_any_rank(has_changed, self._group):
+            self._build_steps()
 
-    def train(self, batch: GlobalBatch, training_step: Callable[[dict[str, Any]], Tensor]) -> Tensor:
+    def train(self, batch: GlobalBatch, training_step: Callable[[Features], Tensor]) -> Tensor:
         """Add to the gradients, and average them over the ranks if an update follows."""
         self._follow_callbacks()
-        assert self._replicas is not None
-        step, device = self._step_for(batch), self.weights.device
-        step.convert_unfrozen_weights()
-        step.tell_step(self.batches_trained)
-        updates, local = self._trainer.accelerator.sync_gradients, step.local_batch(batch)
-        averaging = AveragingBackward(self._replicas, self.weights, self._group)
-        shows_gradients = self._own_code and self._group.size > 1
+        assert self.weights.trains
+        step = self._step_for(batch)
+        step.begin(self.batches_trained)
+        update_follows = self._trainer.accelerator.sync_gradients
+        local = step.local_batch(batch)
+        averaging = AveragingBackward(self.backend)
+        shows_gradients = self._has_own_code and self._group.size > 1
         with (
-            averaging.active(after_backward=self._own_training_step) if shows_gradients else nullcontext(),
-            self._replicas.overlapping(step) if updates and step.overlaps(local) else nullcontext(),
+            averaging.active(after_backward=self._has_own_training_step) if shows_gradients else nullcontext(),
+            step.overlapping_exchange(local, last=update_follows),
             self._running(step, local) as inputs,
             torch.random.fork_rng(devices=[]),
         ):
-            rng.seed_torch(device, self._group.rank, self._trainer.args.seed, self.batches_trained)
+            rng.seed_torch(self.weights.device, self._group.rank, self._trainer.args.seed, self.batches_trained)
             loss = training_step(inputs)
         self.batches_trained += 1
-        if updates and shows_gradients and self._own_training_step:
+        if update_follows and shows_gradients and self._has_own_training_step:
             averaging.average_if_changed()
-        elif updates:
-            self._replicas.average_all()
-        filters = self._trainer.args.logging_nan_inf_filter and not loss.is_cpu
-        mean = mean_loss_since_log(self._trainer) if filters else None
-        return loss if mean is None else loss.where(loss.isfinite(), mean).as_subclass(_Filtered)
+        elif update_follows:
+            self.backend.average_gradients()
+        return self._filter_on_device(loss)
 
-    def evaluate(self, batch: GlobalBatch, prediction_step: Callable[[dict[str, Any]], Any]) -> Any:
+    def _filter_on_device(self, loss: Tensor) -> Tensor:
+        """Apply `logging_nan_inf_filter` here, so that the Trainer need not wait for the device to do so."""
+        if not self._trainer.args.logging_nan_inf_filter or loss.is_cpu:
+            return loss
+        mean = mean_loss_since_log(self._trainer)
+        if mean is None:
+            return loss
+        return loss.where(loss.isfinite(), mean).as_subclass(_FilteredLoss)
+
+    def evaluate(self, batch: GlobalBatch, prediction_step: Callable[[Features], Prediction]) -> Prediction:
         self._follow_callbacks()
         step = self._step_for(batch)
         with torch.no_grad(), self._running(step, step.local_batch(batch)) as inputs:
@@ -191,34 +163,50 @@ class TrainerSteps:
     def _step_for(self, batch: GlobalBatch) -> TrainStep:
         if None in self._steps:
             return self._steps[None]
-        name = (batch.inputs if isinstance(batch, CollatedBatch) else batch.rows([0])[0]).get("dataset_name")
+        record = batch.inputs if isinstance(batch, CollatedBatch) else batch.rows([0])[0]
+        name = record.get("dataset_name")
         if name not in self._steps:
             raise ValueError(f"The losses are for the data sets {list(self._steps)}, but a batch comes from {name!r}.")
         return self._steps[name]
 
     @contextmanager
-    def _running(self, step: TrainStep, local: LocalBatch) -> Iterator[dict[str, Any]]:
-        ahead = self._step_for(local.following) if local.following and step.batcher.works_ahead else step
-        if self._group.size > 1 and (self._own_code or step.objective.traits.draws):
+    def _running(self, step: TrainStep, local: LocalBatch) -> Iterator[Features]:
+        """Yield the inputs for the Trainer's own step, with the models ready to run this rank's part of them."""
+        next_step = self._step_for(local.following) if local.following and step.batcher.works_ahead else step
+        if self._group.size > 1 and (self._has_own_code or step.objective.traits.draws):
             rng.restore(self._group.broadcast_object(rng.capture))  # the main process draws as one process would
-        inputs = copy.copy(local.inputs) | ({} if local.labels is None else {"label": local.labels})
-        self.weight = local.weight
+        inputs = copy.copy(local.inputs)
+        if local.labels is not None:
+            inputs["label"] = local.labels
+        self.loss_weight = local.weight
         try:
             with (
-                refusing_gathered_embeddings() if self._own_code and self._group.size > 1 else nullcontext(),
-                step.wrapped_models(local),
-                ahead.batcher.preparing(local.following),
+                refusing_gathered_embeddings() if self._has_own_code and self._group.size > 1 else nullcontext(),
+                step.wrapping_models(local),
+                next_step.batcher.tokenizing_ahead(local.following),
             ):
                 yield to_device(inputs, self.weights.device)
         finally:
-            self.weight = 1.0
+            self.loss_weight = 1.0
 
 
-def _rows_in_a_pass(trainer: Any) -> int | None:
+class _FilteredLoss(Tensor):
+    """A loss that is known to be finite, and says so without waiting for the device."""
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> object:
+        if func in (torch.isnan, torch.isinf):
+            return False
+        unwrapped = [each.as_subclass(Tensor) if isinstance(each, cls) else each for each in args]
+        return func(*unwrapped, **(kwargs or {}))
+
+
+def _rows_per_epoch(trainer: BaseTrainer) -> int | None:
     keeps_last_batch = is_dataset(trainer.train_dataset, "Dataset") and not trainer.args.dataloader_drop_last
     return len(trainer.train_dataset) if keeps_last_batch else None
-
-
-def _objective(name: str | None, loss: nn.Module) -> Objective:
-    traits = traits_of(loss)
-    return Objective(name or "loss", f"the data set {name!r}" if name else "the data set", None, loss, traits, False)

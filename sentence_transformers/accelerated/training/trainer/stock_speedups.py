@@ -2,88 +2,89 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from functools import wraps
 from typing import Any
 
 from sentence_transformers.base.model import BaseModel
 from sentence_transformers.base.trainer import BaseTrainer
-from torch import nn
+from torch import Tensor, nn
 from transformers import Trainer
+from transformers.trainer_utils import TrainOutput
 
 from ...losses.traits import has_mini_batches, models_in, reads_tokens
-from ...modeling.cpu.allocator import memory_kept
-from ...modeling.optimize import ModelOptimizations, optimize
+from ...modeling.features import Features
+from ...modeling.optimize import ModelOptimizations
 from ...modeling.stock_path import loss_reason, stock_reason
 from ...utils.model_settings import is_from_library
+from ..step.speedups import Optimizations, PassOptions, SpeedupProber, installing_speedups
+from .steps import losses_of
 
 _SHARDED = ("DEEPSPEED", "FSDP", "MEGATRON_LM", "XLA")
-_OWN_CODE = ("training_step", "compute_loss")
 
 
-@dataclass
-class _Training:
-    """What lasts for one call of `train`."""
+class _RunSpeedups:
+    """The speed-ups of one call of `train`. Each model is probed at its first step."""
 
-    cleanup: ExitStack = field(default_factory=ExitStack)
-    optimizations: dict[BaseModel, ModelOptimizations | None] = field(default_factory=dict)
+    def __init__(self, cleanup: ExitStack) -> None:
+        self._prober = SpeedupProber(cleanup)
+        self._probed: dict[BaseModel, ModelOptimizations | None] = {}
 
-    def speedups_of(self, model: BaseModel) -> ModelOptimizations | None:
-        if model not in self.optimizations:
-            first = not any(self.optimizations.values())
-            self.optimizations[model] = found = None if stock_reason(model) else optimize(model)
-            if first and found is not None and model.device.type == "cpu":
-                self.cleanup.enter_context(memory_kept(huge_pages=True))
-        return self.optimizations[model]
+    def find(self, models: list[BaseModel]) -> Optimizations:
+        """Return the speed-ups of those models that need not take stock's path."""
+        found = {}
+        for model in models:
+            if model not in self._probed:
+                self._probed[model] = None if stock_reason(model) else self._prober.probe(model)
+            optimizations = self._probed[model]
+            if optimizations is not None:
+                found[model] = optimizations
+        return found
 
 
-_training: ContextVar[_Training | None] = ContextVar("training", default=None)
+_running: ContextVar[_RunSpeedups | None] = ContextVar("training", default=None)
 
 
 @wraps(Trainer.train)
-def train(self: Any, *args: Any, **kwargs: Any) -> Any:
-    token = _training.set(training := _Training())
-    try:
-        with training.cleanup:
-            return _inherited(self, "train")(*args, **kwargs)
-    finally:
-        _training.reset(token)
+def train(self: BaseTrainer, *args: Any, **kwargs: Any) -> TrainOutput:
+    with ExitStack() as cleanup:
+        token = _running.set(_RunSpeedups(cleanup))
+        cleanup.callback(_running.reset, token)
+        return super(BaseTrainer, self).train(*args, **kwargs)
 
 
 @wraps(Trainer.training_step)
-def training_step(self: Any, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-    training = _training.get()
-    losses = list(self.loss.values()) if isinstance(self.loss, Mapping) else [self.loss]
-    with ExitStack() as stack:
-        if training is not None and _is_usual(self, model, losses):
-            # A sparse gradient suits neither DDP's buckets nor the many passes of gradient caching.
-            sparse = model is self.model and not any(map(has_mini_batches, losses))
-            options: Any = {
-                "divide": True,
-                "sparse_gradients": sparse,
-                "pooled_only": not any(map(reads_tokens, losses)),
-            }
-            for each in dict.fromkeys([self.model, *(found for loss in losses for found in models_in(loss))]):
-                if speedups := training.speedups_of(each):
-                    stack.enter_context(speedups.for_training(each, autocast=None, **options))
-        return _inherited(self, "training_step")(model, inputs, *args, **kwargs)
+def training_step(self: BaseTrainer, model: nn.Module, inputs: Features, *args: Any, **kwargs: Any) -> Tensor:
+    with _speeding_up(self, model):
+        return super(BaseTrainer, self).training_step(model, inputs, *args, **kwargs)
 
 
-def _inherited(trainer: Any, name: str) -> Any:
-    return getattr(super(BaseTrainer, trainer), name)
+def _speeding_up(trainer: BaseTrainer, wrapped_model: nn.Module) -> AbstractContextManager[None]:
+    speedups = _running.get()
+    losses = list(losses_of(trainer).values())
+    if speedups is None or not _is_unmodified_step(trainer, wrapped_model, losses):
+        return nullcontext()
+    models = [trainer.model]
+    for loss in losses:
+        models += models_in(loss)
+    options = PassOptions(
+        divide=True,
+        # A sparse gradient suits neither DDP's buckets nor the many passes of gradient caching.
+        sparse_gradients=wrapped_model is trainer.model and not any(has_mini_batches(loss) for loss in losses),
+        pooled_only=not any(reads_tokens(loss) for loss in losses),
+    )
+    return installing_speedups(speedups.find(models), options)
 
 
-def _is_usual(trainer: Any, wrapped: nn.Module, losses: list[Any]) -> bool:
-    """Whether the step is the library's own code, on the plain model or on DDP."""
-    is_plain = wrapped is trainer.model or isinstance(wrapped, nn.parallel.DistributedDataParallel)
+def _is_unmodified_step(trainer: BaseTrainer, wrapped_model: nn.Module, losses: list[nn.Module]) -> bool:
+    """Whether the step is the library's own code, on the model itself or on DDP."""
     return (
-        is_plain
+        (wrapped_model is trainer.model or isinstance(wrapped_model, nn.parallel.DistributedDataParallel))
         and "training_step" not in vars(trainer)  # our subclass installs the speed-ups itself
         and trainer.accelerator.distributed_type.name not in _SHARDED
         and not trainer.args.torch_compile
-        and all(is_from_library(getattr(trainer, name)) for name in _OWN_CODE)
+        and is_from_library(trainer.training_step)
+        and is_from_library(trainer.compute_loss)
         and all(isinstance(loss, nn.Module) and not loss_reason(loss) for loss in losses)
     )

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice
-from typing import Any
 
 from ...data.rank_data import SAMPLED_ROWS, SCANNED_ROWS, RowHashes, from_one_source
 from ...digests import item_id
 from ...distributed.process_group import ProcessGroup
 from ...utils import rng
+from ..checkpoint.trainer_state import ColumnIds
+from .list_columns import Record
 
-Record = dict[str, Any]
-ColumnIds = dict[str, int]  # a hash of each column's values in some rows
 _PROBED_ROWS = 1024
 
 
-def column_ids(rows: Sequence[Mapping[str, Any]]) -> ColumnIds:
+def hash_columns(rows: Sequence[Record]) -> ColumnIds:
     """Hash each column's texts and numbers. Images, audio and tensors do not count."""
-    columns: dict[str, list[Any]] = {}
+    columns: dict[str, list[object]] = {}
     for row in rows:
         for name, value in row.items():
             if isinstance(value, str | int | float | list):
@@ -26,32 +25,43 @@ def column_ids(rows: Sequence[Mapping[str, Any]]) -> ColumnIds:
     return {name: item_id(values) for name, values in columns.items()}
 
 
-def chained(before: ColumnIds, batch: ColumnIds) -> ColumnIds:
+def chain_hashes(before: ColumnIds, batch: ColumnIds) -> ColumnIds:
     """Add a batch to the hashes of the batches before it."""
-    return before | {name: item_id([before.get(name), value]) for name, value in batch.items()}
+    chained = dict(before)
+    for name, value in batch.items():
+        chained[name] = item_id([before.get(name), value])
+    return chained
 
 
-def gives_other_rows(stream: Any, then: ColumnIds, now: ColumnIds) -> bool:
+def gives_other_rows(stream: Iterable[Record], then: ColumnIds, now: ColumnIds) -> bool:
     """Compare two readings of a stream, in the columns that it does not vary at random."""
     differing = {name for name in then.keys() | now.keys() if then.get(name) != now.get(name)}
     if not differing:
         return False
-    first, second = (column_ids(_first_rows(stream, _PROBED_ROWS, rng.Stream.seeded(seed))) for seed in (1, 2))
+    first = hash_columns(_read_first_rows(stream, _PROBED_ROWS, rng.Stream.seeded(1)))
+    second = hash_columns(_read_first_rows(stream, _PROBED_ROWS, rng.Stream.seeded(2)))
     return any(first.get(name) == second.get(name) for name in differing)
 
 
 def is_divided(
-    stream: Any, first_batch: ColumnIds, rows: int, start: rng.RandomState, at_random: bool, group: ProcessGroup
+    stream: Iterable[Record],
+    first_batch: ColumnIds,
+    rows: int,
+    start: rng.RandomState,
+    at_random: bool,
+    group: ProcessGroup,
 ) -> bool:
     """Whether the ranks have divided a stream. A rank that begins otherwise must hold the main process's rows."""
-    begins_alike = group.is_main or column_ids(_first_rows(stream, rows, rng.Stream(start))) == first_batch
+    begins_alike = group.is_main or hash_columns(_read_first_rows(stream, rows, rng.Stream(start))) == first_batch
     if all(group.all_gather_object(begins_alike)):
         return False
-    own = RowHashes.of_rows(_first_rows(stream, SAMPLED_ROWS if group.is_main else SCANNED_ROWS, rng.Stream(start)))
-    mains = group.broadcast_object(lambda: own)
-    return not all(group.all_gather_object(from_one_source(mains, own, at_random, augmented=True)))
+    count = SAMPLED_ROWS if group.is_main else SCANNED_ROWS
+    own = RowHashes.of_rows(_read_first_rows(stream, count, rng.Stream(start)))
+    on_main = group.broadcast_object(lambda: own)
+    holds_same_rows = from_one_source(on_main, own, at_random, augmented=True)
+    return not all(group.all_gather_object(holds_same_rows))
 
 
-def _first_rows(stream: Any, count: int, draws: rng.Stream) -> list[Record]:
+def _read_first_rows(stream: Iterable[Record], count: int, draws: rng.Stream) -> list[Record]:
     with draws.active():
         return list(islice(stream, count))
