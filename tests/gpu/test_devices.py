@@ -76,7 +76,8 @@ def test_a_gpu_without_flash_attention_quietly_takes_the_next_kernel(zoo, model,
 
 
 def test_a_gpu_without_flash_attention_trains_a_compiled_model(zoo):
-    model, plain = models.load(zoo), models.load(zoo)
+    model = models.load(zoo)
+    plain = models.load(zoo)
     expected = reference.train(plain, losses.TripletLoss(plain), batches(ROWS[:12], 12))
     settings = {"mixed_precision": "bf16", "dynamo_backend": "aot_eager"}
     with without("_flash", "_varlen_attn"):
@@ -100,7 +101,8 @@ class LikeMPS(TorchDispatchMode):
 
 
 def test_mps_encodes_and_trains_on_packed_batches(zoo, speedups):
-    model, plain = models.load(zoo).to(GPU), models.load(zoo)
+    model = models.load(zoo).to(GPU)
+    plain = models.load(zoo)
     vectors = plain.encode(TEXTS)
     expected = reference.train(plain, losses.TripletLoss(plain), batches(ROWS, 12))
     with without("_varlen_attn"), LikeMPS():
@@ -121,7 +123,8 @@ def test_attention_back_ends_that_are_turned_off_are_not_used():
 
 
 def test_timing_waits_for_the_models_device():
-    waits, device = [], torch.device(GPU, 1)
+    waits = []
+    device = torch.device(GPU, 1)
     for synchronize, expected in ((lambda device=0: waits.append(device), device), (lambda: waits.append(0), 0)):
         with mock.patch.object(torch.get_device_module(device), "synchronize", synchronize):
             tuning._seconds(lambda: None, device)

@@ -22,7 +22,8 @@ def test_a_margin_and_a_teacher(gpus, zoo, name):
 
 def test_mining_with_a_teacher(gpus, zoo, model, tmp_path):
     pairs = list(zip(models.texts(20, seed=1), models.texts(20, seed=2)))
-    models.cross_encoder(zoo, tmp_path / "base", initializer_range=0.5).save(name := str(tmp_path / "teacher"))
+    name = str(tmp_path / "teacher")
+    models.cross_encoder(zoo, tmp_path / "base", initializer_range=0.5).save(name)
 
     def mine():
         with accelerator() as made:

@@ -48,7 +48,8 @@ def test_coarse_products_change_no_probes_verdict(zoo, kind, coarse):
 )
 def test_flash_attention_with_fp32_weights_is_evaluated_and_saved(gpus, zoo, tmp_path, settings, options):
     def train():
-        model, seen = flash_stub.load(zoo), []
+        model = flash_stub.load(zoo)
+        seen = []
 
         def evaluator(model, **_):
             vectors = model.encode(TEXTS, convert_to_tensor=True)
@@ -78,7 +79,8 @@ def test_a_copy_that_an_evaluator_keeps_computes_in_fp32(zoo):
         return 1.0
 
     in_batch(zoo, 24, settings={"mixed_precision": "bf16"}, evaluator=evaluator)
-    (kept, coarse), plain = copies[0], models.load(zoo)
+    kept, coarse = copies[0]
+    plain = models.load(zoo)
     plain.load_state_dict(kept.state_dict())
     np.testing.assert_allclose(kept.encode(TEXTS), plain.encode(TEXTS), atol=1e-4)
     assert 1e-3 < np.abs(coarse - plain.encode(TEXTS)).max() < 0.1

@@ -39,10 +39,8 @@ def test_mixed_precision(pair, zoo, back_end, precision):
 @pytest.mark.parametrize("back_end", MAIN)
 def test_checkpoints_resume_sharded_and_on_a_cpu(pair, zoo, tmp_path, back_end):
     files = {"output_path": tmp_path / "model", "checkpoint_path": tmp_path, "checkpoint_save_steps": 3}
-    results, wanted = (
-        pair.run(lambda: train(zoo, back_end, **files, **DECAYING_ADAM)),
-        expected(zoo, **DECAYING_ADAM),
-    )
+    results = pair.run(lambda: train(zoo, back_end, **files, **DECAYING_ADAM))
+    wanted = expected(zoo, **DECAYING_ADAM)
     assert_same_training(results, wanted)
     saved = weights(SentenceTransformer(str(tmp_path / "model"), device="cpu"))
     assert torch.equal(saved, results[0][: len(saved)])
@@ -84,10 +82,14 @@ def test_a_model_on_the_cpu_is_sharded_before_it_moves_and_may_be_too_large_to_m
     models.of_architecture(zoo, tmp_path / "base", "bert", **shape).save(str(tmp_path / "bert"))
 
     def on_rank():
-        model, peaks, places = models.load(tmp_path), [], []
-        loss, size = IN_BATCH(model), sum(parameter.nbytes for parameter in model.parameters())
+        model = models.load(tmp_path)
+        peaks = []
+        places = []
+        loss = IN_BATCH(model)
+        size = sum(parameter.nbytes for parameter in model.parameters())
         evaluator = {"evaluator": lambda model, **_: places.append(model.device.type) or 1.0}
-        empty, move = ShardedBackend.empty_the_users_model, torch.nn.ModuleDict.to
+        empty = ShardedBackend.empty_the_users_model
+        move = torch.nn.ModuleDict.to
 
         def no_room(root, device):
             if rank() == 1:

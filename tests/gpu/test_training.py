@@ -79,7 +79,8 @@ def test_upstreams_losses(gpus, zoo, name):
 
 @pytest.mark.parametrize(("name", "pieces"), [*((name, None) for name in ours.CASES), ("both", 2)])
 def test_our_losses_with_ragged_rows_and_an_empty_share(gpus, zoo, name, pieces):
-    (make_loss, formula), rows = ours.CASES[name], ours.RAGGED[:21]
+    make_loss, formula = ours.CASES[name]
+    rows = ours.RAGGED[:21]
 
     def train():
         model = models.load(zoo)
@@ -238,7 +239,8 @@ def test_checkpoints_move_between_cpus_and_gpus(pair, zoo, tmp_path):
 
 def test_bad_batches_evaluation_and_the_saved_model(gpus, zoo, tmp_path):
     def train(size, settings=None, **options):
-        model, rows = models.load(zoo), with_nan(9) + examples(8, label=lambda row: 50.0) + examples(16, seed=1)
+        model = models.load(zoo)
+        rows = with_nan(9) + examples(8, label=lambda row: 50.0) + examples(16, seed=1)
         options |= {"rollback_on_spike": 20, "rollback_window": 1, "save_best_model": False}
         options["evaluator"] = EmbeddingSimilarityEvaluator.from_input_examples(examples(40, seed=1))
         with logged() as messages:

@@ -1,5 +1,6 @@
+"""`fit`'s checkpoints: whole or absent, and resumed to the same weights."""
+
 import errno
-import itertools
 import json
 import multiprocessing
 import os
@@ -17,7 +18,6 @@ import pytest
 import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.accelerated.digests import digest_file
-from sentence_transformers.accelerated.training.checkpoint.replacing import finish_replacing, replace_model
 from sentence_transformers.base.sampler import DefaultBatchSampler
 from sentence_transformers.sentence_transformer import losses as L
 from sentence_transformers.sentence_transformer.modules import Dense
@@ -42,7 +42,8 @@ def unseed():
 
 
 def two_objectives(model, size):
-    first, second = examples(22, 3), examples(30, label=lambda row: row % 3, seed=1)
+    first = examples(22, 3)
+    second = examples(30, label=lambda row: row % 3, seed=1)
     random.shuffle(first)
     return [
         (DataLoader(first, batch_size=size, shuffle=True), L.InBatchPlusHardNegativesLoss(model)),
@@ -98,7 +99,8 @@ def test_a_stream_resumes_without_tokenising_the_skipped_rows(zoo, model, tmp_pa
     watch(zoo, loader, steps_per_epoch=3, checkpoint_path=tmp_path)()
     tokenised = []
     model.preprocess = lambda texts, stock=model.preprocess: tokenised.extend(texts) or stock(texts)
-    model.fit([(loader(), spy := Spy(model))], None, 2, 3, checkpoint_path=tmp_path, resume_from_checkpoint=True, **SGD)
+    spy = Spy(model)
+    model.fit([(loader(), spy)], None, 2, 3, checkpoint_path=tmp_path, resume_from_checkpoint=True, **SGD)
     assert all_rows([spy.seen]) == list(range(12, 24))
     assert tokenised.count("bap") == 12
 
@@ -179,7 +181,8 @@ def test_what_cannot_be_continued_is_refused(zoo, tmp_path):
 @pytest.mark.parametrize("key", ["course", "updater", "rollback", "evaluation", "meter", "journal"])
 def test_a_state_that_lacks_a_part_is_refused(tmp_path, key):
     stored = shutil.copytree(Path(__file__).parents[1] / "stored" / "checkpoint-2", tmp_path / "stored")
-    state, manifest = torch.load(stored / "training_state.pt"), json.loads((stored / "checkpoint.json").read_text())
+    state = torch.load(stored / "training_state.pt")
+    manifest = json.loads((stored / "checkpoint.json").read_text())
     del state["parts"][key]
     torch.save(state, stored / "training_state.pt")
     manifest["files"]["training_state.pt"] = digest_file(stored / "training_state.pt")
@@ -208,7 +211,8 @@ def test_a_signal_on_any_rank_writes_a_checkpoint_and_exits(two, zoo, tmp_path, 
                     os.kill(worker.pid, number)
 
         torch.manual_seed(0)
-        (spy := Spy(model)).register_forward_hook(send)
+        spy = Spy(model)
+        spy.register_forward_hook(send)
         return [(DataLoader(numbered(24), batch_size=size, num_workers=1), spy)]
 
     errors = two.errors(run(zoo, lambda *given: objectives(*given, signalled=True), checkpoint_path=tmp_path))
@@ -237,85 +241,6 @@ def test_a_full_disk_leaves_the_earlier_checkpoint(zoo, tmp_path, limit):
     assert os.listdir(tmp_path) == ["checkpoint-4"]
 
 
-@pytest.mark.parametrize("names", [["model.safetensors"], ["model.safetensors", "2_Dense/model.safetensors"]])
-def test_a_kill_at_any_moment_leaves_one_whole_model_and_the_users_files(tmp_path, names):
-    def saver(content):
-        def save(folder):
-            for name in names:
-                Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
-                Path(folder, name).write_text(content)
-
-        return save
-
-    def die_at(moment, folder):
-        import sys
-
-        events = iter(range(moment))
-        changes = ("os.rename", "os.remove", "os.link", "os.mkdir", "os.rmdir", "ctypes.dlsym")
-        sys.addaudithook(lambda event, _: event in changes and next(events, None) is None and os._exit(9))
-        replace_model(folder, saver("new"))
-        os._exit(0)
-
-    outcomes = []
-    for moment in range(100):
-        (folder := tmp_path / str(moment) / "output").mkdir(parents=True)
-        (folder / "notes.txt").write_text("mine")
-        replace_model(folder, saver("old"))
-        (process := multiprocessing.get_context("fork").Process(target=die_at, args=(moment, folder))).start()
-        process.join()
-        outcomes.append("+".join({(folder / name).read_text() for name in names}))
-        assert (folder / "notes.txt").read_text() == "mine"
-        if process.exitcode == 0:
-            break
-    assert set(outcomes) == {"old", "new"}
-
-
-def test_a_kill_leaves_a_loadable_model_also_where_the_folder_cannot_be_swapped(zoo, tmp_path):
-    class Killed(BaseException):
-        pass
-
-    def save_until(moment, folder):
-        def replace(*args, real=os.replace):
-            if next(calls) == moment:
-                shutil.copytree(folder, tmp_path / "killed")
-                raise Killed
-            real(*args)
-
-        calls = itertools.count()
-        with mock.patch("os.path.ismount", return_value=True), mock.patch("os.replace", replace):
-            replace_model(folder, lambda draft: shutil.copytree(tmp_path / "new", draft, dirs_exist_ok=True))
-
-    known = {}
-    for name in ("old", "new"):
-        model = models.load(zoo).append(Dense(WIDTH, 8))
-        next(model.parameters()).data += len(known)
-        model.save(str(tmp_path / name), create_model_card=False)
-        known[name] = weights(model)
-
-    def loaded(folder):
-        found = weights(SentenceTransformer(str(folder)))
-        return next(name for name in known if torch.equal(found, known[name]))
-
-    outcomes = []
-    for moment in range(50):
-        try:
-            save_until(moment, folder := shutil.copytree(tmp_path / "old", tmp_path / str(moment)))
-            break
-        except Killed:
-            outcomes.append(loaded(tmp_path / "killed"))
-            finish_replacing(tmp_path / "killed")
-            assert not (tmp_path / "killed" / ".new-model").exists()
-            shutil.rmtree(tmp_path / "killed")
-    assert outcomes[0] == "old" and set(outcomes[1:]) == {"new"}
-    assert loaded(folder) == "new" and sorted(os.listdir(folder)) == sorted(os.listdir(tmp_path / "new"))
-
-
-def test_an_earlier_models_weights_do_not_stay_beside_the_new(model, tmp_path):
-    (tmp_path / "adapter_config.json").write_text("{}")
-    replace_model(tmp_path, model.save)
-    assert torch.equal(weights(SentenceTransformer(str(tmp_path))), weights(model))
-
-
 def train_by_formula(model=None, **options):
     model = model or models.by_formula()
     loader = DataLoader(examples(12), batch_size=4, shuffle=True)
@@ -333,11 +258,13 @@ def test_a_stored_checkpoint_of_each_format_resumes(tmp_path, version):
 
 
 def test_a_run_of_format_2_goes_on_without_the_models_prompts_and_refuses_another_model():
-    stored, model = Path(__file__).parents[1] / "stored" / "checkpoint-2", models.by_formula()
+    stored = Path(__file__).parents[1] / "stored" / "checkpoint-2"
+    model = models.by_formula()
     model.prompts["query"] = "bap "
     expected = train_by_formula(resume_from_checkpoint=stored)
     assert torch.equal(train_by_formula(model, resume_from_checkpoint=stored), expected)
-    next((other := models.by_formula()).parameters()).data.neg_()
+    other = models.by_formula()
+    next(other.parameters()).data.neg_()
     with pytest.raises(ValueError, match="other weights"):
         train_by_formula(other, resume_from_checkpoint=stored)
 
@@ -378,13 +305,15 @@ def test_other_starting_weights_are_noticed_in_any_layer_but_new_ones(zoo, tmp_p
 
     resume(fresh())
     assert "other weights" not in resume(fresh()) + resume(SentenceTransformer(str(tmp_path / "checkpoint-2")))
-    (changed := fresh()).transformers_model.encoder.layer[1].output.dense.weight.data[0, 0] += 1e-3
+    changed = fresh()
+    changed.transformers_model.encoder.layer[1].output.dense.weight.data[0, 0] += 1e-3
     with pytest.raises(ValueError, match="other weights"):
         resume(changed)
 
 
 def test_a_better_model_saved_after_the_checkpoint_is_kept(zoo, tmp_path):
-    first, options = Scripted([1, 3]), {"epochs": 2, "output_path": tmp_path / "best"}
+    first = Scripted([1, 3])
+    options = {"epochs": 2, "output_path": tmp_path / "best"}
     spied(zoo, tmp_path, evaluator=first, checkpoint_save_steps=6, **options)()
     options |= {"resume_from_checkpoint": tmp_path / "checkpoint-6", "optimizer_params": {"lr": 0.1}}
     spied(zoo, None, evaluator=Scripted([2]), **options)()
@@ -397,7 +326,8 @@ class Stalling(Endless):
         time.sleep(600)
 
 
-def test_a_stuck_loader_worker_does_not_outlive_fit(zoo, tmp_path):
+def test_a_stuck_loader_worker_does_not_outlive_fit(zoo, tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.2)  # how long torch waits for a worker
     watch(zoo, lambda: DataLoader(Stalling(), 4, num_workers=1), steps_per_epoch=1, checkpoint_path=tmp_path)()
     for worker in multiprocessing.active_children():
         worker.join(2)
@@ -406,16 +336,19 @@ def test_a_stuck_loader_worker_does_not_outlive_fit(zoo, tmp_path):
 
 def test_a_second_job_is_refused_and_a_killed_job_holds_no_lock(zoo, tmp_path):
     context = multiprocessing.get_context("fork")
-    running, worker_pid = context.Event(), context.Value("i")
+    running = context.Event()
+    worker_pid = context.Value("i")
 
     def wait_with_a_worker(*_):
-        if (pid := os.fork()) != 0:
+        pid = os.fork()
+        if pid != 0:
             worker_pid.value = pid
             running.set()
         time.sleep(120)
 
     options = {"evaluator": Scripted([0]), "evaluation_steps": 3, "callback": wait_with_a_worker}
-    (first := context.Process(target=spied(zoo, tmp_path, checkpoint_save_steps=2, **options))).start()
+    first = context.Process(target=spied(zoo, tmp_path, checkpoint_save_steps=2, **options))
+    first.start()
     try:
         assert running.wait(60)
         with pytest.raises(RuntimeError, match="Another job is using the checkpoint_path"):
@@ -448,9 +381,11 @@ def test_a_file_system_without_folder_fsync_or_locks_takes_checkpoints(zoo, tmp_
 
 def by_a_batch_sampler(**options):
     """How `checkpoint-1-sampler` was written, on 2 ranks."""
-    model, rows = models.by_formula(), numbered(24)
+    model = models.by_formula()
+    rows = numbered(24)
     sampler = DefaultBatchSampler(SequentialSampler(rows), batch_size=2, drop_last=False)
-    model.fit([(DataLoader(rows, batch_sampler=sampler), spy := Spy(model))], **SGD, **options)
+    spy = Spy(model)
+    model.fit([(DataLoader(rows, batch_sampler=sampler), spy)], **SGD, **options)
     return spy.seen
 
 

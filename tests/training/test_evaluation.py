@@ -1,3 +1,5 @@
+"""`fit`'s evaluator, callback and best model."""
+
 import numpy as np
 import pytest
 import torch
@@ -20,9 +22,11 @@ def fit(model, **options):
 
 def test_one_report_from_encoding_that_the_ranks_share(two, zoo, tmp_path):
     def train():
-        model, calls, encoded = models.load(zoo), [], []
+        model = models.load(zoo)
+        calls = []
+        encoded = []
         model.register_forward_pre_hook(
-            lambda _, call: encoded.append(len(call[0]["input_ids"]) * (not model.training))
+            lambda _, call: encoded.append(0 if model.training else len(call[0]["input_ids"]))
         )
         evaluator = EmbeddingSimilarityEvaluator.from_input_examples(models.examples(100, seed=1))
         options = {"evaluation_steps": 2, "epochs": 2, "callback": lambda *call: calls.append(call)}
@@ -42,7 +46,9 @@ def test_one_report_from_encoding_that_the_ranks_share(two, zoo, tmp_path):
 
 class Scripted:
     def __init__(self, scores, greater_is_better=True):
-        self.scores, self.greater_is_better, self.weights = list(scores), greater_is_better, []
+        self.scores = list(scores)
+        self.greater_is_better = greater_is_better
+        self.weights = []
 
     def __call__(self, model, output_path=None, epoch=-1, steps=-1):
         self.weights.append(weights(model))
@@ -67,7 +73,8 @@ def test_the_right_model_is_saved(model, tmp_path, scores, greater, save_best, s
 @pytest.mark.parametrize("exists", [False, True])
 def test_each_rank_can_load_from_its_own_output_path(two, zoo, tmp_path, exists):
     def train():
-        model, path = models.load(zoo), tmp_path / f"run-at-second-{rank()}"
+        model = models.load(zoo)
+        path = tmp_path / f"run-at-second-{rank()}"
         if exists:
             path.mkdir()
         saves = []
@@ -81,7 +88,8 @@ def test_each_rank_can_load_from_its_own_output_path(two, zoo, tmp_path, exists)
 @pytest.mark.parametrize("primary", [None, "ndcg"])
 def test_without_a_primary_metric_all_are_logged_and_the_last_model_is_saved(two, zoo, tmp_path, primary):
     def train():
-        model, calls = models.load(zoo), []
+        model = models.load(zoo)
+        calls = []
         evaluator = Scripted([{"recall": 0.5, "mrr": 0.3, "note": "text"}, {"recall": 0.4, "mrr": 0.2}])
         evaluator.primary_metric = primary
         with logged() as messages:

@@ -1,3 +1,5 @@
+"""`fit` gives the weights of one process on any number of ranks."""
+
 import contextlib
 import io
 import os
@@ -113,7 +115,8 @@ def test_the_default_optimizer_and_schedule_match_plain_adamw(two, zoo):
         return weights(model)
 
     model = models.load(zoo)
-    before, loss = weights(model), L.CosineSimilarityLoss(model)
+    before = weights(model)
+    loss = L.CosineSimilarityLoss(model)
     groups = [
         {"params": [p], "weight_decay": 0 if "bias" in name or "LayerNorm" in name else 0.5}
         for name, p in model.named_parameters()
@@ -132,7 +135,8 @@ def test_the_default_optimizer_and_schedule_match_plain_adamw(two, zoo):
 def test_objectives_keep_their_batch_sizes_and_every_rank_runs_both(two, zoo):
     def train():
         model = models.load(zoo)
-        small, large = Spy(model), Spy(model)
+        small = Spy(model)
+        large = Spy(model)
         model.fit(
             [(DataLoader(numbered(99), batch_size=4), small), (DataLoader(numbered(64), batch_size=16), large)], **SGD
         )

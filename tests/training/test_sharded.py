@@ -1,3 +1,5 @@
+"""`fit` under DeepSpeed and FSDP gives the weights of one process."""
+
 import os
 import subprocess
 import sys
@@ -24,8 +26,12 @@ from .test_checkpoints import ADAM
 from .test_evaluation import Scripted
 from .test_fit import accelerator
 
-pytestmark = pytest.mark.slow
 MAIN = ["zero2", "zero3", "fsdp2"]
+
+
+def slow_except(back_ends, *kept):
+    """Mark all back ends as slow but the `kept` ones."""
+    return [name if name in kept else pytest.param(name, marks=pytest.mark.slow) for name in back_ends]
 
 
 def mixed(model, size):
@@ -62,12 +68,12 @@ DECAYING_ADAM = {**ADAM, "weight_decay": 1.0, "epochs": 2}
 
 
 @pytest.mark.parametrize("options", [SGD, CLIPPED_SGD], ids=["sgd", "clipped"])
-@pytest.mark.parametrize("back_end", BACK_ENDS)
+@pytest.mark.parametrize("back_end", slow_except(BACK_ENDS, "zero2", "fsdp2"))
 def test_the_weights_are_those_of_one_process(two, zoo, back_end, options):
     assert_same_training(two.run(lambda: train(zoo, back_end, **options)), expected(zoo, **options))
 
 
-@pytest.mark.parametrize("back_end", BACK_ENDS)
+@pytest.mark.parametrize("back_end", slow_except(BACK_ENDS, "fsdp2"))
 def test_evaluation_best_model_checkpoint_and_resume(two, zoo, tmp_path, back_end):
     def whole_run():
         evaluator = Scripted([2, 1])
@@ -90,6 +96,7 @@ def test_evaluation_best_model_checkpoint_and_resume(two, zoo, tmp_path, back_en
     assert_same_training([train(zoo, None, **resume)], reference)  # on one process, without sharding
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("back_end", MAIN)
 def test_bad_batches_are_skipped_and_rolled_back(two, zoo, back_end):
     def objectives(model, size):
@@ -103,12 +110,14 @@ def test_bad_batches_are_skipped_and_rolled_back(two, zoo, back_end):
     assert_same_training(two.run(lambda: train(zoo, back_end, objectives, **options)), reference)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("back_end", MAIN)
 def test_the_recipe_of_the_train_command_keeps_its_two_rates(two, zoo, back_end):
     def moves():
         """Adam's first step moves a weight by its rate."""
         rows = Dataset.from_dict({"query": models.texts(8, seed=1), "positive": models.texts(8, seed=2)})
-        model, before = models.load(zoo), models.load(zoo).state_dict()
+        model = models.load(zoo)
+        before = models.load(zoo).state_dict()
         with sharding(back_end, None) as made:
             Recipe().fit(model, rows, False, made, show_progress_bar=False)
         return {name: float((each - before[name]).abs().max()) for name, each in model.state_dict().items()}
@@ -137,6 +146,7 @@ def wrapped(model, size):
     return [(DataLoader(examples(13, 3), size), loss)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "variant",
     [{"load": checkpointed}, {"load": with_lora}, {"objectives": wrapped}],
@@ -147,6 +157,7 @@ def test_variants(two, zoo, back_end, variant):
     assert_same_training(two.run(lambda: train(zoo, back_end, **variant, **SGD)), expected(zoo, **variant, **SGD))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("back_end", MAIN)
 def test_bf16_keeps_fp32_weights(two, zoo, back_end):
     def load_first():  # after the Accelerator, ZeRO-3 would have transformers load it in bf16
@@ -161,12 +172,14 @@ def with_fp32_accumulation(zoo, **options):
     return train(zoo, "zero1", plugin={"hf_ds_config": FP32_ACCUMULATION}, precision="bf16", **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [SGD, CLIPPED_SGD], ids=["sgd", "clipped"])
 def test_zero_1_with_fp32_accumulation_gives_the_weights_of_one_process(two, zoo, options):
     results = two.run(lambda: with_fp32_accumulation(zoo, **options))
     assert_same_training(results, expected(zoo, **options), tolerance=0.1)
 
 
+@pytest.mark.slow
 def test_zero_1_with_fp32_accumulation_resumes(two, zoo, tmp_path):
     files = {"checkpoint_path": tmp_path, "checkpoint_save_steps": 3}
     results = two.run(lambda: with_fp32_accumulation(zoo, **files, **ADAM))
@@ -176,6 +189,7 @@ def test_zero_1_with_fp32_accumulation_resumes(two, zoo, tmp_path):
     assert_same_training([train(zoo, None, **resume)], (expected(zoo, **ADAM)[0], results[0]), tolerance=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bad", ["loss", "gradient"])
 def test_zero_1_with_fp32_accumulation_skips_what_is_not_finite(two, zoo, bad):
     class Spoiled(L.CosineSimilarityLoss):
@@ -199,6 +213,7 @@ def test_zero_1_with_fp32_accumulation_skips_what_is_not_finite(two, zoo, bad):
     assert_same_training(results, expected(zoo, objectives, **CLIPPED_SGD), tolerance=0.1)
 
 
+@pytest.mark.slow
 def test_zero_evaluates_flash_attention_with_fp32_weights(two, zoo):
     def on_rank():
         model = flash_stub.load(zoo)
@@ -212,6 +227,7 @@ def test_zero_evaluates_flash_attention_with_fp32_weights(two, zoo):
     assert_same_training(two.run(on_rank), plain, tolerance=0.1)
 
 
+@pytest.mark.slow
 def test_a_model_that_zero_3_loaded_in_bf16_keeps_what_it_learns(two, zoo):
     results = two.run(lambda: train(zoo, "zero3", precision="bf16", **CLIPPED_SGD))
     assert_same_training(results, expected(zoo, **CLIPPED_SGD), tolerance=0.1)
@@ -221,6 +237,7 @@ def tension(model, size):
     return [(DataLoader(examples(9, 1), size), L.ContrastiveTensionLossInBatchNegatives(model))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("back_end", "plugin", "objectives"),
     [("zero2", None, tension), ("fsdp2", {"activation_checkpointing": True}, mixed)],
@@ -234,6 +251,7 @@ def cached(model, size):
     return [(DataLoader(examples(8), size), L.CachedMultipleNegativesRankingLoss(model))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("back_end", "options", "message"),
     [
@@ -281,11 +299,13 @@ assert torch.equal(weights(models.load(Path(sys.argv[2]), "")), weights(model))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "back_end"), [("zero", "DeepSpeedBackend"), ("fsdp2", "FSDPBackend"), ("cpu", "DDPBackend")]
 )
 def test_the_launcher_alone_chooses_the_back_end(zoo, model, tmp_path, config, back_end):
-    (script := tmp_path / "script.py").write_text(SCRIPT)
+    script = tmp_path / "script.py"
+    script.write_text(SCRIPT)
     variables = environment(PYTHONPATH=os.pathsep.join([str(ROOT), *sys.path]), CUDA_VISIBLE_DEVICES="")
     del variables["ACCELERATE_USE_CPU"]
     command = [

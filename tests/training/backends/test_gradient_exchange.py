@@ -43,7 +43,9 @@ CASES = {
 def train(zoo, make_loss, accumulation=1, load=models.load):
     """Return the weights, and how many buckets were sent during a backward pass."""
     torch.manual_seed(0)
-    model, early, send = load(zoo), [], GradientBuckets._send_next
+    model = load(zoo)
+    early = []
+    send = GradientBuckets._send_next
     loss = make_loss(model)
 
     def spy(buckets):
@@ -115,5 +117,6 @@ def test_only_the_used_rows_of_a_word_table_are_sent(two, zoo):
 
     results, largest = zip(*two.run(on_rank))
     torch.manual_seed(0)
-    assert_same_training(results, reference.train(plain := load(zoo), L.CosineSimilarityLoss(plain), batches(ROWS, 6)))
+    plain = load(zoo)
+    assert_same_training(results, reference.train(plain, L.CosineSimilarityLoss(plain), batches(ROWS, 6)))
     assert max(largest) <= len(models.VOCABULARY) * WIDTH

@@ -84,10 +84,9 @@ def test_the_trainer_resumes_only_the_runs_own_model(zoo, tmp_path):
         given = {"model": model, "loss": COSINE(model), "train_dataset": dataset_of(ROWS)}
         return trainers.run(lambda: given, max_steps=3, **options)[1]
 
-    whole, resume = (
-        train(trained := models.load(zoo), folder=str(tmp_path / "run"), **SAVING),
-        tmp_path / "run/checkpoint-1",
-    )
+    trained = models.load(zoo)
+    whole = train(trained, folder=str(tmp_path / "run"), **SAVING)
+    resume = tmp_path / "run/checkpoint-1"
     moved = shutil.copytree(resume, tmp_path / "moved")
     for model in (trained, SentenceTransformer(str(moved)), SentenceTransformer(str(tmp_path / "run/checkpoint-2"))):
         assert torch.equal(train(model, resume=str(resume)), whole)
@@ -109,7 +108,8 @@ def test_a_static_model_resumes_from_scratch_but_not_from_another_saved_table(mo
         given = {"model": static, "loss": COSINE(static), "train_dataset": dataset_of(ROWS)}
         return trainers.run(lambda: given, max_steps=2, **options)[1]
 
-    whole, resume = train(0, folder=str(tmp_path), **SAVING), str(tmp_path / "checkpoint-1")
+    whole = train(0, folder=str(tmp_path), **SAVING)
+    resume = str(tmp_path / "checkpoint-1")
     assert torch.equal(train(1, resume=resume), whole)
     with pytest.raises(ValueError, match="began from other weights"):
         train(1, saved=True, resume=resume)

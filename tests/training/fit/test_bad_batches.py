@@ -1,3 +1,5 @@
+"""`fit` skips an update that is not finite, redoes an overflow, and rolls back after a spike."""
+
 import copy
 import math
 
@@ -26,7 +28,8 @@ def with_nan(*rows):
 @pytest.mark.parametrize("what", ["loss", "gradient"])
 def test_a_non_finite_update_is_skipped_on_all_ranks(two, zoo, what, scaled):
     def train():
-        model, labels = models.load(zoo), []
+        model = models.load(zoo)
+        labels = []
         loss = L.CosineSimilarityLoss(model)
         loss.register_forward_pre_hook(lambda _, call: labels.append(call[1]))
         if what == "gradient" and rank() == 1:
@@ -72,7 +75,8 @@ def test_an_overflow_redoes_the_batch_at_a_lower_scale(two, zoo):
         scaler = torch.amp.GradScaler("cpu", init_scale=2.0**24)
 
         def in_fp16(made):
-            made.scaler, made.native_amp = scaler, True
+            made.scaler = scaler
+            made.native_amp = True
             made.autocast = lambda: torch.autocast("cpu", torch.float16)
 
         return train_cosine(zoo, 4, {"scheduler": "warmuplinear", "warmup_steps": 0}, in_fp16), scaler.get_scale()
@@ -102,7 +106,8 @@ def burst(zoo, corrupt, size=4, **options):
 
 
 def test_a_burst_of_corrupt_rows_ruins_a_run_unless_it_rolls_back(two, zoo):
-    clean, ruined = burst(zoo, [])[0], burst(zoo, range(18, 24))[0]
+    clean = burst(zoo, [])[0]
+    ruined = burst(zoo, range(18, 24))[0]
     (recovered, messages, first), (_, _, second) = two.run(lambda: burst(zoo, range(18, 24), 2, rollback_on_spike=1.5))
     assert ruined > 10 * clean
     assert recovered < 2 * clean

@@ -1,3 +1,5 @@
+"""`fit` refuses bad arguments and rows with an error that names them."""
+
 import pytest
 from sentence_transformers import InputExample
 from sentence_transformers.sentence_transformer import losses as L
@@ -46,15 +48,17 @@ def test_an_unwritable_path_is_refused_before_training(two, zoo, tmp_path, argum
 
     def train():
         model = models.load(zoo)
+        spy = Spy(model)
         with pytest.raises(OSError, match=f"{argument}: cannot write"):
-            model.fit([(DataLoader(ROWS, batch_size=4), spy := Spy(model))], **{argument: tmp_path / "file" / "model"})
+            model.fit([(DataLoader(ROWS, batch_size=4), spy)], **{argument: tmp_path / "file" / "model"})
         return spy.seen
 
     assert two.run(train) == [[], []]
 
 
 def test_fp16_weights_that_get_no_gradient_are_no_obstacle(zoo, model):
-    before, loss = weights(model), L.CosineSimilarityLoss(model)
+    before = weights(model)
+    loss = L.CosineSimilarityLoss(model)
     loss.reference = models.load(zoo).half()
     model.fit([(DataLoader(models.examples(8), 4), loss)], warmup_steps=0)
     assert not weights(model).equal(before)

@@ -20,7 +20,12 @@ from ...support.spy import numbered
 from ...support.stock import unpatched
 from ...support.trainers import dataset_of
 
-SCORED, CLASSES = examples(13), examples(13, label=lambda row: row % 3)
+SCORED = examples(13)
+CLASSES = examples(13, label=lambda row: row % 3)
+
+
+def label_or_ignored(row):
+    return -100 if row in (0, 3, 6) else row % 3
 
 
 def ranking(scores, labels):
@@ -30,7 +35,7 @@ def ranking(scores, labels):
 CASES = {
     "one label": (1, SCORED, {}, F.binary_cross_entropy_with_logits),
     "classes": (3, CLASSES, {}, F.cross_entropy),
-    "ignored rows": (3, examples(13, label=lambda row: row % 3 or -100 * (row < 7)), {}, F.cross_entropy),
+    "ignored rows": (3, examples(13, label=label_or_ignored), {}, F.cross_entropy),
     "a target a class": (3, examples(13, label=lambda _: [0.2, 0.7, 0.1]), {"loss_fct": nn.MSELoss()}, F.mse_loss),
     "own criterion": (
         *(1, SCORED, {"loss_fct": nn.MSELoss(), "activation_fct": nn.Sigmoid()}),
@@ -72,7 +77,8 @@ def test_unseeded_ranks_use_each_row_once_and_each_saves_the_same_model(two, zoo
     def train():
         torch.seed()
         model = CrossEncoder(str(zoo / "bert-base"), num_labels=1)
-        model.fit(DataLoader(numbered(33), 4, shuffle=True), loss_fct=(loss := Noting()), warmup_steps=0)
+        loss = Noting()
+        model.fit(DataLoader(numbered(33), 4, shuffle=True), loss_fct=loss, warmup_steps=0)
         model.save(str(tmp_path / f"at-second-{rank()}"))
         return loss.seen, weights(model)
 
@@ -85,7 +91,8 @@ def test_it_evaluates_saves_and_resumes_from_a_data_set(two, zoo, tmp_path):
     before = weights(models.cross_encoder(zoo, tmp_path / "base"))
 
     def train(batch, **options):
-        model, scores = CrossEncoder(str(tmp_path / "base")), []
+        model = CrossEncoder(str(tmp_path / "base"))
+        scores = []
         evaluator = CrossEncoderCorrelationEvaluator.from_input_examples(SCORED)
         options |= {"callback": lambda score, *_: scores.append(score), "output_path": str(tmp_path / "best")}
         with accelerate_state_kept():

@@ -30,7 +30,8 @@ POOLS = {"query": texts(14, 1), "positive": texts(14, 2), "negatives": [texts(5,
 
 def fit(zoo, data, make_loss=MNRL, batch=6, kind="bert", **options):
     model = models.load(zoo, kind)
-    model.fit([(data, loss := make_loss(model))], batch_size=batch // world_size(), **SGD | options)
+    loss = make_loss(model)
+    model.fit([(data, loss)], batch_size=batch // world_size(), **SGD | options)
     return weights(model, loss)
 
 
@@ -38,10 +39,13 @@ def fit(zoo, data, make_loss=MNRL, batch=6, kind="bert", **options):
 @pytest.mark.parametrize("name", ["CoSENTLoss", "MarginMSELoss", "MatryoshkaLoss", "GISTEmbedLoss"])
 def test_a_data_set_gives_the_weights_of_one_process(ranks, zoo, name, streamed):
     make_loss, rows = CASES[name]
-    data, options = dataset_of(rows[:14]), {"shuffle": False}
+    data = dataset_of(rows[:14])
+    options = {"shuffle": False}
     if streamed:
-        data, options = data.to_iterable_dataset(2), {"max_steps": 3}
-    expected = reference.train(model := models.load(zoo), make_loss(model), batches(rows[:14], 6))
+        data = data.to_iterable_dataset(2)
+        options = {"max_steps": 3}
+    model = models.load(zoo)
+    expected = reference.train(model, make_loss(model), batches(rows[:14], 6))
     assert_same_training(ranks.run(lambda: fit(zoo, data, make_loss, **options)), expected)
 
 
@@ -74,7 +78,10 @@ def test_shuffling_and_draws_depend_on_neither_the_ranks_nor_a_resume(two, zoo, 
     def train(**options):
         torch.manual_seed(options.pop("seed", rank()))
         data = Dataset.from_dict(POOLS)
-        data = {"same": data, "other on a rank": data.skip(rank()), "transform": data.with_transform(noisy)}[way]
+        if way == "other on a rank":
+            data = data.skip(rank())
+        elif way == "transform":
+            data = data.with_transform(noisy)
         with logged() as messages:
             return fit(zoo, data, negatives_per_row=2, epochs=2, **options), messages
 
@@ -89,7 +96,8 @@ def test_shuffling_and_draws_depend_on_neither_the_ranks_nor_a_resume(two, zoo, 
 
 
 def test_a_resume_reads_no_earlier_row_and_notices_other_data(zoo, tmp_path):
-    data, options = dataset_of(numbered(400)), {"batch_size": 100, "shuffle": False}
+    data = dataset_of(numbered(400))
+    options = {"batch_size": 100, "shuffle": False}
     watch(zoo, lambda: data, checkpoint_path=tmp_path, checkpoint_save_steps=3, **options)()
     options["resume_from_checkpoint"] = tmp_path / "checkpoint-3"
     with mock.patch.object(CheckedDataset, "read", autospec=True, side_effect=CheckedDataset.read) as read:
@@ -101,7 +109,8 @@ def test_a_resume_reads_no_earlier_row_and_notices_other_data(zoo, tmp_path):
 
 def train_by_formula(**options):
     torch.manual_seed(0)
-    model, scores = models.by_formula(), iter([3.0, 2.0, 1.0, 0.0][len(options) == 1 :])
+    model = models.by_formula()
+    scores = iter([2.0, 1.0, 0.0] if "resume_from_checkpoint" in options else [3.0, 2.0, 1.0, 0.0])
     options |= {"evaluator": lambda *_, **__: next(scores), "evaluation_steps": 1, "early_stopping_patience": 2}
     model.fit([(dataset_of(TRIPLES), MNRL(model))], batch_size=4, query_prompt="bap ", **SGD, **options)
     return weights(model)
@@ -119,11 +128,14 @@ def test_a_stored_checkpoint_of_a_data_set_resumes(tmp_path):
 def test_prompts_and_lengths_are_applied_as_upstream_does_and_saved(two, zoo, tmp_path, as_loader):
     def load():
         model = models.load(zoo)
-        model[1].include_prompt, model[0].query_length, model[0].document_length = False, 8, 15
+        model[1].include_prompt = False
+        model[0].query_length = 8
+        model[0].document_length = 15
         return model
 
     def train():
-        data, model = DataLoader(TRIPLES, 4) if as_loader else dataset_of(TRIPLES), load()
+        data = DataLoader(TRIPLES, 4) if as_loader else dataset_of(TRIPLES)
+        model = load()
         options = {"query_prompt": "bap: ", "document_prompt": "dor kit: ", "output_path": tmp_path}
         model.fit([(data, MNRL(model))], batch_size=4, shuffle=False, **options, **SGD)
         return weights(model)
@@ -136,7 +148,8 @@ def test_prompts_and_lengths_are_applied_as_upstream_does_and_saved(two, zoo, tm
     model = load()
     expected = reference.descend([model], [lambda rows=rows: step(rows) for rows in batches(TRIPLES, 8)])
     assert_same_training(two.run(train), expected)
-    saved, long = SentenceTransformer(str(tmp_path)), texts(1, 0, 900)
+    saved = SentenceTransformer(str(tmp_path))
+    long = texts(1, 0, 900)
     for encode, prompt, task in (
         (saved.encode_query, "bap: ", "query"),
         (saved.encode_document, "dor kit: ", "document"),
@@ -194,7 +207,8 @@ def test_a_bad_row_of_a_stream_leaves_the_checkpoints(two, zoo, tmp_path):
 
 
 def test_a_row_that_was_filtered_out_does_not_count(zoo):
-    data, kept = changed("query", 13, None).filter(lambda row: row["query"]), Dataset.from_dict(POOLS).take(13)
+    data = changed("query", 13, None).filter(lambda row: row["query"])
+    kept = Dataset.from_dict(POOLS).take(13)
     assert torch.equal(fit(zoo, data.with_format("numpy"), shuffle=False), fit(zoo, kept, shuffle=False))
 
 
@@ -219,7 +233,8 @@ def test_ranks_tell_the_same_data_from_data_that_differs_in_one_text(two, tmp_pa
 
 def test_validation_takes_a_data_set(zoo):
     def score(data):
-        model, scores = models.load(zoo), []
+        model = models.load(zoo)
+        scores = []
         options = {"validation_objectives": [(data, MNRL(model))], "callback": lambda *given: scores.append(given[0])}
         model.fit([(DataLoader(TRIPLES, 8), MNRL(model))], batch_size=4, negatives_per_row=2, **options, **SGD)
         return scores

@@ -1,3 +1,5 @@
+"""`fit` stops when the score no longer improves, and ends with the best weights."""
+
 import math
 
 import pytest
@@ -14,7 +16,8 @@ SCORES = [1, 0, 3, 3, math.nan, 2, 9, 9, 9, 9]  # by step; the third is best whe
 
 def train(zoo, **options):
     """Return the final weights, and those that the evaluator saw at each step."""
-    model, seen = models.load(zoo), {}
+    model = models.load(zoo)
+    seen = {}
 
     def evaluator(model, output_path, epoch, steps):
         seen[steps] = weights(model)

@@ -1,3 +1,5 @@
+"""The metrics that `fit` logs, its validation losses, and their curves."""
+
 import json
 
 import pytest
@@ -70,7 +72,8 @@ def test_validation_counts_each_row_and_each_step_once(ranks, zoo, model, tmp_pa
     lines = list(map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines()))
     lines = [line for line in lines if "validation/loss" in line]
     assert [line["step"] for line in lines] == [4, 6, 8, 12]
-    both, hard = mean_loss(model, HELD_OUT["qa/a"], True, True), mean_loss(model, HELD_OUT["classes"], False, True)
+    both = mean_loss(model, HELD_OUT["qa/a"], True, True)
+    hard = mean_loss(model, HELD_OUT["classes"], False, True)
     expected = {"qa/a/loss": both, "qa/loss": both, "classes/loss": hard, "loss": (both + hard) / 2}
     expected["qa/in_batch"] = mean_loss(model, HELD_OUT["qa/a"], True, False)
     assert {name: lines[-1][f"validation/{name}"] for name in expected} == pytest.approx(expected, rel=1e-4)
@@ -95,7 +98,8 @@ def test_sharded_runs_log_the_figures_of_one_process(two, zoo, tmp_path, back_en
 
     two.run(train)
     validated(zoo, 6, output_path=tmp_path / "one", logging_steps=2, **SGD)
-    expected, found = read_curves(tmp_path / "one"), read_curves(tmp_path / "two")
+    expected = read_curves(tmp_path / "one")
+    found = read_curves(tmp_path / "two")
     for name in expected.keys() - {"train/rows_per_second", "train/tokens_per_second"}:
         assert found[name] == pytest.approx(expected[name], rel=1e-3), name
 

@@ -97,7 +97,8 @@ def test_the_whole_recipe_does_not_depend_on_the_ranks(two, zoo):
 
 
 def test_a_prompt_goes_on_queries_only_and_is_saved(two, zoo, tmp_path):
-    rows, prompt = examples(8, 3), "bap dap: "
+    rows = examples(8, 3)
+    prompt = "bap dap: "
 
     def train():
         model = models.load(zoo)
@@ -114,7 +115,8 @@ def test_a_prompt_goes_on_queries_only_and_is_saved(two, zoo, tmp_path):
 
 def test_negatives_are_drawn_afresh_and_are_never_the_positive(model):
     query, positive, *pool = models.texts(26)
-    drawn, loss = [], L.HardNegativesLoss(model)
+    drawn = []
+    loss = L.HardNegativesLoss(model)
     loss.register_forward_pre_hook(lambda _, call: drawn.append([int(each.text_ids) for each in call[0]]))
     loader = DataLoader([InputExample(texts=[query, positive, positive, *pool, pool[0]])])
     model.fit([(loader, loss)], negatives_per_row=7, epochs=30, **SGD)
@@ -152,7 +154,11 @@ def test_rates_and_freezing_by_pattern(two, zoo):
         return weights(model)
 
     def factor(name):
-        return 0 if "embeddings" in name else 1 if "layer.1." not in name else 0 if "LayerNorm" in name else 3
+        if "embeddings" in name:
+            return 0
+        if "layer.1." in name:
+            return 0 if "LayerNorm" in name else 3
+        return 1
 
     model = models.load(zoo)
     before, after = reference.train(model, L.CosineSimilarityLoss(model), [rows])

@@ -68,8 +68,10 @@ def test_texts_without_roles_get_no_query_prompt(zoo, model):
 
 def test_a_cross_encoder_trains_with_the_prompt_that_predict_applies(zoo, tmp_path):
     plain = models.cross_encoder(zoo, tmp_path)
-    own, before = copy.deepcopy(plain), weights(plain)
-    own.prompts, own.default_prompt_name = {"rank": "kit: "}, "rank"
+    own = copy.deepcopy(plain)
+    before = weights(plain)
+    own.prompts = {"rank": "kit: "}
+    own.default_prompt_name = "rank"
     assert own.predict([ROWS[0].texts]) == pytest.approx(plain.predict([prompted("kit: ", "")[0].texts]))
     own.fit(DataLoader(ROWS, 4), **SGD)
     plain.fit(DataLoader(prompted("kit: ", ""), 4), **SGD)

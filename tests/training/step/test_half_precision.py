@@ -135,7 +135,8 @@ def test_lora_trains_in_fp32_on_a_base_that_stays_in_bf16(stored, tmp_path):
     built = []
     whole = trainers.run(build, folder=str(tmp_path), save_strategy="steps", save_steps=1, **TRAINER_ADAM)[1]
     assert torch.equal(trainers.run(build, resume=str(tmp_path / "checkpoint-2"), **TRAINER_ADAM)[1], whole)
-    fit(model := with_lora(stored), **ADAM)
+    model = with_lora(stored)
+    fit(model, **ADAM)
     for each in (*built, model):
         types = {("lora_" in name, parameter.dtype) for name, parameter in each.named_parameters()}
         assert types == {(True, torch.float32), (False, torch.bfloat16)}
@@ -151,7 +152,8 @@ def test_an_adapter_saved_into_its_base_models_folder_leaves_the_base(stored, tm
 
 def test_a_cross_encoder(zoo, tmp_path):
     models.cross_encoder(zoo, tmp_path).bfloat16().save(str(tmp_path / "half"))
-    half, full = CrossEncoder(str(tmp_path / "half")), CrossEncoder(str(tmp_path / "half")).float()
+    half = CrossEncoder(str(tmp_path / "half"))
+    full = CrossEncoder(str(tmp_path / "half")).float()
     before = weights(full)
     for model in (half, full):
         model.fit(DataLoader(SCORED, 4), **SGD)
@@ -186,7 +188,8 @@ def test_sharded_back_ends(two, stored, back_end):
 def test_zero_3_with_mixed_precision_does_not_round_a_model_that_it_loads(two, zoo):
     def train(change=lambda model: None):
         with sharding("zero3", mixed_precision="bf16") as made:
-            change(model := models.load(zoo))
+            model = models.load(zoo)
+            change(model)
             assert model.dtype == torch.bfloat16
             return fit(model, 2, accelerator=made, **SGD | {"optimizer_params": {"lr": 0}})
 
@@ -203,7 +206,8 @@ def test_zero_3_with_mixed_precision_does_not_round_a_model_that_it_loads(two, z
 def test_every_loss_trains_a_bf16_model_as_in_fp32(stored, name):
     def train(convert):
         torch.manual_seed(0)
-        loss = make_loss(model := convert(models.load(stored)))
+        model = convert(models.load(stored))
+        loss = make_loss(model)
         before = weights(model).float()
         model.fit([(DataLoader(rows[:4], 4), loss)], **SGD)
         return before, weights(model)
@@ -214,7 +218,8 @@ def test_every_loss_trains_a_bf16_model_as_in_fp32(stored, name):
 
 def test_a_bf16_teacher_stays_in_bf16(stored):
     def train(convert):
-        student, teacher = models.load(stored, "llama"), convert(models.load(stored))
+        student = models.load(stored, "llama")
+        teacher = convert(models.load(stored))
         student.fit([(DataLoader(examples(8, 1), 4), L.LayerwiseDistillationLoss(student, teacher))], **SGD)
         return weights(student), teacher.dtype
 

@@ -17,7 +17,8 @@ from ...support.ranks import logged, rank
 from ...support.reference import SGD, assert_same_training, batches, loss_value, weights
 from ...support.sharding import sharding
 
-ROWS, TEXTS = models.examples(16), models.texts(96)
+ROWS = models.examples(16)
+TEXTS = models.texts(96)
 
 
 def words(seed):
@@ -40,9 +41,12 @@ def word_vectors(seed):
 @pytest.mark.parametrize("name", ["bag of words", "word vectors", "max_seq_length"])
 def test_the_main_processs_vocabulary_and_settings_count(two, zoo, name):
     def build(seed):
-        if name != "max_seq_length":
-            return {"bag of words": bag_of_words, "word vectors": word_vectors}[name](seed)
-        (model := models.load(zoo)).max_seq_length = 6 + 50 * seed
+        if name == "bag of words":
+            return bag_of_words(seed)
+        if name == "word vectors":
+            return word_vectors(seed)
+        model = models.load(zoo)
+        model.max_seq_length = 6 + 50 * seed
         return model
 
     def train():
@@ -65,7 +69,8 @@ def test_a_checkpoint_is_not_resumed_with_words_in_another_order(tmp_path):
     train(bag_of_words(0), 1)
     with pytest.raises(ValueError, match=r"vocabulary.*from a set"):
         train(bag_of_words(1), 2)
-    expected = reference.train(model := bag_of_words(0), L.CosineSimilarityLoss(model), 2 * batches(ROWS, 4))
+    model = bag_of_words(0)
+    expected = reference.train(model, L.CosineSimilarityLoss(model), 2 * batches(ROWS, 4))
     assert_same_training([train(SentenceTransformer(str(tmp_path / "checkpoint-4")), 2)], expected)
 
 
@@ -82,7 +87,8 @@ def test_an_evaluator_encodes_with_the_model_as_it_has_changed_it(request, zoo, 
     change, undo = FOR_A_WHILE[name]
 
     def train():
-        model, found = models.load(zoo), []
+        model = models.load(zoo)
+        found = []
 
         def evaluator(model, **_):
             change(model)
@@ -122,7 +128,8 @@ CALLBACKS = {
 
 
 def build(zoo):
-    first_layer(model := models.load(zoo)).requires_grad_(False)
+    model = models.load(zoo)
+    first_layer(model).requires_grad_(False)
     return model, L.MultipleNegativesRankingLoss(model)
 
 
@@ -155,7 +162,10 @@ def test_what_a_callback_changes_counts_on_every_rank(request, zoo, group, name)
 
 class Tracker:
     def __init__(self, model):
-        self.model, self.lock, self.scores, self.started = model, threading.Lock(), [], rank()
+        self.model = model
+        self.lock = threading.Lock()
+        self.scores = []
+        self.started = rank()
 
 
 class Tracked(L.CosineSimilarityLoss):
@@ -166,12 +176,16 @@ class Tracked(L.CosineSimilarityLoss):
 
 def test_a_callback_may_change_a_losss_helpers_whatever_else_they_hold(two, zoo):
     def train(size):
-        loss = Tracked(model := models.load(zoo))
-        loss.tracker, loss.rank_weight, model[1].tracker = Tracker(model), 1.0, Tracker(None)
+        model = models.load(zoo)
+        loss = Tracked(model)
+        loss.tracker = Tracker(model)
+        loss.rank_weight = 1.0
+        model[1].tracker = Tracker(None)
 
         def callback(score, *_):
             loss.tracker.scores.append(score)
-            loss.rank_weight, loss.loss_fct = 0.5, torch.nn.L1Loss()
+            loss.rank_weight = 0.5
+            loss.loss_fct = torch.nn.L1Loss()
 
         model.fit([(DataLoader(ROWS, size), loss)], lambda *_, **__: 0.0, epochs=2, callback=callback, **SGD)
         assert loss.tracker.model is model
@@ -204,7 +218,8 @@ def test_a_run_resumes_with_the_layers_that_it_had_unfrozen(two, zoo, tmp_path, 
 
 def test_a_rollback_also_restores_a_layer_that_was_unfrozen_since(zoo):
     model, _ = build(zoo)
-    before, rows = weights(model), ROWS[:8] + models.examples(4, label=lambda row: 50.0)
+    before = weights(model)
+    rows = ROWS[:8] + models.examples(4, label=lambda row: 50.0)
     options = {"evaluation_steps": 2, "rollback_on_spike": 20, "rollback_window": 1}
     with logged() as messages:
         model.fit(

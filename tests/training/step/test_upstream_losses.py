@@ -1,3 +1,5 @@
+"""Each of upstream's losses gives the weights of one process in `fit`."""
+
 import inspect
 
 import pytest
@@ -12,7 +14,9 @@ from ...support.ranks import rank
 from ...support.reference import SGD, assert_same_training, batches, weights
 
 ROWS = 21  # two global batches of 8, and a tail that the ranks share as 3 and 2
-SCORED, PAIRS, TRIPLES = examples(ROWS), examples(ROWS, label=lambda row: row % 2), examples(ROWS, 3)
+SCORED = examples(ROWS)
+PAIRS = examples(ROWS, label=lambda row: row % 2)
+TRIPLES = examples(ROWS, 3)
 CLASSES = examples(ROWS, 1, lambda row: row % 2)
 NLI = examples(ROWS, label=lambda row: row % 3)
 
@@ -25,7 +29,8 @@ def guide(model):
     return type(model)(model.transformers_model.config.name_or_path, device="cpu", local_files_only=True)
 
 
-MNRL, CACHED = L.MultipleNegativesRankingLoss, L.CachedMultipleNegativesRankingLoss
+MNRL = L.MultipleNegativesRankingLoss
+CACHED = L.CachedMultipleNegativesRankingLoss
 GATHER = {"gather_across_devices": True}
 CASES = {
     "AdaptiveLayerLoss": (lambda m: L.AdaptiveLayerLoss(m, MNRL(m), n_layers_per_step=-1), TRIPLES),

@@ -117,7 +117,11 @@ def in_one_process(model, make_loss, rows=ROWS, size=4):
 
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_users_loss_in_fit(two, zoo, model, name):
-    results = two.run(lambda: fit(own := models.load(zoo), LOSSES[name](own), 2))
+    def train():
+        own = models.load(zoo)
+        return fit(own, LOSSES[name](own), 2)
+
+    results = two.run(train)
     assert_same_training(results, in_one_process(model, LOSSES[name]))
 
 
@@ -168,7 +172,8 @@ def test_batch_norm_has_the_statistics_of_the_global_batch(three, zoo, make_loss
         own = with_batch_norm(zoo)
         return fit(own, make_loss(own), 2), own[2].norm.running_var
 
-    results, model = three.run(train), with_batch_norm(zoo)  # the last batch leaves a rank without a row
+    results = three.run(train)  # the last batch leaves a rank without a row
+    model = with_batch_norm(zoo)
     assert_same_training([found for found, _ in results], in_one_process(model, make_loss, size=6))
     for _, variance in results:
         assert torch.allclose(variance, model[2].norm.running_var, rtol=1e-3)
@@ -191,7 +196,11 @@ def with_clamped_gradients(zoo):
 
 @pytest.mark.parametrize("make_loss", [L.CosineSimilarityLoss, L.GatheredInBatchNegativesLoss])
 def test_a_hook_on_a_gradient_sees_that_of_the_global_batch(three, zoo, make_loss):
-    results = three.run(lambda: fit(own := with_clamped_gradients(zoo), make_loss(own), 2))
+    def train():
+        own = with_clamped_gradients(zoo)
+        return fit(own, make_loss(own), 2)
+
+    results = three.run(train)
     assert_same_training(results, in_one_process(with_clamped_gradients(zoo), make_loss, size=6))
 
 
@@ -280,7 +289,8 @@ class SavesMore(SentenceTransformerTrainer):
 
 
 def test_a_subclasss_save_model_runs_on_every_rank_with_the_checkpoints_own_path(two, zoo, tmp_path):
-    build, saving = building(zoo, MNRL, ROWS), {"save_strategy": "steps", "save_steps": 1}
+    build = building(zoo, MNRL, ROWS)
+    saving = {"save_strategy": "steps", "save_steps": 1}
     before, after, _ = two.run(lambda: trainers.run(build, SavesMore, folder=str(tmp_path), **saving))[0]
     for number in range(2):
         assert json.loads((tmp_path / "checkpoint-1" / f"rank{number}.json").read_text()) == str(

@@ -64,7 +64,8 @@ def test_a_failed_write_leaves_the_earlier_checkpoints_and_no_partial_one(two, z
 
 
 def test_another_global_batch_or_loss_is_refused_and_stock_reads_ours(zoo, tmp_path):
-    build, path = building(zoo, MNRL, TRIPLES), str(tmp_path / "checkpoint-4")
+    build = building(zoo, MNRL, TRIPLES)
+    path = str(tmp_path / "checkpoint-4")
     before, after, _ = run(build, folder=str(tmp_path), **SAVING)
     with pytest.raises(ValueError, match=r"a global batch of 8 \(now 4\)"):
         run(build, batch=4, resume=path, **ADAM)

@@ -29,7 +29,9 @@ SCORED = {"query": TRIPLES["query"], "positive": TRIPLES["positive"], "label": [
 def train(model, make_loss, columns, stock=False, trainer=None, **options):
     """Return the weights before and after, and how many packed passes had a gradient."""
     model, kind = copy.deepcopy(model), type(model).__name__
-    before, packed, run = weights(model), [], Packer.run
+    before = weights(model)
+    packed = []
+    run = Packer.run
 
     def spy(*args):
         packed.append(torch.is_grad_enabled())
@@ -137,11 +139,15 @@ class TestOneProcess:
 
 @pytest.mark.parametrize("kind", ["dense", "cross", "sparse"])
 def test_ddp(two, zoo, tmp_path, kind):
-    model, *task = {
-        "dense": lambda: (models.load(zoo, "mpnet"), L.MultipleNegativesRankingLoss, TRIPLES),
-        "cross": lambda: (models.cross_encoder(zoo, tmp_path), cross.BinaryCrossEntropyLoss, SCORED),
-        "sparse": lambda: (models.splade(zoo, tmp_path), splade_loss, TRIPLES),
-    }[kind]()
+    if kind == "dense":
+        model = models.load(zoo, "mpnet")
+        task = (L.MultipleNegativesRankingLoss, TRIPLES)
+    elif kind == "cross":
+        model = models.cross_encoder(zoo, tmp_path)
+        task = (cross.BinaryCrossEntropyLoss, SCORED)
+    else:
+        model = models.splade(zoo, tmp_path)
+        task = (splade_loss, TRIPLES)
 
     def run():
         unused = kind != "cross"  # a cross-encoder has none, and stock fails if DDP looks for them

@@ -232,7 +232,8 @@ def test_a_callback_may_replace_the_loss_add_parameters_and_look_at_a_batch(two,
 
             def on_step_end(self, args, state, control, model, optimizer, train_dataloader, **_):
                 if state.global_step == 1:
-                    self.loss, words = L.CoSENTLoss(model), model[0].auto_model.embeddings.word_embeddings
+                    self.loss = L.CoSENTLoss(model)
+                    words = model[0].auto_model.embeddings.word_embeddings
                     words.weight = torch.nn.Parameter(words.weight.detach() * 2)
                     optimizer.add_param_group({"params": [words.weight]})
                     self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1)
@@ -297,7 +298,8 @@ def test_what_cannot_be_exact_is_refused_on_every_rank(two, zoo):
 
 @pytest.mark.parametrize(("name", "setting"), [("DeepSpeed", "deepspeed"), ("FSDP", "fsdp")])
 def test_sharding_is_refused_by_name(model, tmp_path, name, setting):
-    setattr(arguments := st.SentenceTransformerTrainingArguments(tmp_path, use_cpu=True), setting, True)
+    arguments = st.SentenceTransformerTrainingArguments(tmp_path, use_cpu=True)
+    setattr(arguments, setting, True)
     with pytest.raises(ValueError, match=f"does not support {name}.*model.fit"):
         SentenceTransformerTrainer(model, arguments, repeating())
 
