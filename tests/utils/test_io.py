@@ -1,7 +1,7 @@
 from unittest import mock
 
 import pytest
-from sentence_transformers.accelerated.utils.io import atomic_write, files_under, when_unused
+from sentence_transformers.accelerated.utils.io import atomic_file, atomic_write, files_under, when_unused
 
 
 def content(folder):
@@ -28,6 +28,17 @@ def test_a_failed_draft_changes_nothing(tmp_path):
         write(draft, {"a": "new"})
         raise KeyboardInterrupt
     assert content(tmp_path) == {"a": "old"}
+
+
+@pytest.mark.parametrize("has_hard_links", [True, False])
+def test_an_exclusive_file_replaces_no_other(tmp_path, monkeypatch, has_hard_links):
+    if not has_hard_links:
+        monkeypatch.setattr("os.link", mock.Mock(side_effect=OSError))
+    with atomic_file(tmp_path / "inner" / "a", ".draft", exclusive=True) as draft:
+        draft.write_text("first")
+    with pytest.raises(FileExistsError), atomic_file(tmp_path / "inner" / "a", ".draft", exclusive=True) as draft:
+        draft.write_text("second")
+    assert content(tmp_path) == {"inner/a": "first"}
 
 
 def test_a_file_that_windows_holds_open_is_tried_again():

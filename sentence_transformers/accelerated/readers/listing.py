@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import glob_translate
 
-from ..storage.folder import WEB, Folder, Location, first_contact
+from ..storage.folder import WEB_PREFIXES, Folder, Location, first_contact
 from ..storage.places import Places, is_within
 from ..storage.web import WebFiles
 
@@ -41,7 +41,7 @@ def list_inputs(
         system = place.system
         if own.hold(system, place.root):
             raise ValueError(f"The input {place.location} is the output, or is in it. Choose another output.")
-        if place.location.startswith(WEB):
+        if place.location.startswith(WEB_PREFIXES):
             root, found = _files_on_web(place)
             web = web or WebFiles(system)
             system = web

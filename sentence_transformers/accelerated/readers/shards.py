@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from ..storage.folder import WEB, Folder
+from ..storage.folder import WEB_PREFIXES, Folder
 from ..utils.compat import dataset_fingerprint
 from .formats.source import suffix_of
 from .listing import list_inputs
@@ -65,7 +65,7 @@ class Shard:
 
 def file_name_of(path: str) -> str:
     """Return the name that tells a file's format, which in a URL ends before the query."""
-    return posixpath.basename(path.partition("?")[0] if path.startswith(WEB) else path)
+    return posixpath.basename(path.partition("?")[0] if path.startswith(WEB_PREFIXES) else path)
 
 
 def find_shards(

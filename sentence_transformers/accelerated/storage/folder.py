@@ -10,21 +10,26 @@ import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import TYPE_CHECKING, Any, BinaryIO, cast
 from urllib.parse import unquote
 
 import fsspec
+from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 from ..utils.checks import require
-from ..utils.io import flush, when_unused
+from ..utils.io import atomic_file, flush, when_unused
+from .web import WebFiles
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
 
 Location = str | os.PathLike[str]
-WEB = ("http://", "https://")
+WEB_PREFIXES = ("http://", "https://")
 _PATIENCE = 40  # seconds, for a store's first answer
-_REMOTE_BUFFER, _LOCAL_BUFFER = 8 << 20, 1 << 16
+_REMOTE_BUFFER = 8 << 20
+_LOCAL_BUFFER = 1 << 16
 
 
 def token() -> str:
@@ -32,14 +37,15 @@ def token() -> str:
     return os.urandom(6).hex()
 
 
-def file_system(location: Location, options: Mapping[str, Any] | None) -> tuple[Any, str]:
-    """Return the fsspec file system of a path or URL, and the path within it."""
-    url, options = os.fspath(location), dict(options or {})
+def _find_file_system(location: Location, options: Mapping[str, Any] | None) -> tuple[AbstractFileSystem, str]:
+    """Return the fsspec file system of a path or URL, and the path within that system."""
+    url = os.fspath(location)
     if "://" not in url:
-        return LocalFileSystem(), _absolute(url)
+        return LocalFileSystem(), _absolute_path(url)
+    options = dict(options or {})
     if url.startswith(("s3://", "s3a://")):
         require("s3", "s3fs")
-    if url.startswith(WEB):
+    if url.startswith(WEB_PREFIXES):
         require("corpus", "aiohttp")
         from aiohttp import ClientTimeout
 
@@ -47,22 +53,26 @@ def file_system(location: Location, options: Mapping[str, Any] | None) -> tuple[
         options["client_kwargs"] = {"timeout": timeout, **options.get("client_kwargs", {})}
     system, path = fsspec.core.url_to_fs(url, **options)
     system.invalidate_cache()
-    if isinstance(system, LocalFileSystem):
-        if url.startswith("file://") and not os.path.lexists(path) and os.path.lexists(unquote(path)):
-            path = unquote(path)  # as `Path.as_uri` writes it
-        return system, _absolute(path)
-    return system, path.rstrip("/")
+    if not isinstance(system, LocalFileSystem):
+        return system, path.rstrip("/")
+    if url.startswith("file://") and not os.path.lexists(path) and os.path.lexists(unquote(path)):
+        path = unquote(path)  # as `Path.as_uri` writes it
+    return system, _absolute_path(path)
 
 
-def _absolute(path: str) -> str:
-    """Return a path with slashes, as fsspec lists it. `link/..` is the parent of the link's target."""
+def _absolute_path(path: str) -> str:
+    """Return a path with slashes, as fsspec lists it.
+
+    `link/..` is the parent of the link's target, so links are resolved up to the last "..", and no further.
+    """
     parts = Path(path).expanduser().absolute().parts
-    resolved = len(parts) - parts[::-1].index("..") if ".." in parts else 1
-    return Path(os.path.realpath(Path(*parts[:resolved])), *parts[resolved:]).as_posix()
+    last_resolved = max((index for index, part in enumerate(parts) if part == ".."), default=0)
+    resolved = os.path.realpath(Path(*parts[: last_resolved + 1]))
+    return Path(resolved, *parts[last_resolved + 1 :]).as_posix()
 
 
 @contextmanager
-def first_contact(system: Any, location: str) -> Iterator[dict[str, Any]]:
+def first_contact(system: AbstractFileSystem, location: str) -> Iterator[dict[str, int]]:
     """Yield the options that limit the time of a call to a store. Say so if the store cannot be reached."""
     try:
         yield {"timeout": _PATIENCE} if system.async_impl else {}
@@ -86,22 +96,27 @@ class DamagedFileError(ValueError):
     """A file of the job's own does not hold what the job wrote."""
 
 
-class _Fetched(io.RawIOBase):
+class _StoredFile(io.RawIOBase):
     """Tells the storage's errors apart from those of damaged content, which decoders raise as `OSError` too."""
 
-    def __init__(self, system: Any, path: str) -> None:
+    def __init__(self, system: AbstractFileSystem | WebFiles, path: str) -> None:
         self._path = path
-        is_local = isinstance(system, LocalFileSystem)
-        self._file = self._tried(io.FileIO if is_local else partial(system.open, cache_type="none"), path, "rb")
-
-    def _tried(self, call: Any, *arguments: Any) -> Any:
         try:
-            return call(*arguments)
+            if isinstance(system, LocalFileSystem):
+                self._file: io.RawIOBase = io.FileIO(path, "rb")
+            else:
+                self._file = system.open(path, "rb", cache_type="none")
         except Exception as error:
-            raise UnreachableError(f"Cannot read {self._path} ({type(error).__name__}: {error}).") from error
+            raise self._unreachable(error) from error
 
-    def readinto(self, buffer: Any) -> int:
-        return self._tried(self._file.readinto, buffer)
+    def _unreachable(self, error: Exception) -> UnreachableError:
+        return UnreachableError(f"Cannot read {self._path} ({type(error).__name__}: {error}).")
+
+    def readinto(self, buffer: WriteableBuffer) -> int | None:
+        try:
+            return self._file.readinto(buffer)
+        except Exception as error:
+            raise self._unreachable(error) from error
 
     def seek(self, offset: int, whence: int = 0) -> int:
         return self._file.seek(offset, whence)
@@ -113,60 +128,74 @@ class _Fetched(io.RawIOBase):
         return True
 
     def close(self) -> None:
-        if hasattr(self, "_file"):
+        if hasattr(self, "_file"):  # it is missing if opening failed
             self._file.close()
         super().close()
 
 
-def reading(system: Any, path: str, in_order: bool = True) -> Any:
+def reading(system: AbstractFileSystem | WebFiles, path: str, in_order: bool = True) -> BinaryIO:
     """Open a file. Unless it is read `in_order`, a store is asked for no byte that the reader does not ask for."""
-    file = _Fetched(system, path)
+    file = _StoredFile(system, path)
     if isinstance(system, LocalFileSystem):
         return io.BufferedReader(file, _LOCAL_BUFFER)
-    return io.BufferedReader(file, _REMOTE_BUFFER) if in_order else file
+    if in_order:
+        return io.BufferedReader(file, _REMOTE_BUFFER)
+    return cast(BinaryIO, file)
 
 
 class Folder:
-    def __init__(self, location: Location, options: Mapping[str, Any] | None = None) -> None:
+    """A path or URL with its file system. The methods take names within the folder. `options` are fsspec's."""
+
+    def __init__(self, location: Location, options: Mapping[str, object] | None = None) -> None:
         self.location = os.fspath(location)
-        self.system, self.root = file_system(location, options)
+        self.system, self.root = _find_file_system(location, options)
         self.is_local = isinstance(self.system, LocalFileSystem)
 
     def path(self, name: str) -> str:
+        """Return the path that the file system has for a name in the folder."""
         return posixpath.join(self.root, name).rstrip("/")
 
     def names(self, within: str = "") -> list[str]:
         """List what is directly in a subfolder, by names that begin with the subfolder's."""
         self.system.invalidate_cache()
+        subfolder = self.path(within)
         try:
-            paths = {path.rstrip("/") for path in self.system.ls(self.path(within), detail=False)}
+            paths = {path.rstrip("/") for path in self.system.ls(subfolder, detail=False)}
         except FileNotFoundError:
             return []
-        return sorted(posixpath.join(within, posixpath.basename(path)) for path in paths - {self.path(within)})
+        paths.discard(subfolder)
+        return sorted(posixpath.join(within, posixpath.basename(path)) for path in paths)
 
-    def open(self, name: str, in_order: bool = True) -> IO[bytes]:
+    def open(self, name: str, in_order: bool = True) -> BinaryIO:
+        """Open a file to read it. Pass `in_order=False` to fetch only some of its parts."""
         return reading(self.system, self.path(name), in_order)
 
     def check_writable(self, is_file: bool = False) -> None:
         """Prove that the folder, or with `is_file` the folder above it, takes files, before any work is done."""
-        if self.location.startswith(WEB):
+        if self.location.startswith(WEB_PREFIXES):
             raise ValueError(f"Cannot write to {self.location}: HTTP is for reading. Name a path or an object store.")
+        if self.is_local and is_file and os.path.isdir(self.root):
+            raise IsADirectoryError(f"{self.location} is a folder. Name a file.")
         folder = posixpath.dirname(self.root) if is_file else self.root
         if self.is_local:
-            if is_file and os.path.isdir(self.root):
-                raise IsADirectoryError(f"{self.location} is a folder. Name a file.")
-            existing = next(path for path in (Path(folder), *Path(folder).parents) if path.exists())
-            if not existing.is_dir():
-                raise FileExistsError(f"Cannot write to {self.location}: {existing} is a file. Name a folder.")
-            if not os.access(existing, os.W_OK):
-                raise PermissionError(f"Cannot write to {self.location}: the folder {existing} is read-only.")
-            return
+            self._check_writable_on_disk(Path(folder))
+        else:
+            self._check_writable_in_store(folder)
+
+    def _check_writable_on_disk(self, folder: Path) -> None:
+        existing = next(path for path in (folder, *folder.parents) if path.exists())
+        if not existing.is_dir():
+            raise FileExistsError(f"Cannot write to {self.location}: {existing} is a file. Name a folder.")
+        if not os.access(existing, os.W_OK):
+            raise PermissionError(f"Cannot write to {self.location}: the folder {existing} is read-only.")
+
+    def _check_writable_in_store(self, folder: str) -> None:
         draft = posixpath.join(folder, _draft_name())
         try:
-            with first_contact(self.system, self.location) as limit:
+            with first_contact(self.system, self.location) as time_limit:
                 if not self.system.async_impl:
                     self.system.makedirs(folder, exist_ok=True)
-                self.system.pipe_file(draft, b"probe", **limit)
+                self.system.pipe_file(draft, b"probe", **time_limit)
                 with suppress(FileNotFoundError):  # another task's commit has cleared it away
                     self.system.rm_file(draft)
         except FileNotFoundError as error:
@@ -181,32 +210,26 @@ class Folder:
         except ValueError:
             raise DamagedFileError(f"{self.path(name)} is damaged: it is not JSON.") from None
 
-    def write_json(self, name: str, content: Any, exclusive: bool = False) -> None:
+    def write_json(self, name: str, content: object, exclusive: bool = False) -> None:
+        """Write a JSON file, as `writing` writes any file."""
         with self.writing(name, exclusive) as file:
             file.write(json.dumps(content, indent=1).encode() + b"\n")
 
     @contextmanager
-    def writing(self, name: str, exclusive: bool = False) -> Iterator[IO[bytes]]:
+    def writing(self, name: str, exclusive: bool = False) -> Iterator[BinaryIO]:
         """Yield a file that gets its name once it is whole. If `exclusive`, a taken name is a `FileExistsError`."""
         target = self.path(name)
-        draft = posixpath.join(posixpath.dirname(target), _draft_name())
-        if not self.is_local:
+        if self.is_local:
+            with atomic_file(Path(target), _draft_name(), exclusive) as draft, open(draft, "wb") as file:
+                yield file
+        else:
             with tempfile.TemporaryDirectory() as scratch:  # Windows opens no file twice
-                with open(os.path.join(scratch, "upload"), "wb") as file:
+                local = os.path.join(scratch, "upload")
+                with open(local, "wb") as file:
                     yield file
-                self._upload(file.name, target, draft, exclusive)
-            return
-        os.makedirs(os.path.dirname(target), exist_ok=True)
-        try:
-            with open(draft, "wb") as local:
-                yield local
-            flush(Path(draft))
-            when_unused(_link if exclusive else os.replace, draft, target)
-            flush(Path(target).parent)
-        finally:
-            Path(draft).unlink(missing_ok=True)
+                self._upload(local, target, exclusive)
 
-    def _upload(self, local: str, target: str, draft: str, exclusive: bool) -> None:
+    def _upload(self, local: str, target: str, exclusive: bool) -> None:
         if exclusive:
             try:
                 self.system.pipe_file(target, Path(local).read_bytes(), mode="create")
@@ -218,7 +241,9 @@ class Folder:
         elif self.system.async_impl:  # an object store, where an upload is atomic
             self.system.put_file(local, target)
         else:
-            self.system.makedirs(posixpath.dirname(target), exist_ok=True)
+            folder = posixpath.dirname(target)
+            draft = posixpath.join(folder, _draft_name())
+            self.system.makedirs(folder, exist_ok=True)
             self.system.put_file(local, draft)
             self.system.mv(draft, target)
 
@@ -233,6 +258,7 @@ class Folder:
                 self.remove(name)
 
     def remove(self, name: str) -> None:
+        """Remove a file, unless another process has done so."""
         with suppress(FileNotFoundError):
             when_unused(self.system.rm_file, self.path(name))
 
@@ -242,16 +268,5 @@ def _draft_name() -> str:
 
 
 def is_draft(name: str) -> bool:
-    """Whether a file is one that `Folder.writing` has not finished."""
+    """Return whether a file is one that `Folder.writing` has not finished."""
     return bool(re.fullmatch(r"\.[0-9a-f]{12}\.tmp", name))
-
-
-def _link(draft: str, target: str) -> None:
-    try:
-        os.link(draft, target)
-    except (FileExistsError, FileNotFoundError):
-        raise
-    except OSError:  # a file system without hard links
-        if os.path.exists(target):
-            raise FileExistsError(target) from None
-        os.replace(draft, target)

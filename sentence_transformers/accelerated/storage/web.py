@@ -5,7 +5,12 @@ from __future__ import annotations
 import io
 import tempfile
 import weakref
-from typing import IO, Any
+from typing import TYPE_CHECKING
+
+from fsspec import AbstractFileSystem
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
 
 
 class WebFiles:
@@ -14,22 +19,23 @@ class WebFiles:
     Streaming it would not do: Parquet is read from its end, and a server drops a reader that pauses to encode.
     """
 
-    def __init__(self, system: Any) -> None:
+    def __init__(self, system: AbstractFileSystem) -> None:
         self._system = system
-        self._kept: tuple[str, _Download] | None = None
+        self._download: _Download | None = None
 
-    def open(self, url: str, mode: str, **options: Any) -> Any:
-        if self._kept is None or self._kept[0] != url:
+    def open(self, url: str, mode: str, **options: object) -> io.RawIOBase:
+        """Open a URL as fsspec does, but always as a file that can seek."""
+        if self._download is None or self._download.url != url:
             file = self._system.open(url, mode, **options)
-            if _has_ranges(file):
+            if _serves_ranges(file):
                 return file
             file.close()
-            self._kept = None  # before the next takes room
-            self._kept = url, _Download(self._system, url)
-        return _DownloadReader(self._kept[1])
+            self._download = None  # before the next takes room
+            self._download = _Download(self._system, url)
+        return _DownloadReader(self._download)
 
 
-def _has_ranges(file: Any) -> bool:
+def _serves_ranges(file: io.RawIOBase) -> bool:
     try:
         file.seek(1)
         file.read(1)
@@ -40,8 +46,11 @@ def _has_ranges(file: Any) -> bool:
 
 
 class _Download:
-    def __init__(self, system: Any, url: str) -> None:
-        self.file: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
+    """A URL's content in a temporary file, which lasts as long as this object."""
+
+    def __init__(self, system: AbstractFileSystem, url: str) -> None:
+        self.url = url
+        self.file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self.file.close)
         system.get_file(url, self.file)
         self.size = self.file.tell()
@@ -55,14 +64,15 @@ class _DownloadReader(io.RawIOBase):
         self._position = 0
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = (
-            offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._download.size}[whence]
-        )
+        if whence == io.SEEK_CUR:
+            offset += self._position
+        elif whence == io.SEEK_END:
+            offset += self._download.size
+        self._position = offset
         return self._position
 
-    def readinto(self, buffer: Any) -> int:
+    def readinto(self, buffer: WriteableBuffer) -> int:
         self._download.file.seek(self._position)
-        data = self._download.file.read(len(buffer))
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
+        count = self._download.file.readinto(buffer)
+        self._position += count
+        return count

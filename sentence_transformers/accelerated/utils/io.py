@@ -8,10 +8,10 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import filelock
 
@@ -19,8 +19,8 @@ from .logging import logger
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin")
 _IN_USE = (5, 32)  # Windows' codes for a file that is open or mapped: access denied, and sharing violation
-_PATIENCE = 5.0  # seconds
-_held: set[int] = set()  # descriptors
+_PATIENCE = 5.0  # seconds that a file may stay in use
+_held_locks: set[int] = set()  # the descriptors of this process's locks
 
 
 def when_unused(change: Callable[..., object], *paths: str | os.PathLike[str]) -> None:
@@ -59,10 +59,26 @@ def files_under(folder: Path) -> list[Path]:
     return sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
 
 
-def flush_tree(folder: Path) -> None:
-    for path in (*folder.rglob("*"), folder):
+def flush_tree(root: Path) -> None:
+    """Make a file, or a folder with all that is in it, durable."""
+    for path in (*root.rglob("*"), root):
         if path.is_file() or path.is_dir():
             flush(path)
+
+
+@contextmanager
+def atomic_file(path: Path, draft_name: str, exclusive: bool = False) -> Iterator[Path]:
+    """Yield the path of a draft beside `path`. If the block succeeds, the draft becomes `path`, and is durable.
+
+    With `exclusive`, a `path` that exists is kept, and the write fails with `FileExistsError`.
+    """
+    draft = path.with_name(draft_name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        yield draft
+        _publish({draft: path}, exclusive)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -77,25 +93,47 @@ def atomic_write(folder: Path, name: str | None = None) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
         yield draft
-        flush_tree(draft)
-        new = {path.name for path in draft.iterdir() if path.is_dir() and not (folder / path.name).exists()}
-        entries = [*map(Path, new), *(file for file in files_under(draft) if file.parts[0] not in new)]
-        for entry in sorted(entries, key=lambda entry: entry.suffix in WEIGHT_SUFFIXES):
-            (folder / entry).parent.mkdir(parents=True, exist_ok=True)
-            when_unused(os.replace, draft / entry, folder / entry)
-        for parent in {(folder / entry).parent for entry in entries}:
-            flush(parent)
+        new_folders = [path.name for path in draft.iterdir() if path.is_dir() and not (folder / path.name).exists()]
+        entries = [Path(new_folder) for new_folder in new_folders]
+        entries += [file for file in files_under(draft) if file.parts[0] not in new_folders]
+        entries.sort(key=lambda entry: entry.suffix in WEIGHT_SUFFIXES)
+        _publish({draft / entry: folder / entry for entry in entries})
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def write_json(path: Path, content: Any) -> None:
+def _publish(targets: Mapping[Path, Path], exclusive: bool = False) -> None:
+    """Rename drafts to their targets, in order. The content is durable before any name is, and the names afterwards."""
+    for draft in targets:
+        flush_tree(draft)
+    rename = _rename_if_free if exclusive else os.replace
+    for draft, target in targets.items():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        when_unused(rename, draft, target)
+    for parent in {target.parent for target in targets.values()}:
+        flush(parent)
+
+
+def _rename_if_free(draft: Path, target: Path) -> None:
+    """Give a draft the name `target`, or raise `FileExistsError`. The draft may keep its own name too."""
+    try:
+        os.link(draft, target)
+    except (FileExistsError, FileNotFoundError):
+        raise
+    except OSError:  # a file system without hard links
+        if target.exists():
+            raise FileExistsError(str(target)) from None
+        os.replace(draft, target)
+
+
+def write_json(path: Path, content: object) -> None:
+    """Write a JSON file atomically."""
     with atomic_write(path.parent, path.name) as draft:
         (draft / path.name).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
 
 
 def require_writable(folder: Path, argument: str) -> None:
-    """Create the folder and prove that it takes files."""
+    """Create the folder and prove that it takes files. An error names the `argument` that gave the folder."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
@@ -106,8 +144,8 @@ def require_writable(folder: Path, argument: str) -> None:
 
 def _release_in_child() -> None:
     """Close the locks that a forked worker inherits, which it would otherwise hold after its parent is killed."""
-    while _held:
-        os.close(_held.pop())
+    while _held_locks:
+        os.close(_held_locks.pop())
 
 
 if hasattr(os, "register_at_fork"):
@@ -125,7 +163,7 @@ def file_lock(path: Path, busy: Exception | None = None, required: bool = True) 
     except ImportError:
         lock = _windows_lock(path, busy)
     else:
-        lock = _flock(fcntl, path, busy)
+        lock = _posix_lock(fcntl, path, busy)
     with ExitStack() as stack:
         try:
             stack.enter_context(lock)
@@ -133,18 +171,18 @@ def file_lock(path: Path, busy: Exception | None = None, required: bool = True) 
             if required or error is busy:
                 raise
             logger.warning(f"Cannot lock {str(path)!r} ({error}), so nothing keeps a second job out of its folder.")
-            stack.callback(_remove, path)
+            stack.callback(_remove_lock_file, path)
         yield
 
 
-def _remove(path: Path) -> None:
+def _remove_lock_file(path: Path) -> None:
     with suppress(OSError):
         path.unlink()
 
 
 @contextmanager
 def _windows_lock(path: Path, busy: Exception | None) -> Iterator[None]:
-    """The file is removed after the lock ends. That is safe, as Windows keeps a file that the next holder has open."""
+    """Hold a lock, and then remove its file. That is safe, as Windows keeps a file that the next holder has open."""
     lock = filelock.FileLock(path)
     try:
         lock.acquire(blocking=busy is None)
@@ -154,35 +192,38 @@ def _windows_lock(path: Path, busy: Exception | None) -> Iterator[None]:
         yield
     finally:
         lock.release()
-        _remove(path)
+        _remove_lock_file(path)
 
 
 @contextmanager
-def _flock(fcntl: Any, path: Path, busy: Exception | None) -> Iterator[None]:
+def _posix_lock(fcntl: ModuleType, path: Path, busy: Exception | None) -> Iterator[None]:
+    """Hold a POSIX lock, and remove its file before the lock ends."""
     descriptor = _acquire(fcntl, path, busy)
     try:
         yield
     finally:
-        if descriptor in _held:
-            _remove(path)
-            _held.remove(descriptor)
+        if descriptor in _held_locks:  # a forked worker has closed it already
+            _remove_lock_file(path)
+            _held_locks.remove(descriptor)
             os.close(descriptor)
 
 
-def _acquire(fcntl: Any, path: Path, busy: Exception | None) -> int:
+def _acquire(fcntl: ModuleType, path: Path, busy: Exception | None) -> int:
+    """Return the descriptor of the locked file."""
+    operation = fcntl.LOCK_EX if busy is None else fcntl.LOCK_EX | fcntl.LOCK_NB
     while True:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        _held.add(descriptor)
+        _held_locks.add(descriptor)
         locked = False
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX if busy is None else fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, operation)
             with suppress(FileNotFoundError):  # the last holder may have removed the file after we opened it
                 locked = os.path.samestat(os.fstat(descriptor), os.stat(path))
         except BlockingIOError as error:
             raise (busy or error) from None
         finally:
             if not locked:
-                _held.remove(descriptor)
+                _held_locks.remove(descriptor)
                 os.close(descriptor)
         if locked:
             return descriptor
