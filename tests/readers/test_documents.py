@@ -10,12 +10,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from datasets import Dataset
+from sentence_transformers.accelerated.readers.batches import BATCH_BYTES, estimate_bytes
 from sentence_transformers.accelerated.readers.documents import DocumentReader
-from sentence_transformers.accelerated.readers.formats.parquet import BATCH_BYTES
 from sentence_transformers.accelerated.readers.formats.source import Seen
 from sentence_transformers.accelerated.readers.options import ReadOptions
+from sentence_transformers.accelerated.readers.rows import as_list, refuse
 from sentence_transformers.accelerated.readers.shards import find_shards
-from sentence_transformers.accelerated.readers.tables import TableReader, as_list, refuse, size_of
+from sentence_transformers.accelerated.readers.tables import TableReader
 
 from ..support import models
 from ..support.corpora import assert_holds, shard, write
@@ -180,6 +181,15 @@ def test_a_cut_archive_is_damaged_wherever_it_ends(tmp_path, rows, suffix, codec
             read(path)
 
 
+@pytest.mark.parametrize("codec", ["gz", "bz2", "xz", "zst"])
+def test_a_garbled_archive_is_damaged_whichever_library_unpacks_it(tmp_path, rows, codec):
+    whole = SQUEEZE[codec](write(tmp_path / "a.jsonl", rows).read_bytes())
+    path = tmp_path / f"a.jsonl.{codec}"
+    path.write_bytes(whole[:10] + b"\xff" * 16 + whole[26:])
+    (found,) = find_shards(path)
+    assert TableReader(()).damage(found).kind == "damaged file"
+
+
 @pytest.mark.parametrize("kind", ["jsonl", "json", "parquet", "data set", "transform"])
 def test_batches_are_bounded_by_bytes_also_within_lists(tmp_path, kind):
     given = [{"passages": [{"text": "a" * (BATCH_BYTES // 64)}]}] * 400
@@ -188,4 +198,4 @@ def test_batches_are_bounded_by_bytes_also_within_lists(tmp_path, kind):
     whole = replace(shards[0], stop=shards[-1].stop)
     batches = list(TableReader(["passages"]).batches(whole, refuse))
     assert [row for batch in batches for row in batch.rows] == list(range(400))
-    assert max(size_of(as_list(batch.columns[0])) for batch in batches) < 2 * BATCH_BYTES
+    assert max(estimate_bytes(as_list(batch.columns[0])) for batch in batches) < 2 * BATCH_BYTES

@@ -66,7 +66,7 @@ def test_a_label_can_be_named_or_declined(read):
 
 @pytest.mark.parametrize("value", [2, -1, 0.5, "neutral", None, "", [1, 0], [2]])
 def test_a_label_that_is_not_0_or_1_is_refused(read, value):
-    with pytest.raises(ValueError, match=r"row 1 .*'label' (is|has) .*--label"):
+    with pytest.raises(ValueError, match=r"row 1 .*'label' (is|has) .*`label_column`"):
         read(labelled("label", 0, value))
 
 
@@ -112,7 +112,7 @@ def test_negatives_can_be_named_or_declined(read):
 
 def test_ids_are_not_taken_for_pairs(read):
     records = [{"query": number, "positive": 100 + number} for number in range(10)]
-    with pytest.raises(ValueError, match=r"hold only numbers.*--query"):
+    with pytest.raises(ValueError, match=r"hold only numbers.*`query_column`"):
         read(records)
     assert len(read(records, query="query")) == 10
 
@@ -125,7 +125,7 @@ def test_a_conversation_gives_its_last_reply(read):
 
 
 def test_ids_are_not_taken_for_negatives(read):
-    with pytest.raises(ValueError, match=r"'hard_negatives' holds only numbers.*--negative"):
+    with pytest.raises(ValueError, match=r"'hard_negatives' holds only numbers.*`negative_columns`"):
         read([{"query": "q", "positive": "p", "hard_negatives": list(range(20))}])
     assert read([{"query": "q", "positive": 20, "hard_negatives": list(range(20))}])[0].negatives[:2] == ["0", "1"]
 
@@ -206,7 +206,7 @@ def test_a_table_without_a_header(tmp_path, content, named, expected):
 
 def test_a_missing_header_or_a_column_of_ids_is_named(tmp_path):
     (path := tmp_path / "pairs.tsv").write_text("".join(f"{n}\tq {n}\n" for n in range(12)))
-    for reading, advice in [(ReadOptions(), "--no-header"), (NO_HEADER, "--query 2")]:
+    for reading, advice in [(ReadOptions(), "--no-header"), (NO_HEADER, "`query_column` to '2'")]:
         with pytest.raises(ValueError, match=advice):
             list(Pairs(path, reading).read(True))
     with pytest.raises(ValueError, match="--no-header"):

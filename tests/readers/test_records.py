@@ -6,10 +6,11 @@ from unittest import mock
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as some
-from sentence_transformers.accelerated.readers.formats import json_records
-from sentence_transformers.accelerated.readers.formats.source import Source
+from sentence_transformers.accelerated.readers.formats import json_stream
+from sentence_transformers.accelerated.readers.formats.files import SourceFile
+from sentence_transformers.accelerated.readers.formats.source import Seen, WantedColumns
 from sentence_transformers.accelerated.readers.options import ReadOptions
-from sentence_transformers.accelerated.readers.records import numbered_records, read_records, read_texts
+from sentence_transformers.accelerated.readers.records import read_numbered_records, read_records, read_texts
 
 TEXTS = ["Grüße, world", 'say "hi"; bye']
 CSV = 'id,text\n1,"Grüße, world"\n2,"say ""hi""; bye"\n'
@@ -32,6 +33,8 @@ SAVED = {
     "plain": str.encode,
     "BOM": lambda content: content.encode("utf-8-sig"),
     "UTF-16": lambda content: content.encode("utf-16"),
+    "UTF-16, big-endian": lambda content: f"\ufeff{content}".encode("utf-16-be"),
+    "UTF-32": lambda content: content.encode("utf-32"),
     "CRLF": lambda content: content.replace("\n", "\r\n").encode(),
     "blank lines at the end": lambda content: f"{content}\n\n".encode(),
     "CR": lambda content: content.replace("\n", "\r").encode(),
@@ -42,9 +45,15 @@ SAVED = {
 @pytest.mark.parametrize("saved", SAVED)
 @pytest.mark.parametrize("name", FILES)
 def test_files_as_people_save_them(tmp_path, name, saved):
-    path = tmp_path / (name + ".gz" * (saved == "gzip"))
+    path = tmp_path / (f"{name}.gz" if saved == "gzip" else name)
     path.write_bytes(SAVED[saved](FILES[name]))
     assert list(read_texts(path)) == TEXTS
+
+
+@pytest.mark.parametrize(("name", "saved"), [("a.csv", "gzip"), ("a.csv.gz", "plain")])
+def test_gzip_is_known_by_the_content(tmp_path, name, saved):
+    (tmp_path / name).write_bytes(SAVED[saved](CSV))
+    assert list(read_texts(tmp_path / name)) == TEXTS
 
 
 @pytest.mark.parametrize("zipped", [False, True])
@@ -52,7 +61,8 @@ def test_parquet(tmp_path, zipped):
     import pandas
 
     data = pandas.DataFrame({"id": [1, 2], "Text": TEXTS}).to_parquet()
-    (path := tmp_path / ("a.parquet" + ".gz" * zipped)).write_bytes(gzip.compress(data) if zipped else data)
+    path = tmp_path / ("a.parquet.gz" if zipped else "a.parquet")
+    path.write_bytes(gzip.compress(data) if zipped else data)
     assert list(read_records(path, ["text"], optional=["absent", "id"])) == [[TEXTS[0], None, 1], [TEXTS[1], None, 2]]
 
 
@@ -139,17 +149,35 @@ def test_only_a_line_feed_ends_a_record(tmp_path):
 
 def rows_of(content, name, longest_line=-1, **options):
     """Each record's text, or the message of its error."""
-    source = Source(
+    source = SourceFile(
         name, lambda: io.BufferedReader(io.BytesIO(content)), ReadOptions(**options), longest_line=longest_line
     )
-    records = (values for _, values in numbered_records(source, ["text"]) if values is not None)
+    numbered = read_numbered_records(source, WantedColumns(["text"]), Seen())
+    records = (values for _, values in numbered if values is not None)
     return [str(each) if isinstance(each, ValueError) else each[0] for each in records]
 
 
 @pytest.mark.parametrize("name", FILES)
-@pytest.mark.parametrize("saved", ["plain", "BOM", "UTF-16"])
-def test_an_encoding_for_other_files_garbles_none(name, saved):
+@pytest.mark.parametrize("saved", ["BOM", "UTF-16"])
+def test_a_byte_order_mark_overrules_an_encoding_for_other_files(name, saved):
     assert rows_of(SAVED[saved](FILES[name]), name, encoding="cp1252") == TEXTS
+
+
+@pytest.mark.parametrize("name", [name for name in FILES if ".json" in name])
+def test_json_is_utf8_whatever_the_encoding(name):
+    assert rows_of(FILES[name].encode(), name, encoding="cp1252") == TEXTS
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "gbk"])
+@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.tsv"])
+def test_utf8_is_refused_where_the_encoding_would_garble_it(name, encoding):
+    with pytest.raises(ValueError, match=f"is UTF-8, and reading it as {encoding} would garble it.*`encoding`"):
+        rows_of(FILES[name].encode(), name, encoding=encoding)
+
+
+def test_a_file_in_the_given_encoding_may_have_bytes_that_are_valid_utf8():
+    texts = ["„groß“", "ascii"]  # the last two characters of the first text are one character in UTF-8
+    assert rows_of("\n".join(texts).encode("cp1252"), "a.txt", encoding="cp1252") == texts
 
 
 VALUES = some.recursive(
@@ -163,7 +191,7 @@ VALUES = some.recursive(
 @given(some.lists(VALUES, max_size=5), some.integers(1, 30), some.sampled_from([None, 2]), some.booleans())
 def test_an_array_is_read_alike_wherever_its_chunks_end(values, chunk, indent, escaped):
     content = json.dumps([{"text": value} for value in values], indent=indent, ensure_ascii=escaped).encode()
-    with mock.patch.object(json_records, "_CHUNK", chunk):
+    with mock.patch.object(json_stream, "_CHUNK_CHARACTERS", chunk):
         assert rows_of(content, "a.json") == values
         with pytest.raises(EOFError):
             rows_of(content[:-1], "a.json")
@@ -211,4 +239,6 @@ def test_a_quote_that_never_closes_does_not_take_in_the_file(name, start):
 def test_carriage_returns_end_lines_only_in_a_file_without_line_feeds():
     long = "a" * 300_000
     assert rows_of(f"b\r{long}\rc".encode(), "a.txt") == ["b", long, "c"]
-    assert rows_of(f"b\r{long}\nc".encode(), "a.txt") == [f"b\r{long}", "c"]
+    assert rows_of(f"a\nb\r{long}\nc".encode(), "a.txt") == ["a", f"b\r{long}", "c"]
+    with pytest.raises(ValueError, match="both CR and LF line ends"):
+        rows_of(f"b\r{long}\nc".encode(), "a.txt")

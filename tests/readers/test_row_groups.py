@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as some
 from sentence_transformers.accelerated import encode_corpus
 from sentence_transformers.accelerated.readers.row_groups import group_shares
+from sentence_transformers.accelerated.readers.rows import refuse
 from sentence_transformers.accelerated.readers.shards import find_shards, share_of
-from sentence_transformers.accelerated.readers.tables import TableReader, refuse
+from sentence_transformers.accelerated.readers.tables import TableReader
 
 from ..support import models
 from ..support.corpora import assert_holds, documents, write

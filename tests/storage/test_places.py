@@ -9,8 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from sentence_transformers.accelerated.readers import tables
+from sentence_transformers.accelerated.readers.rows import refuse
 from sentence_transformers.accelerated.readers.shards import find_shards
-from sentence_transformers.accelerated.readers.tables import TableReader, refuse
+from sentence_transformers.accelerated.readers.tables import TableReader
 from sentence_transformers.accelerated.storage import folder as storage
 from sentence_transformers.accelerated.storage.folder import Folder
 from sentence_transformers.accelerated.storage.places import is_within

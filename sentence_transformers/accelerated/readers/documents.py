@@ -2,29 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
 from decimal import Decimal
-from itertools import chain, count, islice
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple, TypeGuard
 from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_64_hexdigest, xxh3_128_hexdigest
 
-from .column_types import FINGERPRINT, ID, OWN, as_array
-from .formats.source import Seen, checked_encoding, folded, places_of
+from .column_types import FINGERPRINT, ID, OWN_COLUMNS, as_array
+from .document_columns import DocumentColumns, match_numbered_columns
+from .formats.arrow import ArrowColumn
+from .formats.source import Seen, folded, places_of
+from .formats.table_layout import DELIMITERS
+from .formats.text import checked_encoding
 from .options import DEFAULT_OPTIONS, ReadOptions
-from .passage_objects import is_passage_list, one_row_each, only_passage, passage_parts, passages_in
+from .passage_objects import explode_passages, is_passage_list, only_passage, passages_in, title_and_body
+from .rows import Batch, Column, Fault, IsNeeded, OnFault, as_list, refuse
 from .shards import Shard
-from .tables import MOST_CHARACTERS, Batch, Fault, IsNeeded, OnFault, TableReader, as_list, own_rows, rows_in_turn
+from .tables import MOST_CHARACTERS, TableReader, take_own_rows, take_rows_in_turn
 
-ROW_BITS = 40  # of a position, below the shard's number
+ROW_BITS = 40  # a document's position has its row in this many low bits, and its shard's number above them
 
 
 class Documents(NamedTuple):
+    """A batch of checked documents from one shard."""
+
     positions: np.ndarray
     lines: Sequence[int]
     texts: list[str]
@@ -32,41 +39,167 @@ class Documents(NamedTuple):
     may_repeat: bool = False  # passages that several rows list
 
     def take(self, rows: np.ndarray) -> Documents:
-        picked = rows.tolist()
-        lines, texts = [self.lines[row] for row in picked], [self.texts[row] for row in picked]
+        """Return the documents at these indices of the batch."""
+        indices = rows.tolist()
+        lines = [self.lines[index] for index in indices]
+        texts = [self.texts[index] for index in indices]
         return Documents(self.positions[rows], lines, texts, self.table.take(rows), self.may_repeat)
 
 
-class Columns(NamedTuple):
-    ids: list[str]  # one or none
+class _UsableRows(NamedTuple):
+    """The rows of a batch whose id and text have passed their checks."""
+
+    batch: Batch
+    ids: list[str | int]
     texts: list[str]
-    kept: list[str]
-    header: bool = True
+
+
+@dataclass(frozen=True)
+class DocumentReader:
+    """Reads the documents of shards of any format. Its `repr` is part of the digest by which tasks know their job."""
+
+    id_column: str | None
+    text_columns: list[str]
+    keep_columns: list[str]
+    options: ReadOptions = DEFAULT_OPTIONS
+    text_argument: str = field(default="text_columns", repr=False)  # how messages name `text_columns`
+
+    def __post_init__(self) -> None:
+        if self.options.encoding is not None:
+            checked_encoding(self.options.encoding)
+        output_names = [name.casefold() for name in (*OWN_COLUMNS, *self.keep_columns)]
+        for name in self.keep_columns:
+            if output_names.count(name.casefold()) > 1:
+                raise ValueError(f"The output has a column {name!r} already, so it cannot be carried along.")
+
+    def columns_of(self, shard: Shard) -> DocumentColumns:
+        """Return the columns that are read from a shard. A file of lines has none, so its lines are the texts."""
+        if shard.format == "lines":
+            return DocumentColumns([], ["text"], [])
+        ids = [] if self.id_column is None else [self.id_column]
+        named = DocumentColumns(ids, self.text_columns, self.keep_columns)
+        if shard.is_delimited and not self.options.header:
+            return match_numbered_columns(shard, named, self.options, self.text_argument)
+        return named
+
+    def documents(
+        self, shard: Shard, on_fault: OnFault, seen: Seen | None = None, is_needed: IsNeeded | None = None
+    ) -> Generator[Documents, None, None]:
+        """Yield the shard's documents in batches. Those that are not needed may be left out."""
+        columns = self.columns_of(shard)
+        with closing(columns.make_reader(self.options).parts(shard, seen, is_needed)) as parts:
+            first = next(parts, None)
+            if first is None:
+                return
+            if isinstance(first, Fault) and self._has_ids_in_passages(shard):
+                yield from self._passage_documents(shard, columns, on_fault, seen)
+            else:
+                batches = take_own_rows(chain([first], parts), shard, on_fault)
+                yield from self._make_documents(shard, batches, columns, on_fault)
+
+    def _has_ids_in_passages(self, shard: Shard) -> bool:
+        """Return whether the rows lack the id column, and their text columns hold passages with such a field."""
+        if self.id_column is None or shard.format == "lines" or shard.is_delimited:
+            return False
+        id_name = folded(self.id_column)
+        seen = Seen()
+        first = TableReader((), sparse=self.text_columns).first_batch(shard.whole, seen)
+        if first is None or id_name in map(folded, seen.columns):
+            return False
+        fields: dict[str, None] = {}
+        for column in first.columns:
+            for passage in passages_in(as_list(column)):
+                if isinstance(passage, Mapping):
+                    fields.update(dict.fromkeys(passage))
+        if id_name not in map(folded, fields):
+            return False
+        places_of(list(fields), self.keep_columns, (), f"{shard.name}: a passage")  # refuses a missing field
+        return True
+
+    def _passage_documents(
+        self, shard: Shard, columns: DocumentColumns, on_fault: OnFault, seen: Seen | None
+    ) -> Generator[Documents, None, None]:
+        """Yield a document for each passage that the shard's rows list."""
+        passage_columns = columns._replace(texts=[" or ".join(columns.texts)])
+        # A passage's number depends on all the rows before it, so every reader reads those.
+        with closing(TableReader((), sparse=self.text_columns).parts(shard.whole, seen)) as rows:
+            passages = explode_passages(rows, [*columns.ids, *self.keep_columns])
+            batches = take_rows_in_turn(passages, shard, on_fault)
+            for documents in self._make_documents(shard, batches, passage_columns, on_fault):
+                yield documents._replace(may_repeat=True)
+
+    def _make_documents(
+        self, shard: Shard, batches: Iterable[Batch], columns: DocumentColumns, on_fault: OnFault
+    ) -> Generator[Documents, None, None]:
+        for batch in batches:
+            if not batch.rows:
+                continue
+            if shard.format == "lines" and self.options.format is None and batch.rows[0] == shard.first:
+                self._refuse_table_as_lines(shard, batch)
+            usable = _check_rows(shard, self._add_missing_columns(shard, batch, columns), columns.texts, on_fault)
+            if usable.texts:
+                yield self._as_documents(shard, usable, len(columns.texts))
+
+    def _refuse_table_as_lines(self, shard: Shard, batch: Batch) -> None:
+        """Refuse a file that is read as lines by its name alone, if its first line looks like a table's or JSON."""
+        line = batch.columns[0][0]
+        cells = {folded(cell) for delimiter in DELIMITERS["tsv"] for cell in line.split(delimiter)}
+        names_texts = all(name.casefold() in cells for name in self.text_columns)
+        names_id = self.id_column.casefold() in cells if self.id_column else False
+        is_json = line.startswith(('{"', '[{"'))
+        is_row = not self.options.header and "\t" in line
+        if names_texts or names_id or is_json or is_row:
+            reason = "it may be a table's header or row, or JSON. Set `format` to say what the file is."
+            refuse(Fault(shard.name, batch.rows[0], batch.lines[0], reason))
+
+    def _add_missing_columns(self, shard: Shard, batch: Batch, columns: DocumentColumns) -> Batch:
+        """Give rows without ids their place as id, and a file of lines a null in each carried column."""
+        values = list(batch.columns)
+        if not columns.ids:
+            ids = list(batch.rows) if shard.is_dataset else [f"{shard.name}:{row}" for row in batch.rows]
+            values.insert(0, ids)
+        for _ in range(len(self.keep_columns) - len(columns.kept)):
+            values.append([None] * len(batch.rows))
+        return batch._replace(columns=values)
+
+    def _as_documents(self, shard: Shard, usable: _UsableRows, text_column_count: int) -> Documents:
+        batch = usable.batch
+        id_column = batch.columns[0]
+        kept_columns = batch.columns[1 + text_column_count :]
+        table = {ID: id_column if _has_type_of_ids(id_column) else as_array(usable.ids)}
+        for name, column in zip(self.keep_columns, kept_columns):
+            table[name] = as_array(column)
+        table[FINGERPRINT] = pa.array(_fingerprints(usable.texts, kept_columns), pa.string())
+        positions = np.asarray(batch.rows, np.int64) + (shard.number << ROW_BITS)
+        return Documents(positions, batch.lines, usable.texts, pa.table(table))
 
 
 def names_of(argument: str, value: str | Sequence[str] | None) -> list[str]:
+    """Check an argument that gives one column's name or several, and return the names as a list."""
     names = [value] if isinstance(value, str) else list(value or ())
     if not all(isinstance(name, str) and name for name in names):
         raise ValueError(f"{argument} must be column names, got {value!r}.")
     return names
 
 
-def joined_text(parts: Sequence[Any], names: Sequence[str]) -> str:
+def joined_text(parts: Sequence[object], names: Sequence[str]) -> str:
     """Join a row's text columns by a space, without the empty and null ones. A passage gives its title and text."""
-    fields: list[tuple[str, Any]] = []
+    fields: list[tuple[str, object]] = []
     for part, name in zip(parts, names):
         if part is None or type(part) is str:
             fields.append((name, part))
-            continue
-        part = only_passage(part, name) if is_passage_list(part) else part
-        fields += passage_parts(part, name).items() if isinstance(part, Mapping) else [(name, part)]
+        elif is_passage_list(part):
+            fields += title_and_body(only_passage(part, name), name)
+        elif isinstance(part, Mapping):
+            fields += title_and_body(part, name)
+        else:
+            fields.append((name, part))
     for name, part in fields:
-        if part is not None and (isinstance(part, bool) or not isinstance(part, str | int)):
+        if part is not None and not _is_text_or_integer(part):
             raise ValueError(f"{name!r} is {part!r:.60}, in place of a text.")
     if all(part is None for _, part in fields):
-        raise ValueError(
-            f"{' and '.join(repr(name) for name, _ in fields)} {'is' if len(fields) == 1 else 'are'} null."
-        )
+        subject = " and ".join(repr(name) for name, _ in fields)
+        raise ValueError(f"{subject} is null." if len(fields) == 1 else f"{subject} are null.")
     text = " ".join(str(part) for _, part in fields if part is not None and part != "")
     if len(text) > MOST_CHARACTERS:
         raise ValueError(f"the text has {len(text):,} characters, and the limit is {MOST_CHARACTERS:,}.")
@@ -74,26 +207,62 @@ def joined_text(parts: Sequence[Any], names: Sequence[str]) -> str:
     return text
 
 
+def _is_text_or_integer(value: object) -> TypeGuard[str | int]:
+    return isinstance(value, str | int) and not isinstance(value, bool)
+
+
 def _check_unicode(text: str, what: str) -> None:
+    if text.isascii():
+        return
     try:
-        text.isascii() or text.encode()
+        text.encode()
     except UnicodeEncodeError as error:
         raise ValueError(f"the {what} is not valid Unicode ({error.reason}).") from None
 
 
-def _checked_id(value: Any) -> str | int:
+def _check_id(value: object) -> str | int:
     if value is None or value == "":
         raise ValueError("the id is null or empty.")
     if isinstance(value, UUID | Decimal):
         return str(value)
-    if isinstance(value, bool) or not isinstance(value, str | int):
+    if not _is_text_or_integer(value):
         raise ValueError(f"the id is {value!r:.60}, in place of a text or an integer.")
     _check_unicode(str(value), "id")
     return value
 
 
-def _are_plain(values: list[Any]) -> bool:
-    """Whether these are texts that need no closer look."""
+def _check_rows(shard: Shard, batch: Batch, text_names: list[str], on_fault: OnFault) -> _UsableRows:
+    """Check the ids in a batch's first column and the texts in the next ones, and report each row that fails."""
+    given_ids = as_list(batch.columns[0])
+    text_columns = [as_list(column) for column in batch.columns[1 : 1 + len(text_names)]]
+    if _are_valid_ids(given_ids) and len(text_columns) == 1 and _are_valid_texts(text_columns[0]):
+        return _UsableRows(batch, given_ids, text_columns[0])
+
+    positions = []
+    ids = []
+    texts = []
+    for position, (given_id, *cells) in enumerate(zip(given_ids, *text_columns)):
+        fault_kind = "unusable id"
+        try:
+            checked_id = _check_id(given_id)
+            fault_kind = "unusable text"
+            text = joined_text(cells, text_names)
+        except ValueError as error:
+            line = batch.lines[position] or None
+            on_fault(Fault(shard.name, batch.rows[position], line, str(error), kind=fault_kind))
+            continue
+        positions.append(position)
+        ids.append(checked_id)
+        texts.append(text)
+    return _UsableRows(batch.take(positions), ids, texts)
+
+
+def _are_valid_ids(values: list[Any]) -> bool:
+    """Check a whole column at once, which is much faster. False means that each value needs a look."""
+    return set(map(type, values)) == {int} or (_are_valid_texts(values) and all(values))
+
+
+def _are_valid_texts(values: list[Any]) -> bool:
     if set(map(type, values)) != {str} or max(map(len, values)) > MOST_CHARACTERS:
         return False
     try:
@@ -103,162 +272,21 @@ def _are_plain(values: list[Any]) -> bool:
     return True
 
 
-@dataclass(frozen=True)
-class DocumentReader:
-    id_column: str | None
-    text_columns: list[str]
-    keep_columns: list[str]
-    options: ReadOptions = DEFAULT_OPTIONS
-
-    def __post_init__(self) -> None:
-        if self.options.encoding is not None:
-            checked_encoding(self.options.encoding)
-        names = [name.casefold() for name in (*OWN, *self.keep_columns)]
-        if taken := [name for name in self.keep_columns if names.count(name.casefold()) > 1]:
-            raise ValueError(f"The output has a column {taken[0]!r} already, so it cannot be carried along.")
-
-    def documents(
-        self, shard: Shard, on_fault: OnFault, seen: Seen | None = None, is_needed: IsNeeded | None = None
-    ) -> Generator[Documents, None, None]:
-        """Yield the shard's documents in batches. Those that are not needed may be left out."""
-        columns = self.columns_of(shard)
-        with ExitStack() as stack:
-            parts: Iterator[Batch | Fault] = stack.enter_context(
-                closing(self._table(columns).parts(shard, seen, is_needed))
-            )
-            first = list(islice(parts, 1))
-            parts = chain(first, parts)
-            is_nested = bool(first) and isinstance(first[0], Fault) and self._has_ids_in_passages(shard)
-            if is_nested:
-                rows = stack.enter_context(closing(self._passage_table().parts(shard.whole, seen)))
-                parts = one_row_each(rows, [str(self.id_column), *self.keep_columns])
-                columns = columns._replace(texts=[" or ".join(columns.texts)])
-            # A passage's number depends on all the rows before it, so every reader reads those.
-            for batch in (rows_in_turn if is_nested else own_rows)(parts, shard, on_fault):
-                if not batch.rows:
-                    continue
-                if shard.format == "lines" and batch.rows[0] == shard.first:
-                    self._check_is_no_table(shard, batch)
-                values = batch.columns if columns.ids else [_ids_by_place(shard, batch.rows), *batch.columns]
-                values = values + [[None] * len(batch.rows)] * (len(self.keep_columns) - len(columns.kept))
-                if documents := self._checked(shard, batch._replace(columns=values), columns.texts, on_fault):
-                    yield documents._replace(may_repeat=is_nested)
-
-    def columns_of(self, shard: Shard) -> Columns:
-        """Return the columns that are read from a shard. A file of lines has none, so its lines are the texts."""
-        if shard.format == "lines":
-            return Columns([], ["text"], [])
-        named = Columns([] if self.id_column is None else [self.id_column], self.text_columns, self.keep_columns)
-        return named if self.options.header or shard.format not in ("csv", "tsv") else self._numbered(shard, named)
-
-    def _numbered(self, shard: Shard, named: Columns) -> Columns:
-        """Match the columns to those of a table without a header: names take, in order, what numbers leave over."""
-        numbered = TableReader((), options=replace(self.options, header=False))
-        try:
-            numbers = numbered.column_names(shard)
-        except ValueError:  # which reading the shard reports as its fault
-            numbers = []
-        with closing(replace(numbered, columns=numbers).parts(shard)) as parts:
-            first = next((part for part in parts if isinstance(part, Batch)), None) if numbers else None
-        cells = [] if first is None else [column[0] for column in first.columns]
-        wanted = [*named.ids, *named.texts, *named.kept]
-        names = list(dict.fromkeys(name for name in wanted if not name.isdecimal()))
-        if names and {*map(folded, names)} <= {*map(folded, cells)}:  # this file of the job has a header
-            return named
-        free = [number for number in numbers if number not in wanted]
-        if not cells or len(free) == len(names):
-            taken = dict(zip(names, free or map(str, count(1))))
-            ids, texts, kept = ([taken.get(name, name) for name in each] for each in named[:3])
-            return Columns(ids, texts, kept, header=False)
-        if not names:
-            return named._replace(header=False)
-        begins_with_ids = first is not None and all(len(cell.split()) < 2 for cell in first.columns[0])
-        if wanted == ["text"] and len(cells) == 2 and begins_with_ids:  # as in MS MARCO's collection
-            return Columns(["1"], ["2"], [], header=False)
-        raise ValueError(
-            f"{shard.name} has {len(cells)} columns and no header: {cells!r:.120}. Name the columns to read by their "
-            f"numbers, from 1, such as --text {len(cells)} (text_columns=)."
-        )
-
-    def _table(self, columns: Columns) -> TableReader:
-        ids, texts, kept, header = columns
-        always, sparse = ([*ids, *texts], kept) if len(texts) == 1 else (ids, [*texts, *kept])
-        return TableReader(always, sparse, (), replace(self.options, header=header))
-
-    def _passage_table(self) -> TableReader:
-        return TableReader((), self.text_columns)
-
-    def _has_ids_in_passages(self, shard: Shard) -> bool:
-        """Whether the rows lack the id column, and their text columns hold passages with such a field."""
-        if self.id_column is None or shard.format in ("lines", "csv", "tsv"):
-            return False
-        seen = Seen()
-        with closing(self._passage_table().parts(shard.whole, seen)) as parts:
-            first = next((part for part in parts if isinstance(part, Batch)), None)
-        if first is None or folded(self.id_column) in map(folded, seen.columns):
-            return False
-        passages = (each for column in first.columns for value in as_list(column) for each in passages_in(value))
-        fields = list(dict.fromkeys(name for each in passages if isinstance(each, Mapping) for name in each))
-        if folded(self.id_column) not in map(folded, fields):
-            return False
-        places_of(fields, self.keep_columns, (), f"{shard.name}: a passage")
-        return True
-
-    def _check_is_no_table(self, shard: Shard, batch: Batch) -> None:
-        line = batch.columns[0][0]
-        names = {name.strip().casefold() for mark in "\t,;|" for name in line.split(mark)}
-        wanted = {name.casefold() for name in self.text_columns}
-        is_header = wanted <= names or (self.id_column or "\n").casefold() in names
-        is_row = line.startswith(('{"', '[{"')) or (not self.options.header and "\t" in line)
-        if self.options.format is None and (is_header or is_row):
-            reason = "it may be a table's header or row, or JSON. Set `format` to say what the file is."
-            raise ValueError(str(Fault(shard.name, batch.rows[0], batch.lines[0], reason)))
-
-    def _checked(self, shard: Shard, batch: Batch, names: list[str], on_fault: OnFault) -> Documents | None:
-        ids, *parts = map(as_list, batch.columns[: 1 + len(names)])
-        plain_ids = set(map(type, ids)) == {int} or (_are_plain(ids) and all(ids))
-        if plain_ids and len(parts) == 1 and _are_plain(parts[0]):
-            texts = parts[0]
-        else:
-            good, rows, ids, texts = [], zip(ids, *parts), [], []
-            for index, (given, *values) in enumerate(rows):
-                kind = "unusable id"
-                try:
-                    given = _checked_id(given)
-                    kind = "unusable text"
-                    text = joined_text(values, names)
-                except ValueError as error:
-                    on_fault(Fault(shard.name, batch.rows[index], batch.lines[index] or None, str(error), kind=kind))
-                    continue
-                good.append(index)
-                ids.append(given)
-                texts.append(text)
-            if not good:
-                return None
-            batch = batch.take(good)
-        given = batch.columns[0]
-        is_arrow = isinstance(given, pa.Array | pa.ChunkedArray)
-        is_typed = is_arrow and (pa.types.is_integer(given.type) or pa.types.is_string(given.type))
-        kept = list(map(as_array, batch.columns[1 + len(names) :]))
-        columns = {ID: given if is_typed else as_array(ids), **dict(zip(self.keep_columns, kept))}
-        columns[FINGERPRINT] = pa.array(_fingerprints(texts, batch.columns[1 + len(names) :]), pa.string())
-        positions = np.asarray(batch.rows, np.int64) + (shard.number << ROW_BITS)
-        return Documents(positions, batch.lines, texts, pa.table(columns))
+def _has_type_of_ids(column: Column) -> bool:
+    """Return whether a column is an Arrow array that can stand in the output as it is."""
+    return isinstance(column, ArrowColumn) and (pa.types.is_integer(column.type) or pa.types.is_string(column.type))
 
 
-def _ids_by_place(shard: Shard, rows: Sequence[int]) -> list[Any]:
-    return list(rows) if shard.is_dataset else [f"{shard.name}:{row}" for row in rows]
-
-
-def _fingerprints(texts: list[str], kept: list[Any]) -> list[str]:
+def _fingerprints(texts: list[str], kept_columns: list[Column]) -> list[str]:
     """Return 32 hex digits for each text, and 16 more for the row's carried values if there are any."""
-    digests = list(map(xxh3_128_hexdigest, map(str.encode, texts)))
-    if not kept:
+    digests = [xxh3_128_hexdigest(text.encode()) for text in texts]
+    if not kept_columns:
         return digests
-    values = zip(*map(_comparable, kept))
-    return [digest + xxh3_64_hexdigest(ascii(row).encode()) for digest, row in zip(digests, values)]
+    kept_rows = zip(*[_values_to_hash(column) for column in kept_columns])
+    return [digest + xxh3_64_hexdigest(ascii(row).encode()) for digest, row in zip(digests, kept_rows)]
 
 
-def _comparable(column: Any) -> list[Any]:
-    is_temporal = isinstance(column, pa.Array | pa.ChunkedArray) and pa.types.is_timestamp(column.type)
-    return as_list(column.cast(pa.int64()) if is_temporal else column)
+def _values_to_hash(column: Column) -> list[object]:
+    if isinstance(column, ArrowColumn) and pa.types.is_timestamp(column.type):
+        column = column.cast(pa.int64())
+    return as_list(column)

@@ -8,49 +8,62 @@ import posixpath
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import glob_translate
 
 from ..storage.folder import WEB_PREFIXES, Folder, Location, first_contact
-from ..storage.places import Places, is_within
+from ..storage.places import FileDetails, Places, is_within
 from ..storage.web import WebFiles
 
-_Details = Mapping[str, Any]
+# The entries by which a folder is known as the output of an `encode` run, and of a `train` run.
+_ENTRIES_OF_OUTPUTS = ({"_manifest.json", "_job"}, {"modules.json", ".work"})
 
 
 class InputFile(NamedTuple):
-    system: Any
+    """A file of a job's input, and what opens it."""
+
+    system: AbstractFileSystem | WebFiles
     path: str
-    details: _Details
+    details: FileDetails
+
+
+class _Listing(NamedTuple):
+    """The files of one input by their paths, and the folder that the input starts from."""
+
+    root: str
+    files: dict[str, FileDetails]
 
 
 def list_inputs(
-    inputs: Sequence[Location], options: Mapping[str, Any] | None, outputs: Sequence[Folder]
+    inputs: Sequence[Location], options: Mapping[str, object] | None, outputs: Sequence[Folder]
 ) -> tuple[list[str], list[InputFile]]:
     """Return the folder that each input starts from, and all their files in order."""
-    own = Places(outputs)
-    places = [Folder(each, options) for each in inputs]
+    own_places = Places(outputs)
+    given = [Folder(location, options) for location in inputs]
     # On a second run, the shell expands `data/*` to the output `data/vectors` too.
-    places = [place for place in places if not _is_output_folder(place, outputs)] or places
-    roots: list[str] = []
+    besides_outputs = [place for place in given if not _is_output_folder(place, outputs)]
+    roots = []
     files: dict[tuple[str, str], InputFile] = {}
-    web = None
-    for place in places:
-        system = place.system
-        if own.hold(system, place.root):
+    web_files = None
+    for place in besides_outputs or given:
+        if own_places.hold(place.system, place.root):
             raise ValueError(f"The input {place.location} is the output, or is in it. Choose another output.")
         if place.location.startswith(WEB_PREFIXES):
-            root, found = _files_on_web(place)
-            web = web or WebFiles(system)
-            system = web
+            listing = _list_on_web(place)
+            if web_files is None:
+                web_files = WebFiles(place.system)
+            system = web_files
         else:
-            root, found = _files_at(place, own)
-        if not found:
+            listing = _list_in_store(place, own_places)
+            system = place.system
+        if not listing.files:
             raise FileNotFoundError(f"{place.location}: no such file, and no files in such a folder or glob.")
-        roots.append(root)
-        files |= {(path, str(place.system.protocol)): InputFile(system, path, found[path]) for path in found}
+        roots.append(listing.root)
+        for path, details in listing.files.items():
+            files[path, str(place.system.protocol)] = InputFile(system, path, details)
     return roots, [files[key] for key in sorted(files)]
 
 
@@ -59,95 +72,127 @@ def _is_output_folder(place: Folder, outputs: Sequence[Folder]) -> bool:
     return is_folder and any(is_within(place, output) and is_within(output, place) for output in outputs)
 
 
-def _files_at(place: Folder, own: Places) -> tuple[str, dict[str, _Details]]:
-    """Return the folder that a file, folder or glob starts from, and its files with their details."""
-    system, path = place.system, place.root
+def _list_in_store(place: Folder, own_places: Places) -> _Listing:
+    """List a file, folder or glob on a disk or in an object store."""
+    path = place.root
+    details = _look_up(place)
+    if details is None:
+        if glob.has_magic(path):
+            return _list_glob(place.system, path, own_places)
+        if not (place.is_local and os.path.exists(path)):
+            return _Listing(path, {})
+    elif details["type"] == "directory":
+        return _Listing(path, dict(_walk(place.system, path, own_places)))
+    elif details["type"] == "file":
+        return _Listing(posixpath.dirname(path), {path: details})
+    raise ValueError(f"{path} is not a regular file. The job reads its input twice, so save it to one first.")
+
+
+def _look_up(place: Folder) -> FileDetails | None:
+    """Return the details of the file or folder that has exactly this name, or None if there is none."""
     try:
-        with first_contact(system, place.location) as limit:
-            details = _followed(system, path, system.info(path, **limit))
+        with first_contact(place.system, place.location) as time_limit:
+            return _follow_link(place.system, place.root, place.system.info(place.root, **time_limit))
+    except FileNotFoundError:
+        return None
     except OSError as error:
-        if isinstance(error, ConnectionError) or not (isinstance(error, FileNotFoundError) or glob.has_magic(path)):
-            raise
-    else:
+        if glob.has_magic(place.root) and not isinstance(error, ConnectionError):  # a glob may be no valid name
+            return None
+        raise
+
+
+def _list_glob(system: AbstractFileSystem, pattern: str, own_places: Places) -> _Listing:
+    root = _folder_before_glob(pattern)
+    files: dict[str, FileDetails] = {}
+    for path, details in system.glob(pattern, detail=True).items():
+        names_below_root = path[len(root) :].split("/")
+        if any(is_hidden(name) for name in names_below_root) or own_places.hold(system, path):
+            continue
+        details = _follow_link(system, path, details)
         if details["type"] == "directory":
-            return path, dict(_below(system, path, own))
-        if details["type"] != "file":
-            raise ValueError(f"{path} is not a regular file. The job reads its input twice, so save it to one first.")
-        return posixpath.dirname(path), {path: details}
-    if not glob.has_magic(path):
-        if place.is_local and os.path.exists(path):
-            raise ValueError(f"{path} is not a regular file. The job reads its input twice, so save it to one first.")
-        return path, {}
-    root = _before_glob(path)
-    found: dict[str, _Details] = {}
-    for match, details in system.glob(path, detail=True).items():
-        if not any(map(is_hidden, match[len(root) :].split("/"))) and not own.hold(system, match):
-            details = _followed(system, match, details)
-            found |= _below(system, match, own) if details["type"] == "directory" else {match: details}
-    return root, found
+            files.update(_walk(system, path, own_places))
+        else:
+            files[path] = details
+    return _Listing(root, files)
 
 
-def _files_on_web(place: Folder) -> tuple[str, dict[str, _Details]]:
-    """A glob is matched against the links of the server's index pages."""
-    system, url = place.system, place.root
-    is_glob = "*" in url.partition("?")[0]
+def _list_on_web(place: Folder) -> _Listing:
+    """List a URL. A glob is matched against the links of the server's index pages."""
+    url = place.root
+    without_query = url.partition("?")[0]
+    is_glob = "*" in without_query
     try:
-        with first_contact(system, place.location) as limit:
-            urls = system.glob(url) if is_glob else [url]
-            found = {each: system.info(each, **limit) for each in urls if not each.endswith("/")}
+        with first_contact(place.system, place.location) as time_limit:
+            urls = place.system.glob(url) if is_glob else [url]
+            files = {each: place.system.info(each, **time_limit) for each in urls if not each.endswith("/")}
     except FileNotFoundError as error:
         raise FileNotFoundError(f"Cannot fetch {place.location} ({error.__cause__ or 'not found'}).") from None
-    return _before_glob(url) if is_glob else posixpath.dirname(url.partition("?")[0]), found
+    root = _folder_before_glob(url) if is_glob else posixpath.dirname(without_query)
+    return _Listing(root, files)
 
 
-def _before_glob(path: str) -> str:
-    return posixpath.dirname(re.split(r"[*?\[]", path)[0])
+def _folder_before_glob(pattern: str) -> str:
+    return posixpath.dirname(re.split(r"[*?\[]", pattern)[0])
 
 
-def _below(system: Any, folder: str, own: Places, above: tuple[str, ...] = ()) -> Iterator[tuple[str, _Details]]:
-    real = os.path.realpath(folder) if isinstance(system, LocalFileSystem) else folder
-    if real in above:  # a link to a folder that is being listed
+def _walk(
+    system: AbstractFileSystem, folder: str, own_places: Places, above: tuple[str, ...] = ()
+) -> Iterator[tuple[str, FileDetails]]:
+    """Yield the files below a folder, without hidden ones and outputs. `above` are the folders being listed."""
+    real_folder = os.path.realpath(folder) if isinstance(system, LocalFileSystem) else folder
+    if real_folder in above:  # a link leads back up
         return
     entries = {details["name"].rstrip("/"): details for details in system.ls(folder, detail=True)}
-    if above and {f"{folder}/_manifest.json", f"{folder}/_job"} <= entries.keys():  # the vectors of another run
-        return
-    if above and {f"{folder}/modules.json", f"{folder}/.work"} <= entries.keys():  # the model of a `train` run
+    if above and _is_output_of_a_run(folder, entries):
         return
     for path, details in entries.items():
-        if path != folder and not is_hidden(posixpath.basename(path)) and not own.hold_entry(system, path, details):
-            details = _followed(system, path, details)
-            if details["type"] == "directory":
-                yield from _below(system, path, own, (*above, real))
-            else:
-                yield path, details
+        if path == folder or is_hidden(posixpath.basename(path)) or own_places.hold_entry(system, path, details):
+            continue
+        details = _follow_link(system, path, details)
+        if details["type"] == "directory":
+            yield from _walk(system, path, own_places, (*above, real_folder))
+        else:
+            yield path, details
 
 
-def _followed(system: Any, path: str, details: _Details) -> _Details:
+def _is_output_of_a_run(folder: str, entries: Mapping[str, FileDetails]) -> bool:
+    names = {path.removeprefix(f"{folder}/") for path in entries}
+    return any(known <= names for known in _ENTRIES_OF_OUTPUTS)
+
+
+def _follow_link(system: AbstractFileSystem, path: str, details: FileDetails) -> FileDetails:
     return system.info(os.path.realpath(path)) if details.get("islink") else details
 
 
 def is_hidden(name: str) -> bool:
+    """Return whether a job skips this name within a folder or glob."""
     return name.startswith(("_", "."))
 
 
-def would_be_listed(file: Folder, inputs: Any, options: Mapping[str, Any] | None) -> bool:
-    """Whether a file, once it exists, is in a folder or glob of the inputs."""
-    if is_hidden(posixpath.basename(file.root)):
+def would_be_listed(file: Folder, inputs: object, options: Mapping[str, object] | None) -> bool:
+    """Return whether a file, once it exists, is in a folder or glob of the inputs."""
+    locations = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
+    if is_hidden(posixpath.basename(file.root)) or not isinstance(locations, Sequence):
         return False
-    given = [inputs] if isinstance(inputs, str | os.PathLike) else inputs if isinstance(inputs, Sequence) else ()
-    for place in (Folder(each, options) for each in given):
-        if is_within(file, place):
+    for location in locations:
+        place = Folder(location, options)
+        if is_within(file, place) or _is_matched_by_glob(file, place):
             return True
-        if glob.has_magic(place.root) and type(place.system) is type(file.system):
-            root = _before_glob(place.root)
-            pattern = glob_translate(place.root[len(root) + 1 :])
-            below = name_within(file, root)
-            if below and any(re.match(pattern, "/".join(below[: end + 1])) for end in range(len(below))):
-                return True
     return False
 
 
+def _is_matched_by_glob(file: Folder, place: Folder) -> bool:
+    """Return whether `place` is a glob that matches the file, or a folder above the file."""
+    if not glob.has_magic(place.root) or type(place.system) is not type(file.system):
+        return False
+    root = _folder_before_glob(place.root)
+    pattern = glob_translate(place.root[len(root) + 1 :])
+    names = name_within(file, root)
+    return any(re.match(pattern, "/".join(names[:end])) for end in range(1, len(names) + 1))
+
+
 def name_within(file: Folder, root: str) -> tuple[str, ...]:
-    """Return the parts of a file's path below a folder of its file system, or none if it is elsewhere."""
-    path, folder = (Path(each).resolve() if file.is_local else PurePosixPath(each) for each in (file.root, root))
+    """Return the parts of a file's path below a folder of its file system, or none if the file is elsewhere."""
+    path = Path(file.root).resolve() if file.is_local else PurePosixPath(file.root)
+    folder = Path(root).resolve() if file.is_local else PurePosixPath(root)
     return path.relative_to(folder).parts if path.is_relative_to(folder) else ()

@@ -3,44 +3,54 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TypeGuard
 
-from .formats.source import folded, places_of
-from .tables import Batch, Fault, as_list
+from .formats.source import folded, pick_values, places_of
+from .rows import Batch, Fault
 
-_BODIES = ("text", "contents", "content", "body", "passage", "passage_text")
-_IDS = ("docid", "doc_id", "passage_id", "psg_id", "pid", "_id", "id")
+Passage = Mapping[str, object]
+
+_BODY_FIELDS = ("text", "contents", "content", "body", "passage", "passage_text")
+_ID_FIELDS = ("docid", "doc_id", "passage_id", "psg_id", "pid", "_id", "id")
 
 
-def passage_parts(passage: Mapping[str, Any], column: str) -> dict[str, Any]:
-    """Return a passage's title and text, by names that say where they are."""
-    names = {folded(name): name for name in passage}
-    body = next((names[name] for name in _BODIES if name in names), None)
-    if body is None:
+def title_and_body(passage: Passage, column: str) -> list[tuple[str, object]]:
+    """Return a passage's title, if it has one, and then its text. Each comes with a name that says where it is."""
+    spellings = {folded(name): name for name in passage}
+    bodies = [spellings[name] for name in _BODY_FIELDS if name in spellings]
+    if not bodies:
         raise ValueError(f"{column!r} is an object without a field 'text': {list(passage)!r:.100}.")
-    return {f"{column}.{name}": passage[name] for name in (names.get("title"), body) if name is not None}
+    fields = [spellings["title"], bodies[0]] if "title" in spellings else [bodies[0]]
+    return [(f"{column}.{field}", passage[field]) for field in fields]
 
 
-def is_passage_list(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(each, Mapping) for each in value)
+def is_passage_list(value: object) -> TypeGuard[list[Passage]]:
+    """Return whether a value is a list of one or more objects."""
+    return isinstance(value, list) and len(value) > 0 and all(isinstance(item, Mapping) for item in value)
 
 
-def only_passage(passages: Sequence[Mapping[str, Any]], column: str) -> Mapping[str, Any]:
+def only_passage(passages: Sequence[Passage], column: str) -> Passage:
     """Return the passage of a list of one. Several would have to share a vector."""
     if len(passages) > 1:
-        name = next((name for name in _IDS if name in passages[0]), "FIELD")
+        id_fields = [name for name in _ID_FIELDS if name in passages[0]]
+        example = f", such as {id_fields[0]!r}" if id_fields else ""
         raise ValueError(
-            f"{column!r} holds {len(passages)} passages. To embed each as a document, name the field of their ids: "
-            f"--id {name} (id_column={name!r})."
+            f"{column!r} holds {len(passages)} passages. To embed each as a document, set `id_column` to the field "
+            f"of their ids{example}."
         )
     return passages[0]
 
 
-def passages_in(value: Any) -> list[Any]:
-    return [] if value is None else value if isinstance(value, list) else [value]
+def passages_in(cells: Iterable[object]) -> Iterator[object]:
+    """Yield the passages in cells, each of which holds a list of passages, one passage or None."""
+    for cell in cells:
+        if isinstance(cell, list):
+            yield from cell
+        elif cell is not None:
+            yield cell
 
 
-def one_row_each(parts: Iterable[Batch | Fault], fields: Sequence[str]) -> Iterator[Batch | Fault]:
+def explode_passages(parts: Iterable[Batch | Fault], fields: Sequence[str]) -> Iterator[Batch | Fault]:
     """Turn rows with lists of passages into a row for each passage: its first field, itself, and its other fields."""
     row = 0
     for part in parts:
@@ -48,14 +58,18 @@ def one_row_each(parts: Iterable[Batch | Fault], fields: Sequence[str]) -> Itera
             yield part._replace(row=row)
             row += 1
             continue
-        lines: list[int] = []
-        records: list[list[Any]] = []
-        for line, *values in zip(part.lines, *map(as_list, part.columns)):
-            for passage in (each for value in values for each in passages_in(value)):
-                found = passage if isinstance(passage, Mapping) else {}
-                given = list(found.values())
-                first, *rest = (None if at is None else given[at] for at in places_of(list(found), (), fields, "it"))
+        lines = []
+        records = []
+        for _, line, cells in part.by_row():
+            for passage in passages_in(cells):
+                first, *others = _pick_fields(passage, fields)
                 lines.append(line)
-                records.append([first, passage, *rest])
-        yield Batch(range(row, row + len(lines)), lines, list(map(list, zip(*records))))
+                records.append([first, passage, *others])
+        yield Batch.of_records(row, lines, records)
         row += len(lines)
+
+
+def _pick_fields(passage: object, fields: Sequence[str]) -> list[object]:
+    if not isinstance(passage, Mapping):
+        return [None] * len(fields)
+    return pick_values(list(passage.values()), places_of(list(passage), (), fields, "it"))

@@ -5,29 +5,35 @@ A file that could be read in two ways with different rows is refused. The error 
 
 from __future__ import annotations
 
+import io
 import os
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from ..utils.checks import require
-from .formats.delimited import line_rows, table_rows
-from .formats.json_records import json_rows
-from .formats.source import DAMAGE, Rows, Seen, Source, TextFile, opened, suffix_of
+from .formats.delimited import read_delimited
+from .formats.files import DAMAGE, SourceFile, format_suffix, open_bytes
+from .formats.json_records import read_json_records
+from .formats.lines import read_lines
+from .formats.source import NumberedRecords, Seen, WantedColumns
+from .formats.text import TextFile
 from .options import ReadOptions
 
-FORMATS = {"": "lines", ".txt": "lines", ".csv": "csv", ".tsv": "tsv"}
-FORMATS |= {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json"}
-FORMATS |= {".parquet": "parquet", ".pq": "parquet", ".parq": "parquet"}
+FORMAT_OF_SUFFIX = {
+    "": "lines",
+    ".txt": "lines",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".parquet": "parquet",
+    ".pq": "parquet",
+    ".parq": "parquet",
+}
 FORMAT_NAMES = "lines, csv, tsv, jsonl, json or parquet"
-
-
-def format_of(source: Source) -> str:
-    format = source.options.format or FORMATS.get(suffix_of(source.name))
-    if format not in FORMATS.values():
-        raise ValueError(f"unknown format. Set `format` to {FORMAT_NAMES}.")
-    return str(format)
 
 
 def read_texts(path: str | os.PathLike[str], column: str = "text", **options: Any) -> Iterator[str]:
@@ -56,7 +62,7 @@ def read_records(
         columns: The columns that must be there.
         optional: Columns that give None where they are missing.
         format: lines, csv, tsv, jsonl, json or parquet. By default the file's name decides.
-        encoding: Of lines, CSV and TSV files that are not UTF-8 and have no byte order mark. JSON is UTF-8.
+        encoding: The encoding of lines, CSV and TSV files that are not UTF-8 and have no byte order mark.
         blank: What a blank record before the end of the file is: an "error", nothing ("skip") or empty texts ("keep").
         quoted: Whether quotes enclose fields, as spreadsheets write them, or are part of the text. By default they
             enclose fields in CSV, and a TSV file that is valid both ways is refused where the two readings differ.
@@ -67,56 +73,56 @@ def read_records(
     if blank not in ("error", "skip", "keep"):
         raise ValueError(f"blank must be 'error', 'skip' or 'keep', got {blank!r}.")
     options = ReadOptions(format, encoding, quoted, header)
-    source = Source(path.name, partial(path.open, "rb"), options, is_pipe=not path.is_file())
+    source = SourceFile(path.name, partial(_open_unnamed, path), options, is_pipe=not path.is_file())
+    wanted = WantedColumns(columns, optional=optional)
     try:
-        rows = numbered_records(source, columns, optional)
-        yield from _without_blanks(rows, blank, [""] * len(columns) + [None] * len(optional))
+        yield from _handle_blanks(read_numbered_records(source, wanted, Seen()), wanted, blank)
     except (ValueError, *DAMAGE) as error:
         raise ValueError(f"{path}: {error}") from None
 
 
-def numbered_records(
-    source: Source,
-    columns: Sequence[str],
-    optional: Sequence[str] = (),
-    sparse: Sequence[str] = (),
-    seen: Seen | None = None,
-) -> Rows:
-    """Yield each record's line number, with its values in `columns`, `sparse` and `optional`.
+def _open_unnamed(path: Path) -> BinaryIO:
+    """Open a file as a stream without a name, like a job's shards, since xopen would trust a ".gz" in the name."""
+    file = io.FileIO(os.fspath(path))
+    file.name = ""
+    return io.BufferedReader(file)
 
-    The file must have the `sparse` columns, but a JSON record may leave them out, as writers do with nulls.
-    """
-    format = format_of(source)
-    required = [*columns, *sparse]
-    seen = seen or Seen()
-    with opened(source, seekable=format == "parquet") as data:
+
+def read_numbered_records(source: SourceFile, wanted: WantedColumns, seen: Seen) -> NumberedRecords:
+    """Yield each record's line number and wanted values, from the reader of the file's format."""
+    format = source.options.format or FORMAT_OF_SUFFIX.get(format_suffix(source.name))
+    if format is None or format not in FORMAT_OF_SUFFIX.values():
+        raise ValueError(f"unknown format. Set `format` to {FORMAT_NAMES}.")
+    with open_bytes(source, seekable=format == "parquet") as data:
         try:
             if format == "parquet":
                 require("parquet", "pyarrow")
-                from .formats.parquet import parquet_rows
+                from .formats.parquet import read_parquet_records
 
-                yield from parquet_rows(data, required, optional, seen)
+                yield from read_parquet_records(data, wanted, seen)
             elif format in ("jsonl", "json"):
-                yield from json_rows(TextFile(data, source, is_json=True), format, columns, sparse, optional, seen)
+                yield from read_json_records(TextFile(data, source, is_json=True), format, wanted, seen)
             elif format == "lines":
-                yield from line_rows(TextFile(data, source), required, optional, by_name=not source.options.format)
+                yield from read_lines(TextFile(data, source), wanted)
             else:
-                yield from table_rows(TextFile(data, source), source, format, required, optional, seen)
+                yield from read_delimited(TextFile(data, source), format, wanted, seen)
         except UnicodeError as error:
             raise ValueError(f"the text cannot be decoded ({error}). Check the file, or set `encoding`.") from None
 
 
-def _without_blanks(rows: Rows, blank: str, empty: list[Any]) -> Iterator[list[Any]]:
-    first_blank = waiting = 0
-    for line, values in rows:
-        if values is None:
-            first_blank, waiting = first_blank if waiting else line, waiting + 1
-            continue
+def _handle_blanks(records: NumberedRecords, wanted: WantedColumns, blank: str) -> Iterator[list[Any]]:
+    """Yield the records' values, and keep, skip or refuse the blank records. Blanks at the end are never an error."""
+    first_blank_line = None
+    for line, values in records:
         if isinstance(values, ValueError):
             raise values
-        if waiting and blank == "error":
-            raise ValueError(f"line {first_blank} is blank. Set `blank` to 'skip', or to 'keep' to give it a row.")
-        yield from (list(empty) for _ in range(waiting if blank == "keep" else 0))
-        waiting = 0
-        yield values
-    yield from (list(empty) for _ in range(waiting if blank == "keep" else 0))
+        if values is not None:
+            if first_blank_line is not None:
+                raise ValueError(
+                    f"line {first_blank_line} is blank. Set `blank` to 'skip', or to 'keep' to give it a row."
+                )
+            yield values
+        elif blank == "keep":
+            yield [""] * len(wanted.required) + [None] * len(wanted.optional)
+        elif blank == "error" and first_blank_line is None:
+            first_blank_line = line

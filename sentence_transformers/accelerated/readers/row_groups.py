@@ -25,38 +25,47 @@ class GroupShare(NamedTuple):
         size = len(self.rows)
         if len(self.places) == size:
             return range(len(rows))
-        stride = next(each for each in itertools.count(int(size * _GOLDEN_SECTION)) if math.gcd(each, size) == 1)
+        stride = int(size * _GOLDEN_SECTION)
+        while math.gcd(stride, size) != 1:  # so that no two rows get the same place
+            stride += 1
         places = (np.asarray(rows, np.int64) - self.rows.start) * stride % size
-        return np.flatnonzero((self.places.start <= places) & (places < self.places.stop)).tolist()
+        is_in_share = (self.places.start <= places) & (places < self.places.stop)
+        return np.flatnonzero(is_in_share).tolist()
 
 
 def group_shares(sizes: Sequence[int], turns: Sequence[tuple[int, int]]) -> list[GroupShare]:
     """Return a reader's shares of row groups that have `sizes` rows. `turns` are those of its `Shard`."""
-    ends = itertools.accumulate(sizes)
-    shares = [
-        GroupShare(number, range(end - size, end), range(size))
-        for number, (size, end) in enumerate(zip(sizes, ends))
-        if size
-    ]
+    shares = []
+    first_row = 0
+    for number, size in enumerate(sizes):
+        if size:
+            shares.append(GroupShare(number, range(first_row, first_row + size), range(size)))
+        first_row += size
     for index, count in turns:
-        shares = _divided(shares, index, count)
+        shares = _divide(shares, index, count)
     return shares
 
 
-def _divided(shares: list[GroupShare], index: int, count: int) -> list[GroupShare]:
+def _divide(shares: list[GroupShare], index: int, count: int) -> list[GroupShare]:
+    """Line the shares up, cut the line into `count` runs of about equally many rows, and return run `index`."""
     # Each reader gets groups from all over the file, which may be sorted by length or have its new rows at the end.
-    dealt = [share for first in range(count) for share in shares[first::count]]
-    bounds = [0, *itertools.accumulate(len(share.places) for share in dealt)]
+    lined_up = []
+    for first in range(count):
+        lined_up += shares[first::count]
+    bounds = [0, *itertools.accumulate(len(share.places) for share in lined_up)]
+    start = _find_cut(bounds, index, count)
+    stop = _find_cut(bounds, index + 1, count)
+    taken = []
+    for share, bound in zip(lined_up, bounds):
+        places = share.places[max(0, start - bound) : max(0, stop - bound)]
+        if places:
+            taken.append(share._replace(places=places))
+    return sorted(taken, key=lambda share: share.number)
 
-    def cut(reader: int) -> int:
-        even = bounds[-1] * reader // count
-        nearest = min(bounds, key=lambda bound: abs(bound - even))
-        return nearest if abs(nearest - even) <= _SLACK * bounds[-1] / count else even
 
-    start = cut(index)
-    stop = cut(index + 1)
-    mine = [
-        share._replace(places=share.places[max(0, start - bound) : max(0, stop - bound)])
-        for share, bound in zip(dealt, bounds)
-    ]
-    return sorted((share for share in mine if share.places), key=lambda share: share.number)
+def _find_cut(bounds: list[int], index: int, count: int) -> int:
+    """Return where run `index` of `count` starts: at the nearest of the shares' `bounds`, if that is near enough."""
+    total = bounds[-1]
+    even_cut = total * index // count
+    nearest = min(bounds, key=lambda bound: abs(bound - even_cut))
+    return nearest if abs(nearest - even_cut) <= _SLACK * total / count else even_cut

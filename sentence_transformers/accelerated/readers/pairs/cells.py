@@ -4,40 +4,41 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Number
-from typing import Any
 
 from ..documents import joined_text
-from ..passage_objects import is_passage_list, passage_parts
+from ..passage_objects import Passage, is_passage_list, title_and_body
 from .columns import holds_lists
 from .forms import joined
 
+# A list of texts or passages as Python prints it, which pandas does when it saves a CSV file.
 _PYTHON_LIST = re.compile(r"""\[\s*(["'].*(["']|None|nan)|\{\s*["'].*\}|(None|nan)\s*,.*["'])\s*\]""", re.DOTALL)
-_LABELS = {"true": 1, "yes": 1, "false": 0, "no": 0}
+_LABEL_OF_WORD = {"true": 1, "yes": 1, "false": 0, "no": 0}
 _NUMBER = re.compile(r"\s*-?\d+(\.\d+)?\s*")
+_LONGEST_NUMBER = 31  # characters
 
 
-def values_in(cell: Any, column: str, is_spreadsheet: bool) -> list[Any]:
+def values_in(cell: object, column: str, is_spreadsheet: bool) -> Sequence[object]:
     """Return the values of a list, or the one value. In a spreadsheet, a list is JSON."""
     if isinstance(cell, str) and (is_spreadsheet or holds_lists(column)):
-        cell = _parsed(cell, column)
-    if isinstance(cell, Mapping) and cell and all(isinstance(each, list) for each in cell.values()):
-        cell = [dict(zip(cell, row)) for row in zip(*cell.values())]  # as `datasets` stores a list of objects
-    if _is_conversation(cell):
+        cell = _parse_list(cell, column)
+    if isinstance(cell, Mapping) and cell and all(isinstance(field, list) for field in cell.values()):
+        # `datasets` stores a list of objects as an object of lists.
+        cell = [dict(zip(cell.keys(), values)) for values in zip(*cell.values())]
+    if is_passage_list(cell) and _is_conversation(cell):
         return cell[-1:]
     return cell if isinstance(cell, list) else [cell]
 
 
-def _is_conversation(cell: Any) -> bool:
-    """Whether a list holds chat messages that end in a reply, as the `chosen` of preference data does."""
-    if not is_passage_list(cell):
-        return False
-    roles = [message.get("role") for message in cell]
+def _is_conversation(messages: list[Passage]) -> bool:
+    """Return whether these are chat messages that end in a reply, as the `chosen` of preference data does."""
+    roles = [message.get("role") for message in messages]
     return "user" in roles and roles[-1] == "assistant"
 
 
-def _parsed(cell: str, column: str) -> Any:
+def _parse_list(cell: str, column: str) -> list[object] | str:
+    """Return the list that a text spells in JSON, or else the text."""
     text = cell.strip()
     if not (text.startswith("[") and text.endswith("]")):
         return cell
@@ -49,45 +50,56 @@ def _parsed(cell: str, column: str) -> Any:
         if _PYTHON_LIST.fullmatch(text):
             raise ValueError(f"{column!r} looks like a list, but is not JSON. Save JSON Lines or Parquet.") from None
         return cell
-    is_text = values and not holds_lists(column) and all(isinstance(each, Number | list) for each in values)
-    return cell if is_text else values  # "[1, 2]" may be an answer
+    has_only_numbers = len(values) > 0 and all(isinstance(value, Number | list) for value in values)
+    if has_only_numbers and not holds_lists(column):  # "[1, 2]" may be an answer
+        return cell
+    return values
 
 
-def text_of(value: Any, column: str) -> str:
-    """Check a text, a whole number, or a passage such as `{"title": ..., "text": ...}`."""
+def text_of(value: object, column: str) -> str:
+    """Check a text, a whole number, or a passage such as `{"title": ..., "text": ...}`, and return it as a text."""
     text = joined_text([value], [column])
     return text if isinstance(value, str) else joined(text, [body_of(value, column)])
 
 
-def body_of(value: Any, column: str) -> Any:
+def body_of(value: object, column: str) -> object:
     """Return a passage's text without its title. Any other value is its own body."""
-    value = value[0] if is_passage_list(value) else value
-    return [*passage_parts(value, column).values()][-1] if isinstance(value, Mapping) else value
+    if is_passage_list(value):
+        value = value[0]
+    if not isinstance(value, Mapping):
+        return value
+    _, body = title_and_body(value, column)[-1]
+    return body
 
 
 def is_number(text: str) -> bool:
-    return len(text) < 32 and bool(_NUMBER.fullmatch(text))
+    """Return whether a text is a decimal number, as an id or a score is."""
+    return len(text) <= _LONGEST_NUMBER and bool(_NUMBER.fullmatch(text))
 
 
-def label_values(cell: Any) -> list[Any]:
+def label_values(cell: object) -> list[object]:
+    """Return the values in a cell of labels, which holds one or a list."""
     if isinstance(cell, str) and cell.lstrip().startswith("["):
-        cell = _parsed(cell, "labels")
+        cell = _parse_list(cell, "labels")
     return cell if isinstance(cell, list) else [cell]
 
 
-def as_label(value: Any) -> bool | None:
+def as_label(value: object) -> bool | None:
     """Return whether a label calls an answer right, or None if it is neither 0 nor 1."""
     if isinstance(value, str):
+        word = value.strip().casefold()
         try:
             value = float(value)
         except ValueError:
-            value = _LABELS.get(value.strip().casefold())
-    return bool(value) if isinstance(value, Number) and value in (0, 1) else None
+            value = _LABEL_OF_WORD.get(word)
+    if isinstance(value, Number) and value in (0, 1):
+        return bool(value)
+    return None
 
 
-def labels_of(cell: Any, column: str, answers: int) -> list[bool]:
+def labels_of(cell: object, column: str, answer_count: int) -> list[bool]:
     """Return a label for each of a row's answers. One label stands for them all."""
-    advice = "Name another column with --label (label_column=), or give that flag '' if every row is a right answer."
+    advice = "Set `label_column` to another column, or to '' if every row is a right answer."
     labels = []
     for value in label_values(cell):
         label = as_label(value)
@@ -95,6 +107,8 @@ def labels_of(cell: Any, column: str, answers: int) -> list[bool]:
             shown = "empty" if value is None or value == "" else f"{value!r:.60}"
             raise ValueError(f"{column!r} is {shown}, in place of 1 for a right answer or 0 for a wrong one. {advice}")
         labels.append(label)
-    if len(labels) not in (1, answers):
-        raise ValueError(f"{column!r} has {len(labels)} labels for {answers} answer(s). {advice}")
-    return labels * answers if len(labels) == 1 else labels
+    if len(labels) == 1:
+        return labels * answer_count
+    if len(labels) != answer_count:
+        raise ValueError(f"{column!r} has {len(labels)} labels for {answer_count} answer(s). {advice}")
+    return labels

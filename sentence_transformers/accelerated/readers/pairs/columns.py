@@ -6,15 +6,29 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..formats.source import folded
+
 QUERIES = ("query", "anchor", "question", "prompt")
 # Tevatron's and DPR's rows may also have a short `answer`, so their passages come first.
 PASSAGE_LISTS = ("positive_passages", "positive_ctxs")
 POSITIVES = ("positive", *PASSAGE_LISTS, "answer", "pos", "positives", "chosen", "chosen_response")
 LABELS = (
-    *("label", "labels", "gold_label", "relevant", "relevance", "is_relevant"),
-    *("correct", "is_correct", "is_positive", "is_duplicate", "is_selected", "is_match", "is_answer"),
+    "label",
+    "labels",
+    "gold_label",
+    "relevant",
+    "relevance",
+    "is_relevant",
+    "correct",
+    "is_correct",
+    "is_positive",
+    "is_duplicate",
+    "is_selected",
+    "is_match",
+    "is_answer",
 )
 POSSIBLE_LABELS = ("score", "target", "rel", "match", "y")  # labels only if they hold both 0 and 1, and nothing else
+# Such as "negative", "hard_negatives", "neg_2", "rejected_response" and "wrong_answer".
 _NEGATIVE = re.compile(
     r"(?P<source>(hard|mined|bm25|dense|random|easy|synthetic)_?)*"
     r"(neg(ative)?s?|rejected|distractors?|(wrong|incorrect|bad)(?=_?(answer|response)))"
@@ -33,10 +47,15 @@ class NamedColumns:
     label: str | None = None
 
     def __post_init__(self) -> None:
-        names = [_folded(name) for name in (self.query, self.positive, self.label, *self.negative_names) if name]
-        repeated = [name for name in names if names.count(name) > 1]
-        if repeated:
-            raise ValueError(f"The column {repeated[0]!r} is named twice. It can hold only one of a pair's parts.")
+        names = self.folded_names
+        for name in names:
+            if names.count(name) > 1:
+                raise ValueError(f"The column {name!r} is named twice. It can hold only one of a pair's parts.")
+
+    @property
+    def folded_names(self) -> list[str]:
+        """Every named column, in the form in which names are compared."""
+        return [folded(name) for name in (self.query, self.positive, self.label, *self.negative_names) if name]
 
     @property
     def negative_names(self) -> list[str]:
@@ -46,7 +65,7 @@ class NamedColumns:
 
 @dataclass(frozen=True)
 class Layout:
-    """The columns of one shard."""
+    """Which of one shard's columns hold which part of its pairs."""
 
     query: str
     positive: str
@@ -56,58 +75,72 @@ class Layout:
     header: bool = True  # else the columns are numbered from 1
 
 
-def _folded(name: str) -> str:
-    return name.strip().casefold()
+def _snake_case(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", folded(name))
 
 
-def _plain(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", _folded(name))
+def find_spelling(wanted: str, names: Sequence[str]) -> str | None:
+    """Return a name as the table spells it, or None if the table has no such column."""
+    if wanted in names:
+        return wanted
+    return next((name for name in names if folded(name) == folded(wanted)), None)
 
 
-def find(wanted: str, names: Sequence[str]) -> str | None:
-    """Return the name as the table spells it."""
-    return wanted if wanted in names else next((name for name in names if _folded(name) == _folded(wanted)), None)
+def find_usual_name(usual_names: Sequence[str], names: Sequence[str]) -> str | None:
+    """Return the table's spelling of the first usual name that it has, also with spaces or hyphens in it."""
+    for usual in usual_names:
+        spelling = find_spelling(usual, names)
+        if spelling is not None:
+            return spelling
+        for name in names:
+            if _snake_case(name) == usual:
+                return name
+    return None
 
 
-def recognise(usual: Sequence[str], names: Sequence[str]) -> str | None:
-    """Return the table's spelling of the first usual name that it has."""
-    found = (find(each, names) or next((name for name in names if _plain(name) == each), None) for each in usual)
-    return next(filter(None, found), None)
-
-
-def query_and_positive(names: Sequence[str], named: NamedColumns, by_place: bool) -> tuple[str, str] | None:
-    """Find the two columns. `by_place`, a column that is not named or recognised is the first that is free."""
-    taken = [_folded(name) for name in (named.query, named.positive, named.label, *named.negative_names) if name]
-    free = [name for name in names if _folded(name) not in taken]
-    query = find(named.query, names) if named.query else recognise(QUERIES, free)
-    positive = find(named.positive, names) if named.positive else recognise(POSITIVES, free)
+def find_query_and_positive(names: Sequence[str], named: NamedColumns, by_place: bool) -> tuple[str, str] | None:
+    """Find the two columns. With `by_place`, a column that is not named or recognised is the first that is free."""
+    taken = named.folded_names
+    free = [name for name in names if folded(name) not in taken]
+    query = find_spelling(named.query, names) if named.query else find_usual_name(QUERIES, free)
+    positive = find_spelling(named.positive, names) if named.positive else find_usual_name(POSITIVES, free)
     if by_place:
-        unused = (name for name in free if name not in (query, positive))
-        query = query if query or named.query else next(unused, None)
-        positive = positive if positive or named.positive else next(unused, None)
+        unused = [name for name in free if name not in (query, positive)]
+        if not query and not named.query and unused:
+            query = unused.pop(0)
+        if not positive and not named.positive and unused:
+            positive = unused.pop(0)
     return (query, positive) if query and positive else None
 
 
-def usual_negatives(names: Sequence[str]) -> list[str]:
+def find_usual_negatives(names: Sequence[str]) -> list[str]:
     """Return the columns that are named like negatives: single ones, numbered ones, and then lists, hard ones first."""
-
-    def order(name: str) -> tuple[bool, bool, int, bool]:
-        match = _NEGATIVE.fullmatch(_plain(name))
-        assert match is not None
-        return holds_lists(name), not match["source"], int(match["number"] or -1), _plain(name) == "neg"
-
-    return sorted((name for name in names if _NEGATIVE.fullmatch(_plain(name))), key=order)
+    sort_keys = {}
+    for name in names:
+        match = _NEGATIVE.fullmatch(_snake_case(name))
+        if match is not None:
+            has_no_source = not match["source"]
+            number = int(match["number"]) if match["number"] else -1
+            sort_keys[name] = (holds_lists(name), has_no_source, number, _snake_case(name) == "neg")
+    return sorted((name for name in names if name in sort_keys), key=lambda name: sort_keys[name])
 
 
 def holds_lists(name: str) -> bool:
-    """Whether a column's name says that it holds lists."""
-    return _plain(name) == "neg" or (_plain(name).endswith("s") and _plain(name) != "pos")
+    """Return whether a column's name says that it holds lists."""
+    name = _snake_case(name)
+    return name == "neg" or (name.endswith("s") and name != "pos")
 
 
 def output_names(layout: Layout, named: NamedColumns) -> tuple[str, str]:
     """Name the first two columns of the mined rows, which hold one text each."""
     if not layout.header:
         return "query", "positive"
-    query = named.query or (_plain(layout.query) if _plain(layout.query) in QUERIES else layout.query)
-    positive = named.positive or (_plain(layout.positive) if _plain(layout.positive) in POSITIVES else layout.positive)
-    return query, "positive" if not named.positive and positive in (*PASSAGE_LISTS, "positives") else positive
+    query = named.query or _usual_spelling(layout.query, QUERIES)
+    positive = named.positive or _usual_spelling(layout.positive, POSITIVES)
+    if not named.positive and positive in (*PASSAGE_LISTS, "positives"):
+        positive = "positive"
+    return query, positive
+
+
+def _usual_spelling(name: str, usual_names: Sequence[str]) -> str:
+    return _snake_case(name) if _snake_case(name) in usual_names else name

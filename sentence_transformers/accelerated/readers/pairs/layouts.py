@@ -6,10 +6,11 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 
-from ..formats.source import Seen
+from ..formats.source import Seen, folded
 from ..options import ReadOptions
+from ..rows import as_list, refuse
 from ..shards import Shard
-from ..tables import TableReader, as_list, refuse
+from ..tables import TableReader
 from .cells import as_label, label_values
 from .columns import (
     LABELS,
@@ -18,120 +19,154 @@ from .columns import (
     QUERIES,
     Layout,
     NamedColumns,
-    find,
-    query_and_positive,
-    recognise,
-    usual_negatives,
+    find_query_and_positive,
+    find_spelling,
+    find_usual_name,
+    find_usual_negatives,
 )
 
 
-def layout_of(shard: Shard, options: ReadOptions, named: NamedColumns) -> Layout | None:
-    """Return a shard's columns, or None if it is empty."""
+def find_layout(shard: Shard, options: ReadOptions, named: NamedColumns) -> Layout | None:
+    """Return a shard's columns, or None if the shard is empty."""
     if shard.format == "lines":
         raise ValueError(f"{shard.name} is read as lines, which hold no pairs. Set `format` to csv, tsv or jsonl.")
-    is_table = shard.format in ("csv", "tsv")
-    has_header = options.header or not is_table or _begins_with_names(shard, options, named)
-    options = replace(options, header=has_header)
-    names = (
-        _header(shard, options, named)
-        if is_table and has_header
-        else TableReader((), options=options).column_names(shard)
-    )
-    found = query_and_positive(names, named, by_place=True) if not has_header else _find(shard, names, named)
-    if found is None:
-        if not names:
-            next(
-                TableReader((), options=options).batches(shard, refuse), None
-            )  # which names the fault, if there is one
-            return None
-        raise ValueError(_no_columns(shard, names, named, is_table and has_header))
-    if shard.format not in ("csv", "tsv", "parquet", "dataset"):  # any JSON record may bring a new key
-        seen = Seen()
-        for _ in TableReader(found, options=options).batches(shard, refuse, seen):
-            pass
-        names = list(seen.columns)
-    layout = Layout(*found, header=has_header)
-    # JSON records may spell a key in several ways, which are read as one column.
-    rest = [name for name in names if name and find(name, found) is None]
-    rest = list({name.strip().casefold(): name for name in reversed(rest)}.values())[::-1]
-    label = _label(shard, options, named, layout, [name for name in rest if not find(name, named.negative_names)])
-    rest = [name for name in rest if name != label]
-    if named.negatives is not None:
-        negatives = list(filter(None, (find(name, rest) for name in named.negative_names)))
-    elif has_header:
-        negatives = usual_negatives(rest)
-    else:
-        negatives = [name for name in rest if int(name) > max(map(int, found))]
-    others = tuple(name for name in rest if name not in negatives)
-    return replace(layout, negatives=tuple(negatives), label=label, others=others)
+    has_header = options.header or not shard.is_delimited or _begins_with_header(shard, options, named)
+    return _LayoutFinder(shard, replace(options, header=has_header), named).find()
 
 
-def _begins_with_names(shard: Shard, options: ReadOptions, named: NamedColumns) -> bool:
-    """One flag serves the pairs and the corpus, of which only one may lack its header."""
+def _begins_with_header(shard: Shard, options: ReadOptions, named: NamedColumns) -> bool:
+    """Return whether a table has a header despite `header=False`, which may have been meant for the corpus alone."""
     if any(name and name.isdecimal() for name in (named.query, named.positive)):
         return False
     try:
-        return (
-            _find(shard, TableReader((), options=replace(options, header=True)).column_names(shard), named) is not None
-        )
+        names = TableReader((), options=replace(options, header=True)).column_names(shard)
     except ValueError:
         return False
+    return find_query_and_positive(names, named, by_place=False) is not None
 
 
-def _find(shard: Shard, names: list[str], named: NamedColumns) -> tuple[str, str] | None:
-    return query_and_positive(names, named, by_place=shard.is_dataset and len(names) == 2)
+class _LayoutFinder:
+    """Finds the columns of one shard, of which `options` say whether it has a header."""
 
+    def __init__(self, shard: Shard, options: ReadOptions, named: NamedColumns) -> None:
+        self._shard = shard
+        self._options = options
+        self._named = named
+        self._has_header = options.header
 
-def _header(shard: Shard, options: ReadOptions, named: NamedColumns) -> list[str]:
-    """Return the names in a table's header. Below a title, the reader knows the header only by the names in it."""
-    queries = [named.query] if named.query else QUERIES
-    positives = [named.positive] if named.positive else POSITIVES
-    for wanted in ((), *product(queries, positives)):
-        with suppress(ValueError):
-            names = TableReader(wanted, options=options).column_names(shard)
-            if _find(shard, names, named):
-                return names
-    return TableReader((), options=options).column_names(shard)
+    def find(self) -> Layout | None:
+        names = self._read_column_names()
+        if not names:
+            next(self._reader().batches(self._shard, refuse), None)  # raises the fault, if the shard has one
+            return None
+        pair_columns = self._find_pair_columns(names)
+        if pair_columns is None:
+            raise ValueError(self._explain_missing_columns(names))
+        if self._shard.format in ("jsonl", "json"):  # any record may bring a new key
+            names = self._read_all_keys(pair_columns)
 
+        remaining = _remaining_columns(names, pair_columns)
+        label = self._find_label(pair_columns, remaining)
+        remaining = [name for name in remaining if name != label]
+        negatives = self._find_negatives(pair_columns, remaining)
+        others = [name for name in remaining if name not in negatives]
+        query, positive = pair_columns
+        return Layout(query, positive, tuple(negatives), label, tuple(others), self._has_header)
 
-def _no_columns(shard: Shard, names: list[str], named: NamedColumns, may_lack_header: bool) -> str:
-    missing = [name for name in (named.query, named.positive) if name and find(name, names) is None]
-    message = f"{shard.name} has the columns {names!r:.200}"
-    message += f", and no column {missing[0]!r}." if missing else "."
-    message += (
-        " Pairs need a column query or anchor or question, and a column positive or answer or pos. Others can be named "
-        "with --query and --positive (query_column=, positive_column=)."
-    )
-    if may_lack_header:
-        message += " If the first line is a pair, pass --no-header (header=False)."
-    return message
+    def _reader(self, *columns: str) -> TableReader:
+        return TableReader(columns, options=self._options)
 
+    def _read_column_names(self) -> list[str]:
+        if self._shard.is_delimited and self._has_header:
+            # Below a title, the reader knows the header only by the names in it, so each pair of names is tried.
+            queries = [self._named.query] if self._named.query else QUERIES
+            positives = [self._named.positive] if self._named.positive else POSITIVES
+            for wanted in [(), *product(queries, positives)]:
+                with suppress(ValueError):
+                    names = self._reader(*wanted).column_names(self._shard)
+                    if self._find_pair_columns(names) is not None:
+                        return names
+        return self._reader().column_names(self._shard)
 
-def _label(shard: Shard, options: ReadOptions, named: NamedColumns, layout: Layout, names: list[str]) -> str | None:
-    if named.label == "":
+    def _read_all_keys(self, pair_columns: tuple[str, str]) -> list[str]:
+        seen = Seen()
+        for _ in self._reader(*pair_columns).batches(self._shard, refuse, seen):
+            pass
+        return list(seen.columns)
+
+    def _find_pair_columns(self, names: list[str]) -> tuple[str, str] | None:
+        by_place = not self._has_header or (self._shard.is_dataset and len(names) == 2)
+        return find_query_and_positive(names, self._named, by_place)
+
+    def _explain_missing_columns(self, names: list[str]) -> str:
+        given = [name for name in (self._named.query, self._named.positive) if name]
+        missing = [name for name in given if find_spelling(name, names) is None]
+        message = f"{self._shard.name} has the columns {names!r:.200}"
+        message += f", and no column {missing[0]!r}." if missing else "."
+        message += (
+            " Pairs need a column query or anchor or question, and a column positive or answer or pos. Others can be "
+            "named with `query_column` and `positive_column`."
+        )
+        if self._shard.is_delimited and self._has_header:
+            message += " If the first line is a pair, pass --no-header (header=False)."
+        return message
+
+    def _find_negatives(self, pair_columns: tuple[str, str], names: list[str]) -> list[str]:
+        if self._named.negatives is not None:
+            spellings = [find_spelling(name, names) for name in self._named.negative_names]
+            return [name for name in spellings if name]
+        if self._has_header:
+            return find_usual_negatives(names)
+        last_of_pair = max(int(number) for number in pair_columns)
+        return [number for number in names if int(number) > last_of_pair]
+
+    def _find_label(self, pair_columns: tuple[str, str], remaining: list[str]) -> str | None:
+        named = self._named
+        names = [name for name in remaining if not find_spelling(name, named.negative_names)]
+        if named.label == "":
+            return None
+        if named.label is not None:
+            label = find_spelling(named.label, names)
+            if label is None:
+                raise ValueError(
+                    f"{self._shard.name} has no column {named.label!r} of labels. Its others are {names!r:.200}."
+                )
+            return label
+        if not self._has_header:
+            return next((name for name in reversed(names) if self._read_labels(pair_columns, name)), None)
+        label = find_usual_name(LABELS, names)
+        if label is not None:
+            return label
+        for possible in POSSIBLE_LABELS:
+            name = find_spelling(possible, names)
+            if name is not None and self._read_labels(pair_columns, name) == {False, True}:
+                return name
         return None
-    if named.label is not None:
-        label = find(named.label, names)
-        if label is None:
-            raise ValueError(f"{shard.name} has no column {named.label!r} of labels. Its others are {names!r:.200}.")
-        return label
-    if not layout.header:
-        is_binary = (name for name in reversed(names) if _labels_in(shard, options, layout, name))
-        return next(is_binary, None)
-    possible = filter(None, (find(name, names) for name in POSSIBLE_LABELS))
-    both = (name for name in possible if len(_labels_in(shard, options, layout, name)) == 2)
-    return recognise(LABELS, names) or next(both, None)
+
+    def _read_labels(self, pair_columns: tuple[str, str], column: str) -> set[bool | None]:
+        """Return the labels that a column has, or none if it has other values too."""
+        labels: set[bool | None] = set()
+        reader = TableReader(pair_columns, optional=[column], options=self._options)
+        for batch in reader.batches(self._shard, refuse):
+            try:
+                for cell in as_list(batch.columns[-1]):
+                    labels.update(as_label(value) for value in label_values(cell))
+            except ValueError:  # a text that looks like a list
+                return set()
+            if None in labels:
+                return set()
+        return labels
 
 
-def _labels_in(shard: Shard, options: ReadOptions, layout: Layout, column: str) -> set[bool | None]:
-    """Return the labels that a column has, or none if it has other values too."""
-    found: set[bool | None] = set()
-    for batch in TableReader([layout.query, layout.positive], optional=[column], options=options).batches(
-        shard, refuse
-    ):
-        with suppress(ValueError):  # a text that looks like a list
-            found.update(as_label(value) for cell in as_list(batch.columns[2]) for value in label_values(cell))
-            if None not in found:
-                continue
-        return set()
-    return found
+def _remaining_columns(names: list[str], pair_columns: tuple[str, str]) -> list[str]:
+    """Return the columns besides the query and the positive.
+
+    JSON records may spell a key in several ways, which are read as one column. That column has its first spelling, and
+    stands in the place of its last.
+    """
+    spellings: dict[str, str] = {}
+    for name in names:
+        if name and find_spelling(name, pair_columns) is None:
+            first_spelling = spellings.pop(folded(name), name)
+            spellings[folded(name)] = first_spelling
+    return list(spellings.values())

@@ -8,13 +8,15 @@ from collections.abc import Iterable
 _MOST_LISTED = 24
 
 
-def listed(names: Iterable[str]) -> str:
-    shown = list(map(repr, names))
+def list_names(names: Iterable[str]) -> str:
+    """Quote names for a message, and cut a long list short."""
+    shown = [repr(name) for name in names]
     if len(shown) <= _MOST_LISTED:
         return ", ".join(shown)
     return f"{', '.join(shown[:_MOST_LISTED])} and {len(shown) - _MOST_LISTED:,} more"
 
 
 def describe_dropped(counts: Counter[str]) -> str:
+    """Say in a sentence how many of each kind were dropped."""
     dropped = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
     return f"Dropped {dropped}." if dropped else "None was dropped."

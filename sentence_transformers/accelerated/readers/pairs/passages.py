@@ -5,19 +5,18 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import Any
 
+from ..document_columns import DocumentColumns
 from ..documents import DocumentReader, joined_text
 from ..formats.source import Seen
 from ..options import ReadOptions
 from ..passage_objects import is_passage_list
+from ..rows import Fault, refuse
 from ..shards import Shard
-from ..tables import Fault, TableReader, as_list, refuse
 from .cells import body_of, text_of
-from .columns import find
+from .columns import find_spelling
 from .forms import joined
-from .notes import describe_dropped, listed
+from .notes import describe_dropped, list_names
 from .reading import input_shards
 
 
@@ -25,7 +24,8 @@ class PassageSource(ABC):
     """The texts of a corpus, which can be read again and again."""
 
     @abstractmethod
-    def __iter__(self) -> Iterator[str]: ...
+    def __iter__(self) -> Iterator[str]:
+        """Yield each passage."""
 
     def notes(self) -> list[str]:
         """Say which columns the last reading used, and what it dropped."""
@@ -33,48 +33,50 @@ class PassageSource(ABC):
 
 
 class Passages(PassageSource):
-    """The texts of a corpus, without blank ones."""
+    """The texts of a corpus in files or Python values, without blank ones. A corpus that is None has none."""
 
-    def __init__(self, data: Any, options: ReadOptions, columns: list[str], outputs: Sequence[str] = ()) -> None:
+    def __init__(self, data: object, options: ReadOptions, columns: list[str], outputs: Sequence[str] = ()) -> None:
         self._shards = [] if data is None else input_shards(data, columns[:1] or ["text"], options, outputs)
-        names = self._shards[0].system.column_names if self._shards and self._shards[0].is_dataset else []
-        only = names if len(names) == 1 else ["text"]
         self._options = options
-        self._reader = DocumentReader(None, columns or only, [], options)
+        text_columns = columns or _default_columns(self._shards)
+        self._reader = DocumentReader(None, text_columns, [], options, text_argument="corpus_columns")
         self._notes: list[str] = []
 
     def __iter__(self) -> Iterator[str]:
         kept = 0
-        dropped = Counter[str]()
-        layouts: dict[str, None] = {}
+        blank = 0
+        descriptions = []
         for shard in self._shards:
             seen = Seen()
-            texts: Iterator[str]
             if shard.format == "lines":
-                texts = (text for batch in self._reader.documents(shard, refuse, seen) for text in batch.texts)
-                used = []
+                used_columns = []
+                texts = self._texts_of_lines(shard, seen)
             else:
                 columns = self._reader.columns_of(shard)
-                used = columns.texts
-                texts = self._texts_of_table(shard, used, columns.header, seen)
+                used_columns = columns.texts
+                texts = self._texts_of_table(shard, columns, seen)
             for text in texts:
                 if text and not text.isspace():
                     kept += 1
                     yield text
                 else:
-                    dropped["blank passages"] += 1
-            dropped["blank passages"] += seen.blank
-            layouts[_describe(used, [name for name in seen.columns if used and find(name, used) is None])] = None
-        self._notes = [*layouts, f"Read {kept:,} passages. {describe_dropped(dropped)}"] if self._shards else []
+                    blank += 1
+            blank += seen.blank
+            descriptions.append(_describe_columns(used_columns, seen))
+        if self._shards:
+            dropped = describe_dropped(Counter({"blank passages": blank}))
+            self._notes = [*dict.fromkeys(descriptions), f"Read {kept:,} passages. {dropped}"]
 
-    def _texts_of_table(self, shard: Shard, columns: list[str], header: bool, seen: Seen) -> Iterator[str]:
-        always, sparse = (columns, []) if len(columns) == 1 else ([], columns)
-        for batch in TableReader(always, sparse, (), replace(self._options, header=header)).batches(
-            shard, refuse, seen
-        ):
-            for row, line, *cells in zip(batch.rows, batch.lines, *map(as_list, batch.columns)):
+    def _texts_of_lines(self, shard: Shard, seen: Seen) -> Iterator[str]:
+        for documents in self._reader.documents(shard, refuse, seen):
+            yield from documents.texts
+
+    def _texts_of_table(self, shard: Shard, columns: DocumentColumns, seen: Seen) -> Iterator[str]:
+        reader = columns._replace(ids=[]).make_reader(self._options)
+        for batch in reader.batches(shard, refuse, seen):
+            for row, line, cells in batch.by_row():
                 try:
-                    texts = _texts_of_row(cells, columns)
+                    texts = _texts_of_row(cells, columns.texts)
                 except ValueError as error:
                     raise ValueError(str(Fault(shard.name, row, line or None, str(error)))) from None
                 yield from texts
@@ -83,14 +85,30 @@ class Passages(PassageSource):
         return self._notes
 
 
-def _texts_of_row(cells: list[Any], columns: list[str]) -> list[str]:
+def _default_columns(shards: list[Shard]) -> list[str]:
+    """Return the only column of a data set that has one, or else "text"."""
+    if shards and shards[0].is_dataset and len(shards[0].dataset.column_names) == 1:
+        return shards[0].dataset.column_names
+    return ["text"]
+
+
+def _texts_of_row(cells: list[object], columns: list[str]) -> list[str]:
     """Join a row's columns, or return each of the passages that it lists, as Tevatron's rows do."""
-    lists = [(cell, column) for cell, column in zip(cells, columns) if cell == [] or is_passage_list(cell)]
-    if lists and len(lists) + cells.count(None) == len(cells):
-        return [text_of(passage, column) for cell, column in lists for passage in cell]
-    return [joined(joined_text(cells, columns), map(body_of, cells, columns))]
+    lists: list[tuple[Sequence[object], str]] = []
+    for cell, column in zip(cells, columns):
+        if isinstance(cell, list) and (not cell or is_passage_list(cell)):
+            lists.append((cell, column))
+    has_only_lists = len(lists) > 0 and len(lists) + cells.count(None) == len(cells)
+    if has_only_lists:
+        return [text_of(passage, column) for passages, column in lists for passage in passages]
+    text = joined_text(cells, columns)
+    bodies = [body_of(cell, column) for cell, column in zip(cells, columns)]
+    return [joined(text, bodies)]
 
 
-def _describe(used: Sequence[str], others: Sequence[str]) -> str:
-    line = f"Corpus: passages from {listed(used) if used else 'its lines'}."
-    return f"{line} Left out: {listed(others)}." if others else line
+def _describe_columns(used: Sequence[str], seen: Seen) -> str:
+    if not used:
+        return "Corpus: passages from its lines."
+    description = f"Corpus: passages from {list_names(used)}."
+    others = [name for name in seen.columns if find_spelling(name, used) is None]
+    return f"{description} Left out: {list_names(others)}." if others else description
