@@ -135,6 +135,13 @@ def test_what_has_one_reading_needs_no_option(tmp_path, name, content, expected)
     assert list(read_texts(tmp_path / name)) == expected
 
 
+@pytest.mark.parametrize("rows", [3, 30])
+def test_a_column_whose_name_holds_the_delimiter_loses_no_row(tmp_path, rows):
+    texts = [f"text {row}" for row in range(rows)]
+    (tmp_path / "a.csv").write_text('id,"Question, in full"\n' + "".join(f"7,{text}\n" for text in texts))
+    assert list(read_texts(tmp_path / "a.csv", "Question, in full")) == texts
+
+
 def test_a_table_without_a_header(tmp_path):
     (path := tmp_path / "a.tsv").write_text('a, b\tc\n"d, e"\tf\n')
     assert list(read_records(path, ["x", "y"], header=False, quoted=True)) == [["a, b", "c"], ["d, e", "f"]]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import re
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice, takewhile
+from itertools import chain, islice, takewhile, tee
 from typing import NamedTuple
 
 from .source import folded
@@ -29,17 +29,23 @@ class TableLayout(NamedTuple):
 def find_header(lines: Iterator[str], format: str, columns: Sequence[str]) -> TableLayout:
     """Pass over a title, to the line that names the columns. Without such a line, take the first."""
     delimiters = DELIMITERS[format]
-    content = _content_lines(lines)
-    number, header = next(content, (1, ""))
+    number, header = next(_content_lines(lines), (1, ""))
     if columns and not _most_named_columns(header, delimiters, columns):
-        title = header
-        for later_number, line in islice(content, _MOST_TITLE_LINES):
-            # One word alone may be a text under a header of another name, and no header.
-            if _most_named_columns(line, delimiters, columns) == len(columns) and _is_wider(line, title, delimiters):
-                number = later_number
-                header = line
-                break
+        lines, lines_ahead = tee(lines)
+        distance = _distance_to_header(header, lines_ahead, delimiters, columns)
+        for line in islice(lines, distance):
+            number += 1
+            header = line
     return TableLayout(_delimiter_of_header(header, format, columns), number, header, lines)
+
+
+def _distance_to_header(title: str, lines: Iterator[str], delimiters: str, columns: Sequence[str]) -> int:
+    """Return how many lines below `title` a header names all the columns, or 0 if no such header follows soon."""
+    for distance, line in islice(_content_lines(lines), _MOST_TITLE_LINES):
+        # One word alone may be a text under a header of another name, and no header.
+        if _most_named_columns(line, delimiters, columns) == len(columns) and _is_wider(line, title, delimiters):
+            return distance
+    return 0
 
 
 def find_first_row(lines: Iterator[str], format: str, width: int | None) -> TableLayout | None:
