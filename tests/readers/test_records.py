@@ -149,6 +149,13 @@ def test_a_table_without_a_header(tmp_path):
         list(read_records(path, ["x", "y"], header=False))
 
 
+@pytest.mark.parametrize(("name", "content"), [("a.csv", b"1,a\n2,b\rc\n"), ("a.tsv", b"1\ta\n2\tb\rc\n")])
+def test_a_stray_carriage_return_near_the_top_of_a_table_is_named(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ValueError, match="line 2 is malformed"):
+        list(read_records(tmp_path / name, ["id", "text"], header=False))
+
+
 def test_only_a_line_feed_ends_a_record(tmp_path):
     (tmp_path / "a.txt").write_bytes("a\u2028b\x0cc\rd\ne\n".encode())
     assert list(read_texts(tmp_path / "a.txt")) == ["a\u2028b\x0cc\rd", "e"]

@@ -85,8 +85,8 @@ def _is_wider(header: str, title: str, delimiters: str) -> bool:
     """Return whether `header` has several names, and more than `title` has filled fields."""
 
     def count_filled(line: str, delimiter: str) -> int:
-        fields = next(csv.reader([line.strip()], delimiter=delimiter))
-        return sum(bool(field.strip()) for field in fields)
+        (cells,) = _split_cells([line.strip()], delimiter)
+        return len(cells) - cells.count("")
 
     return any(count_filled(header, each) > max(1, count_filled(title, each)) for each in delimiters)
 
@@ -112,7 +112,7 @@ def _delimiter_of_rows(lines: list[str], format: str, width: int | None) -> str:
         return "\t"
     in_order_of_appearance = sorted(DELIMITERS[format], key=lambda each: len(lines[0].partition(each)[0]))
     for delimiter in in_order_of_appearance:
-        rows = islice(csv.reader(lines, delimiter=delimiter), _MOST_TITLE_LINES)
+        rows = _split_cells(lines, delimiter)[:_MOST_TITLE_LINES]
         widths = {len(row) for row in rows}
         if len(widths) == 1 and widths != {1} and (width is None or width in widths):
             return delimiter
@@ -144,9 +144,12 @@ def _count_title_lines(lines: list[str], format: str) -> int:
     return 0
 
 
-def _split_cells(lines: list[str], delimiter: str, is_quoted: bool) -> list[list[str]]:
+def _split_cells(lines: list[str], delimiter: str, is_quoted: bool = True) -> list[list[str]]:
+    """Split sample lines into their stripped cells, without judging the lines: that is left to the table's reader."""
+    cleaned = [line.replace("\r", "") for line in lines]  # `csv` raises an error at a stray carriage return
+    reader = csv.reader(cleaned, delimiter=delimiter, quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE)
     rows = []
-    for row in csv.reader(lines, delimiter=delimiter, quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE):
+    for row in reader:
         rows.append([cell.strip() for cell in row])
     return rows
 
