@@ -18,6 +18,7 @@ from .modeling.autocast import at_least_fp32
 from .modeling.variants import Variant
 from .utils.checks import checked_count
 from .utils.compat import set_attention_implementation
+from .utils.stored_format import StoredFormat
 
 _NAME = "performer"
 
@@ -55,7 +56,10 @@ AttentionMaskInterface.register(_NAME, lambda attention_mask=None, **_: attentio
 
 
 class PerformerTransformer(Variant):
+    """A BERT-family Transformer whose attention is estimated from random features."""
+
     key = "performer_attention"
+    stored_format = StoredFormat("performer attention", version=1)
 
     @staticmethod
     def alter(network: Any, settings: dict[str, Any]) -> None:

@@ -2,26 +2,40 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from ..modeling.variants import Variant
+from ..utils.stored_format import StoredFormat
+
+if TYPE_CHECKING:
+    from transformers.models.bert.modeling_bert import BertSelfAttention
 
 
 class PrunedTransformer(Variant):
+    """A BERT-family Transformer whose attention layers have the stored number and size of heads."""
+
     key = "pruned_attention"
+    stored_format = StoredFormat("pruned attention", version=1)
 
     @staticmethod
-    def alter(network: Any, settings: dict[str, Any]) -> None:
-        hidden, width = network.config.hidden_size, settings["heads"] * settings["head_size"]
+    def alter(network: PreTrainedModel, settings: dict[str, int]) -> None:
+        hidden_size = network.config.hidden_size
+        width = settings["heads"] * settings["head_size"]
         for layer in network.encoder.layer:
             attention = layer.attention.self
-            attention.query, attention.key, attention.value = (nn.Linear(hidden, width) for _ in range(3))
-            layer.attention.output.dense = nn.Linear(width, hidden)
+            attention.query = nn.Linear(hidden_size, width)
+            attention.key = nn.Linear(hidden_size, width)
+            attention.value = nn.Linear(hidden_size, width)
+            layer.attention.output.dense = nn.Linear(width, hidden_size)
             set_heads(attention, settings["heads"], settings["head_size"])
 
 
-def set_heads(attention: Any, heads: int, head_size: int) -> None:
-    attention.num_attention_heads, attention.attention_head_size = heads, head_size
-    attention.all_head_size, attention.scaling = heads * head_size, head_size**-0.5
+def set_heads(attention: BertSelfAttention, heads: int, head_size: int) -> None:
+    """Tell an attention module how many heads its projections now hold, and of which size."""
+    attention.num_attention_heads = heads
+    attention.attention_head_size = head_size
+    attention.all_head_size = heads * head_size
+    attention.scaling = head_size**-0.5

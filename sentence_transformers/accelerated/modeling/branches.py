@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from .architectures import FIRST_TOKEN_HEADS
 from .features import Features, to_device
-from .variants import is_plain_transformer
+from .variants import is_standard_transformer
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def branches_of(model: BaseModel) -> list[Branch]:
 
 def hidden_size(model: BaseModel) -> int:
     """Return the width of the model's widest Transformer module."""
-    configs = (each.backbone.config for each in branches_of(model) if is_plain_transformer(each.first))
+    configs = (each.backbone.config for each in branches_of(model) if is_standard_transformer(each.first))
     return max((getattr(config, "hidden_size", 1) for config in configs), default=1)
 
 

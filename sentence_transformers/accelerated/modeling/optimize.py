@@ -50,7 +50,7 @@ from .packing.microbatch import MicroBatchCosts
 from .packing.packer import Packer
 from .packing.unpadded import UnpaddedForward, pooling_maxima
 from .probe import Padding, padding_of
-from .variants import is_plain_transformer
+from .variants import is_standard_transformer
 
 Forward = Callable[..., Features]
 
@@ -158,7 +158,7 @@ class ModelOptimizations:
         forwards: dict[nn.Module, Any] = {}
         branches = branches_of(model)
         for branch, packs in zip(branches, self._verdict.packs or [False] * len(branches)):
-            if is_plain_transformer(branch.first) and not getattr(branch.first, "can_flatten_inputs", False):
+            if is_standard_transformer(branch.first) and not getattr(branch.first, "can_flatten_inputs", False):
                 # Routes may share a network, and then pool it differently.
                 shared = sum(branch.backbone in set(other.first.modules()) for other in branches) if branches[1:] else 1
                 own_use = use._replace(pooled_only=use.pooled_only and shared == 1)

@@ -25,7 +25,7 @@ from .branches import Branch, branches_of
 from .fake_quant import fake_quant_disabled
 from .features import Features, padded_rows, real_span, take
 from .hooks import has_user_hooks
-from .variants import is_plain_transformer
+from .variants import is_standard_transformer
 
 _MASK_AWARE = (
     *(modules.Pooling, modules.WeightedLayerPooling, sparse.SpladePooling, LogitScore),
@@ -89,7 +89,7 @@ def obstacle_in(branch: Branch) -> str | None:
     model, first = branch.model, branch.first
     if type(model).forward is not stock_class(model).forward:
         return f"{type(model).__name__} has its own forward"
-    if not is_plain_transformer(first) or not isinstance(first.model, nn.Module):
+    if not is_standard_transformer(first) or not isinstance(first.model, nn.Module):
         return f"its input module, {type(first).__name__}, is not upstream's Transformer on torch"
     reads = {(each["method"], each["method_output_name"]) for each in first.modality_config.values()}
     output, feature = _OUTPUTS.get(first.transformer_task, (None, None))

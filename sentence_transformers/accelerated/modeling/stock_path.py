@@ -27,7 +27,7 @@ from .hooks import has_own_forward, has_user_hooks
 from .optimize import optimize
 from .packing.packer import Packer
 from .probe import Padding, obstacle_in
-from .variants import is_plain_transformer
+from .variants import is_standard_transformer
 
 _STATIC_SHAPES = ("hpu", "xla", "neuron", "meta")  # these devices compile a graph for each shape, or compute nothing
 _INPUT_METHODS = ("preprocess", "tokenize")
@@ -66,7 +66,7 @@ def explain_speedups(model: BaseModel, loss: nn.Module | None = None) -> Explana
 
 
 def _with_transformer(branches: list[Branch]) -> list[Branch]:
-    return [branch for branch in branches if is_plain_transformer(branch.first)]
+    return [branch for branch in branches if is_standard_transformer(branch.first)]
 
 
 def stock_reason(model: BaseModel) -> str | None:

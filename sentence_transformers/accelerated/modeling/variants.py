@@ -2,49 +2,56 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 from sentence_transformers.sentence_transformer.modules import Transformer
 from sentence_transformers.sparse_encoder.modules import MLMTransformer
-from transformers import MODEL_MAPPING
+from transformers import MODEL_MAPPING, PretrainedConfig, PreTrainedModel
+
+from ..utils.stored_format import StoredFormat
 
 
 class Variant(Transformer):
-    """A Transformer with an altered network. Its settings and their format version are in the config under `key`."""
+    """A Transformer whose network is altered after it is built, as by pruning.
 
-    key: str
-    version = 1
+    The network's config stores the variant's settings and their format version under `key`.
+    """
+
+    key: ClassVar[str]
+    stored_format: ClassVar[StoredFormat]
 
     @staticmethod
-    def alter(network: Any, settings: dict[str, Any]) -> None:
+    def alter(network: PreTrainedModel, settings: dict[str, int]) -> None:
         """Change a newly built network, before its weights are loaded."""
         raise NotImplementedError
 
     @classmethod
-    def adopt(cls, module: Transformer, **settings: Any) -> None:
+    def adopt(cls, module: Transformer, **settings: int) -> None:
+        """Turn the module into this variant in place, and record the settings in its config."""
         module.__class__ = cls
-        setattr(module.model.config, cls.key, {"version": cls.version, **settings})
+        setattr(module.model.config, cls.key, {"version": cls.stored_format.version, **settings})
 
-    def _load_model(self, path: str, task: str, config: Any, backend: str, is_peft_model: bool, **options: Any) -> Any:
-        settings, plain, alter = getattr(config, self.key), MODEL_MAPPING[type(config)], self.alter
-        if settings["version"] > self.version:
-            raise ValueError(
-                f"{path!r} has {self.key} in format {settings['version']}, and this release reads up to "
-                f"{self.version}. Upgrade sentence-transformers-accelerated."
-            )
+    def _load_model(
+        self, path: str, task: str, config: PretrainedConfig, backend: str, is_peft_model: bool, **options: Any
+    ) -> PreTrainedModel:
+        stored = getattr(config, self.key)
+        settings = self.stored_format.migrate(stored, stored["version"], f"The {self.key} entry of {path!r}")
         if backend != "torch" or is_peft_model:
             raise ValueError(f"{path!r} has {self.key}, and loads only with backend='torch' and without adapters.")
+        stock_class = MODEL_MAPPING[type(config)]
 
-        def build(network: Any, *args: Any, **kwargs: Any) -> None:
-            plain.__init__(network, *args, **kwargs)
-            alter(network, settings)
+        def build_and_alter(network: PreTrainedModel, *args: object, **kwargs: object) -> None:
+            stock_class.__init__(network, *args, **kwargs)
+            self.alter(network, settings)
 
-        altered: Any = type(plain.__name__, (plain,), {"__init__": build, "__module__": plain.__module__})
-        network = altered.from_pretrained(path, config=config, **options)
-        network.__class__ = plain
+        # `from_pretrained` builds the network and loads its weights in one call, so a subclass alters it in between.
+        attributes = {"__init__": build_and_alter, "__module__": stock_class.__module__}
+        altered_class: type[PreTrainedModel] = type(stock_class.__name__, (stock_class,), attributes)
+        network = altered_class.from_pretrained(path, config=config, **options)
+        network.__class__ = stock_class
         return network
 
 
-def is_plain_transformer(module: Any) -> bool:
+def is_standard_transformer(module: object) -> bool:
     """Whether the module tokenises and calls its network as upstream's `Transformer` does."""
     return type(module) in (Transformer, MLMTransformer) or isinstance(module, Variant)

@@ -20,7 +20,7 @@ from ...utils.compat import TOKENIZER_METHODS, input_length, stock_preprocess, s
 from ...utils.model_settings import is_from_library
 from ...utils.switches import speedups_enabled
 from ..fallback import or_stock
-from ..variants import is_plain_transformer
+from ..variants import is_standard_transformer
 from . import shortening
 from .shortening import Shortener, after_prompt, shorten_pair
 
@@ -130,7 +130,7 @@ class _Cutter:
             for name, section in sections.items()
         }
         self._has_template = "message" in module.modality_config
-        only_tokenises = is_plain_transformer(module) and module.processor is module.tokenizer
+        only_tokenises = is_standard_transformer(module) and module.processor is module.tokenizer
         self._reads_bare_texts = only_tokenises and not self._has_template and not any(sections.values())
 
     def shorten_all(self, inputs: Sequence[Any]) -> list[Any]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...utils.compat import TOKENIZER_METHODS
-from ..variants import is_plain_transformer
+from ..variants import is_standard_transformer
 from .preprocessing import tokenizer_lock
 
 _FEWEST = 16  # texts, which make up for the probe
@@ -63,7 +63,7 @@ def _token_arrays(model: Any, texts: list[str], options: Mapping[str, Any]) -> d
 
 def _only_tokenises(model: Any, options: Mapping[str, Any]) -> bool:
     module = model[0]
-    if not is_plain_transformer(module) or options.keys() - {"prompt", "task", "max_length"}:
+    if not is_standard_transformer(module) or options.keys() - {"prompt", "task", "max_length"}:
         return False
     if module.processing_kwargs or getattr(module, "query_expansion", None) or module.can_flatten_inputs:
         return False
