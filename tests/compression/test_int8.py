@@ -5,7 +5,7 @@ import tokenizers
 import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.accelerated.compression import export_onnx, fake_quantize
-from sentence_transformers.accelerated.modeling.fake_quant import fake_quantized, row_scales
+from sentence_transformers.accelerated.modeling.fake_quant import row_scales, simulate_quantization
 from sentence_transformers.sentence_transformer.losses import LayerwiseDistillationLoss
 from torch.utils.data import DataLoader
 
@@ -44,7 +44,7 @@ def test_the_simulation_works_in_half_precision(zoo, model, dtype):
     halved = fake_quantize(models.load(zoo).to(dtype))  # the padding's row of the word table is all 0
     assert cosines(halved.encode(TEXTS).astype(float), fake_quantize(model).encode(TEXTS)).min() > 0.99
     row = torch.tensor([[1e-6, -3e-6, 0], [0, 0, 0]], dtype=dtype)
-    torch.testing.assert_close(fake_quantized(row, row_scales(row, 127), -127, 127), row, rtol=0.02, atol=0)
+    torch.testing.assert_close(simulate_quantization(row, row_scales(row, 127), -127, 127), row, rtol=0.02, atol=0)
 
 
 def test_the_scales_train_alone_and_then_everything(two, zoo, tmp_path):

@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+from sentence_transformers.accelerated.modeling.cpu import kernels
 from sentence_transformers.accelerated.modeling.packing.packer import Packer
 from sentence_transformers.sentence_transformer import losses as L
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
@@ -66,9 +67,9 @@ def test_reentrant_on_two_ranks(two, zoo):
 @pytest.mark.parametrize("way", WAYS)
 def test_dropout_is_replayed(zoo, way, pieces):
     result = train(checkpointed(zoo, "dropout", way), pieces=pieces)
-    with mock.patch("sentence_transformers.accelerated.modeling.cpu.kernels.repeats_layers"):  # the same dropout kernel
-        plain = train(models.load(zoo, "dropout"), pieces=pieces)
-    assert_same_training([result], (weights(models.load(zoo, "dropout")), plain), tolerance=1e-4)
+    with mock.patch.object(kernels, "recomputes_layers"):  # the same dropout kernel
+        uncheckpointed = train(models.load(zoo, "dropout"), pieces=pieces)
+    assert_same_training([result], (weights(models.load(zoo, "dropout")), uncheckpointed), tolerance=1e-4)
 
 
 def test_torchs_own_wrapper(zoo, model):

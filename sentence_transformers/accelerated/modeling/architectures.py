@@ -6,18 +6,36 @@ from typing import NamedTuple
 
 # Tokens meet through `scaled_dot_product_attention` alone, and positions enter through `position_ids` alone.
 PACKABLE = {
-    *("albert", "bert", "camembert", "distilbert", "electra", "eurobert", "modernbert", "roberta", "xlm-roberta"),
-    *("gemma", "gemma3_text", "gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3"),
+    # Encoders
+    "albert",
+    "bert",
+    "camembert",
+    "distilbert",
+    "electra",
+    "eurobert",
+    "modernbert",
+    "roberta",
+    "xlm-roberta",
+    # Decoders
+    "gemma",
+    "gemma3_text",
+    "gpt2",
+    "gpt_neox",
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
 }
 # Tokens meet through masked attention alone, at every length, so texts of like length can run together. A probe
 # cannot show that: BigBird, for one, changes its attention only in long batches.
 MASKED_ATTENTION = PACKABLE | {"deberta-v2", "gemma2", "mpnet", "t5", "mt5"}
-# These take one mask for each kind of layer in `config.layer_types`. Mistral's one mask has the window in all layers.
+# These take one mask for each kind of layer in `config.layer_types`.
 MASK_PER_LAYER_TYPE = {"gemma3_text", "modernbert", "qwen2", "qwen3"}
+# These take a single mask, whose sliding window applies in all layers.
 ONE_WINDOW = {"mistral"}
-# Their classification heads read the first token only.
+# The classification heads of these read the first token only.
 FIRST_TOKEN_HEADS = {"bert", "camembert", "distilbert", "electra", "mpnet", "roberta", "xlm-roberta"}
-# Theirs read the last token that is not `config.pad_token_id`.
+# The classification heads of these read the last token that is not `config.pad_token_id`.
 LAST_TOKEN_HEADS = {"gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3"}
 
 
@@ -38,7 +56,11 @@ class EncoderLayout(NamedTuple):
 
 
 ENCODER_LAYOUTS = {
-    **dict.fromkeys(("bert", "camembert", "electra", "roberta", "xlm-roberta"), EncoderLayout()),
+    "bert": EncoderLayout(),
+    "camembert": EncoderLayout(),
+    "electra": EncoderLayout(),
+    "roberta": EncoderLayout(),
+    "xlm-roberta": EncoderLayout(),
     "mpnet": EncoderLayout(
         attention="attention.attn",
         projections=("q", "k", "v"),

@@ -1,12 +1,12 @@
-"""The ways through a model: one, or one for each route of a `Router`. And where in each the padding can be skipped."""
+"""A model's branches, one for each route of a `Router`, and the part of each branch that can skip padding."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from sentence_transformers.base.model import BaseModel
+from sentence_transformers.base.modules import InputModule, Module
 from sentence_transformers.sentence_transformer.modules import Pooling, Router
 from sentence_transformers.sparse_encoder.modules import SpladePooling
 from torch import Tensor, nn
@@ -22,10 +22,11 @@ class Branch:
     """An input module, and every module that may follow it."""
 
     model: BaseModel
-    first: Any
-    rest: list[Any]
+    first: InputModule
+    rest: list[nn.Module]
 
     def features(self, texts: list[str]) -> Features:
+        """Tokenise texts for this branch, and move them to the model's device."""
         source = self.model if self.first is self.model[0] else self.first
         return to_device(dict(source.preprocess(texts)), self.model.device)
 
@@ -35,11 +36,12 @@ class Branch:
         return next(module for module in self.first.model.modules() if isinstance(module, PreTrainedModel))
 
     @property
-    def backbone(self) -> Any:
+    def backbone(self) -> PreTrainedModel:
+        """The network without its head."""
         return self.network.base_model
 
     @property
-    def per_token(self) -> Any:
+    def per_token(self) -> PreTrainedModel:
         """The largest part of the network that has one output for each token, and so can skip the padding."""
         return self.network if self.first.transformer_task == "fill-mask" else self.backbone
 
@@ -59,37 +61,45 @@ class Branch:
         if self.first.transformer_task == "sequence-classification":
             return self.backbone.config.model_type in FIRST_TOKEN_HEADS
         poolings = [module for module in self.rest if isinstance(module, Pooling | SpladePooling)]
-        by_cls = (isinstance(each, Pooling) and each.pooling_mode == "cls" and each.include_prompt for each in poolings)
-        return bool(poolings) and all(by_cls)
+        return bool(poolings) and all(_pools_first_token(pooling) for pooling in poolings)
 
     @property
     def max_pooling(self) -> SpladePooling | None:
         """SPLADE's pooling, if it needs no more than each text's largest logit for each word."""
-        pooling = next(iter(self.rest), None)
+        pooling = self.rest[0] if self.rest else None
         is_max = isinstance(pooling, SpladePooling) and pooling.pooling_strategy == "max"
         return pooling if is_max and self.first.transformer_task == "fill-mask" else None
 
 
 def branches_of(model: BaseModel) -> list[Branch]:
+    """Return a branch for each route of the model's input `Router`, or the one branch of a model without that."""
     first, *rest = model
     routes = first.sub_modules.values() if _is_router(first) else [[first]]
-    return [Branch(model, route[0], [*list(route)[1:], *_flattened(rest)]) for route in routes]
+    branches = []
+    for input_module, *rest_of_route in routes:
+        branches.append(Branch(model, input_module, [*rest_of_route, *_expand_routers(rest)]))
+    return branches
 
 
 def hidden_size(model: BaseModel) -> int:
     """Return the width of the model's widest Transformer module."""
-    configs = (each.backbone.config for each in branches_of(model) if is_standard_transformer(each.first))
+    configs = [branch.backbone.config for branch in branches_of(model) if is_standard_transformer(branch.first)]
     return max((getattr(config, "hidden_size", 1) for config in configs), default=1)
+
+
+def _pools_first_token(module: nn.Module) -> bool:
+    return isinstance(module, Pooling) and module.pooling_mode == "cls" and module.include_prompt
 
 
 def _is_router(module: nn.Module) -> bool:
     return type(module) is Router
 
 
-def _flattened(modules: Any) -> Iterator[nn.Module]:
+def _expand_routers(modules: Iterable[Module]) -> Iterator[nn.Module]:
+    """Yield the modules, with each `Router` replaced by the modules of all its routes."""
     for module in modules:
         if _is_router(module):
             for route in module.sub_modules.values():
-                yield from _flattened(route)
+                yield from _expand_routers(route)
         else:
             yield module

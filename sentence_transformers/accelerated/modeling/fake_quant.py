@@ -16,7 +16,8 @@ from torch import Tensor, nn
 
 from .autocast import at_least_fp32
 
-INPUT_STEPS, WEIGHT_STEPS = 127, 63
+INPUT_STEPS = 127  # the largest integer of a quantized activation
+WEIGHT_STEPS = 63  # the largest integer of a quantized weight
 TINY = 1e-20  # the least scale, for rows of zeros
 _disabled = ContextVar("fake_quant_disabled", default=False)
 
@@ -38,13 +39,15 @@ def row_scales(values: Tensor, steps: int) -> Tensor:
 
 
 def quantized(values: Tensor, scales: Tensor, steps: int) -> Tensor:
+    """Round the values to integers from `-steps` to `steps`, in units of their scales."""
     return (values / scales).round().clamp(-steps, steps)
 
 
-def fake_quantized(values: Tensor, scales: Tensor, lowest: int, highest: int) -> Tensor:
+def simulate_quantization(values: Tensor, scales: Tensor, lowest: int, highest: int) -> Tensor:
     """Quantize and dequantize. Gradients pass straight through, and reach the scales as in learned step size (LSQ)."""
     exact = (values / scales).clamp(lowest - 0.499, highest + 0.499)
-    return ((exact + (exact.round() - exact).detach()) * scales).to(values.dtype)
+    rounded = exact + (exact.round() - exact).detach()
+    return (rounded * scales).to(values.dtype)
 
 
 class Int8Linear(nn.Linear):
@@ -57,17 +60,19 @@ class Int8Linear(nn.Linear):
         if _disabled.get():
             return super().forward(input)
         weight_scales, factor = scales_of(self)
-        input = fake_quantized(input, row_scales(input, INPUT_STEPS) * factor, -INPUT_STEPS - 1, INPUT_STEPS)
+        input = simulate_quantization(input, row_scales(input, INPUT_STEPS) * factor, -INPUT_STEPS - 1, INPUT_STEPS)
         weight = self.weight.to(torch.promote_types(self.weight.dtype, input.dtype))  # a frozen one may be narrower
-        return F.linear(input, fake_quantized(weight, weight_scales, -WEIGHT_STEPS, WEIGHT_STEPS), self.bias)
+        return F.linear(input, simulate_quantization(weight, weight_scales, -WEIGHT_STEPS, WEIGHT_STEPS), self.bias)
 
 
 class Int8Embedding(nn.Embedding):
+    """A fake-quantized embedding table, with one scale for each row."""
+
     def forward(self, input: Tensor) -> Tensor:
         rows = super().forward(input)
         if _disabled.get():
             return rows
-        return fake_quantized(rows, row_scales(rows, INPUT_STEPS), -INPUT_STEPS, INPUT_STEPS)
+        return simulate_quantization(rows, row_scales(rows, INPUT_STEPS), -INPUT_STEPS, INPUT_STEPS)
 
 
 def scales_of(layer: nn.Linear) -> tuple[Tensor, Tensor]:
@@ -79,4 +84,5 @@ def scales_of(layer: nn.Linear) -> tuple[Tensor, Tensor]:
 
 
 def simulates_int8(model: nn.Module) -> bool:
+    """Whether the model has fake-quantized layers."""
     return any(isinstance(module, Int8Linear) for module in model.modules())

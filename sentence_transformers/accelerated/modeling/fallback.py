@@ -1,4 +1,4 @@
-"""Taking stock's way when a faster way fails."""
+"""Falling back to stock's code when a faster path fails."""
 
 from __future__ import annotations
 
@@ -17,8 +17,10 @@ _MOST_FAILURES = 3  # in a row, after which a model no longer tries the faster w
 
 @dataclass
 class _Failures:
+    """How one faster path has failed for one model."""
+
     in_a_row: int = 0
-    last: str = ""
+    last_problem: str = ""
 
 
 _failures: WeakKeyDictionary[object, dict[str, _Failures]] = WeakKeyDictionary()
@@ -38,7 +40,8 @@ def or_stock(model: object, name: str, fast: Callable[[], T], stock: Callable[[]
         problem = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
         may_last = not is_out_of_memory(error)
     else:
-        if failures := _failures.get(model, {}).get(name):
+        failures = _failures_of(model, name)
+        if failures is not None:
             failures.in_a_row = 0
         return result
     # Outside the `except` block, whose traceback still holds the failed pass's tensors.
@@ -48,16 +51,23 @@ def or_stock(model: object, name: str, fast: Callable[[], T], stock: Callable[[]
 
 
 def note_failure(model: object, name: str, problem: str, may_last: bool) -> None:
-    new = _Failures()
-    failures = _failures.setdefault(model, {}).setdefault(name, new)
-    failures.last = problem
+    """Record that a faster path has failed, and warn if that is its first failure for this model."""
+    first_record = _Failures()
+    failures = _failures.setdefault(model, {}).setdefault(name, first_record)
+    failures.last_problem = problem
     if may_last:
         failures.in_a_row += 1
-    if failures is new:
+    if failures is first_record:
         logger.warning(f"{name} failed, so stock's way is taken, which gives the same result: %s", problem)
 
 
 def lasting_failure(model: object, name: str) -> str | None:
     """Return the error for which the model no longer tries the faster way, if there is one."""
-    failures = _failures.get(model, {}).get(name)
-    return failures.last if failures and failures.in_a_row >= _MOST_FAILURES else None
+    failures = _failures_of(model, name)
+    if failures is not None and failures.in_a_row >= _MOST_FAILURES:
+        return failures.last_problem
+    return None
+
+
+def _failures_of(model: object, name: str) -> _Failures | None:
+    return _failures.get(model, {}).get(name)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..utils.compat import changes_of
 
-Features = dict[str, Any]
+Features = dict[str, Any]  # what `preprocess` returns: mostly tensors, but an input module may add anything
 _ORIGINAL = "original_on_host"
 _FLAT_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "position_ids")
 
@@ -28,32 +28,46 @@ class Column(Features):
 
     @classmethod
     def of_rows(cls, features: Features, rows: Sequence[int], batch_size: int) -> Column:
+        """Make the column of a batch in which only these rows have a text."""
         column = cls(features)
         column.rows = torch.tensor(rows, device="cpu") if len(rows) < batch_size else None
         return column
 
 
-def padded_rows(features: Mapping[str, Any]) -> int | None:
+def padded_rows(features: Mapping[str, object]) -> int | None:
     """Return the number of rows if every tensor is [rows, tokens] like the attention mask, and otherwise None."""
     mask = features.get("attention_mask")
     if not isinstance(mask, Tensor) or mask.ndim != 2 or "input_ids" not in features:
         return None
     for value in features.values():
-        if not (value.shape == mask.shape if isinstance(value, Tensor) else isinstance(value, str | int | None)):
+        if isinstance(value, Tensor):
+            if value.shape != mask.shape:
+                return None
+        elif not isinstance(value, str | int | None):
             return None
     return len(mask)
 
 
-def token_count(features: Mapping[str, Any]) -> int:
-    mask, tokens = features.get("attention_mask"), features.get("input_ids")
-    return int(mask.sum()) if isinstance(mask, Tensor) else tokens.numel() if isinstance(tokens, Tensor) else 0
+def tensor_keys(features: Mapping[str, object]) -> list[str]:
+    return [key for key, value in features.items() if isinstance(value, Tensor)]
+
+
+def token_count(features: Mapping[str, object]) -> int:
+    """Count the real tokens of a batch. Features of another modality have none."""
+    mask = features.get("attention_mask")
+    if isinstance(mask, Tensor):
+        return int(mask.sum())
+    tokens = features.get("input_ids")
+    return tokens.numel() if isinstance(tokens, Tensor) else 0
 
 
 def take(features: Mapping[str, Any], rows: Sequence[int], tokens: slice = slice(None)) -> Features:
     """Select rows and token positions from features that `padded_rows` accepts."""
     device = features["attention_mask"].device
-    if device.type != "cpu" and (originals := host_features(features)):
-        return to_device(take(originals, rows, tokens), device)
+    if device.type != "cpu":
+        originals = host_features(features)
+        if originals:
+            return to_device(take(originals, rows, tokens), device)
     index = sent(torch.as_tensor(rows, dtype=torch.int64, device="cpu"), device)
     return {key: value[index, tokens] if isinstance(value, Tensor) else value for key, value in features.items()}
 
@@ -61,10 +75,12 @@ def take(features: Mapping[str, Any], rows: Sequence[int], tokens: slice = slice
 def real_span(mask: Tensor) -> slice:
     """Return the range of token positions at which some row of the mask has a real token."""
     used = mask.any(dim=0).nonzero()
-    return slice(int(used[0]), int(used[-1]) + 1) if len(used) else slice(0, 1)
+    if len(used) == 0:
+        return slice(0, 1)
+    return slice(int(used[0]), int(used[-1]) + 1)
 
 
-def is_flat(features: Mapping[str, Any]) -> bool:
+def is_flat(features: Mapping[str, object]) -> bool:
     """Whether the texts follow each other in one row, which only FlashAttention reads as separate texts."""
     return "cu_seq_lens_q" in features
 
@@ -72,7 +88,8 @@ def is_flat(features: Mapping[str, Any]) -> bool:
 def real_tokens(features: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
     """Return which positions of a padded or flat batch hold real tokens, and how many tokens each text has."""
     if is_flat(features):
-        return torch.ones_like(features["input_ids"], dtype=torch.bool), features["cu_seq_lens_q"].diff().long()
+        real = torch.ones_like(features["input_ids"], dtype=torch.bool)
+        return real, features["cu_seq_lens_q"].diff().long()
     real = features["attention_mask"].bool()
     return real, real.sum(dim=1)
 
@@ -86,9 +103,10 @@ def repadded(features: Mapping[str, Any], pad_id: int | None, side: str) -> Feat
     padded = {key: value for key, value in features.items() if key not in _FLAT_KEYS}
     for key, value in padded.items():
         if isinstance(value, Tensor) and value.shape == real.shape:
-            filler = (pad_id or 0) if key == "input_ids" else 0
+            filler = pad_id if key == "input_ids" and pad_id is not None else 0
             padded[key] = value.new_full(mask.shape, filler).masked_scatter(mask, value[real])
-    return padded | {"attention_mask": mask.long()}
+    padded["attention_mask"] = mask.long()
+    return padded
 
 
 def pinned(features: Features, device: torch.device) -> Features:
@@ -112,7 +130,8 @@ def to_device(features: Features, device: torch.device) -> Features:
     """Move the features in place. Each moved tensor keeps its original for `on_host`."""
     for key, value in features.items():
         if isinstance(value, Tensor):
-            features[key] = moved = sent(value, device)
+            moved = sent(value, device)
+            features[key] = moved
             if value.is_cpu and not moved.is_cpu:
                 _keep_original(moved, value)
     return features
@@ -123,19 +142,25 @@ def _keep_original(moved: Tensor, original: Tensor) -> None:
 
 
 def _original(tensor: Tensor) -> Tensor | None:
-    original, changes = getattr(tensor, _ORIGINAL, (None, None))
-    return original if original is not None and changes == changes_of(tensor) else None
+    """Return the CPU tensor that `to_device` copied, unless the copy has been changed in place since."""
+    if not hasattr(tensor, _ORIGINAL):
+        return None
+    original, changes = getattr(tensor, _ORIGINAL)
+    return original if changes == changes_of(tensor) else None
 
 
 def on_host(tensor: Tensor) -> Tensor:
     """Return a feature's values on the CPU, without waiting for the device if `to_device` brought it there."""
-    return tensor.cpu() if (original := _original(tensor)) is None else original
+    original = _original(tensor)
+    return tensor.cpu() if original is None else original
 
 
-def host_features(features: Mapping[str, Any]) -> Features | None:
+def host_features(features: Mapping[str, object]) -> Features | None:
     """Return the features as they were before `to_device`, or None if that did not bring them all."""
     originals = {key: _original(value) for key, value in features.items() if isinstance(value, Tensor)}
-    return None if any(each is None for each in originals.values()) else {**features, **originals}
+    if any(original is None for original in originals.values()):
+        return None
+    return {**features, **originals}
 
 
 def put_rows(target: Tensor, index: Tensor, rows: Tensor) -> None:
@@ -152,15 +177,17 @@ def spread(parts: Sequence[Tensor], places: Sequence[Tensor], shape: Sequence[in
 
 
 class _Spread(torch.autograd.Function):
-    """Autograd's own `index_copy_` would copy the whole gradient for each part."""
+    """Scatters parts into one tensor. Autograd's own `index_copy_` would copy the whole gradient for each part."""
 
     @staticmethod
     def forward(ctx: Any, places: Sequence[Tensor], size: int, *parts: Tensor) -> Tensor:
-        ctx.places, result = places, parts[0].new_zeros(size, *parts[0].shape[1:])
+        ctx.places = places
+        result = parts[0].new_zeros(size, *parts[0].shape[1:])
         for index, part in zip(places, parts):
             put_rows(result, index, part)
         return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *(gradient.index_select(0, index) for index in ctx.places)
+        part_gradients = [gradient.index_select(0, index) for index in ctx.places]
+        return None, None, *part_gradients

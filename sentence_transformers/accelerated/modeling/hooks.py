@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from functools import partial
 from types import MethodType
-from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -12,11 +11,19 @@ from transformers import PreTrainedModel
 from ..utils.compat import backward_hooks, class_forward, forward_hooks, global_hooks, uncompiled
 
 OUTPUT_CAPTURE = "transformers.utils.output_capturing"
-# Their hooks and wrappers collect hidden states, cast, move or gather tensors, and work at any shape.
+# The hooks and wrappers of these modules collect hidden states, cast, move or gather tensors, and work at any shape.
 _HARMLESS_ORIGINS = (
-    *(OUTPUT_CAPTURE, "transformers.modeling_utils", "peft.utils.other", "peft.peft_model"),
-    *("accelerate.", "deepspeed.", "torch.amp.", "torch.distributed.", "torch.nn.utils."),
-    *("sentence_transformers.accelerated.modeling.", "sentence_transformers.accelerated.training."),
+    OUTPUT_CAPTURE,
+    "transformers.modeling_utils",
+    "peft.utils.other",
+    "peft.peft_model",
+    "accelerate.",
+    "deepspeed.",
+    "torch.amp.",
+    "torch.distributed.",
+    "torch.nn.utils.",
+    "sentence_transformers.accelerated.modeling.",
+    "sentence_transformers.accelerated.training.",
 )
 
 
@@ -25,29 +32,33 @@ def has_user_hooks(model: nn.Module) -> bool:
 
     A forward pre-hook on the model itself does not count, since it runs before there is any activation.
     """
-    hooks, modules = global_hooks(), list(model.modules())
+    hooks = global_hooks()
+    modules = list(model.modules())
     # transformers puts in the hub's kernels by replacing `forward` too.
     hub_kernels = any(
         isinstance(module, PreTrainedModel) and getattr(module, "use_kernels", False) for module in modules
     )
     for module in modules:
-        hooks += [*forward_hooks(module, pre=module is not model), *backward_hooks(module)]
+        hooks += forward_hooks(module, pre=module is not model)
+        hooks += backward_hooks(module)
         if has_own_forward(module) and not (hub_kernels and isinstance(module.forward, MethodType)):
             hooks.append(module.forward)
     return not all(origin(hook).startswith(_HARMLESS_ORIGINS) for hook in hooks)
 
 
 def has_own_forward(module: nn.Module) -> bool:
+    """Whether the instance has another `forward` than its class, other than one that `torch.compile` made."""
     forward = vars(module).get("forward")
     if forward is None or uncompiled(forward) is not None:
         return False
     return getattr(forward, "__func__", None) is not class_forward(module)
 
 
-def origin(hook: Any) -> str:
+def origin(hook: object) -> str:
     """Return the name of a hook's defining module. `functools.wraps` changes `__module__`, but not `__globals__`."""
     while isinstance(hook, partial):
         hook = hook.func
-    if (original := uncompiled(hook)) is not None:
+    original = uncompiled(hook)
+    if original is not None:
         return origin(original)
     return getattr(hook, "__globals__", {}).get("__name__") or type(hook).__module__

@@ -57,9 +57,7 @@ def _quantizable_layers(network: PreTrainedModel) -> dict[str, nn.Linear]:
         if not isinstance(module, nn.Linear) or "pooler" in name:
             continue
         if type(module) not in (nn.Linear, Int8Linear):
-            raise ValueError(
-                f"{name} is a {class_path(module)}, not an unmodified torch.nn.Linear. Load it unquantized."
-            )
+            raise ValueError(f"{name} is a {class_path(module)}, not torch's own nn.Linear. Load it unquantized.")
         layers[name] = module
     if not layers:
         raise ValueError(f"fake_quantize works on torch.nn.Linear layers, and a {type(network).__name__} has none.")

@@ -20,13 +20,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from sentence_transformers.base.model import BaseModel
+from sentence_transformers.base.modules import Transformer
 from torch import Tensor, nn
 
 from ..utils.checks import is_out_of_memory
@@ -34,7 +35,7 @@ from ..utils.compat import attention_implementation, class_forward, copy_replaci
 from ..utils.model_settings import describe
 from ..utils.patching import override
 from ..utils.switches import speedups_enabled
-from .autocast import AutocastForward, run_cast
+from .autocast import AutocastForward, MakeAutocast, run_under_autocast
 from .branches import Branch, branches_of
 from .cpu.kernels import large_tables, with_fast_kernels
 from .cpu.matmul import ROW_MULTIPLE, prefers_onednn
@@ -44,33 +45,37 @@ from .packing.attention import attention_dtype
 from .packing.break_even import least_padding_to_pack
 from .packing.checkpointing import safe_checkpointing
 from .packing.columns import merging_columns
-from .packing.compiling import reading_offsets, with_plain_masks
+from .packing.compiling import reading_offsets, with_offset_masks
 from .packing.fused_encoder import FusedEncoder
 from .packing.microbatch import MicroBatchCosts
 from .packing.packer import Packer
-from .packing.unpadded import UnpaddedForward, pooling_maxima
+from .packing.unpadded import UnpaddedForward, pool_text_maxima
 from .probe import Padding, padding_of
 from .variants import is_standard_transformer
 
 Forward = Callable[..., Features]
+_PROBED_SETTINGS = ("can_flatten_inputs", "processing_kwargs", "max_seq_length", "modality_config", "query_expansion")
 
 
 class _Verdict(NamedTuple):
-    conditions: list[Any]  # under which the verdict holds
+    """What probing a model has shown."""
+
+    conditions: list[object]  # under which the verdict holds
     padding: Padding
-    packs: list[bool] | None  # for each branch
+    packs: list[bool] | None  # for each branch; None if no branch packs
 
 
-class _Use(NamedTuple):
-    """What the speed-ups are installed for."""
+@dataclass(frozen=True)
+class _Purpose:
+    """What the speed-ups are installed for. `for_training` and `for_inference` explain the fields."""
 
     training: bool
     divide: bool
     pooled_only: bool
     max_tokens: int | None = None
-    streams: int = 1
-    sparse: Sequence[Tensor] = ()
-    measures: bool = False  # timing may decide whether to pack, since the rounding need not repeat
+    concurrent_batches: int = 1
+    sparse_tables: Sequence[Tensor] = ()
+    measures: bool = False
 
 
 _UNPROBED = _Verdict([], Padding.MATTERS, None)
@@ -100,10 +105,11 @@ class ModelOptimizations:
     def __init__(
         self, model: BaseModel, within: nn.Module, compile_options: dict[str, Any] | None, device: torch.device | None
     ) -> None:
-        self._model, self._destination = model, device
-        compiled = is_compiled(within)
-        self._compile_options = None if compiled else compile_options
-        self.compiles = compiled or compile_options is not None
+        self._model = model
+        self._destination = device
+        compiled_by_user = is_compiled(within)
+        self._compile_options = None if compiled_by_user else compile_options
+        self.compiles = compiled_by_user or compile_options is not None
         self.keeps_padding = False  # set where a user's code may read the outputs at padded positions
         self._compiled: dict[nn.Module, Forward] = {}
         beside_flash = any(vars(each).get("can_flatten_inputs", False) for each in within.modules())
@@ -113,21 +119,24 @@ class ModelOptimizations:
 
     def refresh(self) -> None:
         """Probe the model again if something that the verdict depends on has changed."""
-        model, enabled = self._model, speedups_enabled()
+        model = self._model
+        enabled = speedups_enabled()
         self._device = self._destination or model.device  # noted now, as a sharded back end moves the weights away
         conditions = [enabled, self.compiles, self._compile_options is None, *_conditions(model)]
         if conditions == self._verdict.conditions:
             return
         try:
             padding = padding_of(model, run=enabled)
-            may_pack = padding is Padding.INERT and (not self.compiles or self._compile_options is not None)
+            compiled_by_user = self.compiles and self._compile_options is None
+            may_pack = padding is Padding.INERT and not compiled_by_user
             packs = Packer.checked(model, self.compiles) if may_pack else None
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
             self._verdict = _UNPROBED  # not cached, since memory may be free next time
         else:
-            self._verdict = _verdicts[model] = _Verdict(conditions, padding, packs)
+            self._verdict = _Verdict(conditions, padding, packs)
+            _verdicts[model] = self._verdict
 
     @property
     def padding(self) -> Padding:
@@ -137,63 +146,87 @@ class ModelOptimizations:
 
     @property
     def packs(self) -> bool:
+        """Whether some branch of the model runs on packed batches."""
         return self._verdict.packs is not None
 
     def _skips_padding(self, model: BaseModel) -> bool:
-        plain = self.keeps_padding or (self.compiles and not self._compiles_packed(model))
-        return self._verdict.padding is Padding.INERT and not plain and not has_user_hooks(model)
+        if self.keeps_padding or (self.compiles and not self._compiles_packed(model)):
+            return False
+        return self._verdict.padding is Padding.INERT and not has_user_hooks(model)
 
     def _compiles_packed(self, model: BaseModel) -> bool:
         if self._compile_options is None or self._verdict.packs != [True]:
             return False
-        return not Packer.obstacle(branch := branches_of(model)[0]) and branch.per_token is branch.backbone
+        branch = branches_of(model)[0]
+        return not Packer.obstacle(branch) and branch.per_token is branch.backbone
 
     def _compiled_forward(self, network: nn.Module) -> Forward:
         if network not in self._compiled:
-            self._compiled[network] = torch.compile(network.forward, **self._compile_options or {})
+            options = self._compile_options or {}
+            self._compiled[network] = torch.compile(network.forward, **options)
         return self._compiled[network]
 
-    def _fast_forwards(self, model: BaseModel, use: _Use) -> dict[nn.Module, Any]:
+    def _fast_forwards(self, model: BaseModel, purpose: _Purpose) -> dict[nn.Module, Forward]:
         """Return the `forward` of each module that steps 3 to 5 replace."""
-        forwards: dict[nn.Module, Any] = {}
+        forwards: dict[nn.Module, Forward] = {}
         branches = branches_of(model)
-        for branch, packs in zip(branches, self._verdict.packs or [False] * len(branches)):
-            if is_standard_transformer(branch.first) and not getattr(branch.first, "can_flatten_inputs", False):
-                # Routes may share a network, and then pool it differently.
-                shared = sum(branch.backbone in set(other.first.modules()) for other in branches) if branches[1:] else 1
-                own_use = use._replace(pooled_only=use.pooled_only and shared == 1)
-                forwards |= self._branch_forwards(branch, packs and not Packer.obstacle(branch), own_use)
+        passed_packing_probe = self._verdict.packs or [False] * len(branches)
+        for branch, passed in zip(branches, passed_packing_probe):
+            if not is_standard_transformer(branch.first) or getattr(branch.first, "can_flatten_inputs", False):
+                continue
+            # Routes may share a network, and then pool it differently.
+            pooled_only = purpose.pooled_only and not _shares_backbone(branch, branches)
+            packs = passed and not Packer.obstacle(branch)
+            forwards.update(self._branch_forwards(branch, packs, replace(purpose, pooled_only=pooled_only)))
         return forwards
 
-    def _branch_forwards(self, branch: Branch, packs: bool, use: _Use) -> dict[nn.Module, Any]:
-        backbone, part, on_cpu = branch.backbone, branch.per_token, self._device.type == "cpu"
-        forwards: dict[nn.Module, Any] = {}
-        if self.compiles:
-            forwards[backbone] = with_plain_masks(self._compiled_forward(backbone), backbone)
-        elif packs and (on_cpu or backbone.config.model_type == "mpnet") and FusedEncoder.suits(backbone):
-            forwards[backbone] = FusedEncoder(backbone, on_cpu and use.pooled_only and branch.reads_first_token_only)
-        forward = forwards.get(part) or part.forward
-        if forwards and part is not backbone:
-            forward = copy_replacing(part, {backbone: forwards.pop(backbone)}).forward
-        if on_cpu and not self.compiles and (use.training or prefers_onednn()):
-            forward = with_fast_kernels(forward, branch.network, use.sparse)
-        costs = MicroBatchCosts.on(self._device, backbone.config.hidden_size, use.training, use.streams)
-        packer = Packer(backbone) if packs else None
-        if use.measures and not on_cpu and packer is not None and not packer.has_kernel():
-            dtype = attention_dtype(next(backbone.parameters()))
-            costs = replace(costs, packing=least_padding_to_pack(self._device, dtype, backbone.config.hidden_size))
-        pooling = branch.max_pooling if packs and use.pooled_only else None
-        if pooling is not None:
-            forwards[pooling] = partial(pooling_maxima, pooling.forward)
-        forwards[part] = UnpaddedForward(
-            forward,
-            costs.within(use.max_tokens) if use.divide else costs.undivided(),
+    def _branch_forwards(self, branch: Branch, packs: bool, purpose: _Purpose) -> dict[nn.Module, Forward]:
+        """Step 5: return the `forward` that skips the padding, and that of a pooling module which relies on it."""
+        packer = Packer(branch.backbone) if packs else None
+        max_pooling = branch.max_pooling if packs and purpose.pooled_only else None
+        infers_on_onednn = self._device.type == "cpu" and not purpose.training and prefers_onednn()
+        unpadded = UnpaddedForward(
+            self._inner_forward(branch, packs, purpose),
+            self._micro_batch_costs(branch, packer, purpose),
             packer,
             branch.pooler,
-            text_maxima=pooling is not None,
-            multiple=ROW_MULTIPLE if on_cpu and not use.training and prefers_onednn() else 1,
+            text_maxima=max_pooling is not None,
+            multiple=ROW_MULTIPLE if infers_on_onednn else 1,
         )
+        forwards: dict[nn.Module, Forward] = {branch.per_token: unpadded}
+        if max_pooling is not None:
+            forwards[max_pooling] = partial(pool_text_maxima, max_pooling.forward)
         return forwards
+
+    def _inner_forward(self, branch: Branch, packs: bool, purpose: _Purpose) -> Forward:
+        """Steps 2 to 4: return the function that runs each micro-batch through `branch.per_token`."""
+        backbone = branch.backbone
+        on_cpu = self._device.type == "cpu"
+        fast_backbone: Forward | None = None
+        if self.compiles:
+            fast_backbone = with_offset_masks(self._compiled_forward(backbone), backbone)
+        elif packs and (on_cpu or backbone.config.model_type == "mpnet") and FusedEncoder.suits(backbone):
+            first_token_only = on_cpu and purpose.pooled_only and branch.reads_first_token_only
+            fast_backbone = FusedEncoder(backbone, first_token_only)
+
+        if fast_backbone is None:
+            forward = branch.per_token.forward
+        elif branch.per_token is backbone:
+            forward = fast_backbone
+        else:
+            forward = copy_replacing(branch.per_token, {backbone: fast_backbone}).forward
+
+        if on_cpu and not self.compiles and (purpose.training or prefers_onednn()):
+            return with_fast_kernels(forward, branch.network, purpose.sparse_tables)
+        return forward
+
+    def _micro_batch_costs(self, branch: Branch, packer: Packer | None, purpose: _Purpose) -> MicroBatchCosts:
+        width = branch.backbone.config.hidden_size
+        costs = MicroBatchCosts.on(self._device, width, purpose.training, purpose.concurrent_batches)
+        if purpose.measures and self._device.type != "cpu" and packer is not None and not packer.has_kernel():
+            dtype = attention_dtype(next(branch.backbone.parameters()))
+            costs = replace(costs, packing=least_padding_to_pack(self._device, dtype, width))
+        return costs.within(purpose.max_tokens) if purpose.divide else costs.undivided()
 
     @contextmanager
     def for_training(
@@ -202,10 +235,10 @@ class ModelOptimizations:
         *,
         divide: bool,
         sparse_gradients: bool,
-        autocast: Callable[[], Any] | None,
+        autocast: MakeAutocast | None,
         pooled_only: bool = False,
     ) -> Iterator[None]:
-        """Install the speed-ups for one forward and backward pass. Evaluators and savers see the plain model.
+        """Install the speed-ups for one forward and backward pass. Evaluators and savers see the unmodified model.
 
         Args:
             model: The probed model, or the copy that a sharded back end trains in its place.
@@ -214,34 +247,46 @@ class ModelOptimizations:
             autocast: Makes the context in which the model runs. Gradient caching then replays it too.
             pooled_only: The loss reads sentence embeddings or scores, and no token's output.
         """
-        tables: list[Tensor] = []
+        skips_padding = self._skips_padding(model)
+        sparse_tables = large_tables(model[0]) if skips_padding and sparse_gradients and not self.compiles else []
         with ExitStack() as stack:
-            skips_padding = self._skips_padding(model)
             if not self.compiles:
                 stack.enter_context(safe_checkpointing(model))
             elif self._compile_options is not None and not skips_padding:
                 network = model if model.transformers_model is None else model.transformers_model
                 stack.enter_context(override(network, "forward", self._compiled_forward(network)))
             if skips_padding:
-                tables = large_tables(model[0]) if sparse_gradients and not self.compiles else []
-                use = _Use(True, divide, pooled_only, sparse=tables)
-                for module, forward in self._fast_forwards(model, use).items():
-                    stack.enter_context(override(module, "forward", forward))
-                if self.compiles:
-                    stack.enter_context(reading_offsets(branches_of(model)[0].backbone))
-                if divide and pooled_only and self._verdict.packs == [True]:
-                    stack.enter_context(merging_columns(model))
-            # These two also undo what a loss assigns to them.
-            forward = model[0].forward
-            if self._may_get_flat_batches and not getattr(model[0], "can_flatten_inputs", True):
-                forward = partial(_padding_flat_batches, forward, model[0])
-            stack.enter_context(override(model[0], "forward", forward))
-            forward = model.forward if autocast is None else partial(run_cast, autocast, model.forward)
-            stack.enter_context(override(model, "forward", forward))
+                purpose = _Purpose(training=True, divide=divide, pooled_only=pooled_only, sparse_tables=sparse_tables)
+                self._install_unpadded(stack, model, purpose)
+            self._install_outer_forwards(stack, model, autocast)
             yield
-        for table in tables:
+        for table in sparse_tables:
             if table.is_leaf and table.grad is not None and table.grad.is_sparse:
                 table.grad = table.grad.to_dense()
+
+    def _install_unpadded(self, stack: ExitStack, model: BaseModel, purpose: _Purpose) -> None:
+        """Install steps 3 to 5 until the stack closes."""
+        for module, forward in self._fast_forwards(model, purpose).items():
+            stack.enter_context(override(module, "forward", forward))
+        if self.compiles:
+            stack.enter_context(reading_offsets(branches_of(model)[0].backbone))
+        if purpose.divide and purpose.pooled_only and self._verdict.packs == [True]:
+            stack.enter_context(merging_columns(model))
+
+    def _install_outer_forwards(self, stack: ExitStack, model: BaseModel, autocast: MakeAutocast | None) -> None:
+        """Install steps 6 and 7 until the stack closes.
+
+        Both `forward`s are overridden even where they stay the same, which undoes what a loss assigns to them.
+        """
+        input_forward = model[0].forward
+        if self._may_get_flat_batches and not getattr(model[0], "can_flatten_inputs", True):
+            input_forward = partial(_pad_flat_batch, input_forward, model[0])
+        stack.enter_context(override(model[0], "forward", input_forward))
+
+        model_forward = model.forward
+        if autocast is not None:
+            model_forward = partial(run_under_autocast, autocast, model_forward)
+        stack.enter_context(override(model, "forward", model_forward))
 
     def for_inference(
         self,
@@ -251,40 +296,56 @@ class ModelOptimizations:
         max_tokens: int | None = None,
         streams: int = 1,
         measures: bool = False,
-    ) -> Any:
+    ) -> BaseModel:
         """Return a shallow copy that has the speed-ups, so that other threads can go on using the model.
 
         The copy follows the model's weights, but neither its mode nor a later change to its modules or hooks.
+
+        Args:
+            divide: Whether a batch may be run in several micro-batches.
+            pooled_only: The caller reads sentence embeddings or scores, and no token's output.
+            max_tokens: The most tokens of a micro-batch.
+            streams: How many batches run side by side, and so share the CPU's threads.
+            measures: Whether a timing may decide on packing. The rounding then need not repeat from run to run.
         """
         model = self._model
         if self.compiles or not self._skips_padding(model):
             return model
-        measures = measures and not torch.are_deterministic_algorithms_enabled()
-        use = _Use(False, divide, pooled_only, max_tokens, streams, measures=measures)
-        fast = copy_replacing(model, self._fast_forwards(model, use))
+        purpose = _Purpose(
+            training=False,
+            divide=divide,
+            pooled_only=pooled_only,
+            max_tokens=max_tokens,
+            concurrent_batches=streams,
+            measures=measures and not torch.are_deterministic_algorithms_enabled(),
+        )
+        fast = copy_replacing(model, self._fast_forwards(model, purpose))
         if isinstance(model.forward, AutocastForward) and fast is not model:
             fast.forward = replace(model.forward, model=fast)
         return fast
 
 
-def _conditions(model: BaseModel) -> list[Any]:
+def _shares_backbone(branch: Branch, branches: list[Branch]) -> bool:
+    return any(branch.backbone in other.first.modules() for other in branches if other is not branch)
+
+
+def _conditions(model: BaseModel) -> list[object]:
     """Return the settings that a probe's verdict depends on."""
-    layers = [(type(each), class_forward(each), vars(each).get("is_causal")) for each in model.modules()]
-    weights = {(type(each), each.dtype) for each in model.parameters()}
-    conditions = [model.device, weights, layers, has_user_hooks(model)]
+    layers = [(type(module), class_forward(module), vars(module).get("is_causal")) for module in model.modules()]
+    weights = {(type(weight), weight.dtype) for weight in model.parameters()}
+    conditions: list[object] = [model.device, weights, layers, has_user_hooks(model)]
     for branch in branches_of(model):
-        first = branch.first
-        config = getattr(getattr(first, "model", None), "config", None)
-        conditions += [
-            getattr(getattr(first, "tokenizer", None), "padding_side", None),
-            attention_implementation(config),
-        ]
-        names = ("can_flatten_inputs", "processing_kwargs", "max_seq_length", "modality_config", "query_expansion")
-        conditions.append(describe([config, *(getattr(first, name, None) for name in names)]))
+        tokenizer = getattr(branch.first, "tokenizer", None)
+        network = getattr(branch.first, "model", None)
+        config = getattr(network, "config", None)
+        settings = [getattr(branch.first, name, None) for name in _PROBED_SETTINGS]
+        conditions.append(getattr(tokenizer, "padding_side", None))
+        conditions.append(attention_implementation(config))
+        conditions.append(describe([config, *settings]))
     return conditions
 
 
-def _padding_flat_batches(forward: Forward, module: Any, features: Features, **kwargs: Any) -> Features:
+def _pad_flat_batch(forward: Forward, module: Transformer, features: Features, **kwargs: object) -> Features:
     """Pad a FlashAttention model's batch for a model that would read it as one text, such as a GIST loss's guide."""
     if is_flat(features):
         features = repadded(features, module.tokenizer.pad_token_id, module.tokenizer.padding_side)

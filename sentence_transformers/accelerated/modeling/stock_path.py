@@ -1,7 +1,8 @@
-"""Why a plain `encode`, `predict` or Trainer step runs a model as stock does, and `explain_speedups`."""
+"""Why an in-process `encode`, `predict` or Trainer step runs a model as stock does, and `explain_speedups`."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from sentence_transformers import CrossEncoder, SentenceTransformer, SparseEncoder
@@ -30,10 +31,11 @@ from .probe import Padding, obstacle_in
 from .variants import is_standard_transformer
 
 _STATIC_SHAPES = ("hpu", "xla", "neuron", "meta")  # these devices compile a graph for each shape, or compute nothing
-_INPUT_METHODS = ("preprocess", "tokenize")
 
 
 class Explanation(NamedTuple):
+    """The path that a model takes, and the reason for it."""
+
     path: Literal["packed", "grouped", "stock"]
     reason: str
 
@@ -47,26 +49,43 @@ def explain_speedups(model: BaseModel, loss: nn.Module | None = None) -> Explana
     The path is "packed" (no padding is computed), "grouped" (texts of like length run together) or "stock".
     """
     check_is_model("explain_speedups", model)
-    if reason := stock_reason(model) or (loss is not None and loss_reason(loss)):
+    reason = stock_reason(model)
+    if reason is None:
+        reason = _inference_reason(model) if loss is None else loss_reason(loss)
+    if reason is not None:
         return Explanation("stock", reason)
-    if loss is None and (own := [name for name in CALL_STEPS if overrides(model, name)]):
-        return Explanation("stock", f"it has its own {own[0]}")
-    if loss is None and (failure := lasting_failure(model, FASTER_PATH)):
-        return Explanation("stock", f"the faster path keeps failing with {failure}")
-    optimizations, branches = optimize(model), branches_of(model)
+
+    optimizations = optimize(model)
+    branches = _transformer_branches(model)
     if optimizations.padding is Padding.ABSENT:
         return Explanation("stock", "its batches have no padding to skip")
     if optimizations.padding is Padding.MATTERS:
-        known = next(filter(None, map(obstacle_in, _with_transformer(branches) or branches)), None)
+        known = _first_reason(obstacle_in(branch) for branch in branches)
         return Explanation("stock", known or "its output on probe texts depends on their padding, or it fails on them")
     if optimizations.packs:
         return Explanation("packed", "packing gave stock's output on probe texts")
-    known = next(filter(None, map(Packer.obstacle, _with_transformer(branches))), None)
+    known = _first_reason(Packer.obstacle(branch) for branch in branches)
     return Explanation("grouped", known or "packing did not give stock's output on probe texts")
 
 
-def _with_transformer(branches: list[Branch]) -> list[Branch]:
-    return [branch for branch in branches if is_standard_transformer(branch.first)]
+def _transformer_branches(model: BaseModel) -> list[Branch]:
+    return [branch for branch in branches_of(model) if is_standard_transformer(branch.first)]
+
+
+def _first_reason(reasons: Iterable[str | None]) -> str | None:
+    for reason in reasons:
+        if reason:
+            return reason
+    return None
+
+
+def _inference_reason(model: BaseModel) -> str | None:
+    """Name what rules out the speed-ups in `encode` and `predict`, but not in training."""
+    for name in CALL_STEPS:
+        if overrides(model, name):
+            return f"it has its own {name}"
+    failure = lasting_failure(model, FASTER_PATH)
+    return f"the faster path keeps failing with {failure}" if failure else None
 
 
 def stock_reason(model: BaseModel) -> str | None:
@@ -75,13 +94,16 @@ def stock_reason(model: BaseModel) -> str | None:
         return f"{SPEEDUPS} turns the speed-ups off"
     if not isinstance(model, SentenceTransformer | CrossEncoder | SparseEncoder):
         return f"a {type(model).__name__} has no speed-ups"
-    if len(model) == 0 or not (branches := _with_transformer(branches_of(model))):
+    branches = _transformer_branches(model) if len(model) > 0 else []
+    if not branches:
         return "it does not begin with upstream's Transformer module"
-    if own := [name for name in INFERENCE_STEPS if overrides(model, name)]:
-        return f"it has its own {own[0]}"
-    inputs = [model[0], *(branch.first for branch in branches)]
-    if not all(is_from_library(getattr(each, name)) for each in inputs for name in _INPUT_METHODS):
-        return "its input module has its own preprocess"
+    for name in INFERENCE_STEPS:
+        if overrides(model, name):
+            return f"it has its own {name}"
+    input_modules = [model[0], *(branch.first for branch in branches)]
+    for module in input_modules:
+        if not is_from_library(module.preprocess) or not is_from_library(module.tokenize):
+            return "its input module has its own preprocess"
     if forward_hooks(model) or has_user_hooks(model):
         return "it has hooks, or a module whose forward was replaced"
     if not is_from_library(type(model).forward) or (has_own_forward(model) and not is_from_library(model.forward)):
@@ -92,7 +114,7 @@ def stock_reason(model: BaseModel) -> str | None:
         return "it is compiled"
     if is_sharded(model) or is_dispatched(model):
         return "its weights are spread over devices or ranks"
-    return next(filter(None, map(obstacle_in, branches)), None)
+    return _first_reason(obstacle_in(branch) for branch in branches)
 
 
 def loss_reason(loss: nn.Module, outermost: bool = True) -> str | None:
@@ -102,4 +124,4 @@ def loss_reason(loss: nn.Module, outermost: bool = True) -> str | None:
     is_own = not is_from_library(type(loss)) or not is_from_library(class_forward(loss)) or has_own_forward(loss)
     if is_own and (outermost or any(isinstance(module, BaseModel) for module in loss.modules())):
         return f"the loss {type(loss).__name__} is not the library's, and may read the padding"
-    return next(filter(None, (loss_reason(child, False) for child in loss.children())), None)
+    return _first_reason(loss_reason(child, outermost=False) for child in loss.children())

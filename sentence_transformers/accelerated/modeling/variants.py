@@ -39,10 +39,11 @@ class Variant(Transformer):
         if backend != "torch" or is_peft_model:
             raise ValueError(f"{path!r} has {self.key}, and loads only with backend='torch' and without adapters.")
         stock_class = MODEL_MAPPING[type(config)]
+        alter = self.alter  # the class below must not keep this module alive
 
         def build_and_alter(network: PreTrainedModel, *args: object, **kwargs: object) -> None:
             stock_class.__init__(network, *args, **kwargs)
-            self.alter(network, settings)
+            alter(network, settings)
 
         # `from_pretrained` builds the network and loads its weights in one call, so a subclass alters it in between.
         attributes = {"__init__": build_and_alter, "__module__": stock_class.__module__}

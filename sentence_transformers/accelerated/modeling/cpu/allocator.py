@@ -11,7 +11,10 @@ from contextlib import contextmanager
 
 from ...utils.switches import speedups_enabled
 
-_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3
+# The numbers of `mallopt`'s parameters, from glibc's malloc.h.
+_TRIM_THRESHOLD = -1
+_TOP_PAD = -2
+_MMAP_THRESHOLD = -3
 _MB = 1 << 20
 _MOST_KEPT = 2047 * _MB
 
@@ -29,16 +32,20 @@ def memory_kept(huge_pages: bool = False) -> Iterator[None]:
         yield
         return
     libc = ctypes.CDLL(None)
-    for setting, size in ((_MMAP_THRESHOLD, 1024 * _MB), (_TRIM_THRESHOLD, _MOST_KEPT), (_TOP_PAD, 64 * _MB)):
-        libc.mallopt(setting, size)
+    _set_thresholds(libc, mmap_threshold=1024 * _MB, trim_threshold=_MOST_KEPT, top_pad=64 * _MB)
     if huge_pages and hasattr(mmap, "MADV_HUGEPAGE"):
         _ask_for_huge_pages(libc)
     try:
         yield
     finally:
-        for setting, size in ((_MMAP_THRESHOLD, 32 * _MB), (_TRIM_THRESHOLD, 64 * _MB), (_TOP_PAD, _MB // 8)):
-            libc.mallopt(setting, size)
+        _set_thresholds(libc, mmap_threshold=32 * _MB, trim_threshold=64 * _MB, top_pad=_MB // 8)
         libc.malloc_trim(0)
+
+
+def _set_thresholds(libc: ctypes.CDLL, mmap_threshold: int, trim_threshold: int, top_pad: int) -> None:
+    libc.mallopt(_MMAP_THRESHOLD, mmap_threshold)
+    libc.mallopt(_TRIM_THRESHOLD, trim_threshold)
+    libc.mallopt(_TOP_PAD, top_pad)
 
 
 def release_gaps() -> None:
@@ -52,9 +59,12 @@ def _ask_for_huge_pages(libc: ctypes.CDLL) -> None:
 
     A training step's activations span more small pages than the processor can keep track of.
     """
-    libc.malloc.restype, size = ctypes.c_void_p, 60 * _MB
-    blocks = [block for _ in range(30) if (block := libc.malloc(ctypes.c_size_t(size)))]
+    libc.malloc.restype = ctypes.c_void_p
+    size = 60 * _MB
+    blocks = [libc.malloc(ctypes.c_size_t(size)) for _ in range(30)]
     for block in blocks:
+        if not block:  # the allocation failed
+            continue
         start = block - block % mmap.PAGESIZE
         libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(block + size - start), mmap.MADV_HUGEPAGE)
         libc.free(ctypes.c_void_p(block))

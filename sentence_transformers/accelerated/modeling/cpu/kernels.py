@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -14,19 +14,28 @@ from ..packing.attention import PackedMask
 from .dropout import attention, dropout
 from .matmul import linear
 
+T = TypeVar("T")
+_LARGE_TABLE_ROWS = 4096
 
-def repeats_layers(model: nn.Module) -> bool:
-    return any(getattr(m, "gradient_checkpointing", False) or "Checkpoint" in type(m).__name__ for m in model.modules())
+
+def recomputes_layers(model: nn.Module) -> bool:
+    """Whether the model uses activation checkpointing, by transformers' switch or by torch's wrapper."""
+    return any(
+        getattr(module, "gradient_checkpointing", False) or "Checkpoint" in type(module).__name__
+        for module in model.modules()
+    )
 
 
-def with_fast_kernels(forward: Callable[..., Any], model: nn.Module, sparse: Any = ()) -> Callable[..., Any]:
-    """Wrap `forward` to use the faster kernels. Tables in `sparse` get sparse gradients, for the caller to densify."""
-    if repeats_layers(model):  # layers are recomputed outside `forward`, where dropout would draw other masks
+def with_fast_kernels(
+    forward: Callable[..., T], model: nn.Module, sparse_tables: Sequence[Tensor] = ()
+) -> Callable[..., T]:
+    """Wrap `forward` to use the faster kernels. `sparse_tables` get sparse gradients, for the caller to densify."""
+    if recomputes_layers(model):  # layers are recomputed outside `forward`, where dropout would draw other masks
         return forward
-    tables = set(map(id, sparse))
+    table_ids = {id(table) for table in sparse_tables}
 
-    def fast_forward(*args: Any, **kwargs: Any) -> Any:
-        with _Kernels(tables):
+    def fast_forward(*args: object, **kwargs: object) -> T:
+        with _FastKernels(table_ids):
             return forward(*args, **kwargs)
 
     return fast_forward
@@ -34,17 +43,25 @@ def with_fast_kernels(forward: Callable[..., Any], model: nn.Module, sparse: Any
 
 def large_tables(model: nn.Module) -> list[Tensor]:
     """Return the embedding tables for which a dense gradient, mostly zeros, would be costly in each micro-batch."""
-    plain = (module for module in model.modules() if isinstance(module, nn.Embedding) and not module.sparse)
-    large = (table.weight for table in plain if table.num_embeddings > 4096 and not table.scale_grad_by_freq)
-    return [weight for weight in large if not has_gradient_hooks(weight)]
+    tables: list[Tensor] = []
+    for module in model.modules():
+        if not isinstance(module, nn.Embedding) or module.sparse or module.scale_grad_by_freq:
+            continue
+        if module.num_embeddings > _LARGE_TABLE_ROWS and not has_gradient_hooks(module.weight):
+            tables.append(module.weight)
+    return tables
 
 
-class _Kernels(TorchFunctionMode):
-    def __init__(self, tables: set[int]) -> None:
+class _FastKernels(TorchFunctionMode):
+    """Redirects this thread's calls of torch's functions to the faster ones."""
+
+    def __init__(self, sparse_table_ids: set[int]) -> None:
         super().__init__()
-        self._tables = tables
+        self._sparse_table_ids = sparse_table_ids
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., object], types: Sequence[type], args: Any = (), kwargs: Any = None
+    ) -> object:
         kwargs = kwargs or {}
         if func is F.linear:
             return linear(*args, **kwargs)
@@ -52,6 +69,6 @@ class _Kernels(TorchFunctionMode):
             return dropout(*args, **kwargs)
         if func is F.scaled_dot_product_attention and len(args) == 3 and PackedMask not in types:
             return attention(*args, **kwargs)
-        if func is F.embedding and len(args) == 2 and id(args[1]) in self._tables:
-            return func(*args, **{**kwargs, "sparse": True})
+        if func is F.embedding and len(args) == 2 and id(args[1]) in self._sparse_table_ids:
+            kwargs = {**kwargs, "sparse": True}
         return func(*args, **kwargs)

@@ -23,14 +23,17 @@ ROW_MULTIPLE = 32  # it also keeps each, in about 0.25 MB, so inference gives it
 
 @cache
 def prefers_onednn() -> bool:
-    cpu: Any = getattr(torch.cpu, "get_capabilities", dict)()
-    on_amd = "AMD" in str(cpu.get("cpu_name")) and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return on_amd and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    """Whether this is an AMD processor with AVX-512, on which torch has both libraries."""
+    capabilities = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+    is_amd = "AMD" in str(capabilities.get("cpu_name"))
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return is_amd and has_avx512 and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 
 
 def _wants_bf16_products() -> bool:
     """Whether the user lets fp32 products run in bf16. torch's own functions then know best what to do."""
-    if (setting := getattr(torch.backends.mkldnn, "matmul", None)) is None:  # before torch 2.9
+    setting = getattr(torch.backends.mkldnn, "matmul", None)
+    if setting is None:  # before torch 2.9
         return torch.get_float32_matmul_precision() == "medium"
     return setting.fp32_precision == "bf16"
 
@@ -50,17 +53,24 @@ def _suits_onednn(left: Tensor, right: Tensor, columns: int) -> bool:
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     """Compute `left @ right` for matrices, without a gradient."""
-    return onednn_linear(left, right.T, None) if _suits_onednn(left, right, right.shape[1]) else left @ right
+    if _suits_onednn(left, right, right.shape[1]):
+        return onednn_linear(left, right.T, None)
+    return left @ right
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Compute `F.linear` and its gradient, on oneDNN where that is faster."""
     if weight.ndim == 2 and _suits_onednn(input, weight, len(weight)):
-        return _Linear.apply(input.reshape(-1, input.shape[-1]), weight, bias).view(*input.shape[:-1], -1)
+        rows = input.reshape(-1, input.shape[-1])
+        return _Linear.apply(rows, weight, bias).view(*input.shape[:-1], -1)
     return F.linear(input, weight, bias)
 
 
-def fused_linear(layer: Any, input: Tensor, gelu: bool = False, residual: Tensor | None = None) -> Tensor:
-    """Apply a linear layer, and then GELU or a residual. For inference on a plain layer, with no new tensor for it."""
+def fused_linear(layer: nn.Module, input: Tensor, gelu: bool = False, residual: Tensor | None = None) -> Tensor:
+    """Apply a linear layer, and then either GELU or a residual connection.
+
+    In inference on an unmodified `nn.Linear`, the second step allocates no new tensor.
+    """
     promotes = residual is not None and residual.dtype != input.dtype
     if (
         type(layer) is not nn.Linear
@@ -69,25 +79,33 @@ def fused_linear(layer: Any, input: Tensor, gelu: bool = False, residual: Tensor
         or torch.is_autocast_enabled(input.device.type)
     ):
         output = layer(input)
-        return F.gelu(output) if gelu else output if residual is None else output + residual
+        if gelu:
+            return F.gelu(output)
+        return output if residual is None else output + residual
     if _suits_onednn(input, layer.weight, layer.out_features):
         return onednn_linear(input, layer.weight, layer.bias, gelu, residual)
     output = F.linear(input, layer.weight, layer.bias)
-    return torch.ops.aten.gelu_(output) if gelu else output if residual is None else output.add_(residual)
+    if gelu:
+        return torch.ops.aten.gelu_(output)
+    return output if residual is None else output.add_(residual)
 
 
 class _Linear(torch.autograd.Function):
+    """A linear layer on oneDNN, whose kernel has no gradient of its own."""
+
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)
+        trains_weight = ctx.needs_input_grad[1]
+        ctx.save_for_backward(rows if trains_weight else None, weight)
         return onednn_linear(rows, weight, bias)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
+        rows, weight = ctx.saved_tensors
+        needs_rows, needs_weight, needs_bias = ctx.needs_input_grad
         return (
-            matmul(gradient, weight) if wanted[0] else None,
-            matmul(gradient.T, rows) if wanted[1] else None,
-            gradient.sum(dim=0) if wanted[2] else None,
+            matmul(gradient, weight) if needs_rows else None,
+            matmul(gradient.T, rows) if needs_weight else None,
+            gradient.sum(dim=0) if needs_bias else None,
         )

@@ -13,25 +13,38 @@ from contextlib import contextmanager
 from contextvars import copy_context
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
 from ...utils.compat import is_thread_observed
 
-T = TypeVar("T")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class Streams:
+    """Two Python threads that each run one batch at a time, on half of torch's threads."""
+
     count = 2
 
     def __init__(self, threads: int) -> None:
-        self._executor = ThreadPoolExecutor(self.count, "encoding-stream", _limit_threads, (threads // self.count,))
+        self._executor = ThreadPoolExecutor(
+            self.count,
+            thread_name_prefix="encoding-batch",
+            initializer=_limit_threads,
+            initargs=(threads // self.count,),
+        )
 
-    def map(self, function: Callable[[Any], T], items: Sequence[Any]) -> Iterator[T]:
+    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
         """Yield the function's results in order, computed in inference mode and with the caller's context variables."""
-        context, run = copy_context(), torch.inference_mode()(function)
-        return self._executor.map(lambda item: context.copy().run(run, item), items)
+        context = copy_context()
+        in_inference_mode = torch.inference_mode()(function)
+
+        def run(item: Item) -> Result:
+            return context.copy().run(in_inference_mode, item)
+
+        return self._executor.map(run, items)
 
     def close(self) -> None:
         self._executor.shutdown(cancel_futures=True)
@@ -39,23 +52,34 @@ class Streams:
 
 @contextmanager
 def open_streams(device: torch.device) -> Iterator[Streams | None]:
-    """Yield streams for one call, or None where they would not help or would miss the calling thread's settings."""
+    """Yield the threads for one call, or None where they would not help or would miss the caller's settings."""
     threads = torch.get_num_threads()
-    thread_settings = torch.is_autocast_enabled("cpu") or torch.overrides.has_torch_function((torch.empty(0),))
-    thread_settings = thread_settings or is_thread_observed()
-    shutting_down = not threading.main_thread().is_alive()  # executors then refuse work
-    if device.type != "cpu" or threads % Streams.count or thread_settings or shutting_down or not _thread_setters():
+    divides_evenly = threads % Streams.count == 0
+    is_shutting_down = not threading.main_thread().is_alive()  # executors then refuse work
+    if (
+        device.type != "cpu"
+        or not divides_evenly
+        or _has_thread_settings()
+        or is_shutting_down
+        or not _thread_setters()
+    ):
         yield None
         return
-    streams = Streams(threads)
+    batch_threads = Streams(threads)
     try:
-        yield streams
+        yield batch_threads
     finally:
-        streams.close()
+        batch_threads.close()
+
+
+def _has_thread_settings() -> bool:
+    """Whether autocast, a torch function mode or a profiler is active, which another thread would not inherit."""
+    has_function_mode = torch.overrides.has_torch_function((torch.empty(0),))
+    return torch.is_autocast_enabled("cpu") or has_function_mode or is_thread_observed()
 
 
 @cache
-def _thread_setters() -> list[Any]:
+def _thread_setters() -> list[Callable[[int], object]]:
     """Return the functions that set one thread's thread count. `torch.set_num_threads` also sets the process's."""
     try:
         library = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"))

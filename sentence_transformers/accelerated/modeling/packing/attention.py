@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..cpu.dropout import attention
 from ..features import sent, spread
-from .varlen import MOST_TEXTS, Texts, Use, kernel_for
+from .varlen import MOST_TEXTS, PackedTexts, Use, kernel_for
 
 _SHORT = 40  # the most tokens of a text that counts as short
 _NO_OPS = ("__getitem__", "to", "detach", "view_as", "contiguous")
@@ -26,10 +26,12 @@ class Lengths(list[int]):
 
     def __init__(self, lengths: Iterable[int], device: torch.device) -> None:
         super().__init__(lengths)
-        self.device, self.longest = device, max(self)
+        self.device = device
+        self.longest = max(self)
 
     @cached_property
     def offsets(self) -> Tensor:
+        """Where each text begins, and where the last one ends."""
         return sent(torch.tensor([0, *accumulate(self)], dtype=torch.int32, device="cpu"), self.device)
 
     @cached_property
@@ -40,13 +42,22 @@ class Lengths(list[int]):
 
     @cached_property
     def halves(self) -> tuple[Lengths, Lengths] | None:
-        """The texts before and after the cut that saves most padding, as between passages and queries, if much."""
-        lengths, counts = np.array(self), np.arange(1, len(self))
-        before, after = np.maximum.accumulate(lengths)[:-1], np.maximum.accumulate(lengths[::-1])[::-1][1:]
-        pairs = counts * before**2 + counts[::-1] * after**2
-        if not len(pairs) or pairs.min() > 0.7 * len(self) * self.longest**2:
+        """The texts before and after the cut that saves most padding, or None if no cut saves much.
+
+        Such a cut lies between the passages and the queries of a batch, for example.
+        """
+        if len(self) < 2:
             return None
-        cut = int(pairs.argmin()) + 1
+        lengths = np.array(self)
+        # Each of these has an entry for each possible cut.
+        texts_before = np.arange(1, len(self))
+        texts_after = len(self) - texts_before
+        longest_before = np.maximum.accumulate(lengths)[:-1]
+        longest_after = np.maximum.accumulate(lengths[::-1])[::-1][1:]
+        token_pairs = texts_before * longest_before**2 + texts_after * longest_after**2
+        if token_pairs.min() > 0.7 * len(self) * self.longest**2:
+            return None
+        cut = int(token_pairs.argmin()) + 1
         return Lengths(self[:cut], self.device), Lengths(self[cut:], self.device)
 
 
@@ -63,12 +74,15 @@ class Pattern(NamedTuple):
         """Follow transformers, where a causal window counts the token itself and a bidirectional one is a radius."""
         if window is None:
             return cls(causal)
-        if longest <= (reach := window - causal) + 1:
+        reach = window - 1 if causal else window
+        if longest <= reach + 1:
             return cls(causal, reach=reach)
-        everywhere = torch.ones(1, 1, longest, longest, dtype=torch.bool, device=device)
-        return cls(causal, everywhere.triu_(-reach).tril_(0 if causal else reach), reach + 2, reach)
+        pairs = torch.ones(1, 1, longest, longest, dtype=torch.bool, device=device)
+        pairs.triu_(-reach).tril_(0 if causal else reach)
+        return cls(causal, pairs, from_length=reach + 2, reach=reach)
 
     def options(self, length: int) -> dict[str, Any]:
+        """Return the arguments of `scaled_dot_product_attention` for a text of this length."""
         if self.pairs is None or length < self.from_length:
             return {"is_causal": self.causal}
         return {"attn_mask": self.pairs[..., :length, :length]}
@@ -86,6 +100,7 @@ class PackedMask(Tensor):
 
     @classmethod
     def of(cls, lengths: list[int], causal: bool, device: torch.device, window: int | None = None) -> PackedMask:
+        """Make the mask for texts of these lengths. It has the shape of a full mask, but holds a single value."""
         total = sum(lengths)
         mask = torch.ones((), dtype=torch.bool, device=device).expand(1, 1, total, total).as_subclass(cls)
         mask.lengths = lengths if isinstance(lengths, Lengths) else Lengths(lengths, device)
@@ -93,11 +108,15 @@ class PackedMask(Tensor):
         return mask
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        options, name = dict(kwargs or {}), getattr(func, "__name__", "")
+    def __torch_function__(
+        cls, func: Callable[..., object], types: Sequence[type], args: Any = (), kwargs: Any = None
+    ) -> object:
         if func is F.scaled_dot_product_attention and len(args) == 3:
-            mask, _ = options.pop("attn_mask"), options.pop("is_causal", None)
+            options = dict(kwargs or {})
+            mask = options.pop("attn_mask")
+            options.pop("is_causal", None)  # the mask's pattern decides
             return packed_attention(args, mask.lengths, mask.pattern, **options)
+        name = getattr(func, "__name__", "")
         if name in _METADATA_QUERIES:
             return Tensor.__torch_function__(func, (), args, kwargs)
         if name in _NO_OPS:
@@ -105,86 +124,124 @@ class PackedMask(Tensor):
         raise TypeError(f"The model passes the attention mask of a packed batch to {name}.")
 
 
-def packed_attention(inputs: tuple[Tensor, ...], lengths: Lengths, pattern: Pattern, **options: Any) -> Tensor:
-    """Attend within each text. The query, key, value and result are [1, heads, tokens, width]."""
+def packed_attention(inputs: Sequence[Tensor], lengths: Lengths, pattern: Pattern, **options: Any) -> Tensor:
+    """Attend within each text. `inputs` are the query, key and value, like the result [1, heads, tokens, width]."""
     if inputs[0].is_cpu:
         return _on_cpu(inputs, lengths, pattern, **options)
-    if (
-        output := _by_kernel(inputs, lengths, pattern, options.get("dropout_p", 0.0), options.get("scale"))
-    ) is not None:
+    output = _by_kernel(inputs, lengths, pattern, options.get("dropout_p", 0.0), options.get("scale"))
+    if output is not None:
         return output
     if lengths.halves is None:
         return padded_again(inputs, lengths, pattern, **options)
-    parts = zip(*(each.split(list(map(sum, lengths.halves)), dim=2) for each in inputs))
-    return _joined([padded_again(part, own, pattern, **options) for part, own in zip(parts, lengths.halves)])
+    first_lengths, last_lengths = lengths.halves
+    first_inputs, last_inputs = _split_tokens(inputs, sum(first_lengths), sum(last_lengths))
+    first_output = padded_again(first_inputs, first_lengths, pattern, **options)
+    last_output = padded_again(last_inputs, last_lengths, pattern, **options)
+    return _join_tokens(first_output, last_output)
 
 
 def attention_dtype(values: Tensor) -> torch.dtype:
     """Return the type in which attention on these values is computed."""
-    kind = values.device.type
-    casts = torch.is_autocast_enabled(kind) and values.dtype != torch.float64
-    return torch.get_autocast_dtype(kind) if casts else values.dtype
+    device_type = values.device.type
+    casts = torch.is_autocast_enabled(device_type) and values.dtype != torch.float64
+    return torch.get_autocast_dtype(device_type) if casts else values.dtype
 
 
 def _by_kernel(
-    inputs: tuple[Tensor, ...], lengths: Lengths, pattern: Pattern, p: float, scale: float | None
+    inputs: Sequence[Tensor], lengths: Lengths, pattern: Pattern, p: float, scale: float | None
 ) -> Tensor | None:
-    if (pattern.pairs is not None and pattern.reach is None) or lengths.longest < 2 or len(lengths) > MOST_TEXTS:
-        return None  # no kernel takes a bias
-    (_, heads, _, width), dtype = inputs[0].shape, attention_dtype(inputs[0])
+    """Attend with a variable-length kernel, or return None if none applies."""
+    has_bias = pattern.pairs is not None and pattern.reach is None  # which no kernel takes
+    if has_bias or lengths.longest < 2 or len(lengths) > MOST_TEXTS:
+        return None
+    _, heads, _, width = inputs[0].shape
+    dtype = attention_dtype(inputs[0])
     reach = None if pattern.pairs is None else pattern.reach
     # A pass with dropout may be replayed with gradients, and must then get the same kernel and so the same mask.
     learns = p > 0 or (torch.is_grad_enabled() and any(each.requires_grad for each in inputs))
-    use = Use(
-        lengths.device, dtype, width, heads // inputs[1].shape[1], pattern.causal, reach is not None, p > 0, learns
+    spec = Use(
+        lengths.device,
+        dtype,
+        width,
+        group=heads // inputs[1].shape[1],
+        causal=pattern.causal,
+        slides=reach is not None,
+        drops=p > 0,
+        learns=learns,
     )
-    if (kernel := kernel_for(use)) is None:
+    kernel = kernel_for(spec)
+    if kernel is None:
         return None
     query, key, value = (each.squeeze(0).transpose(0, 1).to(dtype) for each in inputs)
-    texts = Texts(lengths.offsets, lengths.longest, pattern.causal, reach)
+    texts = PackedTexts(lengths.offsets, lengths.longest, pattern.causal, reach)
     return kernel(query, key, value, texts, p, scale).transpose(0, 1)[None]
 
 
-def _joined(outputs: Iterable[Tensor]) -> Tensor:
-    return torch.cat([output.transpose(1, 2) for output in outputs], dim=1).transpose(1, 2)
+def _split_tokens(inputs: Sequence[Tensor], first_count: int, last_count: int) -> tuple[list[Tensor], list[Tensor]]:
+    """Split the query, key and value into those of the first and those of the last tokens."""
+    parts = [each.split([first_count, last_count], dim=2) for each in inputs]
+    return [first for first, _ in parts], [last for _, last in parts]
 
 
-def _on_cpu(inputs: tuple[Tensor, ...], lengths: list[int], pattern: Pattern, **options: Any) -> Tensor:
+def _join_tokens(first: Tensor, last: Tensor) -> Tensor:
+    """Concatenate two outputs, with each token's heads side by side in memory, as the next layer reads them."""
+    return torch.cat([first.transpose(1, 2), last.transpose(1, 2)], dim=1).transpose(1, 2)
+
+
+def _on_cpu(inputs: Sequence[Tensor], lengths: list[int], pattern: Pattern, **options: Any) -> Tensor:
     """Attend text by text. In training, pad the short texts, which come last: a call for each would cost more."""
-    count = next((index for index in range(len(lengths), 0, -1) if lengths[index - 1] > _SHORT), 0)
-    long, short = lengths[:count], lengths[count:]
-    if len(set(short)) < 3 or not (options.get("dropout_p") or inputs[0].requires_grad):
+    is_training = options.get("dropout_p") or inputs[0].requires_grad
+    if not is_training:
         return _text_by_text(inputs, lengths, pattern, **options)
-    short = Lengths(short, inputs[0].device)
-    if not long:
-        return padded_again(inputs, short, pattern, **options)
-    first, last = zip(*(each.split([sum(long), sum(short)], dim=2) for each in inputs))
-    return _joined([_text_by_text(first, long, pattern, **options), padded_again(last, short, pattern, **options)])
+    cut = len(lengths)
+    while cut > 0 and lengths[cut - 1] <= _SHORT:
+        cut -= 1
+    if len(set(lengths[cut:])) < 3:
+        return _text_by_text(inputs, lengths, pattern, **options)
+
+    long_lengths = lengths[:cut]
+    short_lengths = Lengths(lengths[cut:], inputs[0].device)
+    if not long_lengths:
+        return padded_again(inputs, short_lengths, pattern, **options)
+    long_inputs, short_inputs = _split_tokens(inputs, sum(long_lengths), sum(short_lengths))
+    long_output = _text_by_text(long_inputs, long_lengths, pattern, **options)
+    short_output = padded_again(short_inputs, short_lengths, pattern, **options)
+    return _join_tokens(long_output, short_output)
 
 
-def _text_by_text(inputs: tuple[Tensor, ...], lengths: list[int], pattern: Pattern, **options: Any) -> Tensor:
+def _text_by_text(inputs: Sequence[Tensor], lengths: list[int], pattern: Pattern, **options: Any) -> Tensor:
     """Attend once for each run of texts of equal length."""
-    runs = [(len(list(run)), length) for length, run in groupby(lengths)]
-    chunks = (each.transpose(1, 2).squeeze(0).split([count * length for count, length in runs]) for each in inputs)
+    run_shapes = [(len(list(run)), length) for length, run in groupby(lengths)]
+    run_sizes = [count * length for count, length in run_shapes]
+    queries, keys, values = (each.transpose(1, 2).squeeze(0).split(run_sizes) for each in inputs)
     outputs = []
-    for run, *chunk in zip(runs, *chunks):
-        query, key, value = (each.unflatten(0, run).transpose(1, 2) for each in chunk)
-        outputs.append(attention(query, key, value, **pattern.options(run[1]), **options).transpose(1, 2).flatten(0, 1))
-    return (torch.cat(outputs) if len(outputs) > 1 else outputs[0])[None].transpose(1, 2)
+    for (count, length), *run_inputs in zip(run_shapes, queries, keys, values):
+        query, key, value = (each.unflatten(0, (count, length)).transpose(1, 2) for each in run_inputs)
+        output = attention(query, key, value, **pattern.options(length), **options)
+        outputs.append(output.transpose(1, 2).flatten(0, 1))
+    joined = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+    return joined[None].transpose(1, 2)
 
 
-def padded_again(inputs: tuple[Tensor, ...], lengths: Lengths, pattern: Pattern, **options: Any) -> Tensor:
+def padded_again(inputs: Sequence[Tensor], lengths: Lengths, pattern: Pattern, **options: Any) -> Tensor:
     """Pad the texts again and attend in one call."""
     real, places = lengths.padding
-    padded = [spread([each.transpose(1, 2).squeeze(0)], [places], real.shape).transpose(1, 2) for each in inputs]
-    options |= pattern.options(lengths.longest)
+    padded = []
+    for packed in inputs:
+        tokens = packed.transpose(1, 2).squeeze(0)
+        padded.append(spread([tokens], [places], real.shape).transpose(1, 2))
+    options.update(pattern.options(lengths.longest))
     if not pattern.causal:  # else no real token reaches the padding, which comes after it
-        keys, pairs = real[:, None, None], options.get("attn_mask")
-        if pairs is None:
-            options["attn_mask"] = keys
-        elif pairs.is_floating_point():
-            options["attn_mask"] = pairs.masked_fill(~keys, -torch.inf)
-        else:  # a padding token must attend to something, or some kernels give NaN
-            options["attn_mask"] = pairs & (keys | ~keys.mT)
+        options["attn_mask"] = _mask_padding(options.get("attn_mask"), real)
     output = attention(*padded, **options).transpose(1, 2).flatten(0, 1)
     return output.index_select(0, places)[None].transpose(1, 2)
+
+
+def _mask_padding(pairs: Tensor | None, real: Tensor) -> Tensor:
+    """Extend a pattern's mask or bias, if it has one, so that no real token attends to the padding."""
+    real_keys = real[:, None, None]
+    if pairs is None:
+        return real_keys
+    if pairs.is_floating_point():
+        return pairs.masked_fill(~real_keys, -torch.inf)
+    return pairs & (real_keys | ~real_keys.mT)  # a padding token must attend to something, or some kernels give NaN

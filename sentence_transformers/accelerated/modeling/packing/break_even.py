@@ -1,4 +1,4 @@
-"""Measuring from how much padding on it pays to pack a batch whose attention must be padded again."""
+"""Finding the amount of padding above which packing is faster, on a device that has no variable-length attention."""
 
 from __future__ import annotations
 
@@ -12,37 +12,45 @@ import torch.nn.functional as F
 
 from .attention import Lengths, Pattern, padded_again
 
-_TOKENS, _ROUNDS = 8192, 5
+_TOKENS = 8192  # on which a linear layer is timed
+_CALLS_PER_TIMING = 5
+_MATRICES_PER_LAYER = 12  # a layer's weights, counted in square matrices of the hidden size
 
 
 @cache
 @torch.inference_mode()
 def least_padding_to_pack(device: torch.device, dtype: torch.dtype, width: int) -> float:
     """Return the padding tokens whose linear layers take as long as what packing adds to a layer's attention."""
+    ones = partial(torch.ones, dtype=dtype, device=device)
     lengths = Lengths([64] * 15 + [48], device)
-    packed = torch.ones(1, sum(lengths), max(1, width // 64), 64, dtype=dtype, device=device).transpose(1, 2)
-    padded = torch.ones(len(lengths), packed.shape[1], 64, 64, dtype=dtype, device=device)
-    states, weight = (torch.ones(rows, width, dtype=dtype, device=device) for rows in (_TOKENS, width))
-    added = _seconds(partial(padded_again, (packed,) * 3, lengths, Pattern()), device)
-    added -= _seconds(partial(F.scaled_dot_product_attention, padded, padded, padded), device)
-    per_token = 12 * _seconds(partial(F.linear, states, weight), device) / _TOKENS  # a layer has 12 such matrices
-    return max(0.0, added) / per_token
+    heads = max(1, width // 64)
+    packed = ones(1, sum(lengths), heads, 64).transpose(1, 2)
+    padded = ones(len(lengths), heads, 64, 64)
+    states = ones(_TOKENS, width)
+    weight = ones(width, width)
+
+    packed_seconds = _seconds(lambda: padded_again((packed, packed, packed), lengths, Pattern()), device)
+    padded_seconds = _seconds(lambda: F.scaled_dot_product_attention(padded, padded, padded), device)
+    linear_seconds = _seconds(lambda: F.linear(states, weight), device)
+    seconds_per_token = _MATRICES_PER_LAYER * linear_seconds / _TOKENS
+    return max(0.0, packed_seconds - padded_seconds) / seconds_per_token
 
 
 def _seconds(work: Callable[[], torch.Tensor], device: torch.device) -> float:
-    def once() -> float:
+    """Return how long a call of `work` takes, as the best of three timings."""
+    timings = []
+    for _ in range(3):
         _wait_for(device)
         began = time.perf_counter()
-        for _ in range(_ROUNDS):
+        for _ in range(_CALLS_PER_TIMING):
             work()
         _wait_for(device)
-        return (time.perf_counter() - began) / _ROUNDS
-
-    return min(once() for _ in range(3))
+        timings.append((time.perf_counter() - began) / _CALLS_PER_TIMING)
+    return min(timings)
 
 
 def _wait_for(device: torch.device) -> None:
-    """Without an argument, `synchronize` waits for the current GPU. MPS has one device, and takes no argument."""
+    # Without an argument, `synchronize` waits for the current GPU. MPS has one device, and takes no argument.
     synchronize = torch.get_device_module(device).synchronize
     if inspect.signature(synchronize).parameters:
         synchronize(device)

@@ -9,30 +9,30 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import wraps
 from types import ModuleType
-from typing import Any
 
 from torch import Tensor, nn
+from transformers.utils import ModelOutput
 
 from ...utils.compat import embed_columns as stock_embed_columns
-from ..features import Features, padded_rows
+from ..features import Features, padded_rows, tensor_keys
 
 _UPSTREAM_LOSSES = "sentence_transformers.sentence_transformer.losses."
 
 
 @dataclass
-class Together:
+class MergedColumns:
     """The columns that the model is about to get, one after the other.
 
-    With the first, the backbone packs and runs them all. It keeps their outputs, each in its own column's shape, so
-    that prompts and pooling stay each column's own.
+    When it gets the first column, the backbone packs and runs them all. It keeps their outputs here, each in its own
+    column's shape, so that prompts and pooling stay each column's own.
     """
 
     columns: list[Features]
     current: int = 0
-    outputs: list[Any] | None = None
+    outputs: list[ModelOutput] | None = None
 
 
-together: ContextVar[Together | None] = ContextVar("together", default=None)
+merged_columns: ContextVar[MergedColumns | None] = ContextVar("merged_columns", default=None)
 _merging: ContextVar[tuple[nn.Module, ...]] = ContextVar("merging", default=())
 
 
@@ -47,6 +47,7 @@ def merging_columns(model: nn.Module) -> Iterator[None]:
 
 
 def merges_columns(model: nn.Module) -> bool:
+    """Whether this thread is within `merging_columns` for the model."""
     return any(model is each for each in _merging.get())
 
 
@@ -54,21 +55,32 @@ def merges_columns(model: nn.Module) -> bool:
 def embed_columns(model: nn.Module, features_list: Iterable[Features], separate_first: bool = True) -> list[Tensor]:
     columns = list(features_list)
     # MatryoshkaLoss repeats this call and replays the model's outputs by their order, so the features must not decide.
-    return embed_each(model, columns) if merges_columns(model) else stock_embed_columns(model, columns, separate_first)
+    if merges_columns(model):
+        return embed_each(model, columns)
+    return stock_embed_columns(model, columns, separate_first)
 
 
 def embed_each(model: nn.Module, columns: list[Features]) -> list[Tensor]:
-    """Call the model on each column. They may have different numbers of rows."""
-    keys = {frozenset(key for key, value in column.items() if isinstance(value, Tensor)) for column in columns}
-    merge = merges_columns(model) and len(keys) == 1 and all(map(padded_rows, columns))
-    announced, vectors = Together(list(map(dict, columns))), []
-    token = together.set(announced if merge else None)
+    """Call the model on each column. The columns may have different numbers of rows."""
+    merged = None
+    if merges_columns(model) and _can_merge(columns):
+        merged = MergedColumns([dict(column) for column in columns])
+    vectors = []
+    token = merged_columns.set(merged)
     try:
-        for announced.current, column in enumerate(columns):
+        for index, column in enumerate(columns):
+            if merged is not None:
+                merged.current = index
             vectors.append(model(column)["sentence_embedding"])
     finally:
-        together.reset(token)
+        merged_columns.reset(token)
     return vectors
+
+
+def _can_merge(columns: list[Features]) -> bool:
+    """Whether all columns are padded batches with the same kinds of tensors."""
+    key_sets = {frozenset(tensor_keys(column)) for column in columns}
+    return len(key_sets) == 1 and all(padded_rows(column) for column in columns)
 
 
 def modules_that_embed_columns() -> list[ModuleType]:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from itertools import accumulate
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.activations import GELUActivation
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
@@ -15,10 +16,12 @@ from ...utils.compat import backward_hooks, class_forward, forward_hooks
 from ...utils.model_settings import is_from_library
 from ..architectures import ENCODER_LAYOUTS, EncoderLayout
 from ..cpu.dropout import attention
-from ..cpu.kernels import repeats_layers
+from ..cpu.kernels import recomputes_layers
 from ..cpu.matmul import fused_linear
 from ..hooks import OUTPUT_CAPTURE, has_own_forward, origin
 from .attention import Lengths, PackedMask, Pattern, packed_attention
+
+_EMBEDDING_INPUTS = ("input_ids", "token_type_ids", "position_ids")
 
 
 class FusedEncoder:
@@ -27,107 +30,143 @@ class FusedEncoder:
     With `first_token_only`, the last layer's output is valid for each text's first token alone.
     """
 
-    def __init__(self, backbone: Any, first_token_only: bool = False) -> None:
+    def __init__(self, backbone: PreTrainedModel, first_token_only: bool = False) -> None:
         layout = ENCODER_LAYOUTS[backbone.config.model_type]
-        self._backbone, self._plain, self._first_token_only = backbone, backbone.forward, first_token_only
-        self._layers = [_Layer(layer, layout) for layer in attrgetter(layout.layers)(backbone)]
+        self._backbone = backbone
+        self._padded_forward = backbone.forward
+        self._first_token_only = first_token_only
+        self._layers = [_FusedLayer(layer, layout) for layer in attrgetter(layout.layers)(backbone)]
 
     @staticmethod
-    def suits(backbone: Any) -> bool:
-        """Whether the layers are transformers' own, and nothing waits for them to be called."""
+    def suits(backbone: PreTrainedModel) -> bool:
+        """Whether the layers are transformers' own, and no hook or wrapper waits for them to be called."""
         config = backbone.config
         layout = ENCODER_LAYOUTS.get(config.model_type)
-        if layout is None or getattr(config, "is_decoder", False) or repeats_layers(backbone):
+        if layout is None or getattr(config, "is_decoder", False) or recomputes_layers(backbone):
             return False
-        stack, home = backbone.get_submodule(layout.layers.partition(".")[0]), type(backbone).__module__
-        skipped = [stack, *(part for layer in stack.layer for part in _Layer.containers(layer, layout))]
+        encoder = backbone.get_submodule(layout.layers.partition(".")[0])
+        bypassed = [encoder]
+        for layer in encoder.layer:
+            bypassed += _bypassed_modules(layer, layout)
+        backbone_origin = type(backbone).__module__
         return (
-            home.startswith("transformers.")
-            and len(stack.layer) > 0
+            backbone_origin.startswith("transformers.")
+            and len(encoder.layer) > 0
             and not config.chunk_size_feed_forward
-            and all(type(module).__module__ == home for module in skipped)
-            and all(map(_is_untouched, stack.modules()))
+            and all(type(module).__module__ == backbone_origin for module in bypassed)
+            and all(_is_unmodified(module) for module in encoder.modules())
         )
 
-    def __call__(self, *args: Any, **inputs: Any) -> Any:
-        if not isinstance(mask := inputs.get("attention_mask"), PackedMask):
-            return self._plain(*args, **inputs)
-        backbone, lengths = self._backbone, mask.lengths
-        names = ("input_ids", "token_type_ids", "position_ids")
-        states = backbone.embeddings(*args, **{name: inputs[name] for name in names if inputs.get(name) is not None})
+    def __call__(self, *args: Tensor, **inputs: object) -> BaseModelOutputWithPooling:
+        mask = inputs.get("attention_mask")
+        if not isinstance(mask, PackedMask):
+            return self._padded_forward(*args, **inputs)
+        backbone = self._backbone
+        lengths = mask.lengths
+        token_inputs = {name: inputs[name] for name in _EMBEDDING_INPUTS if inputs.get(name) is not None}
+        states = backbone.embeddings(*args, **token_inputs)
         if hasattr(backbone, "embeddings_project"):  # ELECTRA
             states = backbone.embeddings_project(states)
         pattern = Pattern()
         if backbone.config.model_type == "mpnet":
-            pattern = Pattern(pairs=backbone.encoder.compute_position_bias(states[:, : max(lengths)]))
-        keeps_all = inputs.get("output_hidden_states")
-        keeps_all = backbone.config.output_hidden_states if keeps_all is None else keeps_all
-        earlier = []
+            pattern = Pattern(pairs=backbone.encoder.compute_position_bias(states[:, : lengths.longest]))
+
+        returns_all_states = inputs.get("output_hidden_states")
+        if returns_all_states is None:
+            returns_all_states = backbone.config.output_hidden_states
+        earlier_states = []
         for layer in self._layers:
-            earlier += [states] if keeps_all else []
-            shortcut = self._first_token_only and layer is self._layers[-1] and not keeps_all
-            states = (layer.first_tokens if shortcut else layer.all_tokens)(states, lengths, pattern)
-        return BaseModelOutputWithPooling(states, hidden_states=(*earlier, states) if keeps_all else None)
+            if returns_all_states:
+                earlier_states.append(states)
+            if self._first_token_only and layer is self._layers[-1] and not returns_all_states:
+                states = layer.run_first_tokens(states, lengths, pattern)
+            else:
+                states = layer.run_all_tokens(states, lengths, pattern)
+        hidden_states = (*earlier_states, states) if returns_all_states else None
+        return BaseModelOutputWithPooling(states, hidden_states=hidden_states)
 
 
-def _is_untouched(module: nn.Module) -> bool:
+def _is_unmodified(module: nn.Module) -> bool:
     hooks = [*forward_hooks(module), *backward_hooks(module)]
-    unhooked = not hooks or all(origin(hook) == OUTPUT_CAPTURE for hook in hooks)
-    return unhooked and not has_own_forward(module) and is_from_library(class_forward(module))
+    if hooks and any(origin(hook) != OUTPUT_CAPTURE for hook in hooks):
+        return False
+    return not has_own_forward(module) and is_from_library(class_forward(module))
 
 
-class _Layer:
+def _bypassed_modules(layer: nn.Module, layout: EncoderLayout) -> list[nn.Module]:
+    """Return the modules whose `forward` a `_FusedLayer` replaces: those above the parts that it calls itself."""
+    query_path = f"{layout.attention}.{layout.projections[0]}"
+    parent_paths = set()
+    for path in (query_path, layout.attention_output, layout.up, layout.down):
+        while "." in path:
+            path = path.rpartition(".")[0]
+            parent_paths.add(path)
+    return [layer, *(layer.get_submodule(path) for path in parent_paths)]
+
+
+class _ResidualOutput(NamedTuple):
+    """The end of an attention or feed-forward block: a linear layer, dropout, the residual connection and a norm."""
+
+    linear: nn.Module
+    dropout: nn.Dropout | None
+    norm: nn.Module
+
+    def apply(self, inputs: Tensor, residual: Tensor) -> Tensor:
+        if self.dropout is not None and self.dropout.training and self.dropout.p:
+            return self.norm(self.dropout(fused_linear(self.linear, inputs)) + residual)
+        return self.norm(fused_linear(self.linear, inputs, residual=residual))
+
+
+class _FusedLayer:
+    """One encoder layer, run from its parts."""
+
     def __init__(self, layer: nn.Module, layout: EncoderLayout) -> None:
         def part(path: str | None) -> Any:
-            return path and attrgetter(path)(layer)
+            return None if path is None else attrgetter(path)(layer)
 
         self._attention = part(layout.attention)
-        self._query, self._key, self._value = attrgetter(*layout.projections)(self._attention)
-        self._mix = part(layout.attention_output), part(layout.attention_output_dropout), part(layout.attention_norm)
-        self._up, self._activation = part(layout.up), part(layout.activation)
-        self._down = part(layout.down), part(layout.output_dropout), part(layout.output_norm)
+        self._query, self._key, self._value = (getattr(self._attention, name) for name in layout.projections)
+        self._attention_output = _ResidualOutput(
+            part(layout.attention_output), part(layout.attention_output_dropout), part(layout.attention_norm)
+        )
+        self._up = part(layout.up)
+        self._activation = part(layout.activation)
+        self._output = _ResidualOutput(part(layout.down), part(layout.output_dropout), part(layout.output_norm))
 
-    @staticmethod
-    def containers(layer: nn.Module, layout: EncoderLayout) -> list[nn.Module]:
-        """Return the modules whose `forward` this class replaces."""
-        paths = [f"{layout.attention}.", layout.attention_output, layout.up, layout.down]
-        owners = {path[:end] for path in paths for end, character in enumerate(path) if character == "."}
-        return [layer, *(layer.get_submodule(path) for path in owners)]
+    def run_all_tokens(self, states: Tensor, lengths: Lengths, pattern: Pattern) -> Tensor:
+        heads = [self._project_to_heads(projection, states) for projection in (self._query, self._key, self._value)]
+        context = packed_attention(heads, lengths, pattern, **self._attention_options())
+        del heads  # before the feed-forward block needs its memory
+        return self._run_after_attention(context, states)
 
-    def _heads(self, projection: nn.Module, states: Tensor) -> Tensor:
-        return fused_linear(projection, states).unflatten(-1, (-1, self._attention.attention_head_size)).transpose(1, 2)
-
-    def _options(self) -> dict[str, Any]:
-        attention = self._attention
-        drops = attention.training and attention.dropout.training if hasattr(attention, "q") else attention.training
-        return {"dropout_p": attention.dropout.p if drops else 0.0, "scale": getattr(attention, "scaling", None)}
-
-    def all_tokens(self, states: Tensor, lengths: Lengths, pattern: Pattern) -> Tensor:
-        heads = tuple(self._heads(projection, states) for projection in (self._query, self._key, self._value))
-        context = packed_attention(heads, lengths, pattern, **self._options())
-        del heads
-        return self._after_attention(context, states)
-
-    def first_tokens(self, states: Tensor, lengths: list[int], pattern: Pattern) -> Tensor:
+    def run_first_tokens(self, states: Tensor, lengths: list[int], pattern: Pattern) -> Tensor:
+        """Compute the output of each text's first token. The other tokens keep their input states."""
         starts = torch.tensor([0, *accumulate(lengths[:-1])], device=states.device)
-        firsts = states.index_select(1, starts)
-        queries = self._heads(self._query, firsts).split(1, dim=2)
-        keys, values = (self._heads(each, states).split(lengths, dim=2) for each in (self._key, self._value))
+        first_states = states.index_select(1, starts)
+        queries = self._project_to_heads(self._query, first_states).split(1, dim=2)
+        keys = self._project_to_heads(self._key, states).split(lengths, dim=2)
+        values = self._project_to_heads(self._value, states).split(lengths, dim=2)
         contexts = []
         for query, key, value, length in zip(queries, keys, values, lengths):
             bias = None if pattern.pairs is None else pattern.pairs[..., :1, :length]
-            contexts.append(attention(query, key, value, attn_mask=bias, **self._options()))
-        outputs = self._after_attention(torch.cat(contexts, dim=2), firsts)
+            contexts.append(attention(query, key, value, attn_mask=bias, **self._attention_options()))
+        outputs = self._run_after_attention(torch.cat(contexts, dim=2), first_states)
         return states.to(outputs.dtype).index_copy(1, starts, outputs)
 
-    def _after_attention(self, context: Tensor, states: Tensor) -> Tensor:
-        states = _added(context.transpose(1, 2).flatten(2), states, *self._mix)
+    def _project_to_heads(self, projection: nn.Module, states: Tensor) -> Tensor:
+        return fused_linear(projection, states).unflatten(-1, (-1, self._attention.attention_head_size)).transpose(1, 2)
+
+    def _attention_options(self) -> dict[str, float | None]:
+        module = self._attention
+        drops = module.training
+        if hasattr(module, "q"):  # MPNet calls its Dropout module, where the others only read its rate
+            drops = drops and module.dropout.training
+        return {"dropout_p": module.dropout.p if drops else 0.0, "scale": getattr(module, "scaling", None)}
+
+    def _run_after_attention(self, context: Tensor, states: Tensor) -> Tensor:
+        states = self._attention_output.apply(context.transpose(1, 2).flatten(2), residual=states)
         if type(self._activation) is GELUActivation:
-            return _added(fused_linear(self._up, states, gelu=True), states, *self._down)
-        return _added(self._activation(fused_linear(self._up, states)), states, *self._down)
-
-
-def _added(inputs: Tensor, residual: Tensor, linear: nn.Module, dropout: Any, norm: nn.Module) -> Tensor:
-    if dropout is not None and dropout.training and dropout.p:
-        return norm(dropout(fused_linear(linear, inputs)) + residual)
-    return norm(fused_linear(linear, inputs, residual=residual))
+            activations = fused_linear(self._up, states, gelu=True)
+        else:
+            activations = self._activation(fused_linear(self._up, states))
+        return self._output.apply(activations, residual=states)

@@ -27,10 +27,12 @@ def length_groups(lengths: Sequence[int], overhead: float, max_tokens: int, max_
     cost = np.zeros(len(order) + 1)
     start = [0] * (len(order) + 1)
     for end, width in enumerate(widths, 1):
-        first = max(0, end - max(1, min(max_rows, max_tokens // width)))
-        options = cost[first:end] + np.arange(end - first, 0, -1) * width
-        best = int(options.argmin())
-        cost[end], start[end] = options[best] + overhead, first + best
+        most_rows = max(1, min(max_rows, max_tokens // width))
+        first = max(0, end - most_rows)
+        cost_by_start = cost[first:end] + np.arange(end - first, 0, -1) * width
+        best = int(cost_by_start.argmin())
+        cost[end] = cost_by_start[best] + overhead
+        start[end] = first + best
     groups = []
     end = len(order)
     while end:
@@ -48,19 +50,30 @@ def token_groups(lengths: Sequence[int], max_tokens: int, max_rows: int) -> list
     fewest = max(1, math.ceil(sum(lengths) / max_tokens), math.ceil(len(lengths) / max_rows))
     if fewest == 1:
         return [order]
-    for count in (fewest, fewest + 1):
-        groups: list[list[int]] = []
-        tokens, left, target = 0, sum(lengths), 0.0
-        for row in order:
-            length = lengths[row]
-            balanced = tokens + length / 2 > target and len(groups) < count
-            if not groups or balanced or tokens + length > max_tokens or len(groups[-1]) == max_rows:
-                tokens, target = 0, left / max(1, count - len(groups))
-                groups.append([])
-            groups[-1].append(row)
-            tokens, left = tokens + length, left - length
-        if len(groups) <= count:
-            break
+    groups = _fill_groups(order, lengths, fewest, max_tokens, max_rows)
+    if len(groups) > fewest:
+        groups = _fill_groups(order, lengths, fewest + 1, max_tokens, max_rows)
+    return groups
+
+
+def _fill_groups(
+    order: list[int], lengths: Sequence[int], count: int, max_tokens: int, max_rows: int
+) -> list[list[int]]:
+    """Fill one group after another with an equal share of the tokens. The limits can force more than `count` groups."""
+    groups: list[list[int]] = []
+    tokens_left = sum(lengths)
+    group_tokens = 0
+    share = 0.0
+    for row in order:
+        length = lengths[row]
+        has_its_share = group_tokens + length / 2 > share and len(groups) < count
+        if not groups or has_its_share or group_tokens + length > max_tokens or len(groups[-1]) == max_rows:
+            share = tokens_left / max(1, count - len(groups))
+            group_tokens = 0
+            groups.append([])
+        groups[-1].append(row)
+        group_tokens += length
+        tokens_left -= length
     return groups
 
 
@@ -73,22 +86,25 @@ class MicroBatchCosts:
     packing: float = 0
 
     @classmethod
-    def on(cls, device: torch.device, width: int, training: bool, streams: int = 1) -> MicroBatchCosts:
+    def on(cls, device: torch.device, width: int, training: bool, concurrent_batches: int = 1) -> MicroBatchCosts:
         """Estimate the costs for a network with this hidden size."""
         if device.type == "cpu":
-            return cls.on_cpu(width, training, streams)
+            return cls.on_cpu(width, training, concurrent_batches)
         return cls(_UNLIMITED, _UNLIMITED)  # a GPU needs as long for a small batch as for a full one
 
     @classmethod
-    def on_cpu(cls, width: int, training: bool, streams: int = 1) -> MicroBatchCosts:
+    def on_cpu(cls, width: int, training: bool, concurrent_batches: int = 1) -> MicroBatchCosts:
         """Estimate the costs on a CPU.
 
         Reading the weights and writing their gradients costs each micro-batch a fixed number of tokens. Each layer's
         Python code counts for more the narrower the model. Small micro-batches keep their activations in the cache.
         """
-        threads = torch.get_num_threads() // streams
-        overhead = (48 if training else 12) + 1.5e6 * threads / width**2
-        return cls(overhead, int(max((2048 if training else 1024) * threads, 16 * overhead)))
+        threads = torch.get_num_threads() // concurrent_batches
+        weights_cost = 48 if training else 12
+        python_cost = 1.5e6 * threads / width**2
+        overhead = weights_cost + python_cost
+        cached_tokens = (2048 if training else 1024) * threads
+        return cls(overhead, max_tokens=int(max(cached_tokens, 16 * overhead)))
 
     def within(self, max_tokens: int | None) -> MicroBatchCosts:
         """Apply the token budget of the call or, failing that, of the process."""
@@ -97,9 +113,11 @@ class MicroBatchCosts:
 
     @property
     def divides(self) -> bool:
+        """Whether these costs can ever make more than one micro-batch the cheapest choice."""
         return min(self.overhead, self.max_tokens) < _UNLIMITED
 
     def undivided(self) -> MicroBatchCosts:
+        """Return costs under which a batch is never divided."""
         return MicroBatchCosts(math.inf, _UNLIMITED, self.packing)
 
     def split(self, features: Mapping[str, Any], max_rows: int, packed: bool = False) -> list[tuple[list[int], slice]]:

@@ -2,21 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers.utils import ModelOutput
 
-from ..features import Features, on_host, padded_rows, sent, spread, take
-from .columns import together
+from ..features import Features, on_host, padded_rows, sent, spread, take, tensor_keys
+from .columns import merged_columns
 from .microbatch import MicroBatchCosts, token_groups
 from .packer import Packer
 
 _NEEDS_WHOLE_BATCH = ("position_ids", "labels", "output_attentions")
+
+
+class _Spans(NamedTuple):
+    """Where the real tokens of each row lie, among the flat places of padded batches that are laid end to end."""
+
+    starts: np.ndarray
+    lengths: np.ndarray
+
+    def token_places(self, rows: list[int]) -> Tensor:
+        """Return the flat places of these rows' tokens, row after row."""
+        lengths = self.lengths[rows]
+        packed_starts = lengths.cumsum() - lengths
+        shifts = np.repeat(self.starts[rows] - packed_starts, lengths)
+        return torch.from_numpy(np.arange(lengths.sum()) + shifts)
+
+
+class _Layout(NamedTuple):
+    """Where the micro-batches' tokens belong in the padded batches."""
+
+    places: list[Tensor]  # for each micro-batch
+    shapes: Sequence[Sequence[int]]  # for each padded batch: [rows, tokens]
+
+    def pad(self, outputs: list[Tensor]) -> list[Tensor]:
+        """Turn a tensor for each micro-batch into a tensor for each padded batch."""
+        parts = [output.flatten(0, 1) for output in outputs]
+        if len(self.shapes) == 1:
+            return [spread(parts, self.places, self.shapes[0])]
+        sizes = [rows * width for rows, width in self.shapes]
+        end_to_end = spread(parts, self.places, (1, sum(sizes))).squeeze(0)
+        return [flat.unflatten(0, shape) for flat, shape in zip(end_to_end.split(sizes), self.shapes)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,133 +56,185 @@ class UnpaddedForward:
     The padding comes back as zeros, so heads, pooling and losses cannot tell.
     """
 
-    forward: Callable[..., Any]
+    forward: Callable[..., ModelOutput]
     costs: MicroBatchCosts
     packer: Packer | None
     pooler: Callable[[Tensor], Tensor] | None = None  # for a head that reads `pooler_output`
     text_maxima: bool = False  # the output may be [rows, 1, words]: each text's largest logit for each word
     multiple: int = 1  # a made-up text fills each packed row up to a multiple of so many tokens
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        inputs = {key: value for key, value in (*zip(["input_ids"], args), *kwargs.items()) if value is not None}
-        usual = len(args) < 2 and all(inputs.get(name, False) is False for name in _NEEDS_WHOLE_BATCH)
-        output = None
-        if usual and padded_rows(inputs):
-            output = self._by_length(inputs) if self.packer is None else self._packed(self.packer, inputs)
+    def __call__(self, *args: object, **kwargs: object) -> ModelOutput:
+        inputs = _divisible_inputs(args, kwargs)
+        if inputs is None:
+            output = None
+        elif self.packer is None:
+            output = self._run_by_length(inputs)
+        else:
+            output = self._run_packed(self.packer, inputs)
         return self.forward(*args, **kwargs) if output is None else output
 
-    def _packed(self, packer: Packer, inputs: Features) -> Any:
-        announced = together.get()
-        if announced is not None and announced.columns[announced.current]["input_ids"] is inputs["input_ids"]:
-            if announced.current == 0 and not self.text_maxima:
-                names = [key for key, value in inputs.items() if isinstance(value, Tensor)]
-                columns = [inputs | {key: column[key] for key in names} for column in announced.columns]
-                announced.outputs = self._all_packed(packer, columns)
-            if announced.outputs:
-                return announced.outputs[announced.current]
-        return (self._all_packed(packer, [inputs]) or [None])[0]
+    def _run_packed(self, packer: Packer, inputs: Features) -> ModelOutput | None:
+        """Run one padded batch packed. If it is one of a loss's merged columns, they all run with the first."""
+        merged = merged_columns.get()
+        if merged is not None and merged.columns[merged.current]["input_ids"] is inputs["input_ids"]:
+            if merged.current == 0 and not self.text_maxima:
+                batches = [_with_tensors_of(column, inputs) for column in merged.columns]
+                merged.outputs = self._run_packed_together(packer, batches)
+            if merged.outputs:
+                return merged.outputs[merged.current]
+        outputs = self._run_packed_together(packer, [inputs])
+        return None if outputs is None else outputs[0]
 
-    def _all_packed(self, packer: Packer, batches: list[Features]) -> list[Any] | None:
-        """Run the real tokens of several padded batches together. The host works out where each token belongs."""
-        masks, costs = [on_host(each["attention_mask"]).numpy() != 0 for each in batches], self.costs
-        if (spans := _spans(masks)) is None:
+    def _run_packed_together(self, packer: Packer, batches: list[Features]) -> list[ModelOutput] | None:
+        """Run the real tokens of several padded batches together, or return None if they are better left padded.
+
+        The host works out where each token belongs, so it never waits for the device.
+        """
+        masks = [_host_mask(batch) for batch in batches]
+        spans = _find_spans(masks)
+        if spans is None:
             return None
-        (starts, counts), size, device = spans, sum(mask.size for mask in masks), batches[0]["input_ids"].device
-        lengths = counts.tolist()
-        groups = token_groups(lengths, costs.max_tokens, len(lengths))
-        if len(groups) == 1 and size - sum(lengths) < costs.packing:
+        lengths = spans.lengths.tolist()
+        groups = token_groups(lengths, self.costs.max_tokens, len(lengths))
+        padding = sum(mask.size for mask in masks) - sum(lengths)
+        if len(groups) == 1 and padding < self.costs.packing:
             return None
-        batches = [each | {"position_ids": packer.positions(each["input_ids"])} for each in batches]
-        inputs = batches[0] if len(batches) == 1 else _end_to_end(batches)
-        places = [sent(torch.from_numpy(_runs(starts[rows], counts[rows])), device) for rows in groups]
 
-        def run(rows: list[int], own_places: Tensor) -> Any:
-            own_lengths = [lengths[row] for row in rows]
-            count = len(own_places)
-            if 0 < (filler := -count % self.multiple) <= costs.max_tokens - count:
-                filled = torch.cat([own_places, own_places[:1].expand(filler)])
-                output = _per_token(packer.run(self.forward, inputs, filled, [*own_lengths, filler]), count)
-            else:
-                output = _per_token(packer.run(self.forward, inputs, own_places, own_lengths))
-            if self.text_maxima:
-                output["logits"] = torch.stack(list(map(_maxima, output["logits"].squeeze(0).split(own_lengths))))[None]
-            return output
+        batches = [{**batch, "position_ids": packer.positions(batch["input_ids"])} for batch in batches]
+        inputs = batches[0] if len(batches) == 1 else _lay_end_to_end(batches)
+        device = inputs["input_ids"].device
+        places = [sent(spans.token_places(rows), device) for rows in groups]
+        outputs = []
+        for rows, group_places in zip(groups, places):
+            group_lengths = [lengths[row] for row in rows]
+            outputs.append(self._run_packed_row(packer, inputs, group_places, group_lengths))
 
-        outputs, maxima = list(map(run, groups, places)), None
+        token_layout = _Layout(places, [mask.shape for mask in masks])
+        if not self.text_maxima:
+            return self._pad_outputs(outputs, token_layout, token_layout)
+        row_places = [sent(torch.tensor(rows, device="cpu"), device) for rows in groups]
+        return self._pad_outputs(outputs, _Layout(row_places, [(len(lengths), 1)]), token_layout)
+
+    def _run_packed_row(self, packer: Packer, inputs: Features, places: Tensor, lengths: list[int]) -> ModelOutput:
+        """Run the tokens at these places as one micro-batch."""
+        count = len(places)
+        filler = -count % self.multiple
+        if filler > 0 and count + filler <= self.costs.max_tokens:
+            filled_places = torch.cat([places, places[:1].expand(filler)])
+            output = _keep_token_outputs(packer.run(self.forward, inputs, filled_places, [*lengths, filler]), count)
+        else:
+            output = _keep_token_outputs(packer.run(self.forward, inputs, places, lengths))
         if self.text_maxima:
-            indices = [sent(torch.tensor(rows, device="cpu"), device) for rows in groups]
-            maxima = partial(_spread, places=indices, shapes=[(len(lengths), 1)])
-        return self._joined(outputs, partial(_spread, places=places, shapes=[mask.shape for mask in masks]), maxima)
+            logits_by_text = output["logits"].squeeze(0).split(lengths)
+            output["logits"] = torch.stack([_max_over_tokens(logits) for logits in logits_by_text])[None]
+        return output
 
-    def _by_length(self, inputs: Features) -> Any:
+    def _run_by_length(self, inputs: Features) -> ModelOutput | None:
+        """Run rows of like length together, or return None if the batch is better left whole."""
         mask = inputs["attention_mask"]
-        if not self.costs.divides or _spans([on_host(mask).numpy() != 0]) is None:
+        if not self.costs.divides or _find_spans([_host_mask(inputs)]) is None:
             return None
-        if len(groups := self.costs.split(inputs, len(mask))) == 1:
+        groups = self.costs.split(inputs, len(mask))
+        if len(groups) == 1:
             return None
-        outputs = [_per_token(self.forward(**take(inputs, *group))) for group in groups]
-        everywhere = torch.arange(mask.numel(), device="cpu").view(mask.shape)
-        places = [sent(everywhere[rows, span].flatten(), mask.device) for rows, span in groups]
-        return self._joined(outputs, partial(_spread, places=places, shapes=[mask.shape]))[0]
+        outputs = [_keep_token_outputs(self.forward(**take(inputs, rows, span))) for rows, span in groups]
+        all_places = torch.arange(mask.numel(), device="cpu").view(mask.shape)
+        places = [sent(all_places[rows, span].flatten(), mask.device) for rows, span in groups]
+        layout = _Layout(places, [mask.shape])
+        return self._pad_outputs(outputs, layout, layout)[0]
 
-    def _joined(self, outputs: list[Any], join: Callable[..., list[Tensor]], join_main: Any = None) -> list[Any]:
+    def _pad_outputs(
+        self, outputs: list[ModelOutput], main_layout: _Layout, token_layout: _Layout
+    ) -> list[ModelOutput]:
         """Turn the micro-batches' outputs into one output for each padded batch."""
-        first = outputs[0]
-        name = next(iter(first))
-        fields: dict[str, Any] = {name: (join_main or join)([output[name].flatten(0, 1) for output in outputs])}
+        example = outputs[0]
+        name = _main_field(example)
+        padded = [{name: values} for values in main_layout.pad([output[name] for output in outputs])]
         if self.pooler is not None:
-            fields["pooler_output"] = list(map(self.pooler, fields[name]))
-        if "hidden_states" in first:
-            layers = zip(*(output["hidden_states"] for output in outputs))
-            fields["hidden_states"] = list(zip(*(join([part.flatten(0, 1) for part in layer]) for layer in layers)))
-        return [type(first)(**dict(zip(fields, values))) for values in zip(*fields.values())]
+            for fields in padded:
+                fields["pooler_output"] = self.pooler(fields[name])
+        if "hidden_states" not in example:
+            return [type(example)(**fields) for fields in padded]
+
+        layers = []
+        for depth in range(len(example["hidden_states"])):
+            layers.append(token_layout.pad([output["hidden_states"][depth] for output in outputs]))
+        results = []
+        for index, fields in enumerate(padded):
+            results.append(type(example)(**fields, hidden_states=tuple(layer[index] for layer in layers)))
+        return results
 
 
-def _spans(masks: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray] | None:
-    """Return each row's first flat place and its number of tokens, or None unless its tokens are one unbroken run."""
-    starts, counts, offset = [], [], 0
+def _divisible_inputs(args: tuple[object, ...], kwargs: dict[str, object]) -> Features | None:
+    """Return a call's arguments by name if they are a padded batch that may be divided, and otherwise None."""
+    if len(args) > 1:
+        return None
+    named = {"input_ids": args[0], **kwargs} if args else kwargs
+    inputs = {key: value for key, value in named.items() if value is not None}
+    if any(inputs.get(name, False) is not False for name in _NEEDS_WHOLE_BATCH):
+        return None
+    return inputs if padded_rows(inputs) else None
+
+
+def _with_tensors_of(column: Features, inputs: Features) -> Features:
+    """Return the network's inputs for another column: the same options, and that column's tensors."""
+    tensors = {key: column[key] for key in tensor_keys(inputs)}
+    return {**inputs, **tensors}
+
+
+def _host_mask(batch: Features) -> np.ndarray:
+    return on_host(batch["attention_mask"]).numpy() != 0
+
+
+def _find_spans(masks: list[np.ndarray]) -> _Spans | None:
+    """Find each row's real tokens, or return None unless they are one unbroken run in every row."""
+    starts = []
+    lengths = []
+    offset = 0
     for real in masks:
-        first, count = real.argmax(axis=1), real.sum(axis=1)
-        if not np.array_equal(first + count, real.shape[1] - real[:, ::-1].argmax(axis=1)):
+        rows, width = real.shape
+        first = real.argmax(axis=1)
+        end = width - real[:, ::-1].argmax(axis=1)
+        length = real.sum(axis=1)
+        if not np.array_equal(first + length, end):
             return None
-        starts.append(offset + real.shape[1] * np.arange(len(real)) + first)
-        counts.append(count)
+        starts.append(offset + width * np.arange(rows) + first)
+        lengths.append(length)
         offset += real.size
-    return np.concatenate(starts), np.concatenate(counts)
+    return _Spans(np.concatenate(starts), np.concatenate(lengths))
 
 
-def _runs(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    return np.repeat(starts - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
+def _lay_end_to_end(batches: list[Features]) -> Features:
+    joined = dict(batches[0])
+    for key in tensor_keys(joined):
+        joined[key] = torch.cat([batch[key].flatten() for batch in batches])
+    return joined
 
 
-def _end_to_end(batches: list[Features]) -> Features:
-    names = (key for key, value in batches[0].items() if isinstance(value, Tensor))
-    return batches[0] | {key: torch.cat([each[key].flatten() for each in batches]) for key in names}
-
-
-def _spread(parts: list[Tensor], places: list[Tensor], shapes: list[Any]) -> list[Tensor]:
-    if len(shapes) == 1:
-        return [spread(parts, places, shapes[0])]
-    sizes = [rows * width for rows, width in shapes]
-    flat = spread(parts, places, (1, sum(sizes))).squeeze(0)
-    return [each.unflatten(0, shape) for each, shape in zip(flat.split(sizes), shapes)]
-
-
-def _maxima(logits: Tensor) -> Tensor:
+def _max_over_tokens(logits: Tensor) -> Tensor:
     return logits.max(dim=0).values if logits.requires_grad else logits.amax(dim=0)  # `max` saves only its indices
 
 
-def _per_token(output: Any, count: int | None = None) -> Any:
+def _main_field(output: ModelOutput) -> str:
+    """Return the name of the output's first field: `last_hidden_state` or `logits`."""
+    name, *_ = output.keys()
+    return name
+
+
+def _keep_token_outputs(output: ModelOutput, count: int | None = None) -> ModelOutput:
     """Keep the outputs that go back into the batch, for the first `count` tokens. A decoder's cache is freed."""
-    fields = {name: output[name] for name in (next(iter(output)), "hidden_states") if name in output}
-    return type(output)(**{name: value if count is None else _first(value, count) for name, value in fields.items()})
+
+    def trim(states: Tensor) -> Tensor:
+        return states if count is None else states[:, :count]
+
+    name = _main_field(output)
+    fields: dict[str, Tensor | tuple[Tensor, ...]] = {name: trim(output[name])}
+    if "hidden_states" in output:
+        fields["hidden_states"] = tuple(trim(layer) for layer in output["hidden_states"])
+    return type(output)(**fields)
 
 
-def _first(states: Any, count: int) -> Any:
-    return states[:, :count] if isinstance(states, Tensor) else tuple(layer[:, :count] for layer in states)
-
-
-def pooling_maxima(forward: Callable[[Features], Features], features: Features) -> Features:
+def pool_text_maxima(forward: Callable[[Features], Features], features: Features) -> Features:
     """Run SPLADE's max pooling on `text_maxima`. Its activation is monotonic, so the maximum may come first."""
     logits = features["token_embeddings"]
     if logits.shape[1] > 1 or features["attention_mask"].shape[1] == 1:

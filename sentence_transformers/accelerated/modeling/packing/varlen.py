@@ -1,4 +1,4 @@
-"""Variable-length attention kernels for GPUs, each compared with plain attention before its first use."""
+"""Variable-length attention kernels for GPUs, each compared with a reference on the CPU before its first use."""
 
 from __future__ import annotations
 
@@ -17,10 +17,11 @@ from ...utils.compat import efficient_attention, flash_attention
 from ...utils.logging import logger
 
 MOST_TEXTS = 65_535  # CUDA's limit for the dimension of the grid that counts them
-_REACH, _DROPOUT = 3, 0.25  # in the check
+_REACH = 3  # of the sliding window in the check
+_DROPOUT = 0.25  # in the check
 
 
-class Texts(NamedTuple):
+class PackedTexts(NamedTuple):
     """Where the texts of a packed batch begin, and which of a text's tokens attend to each other."""
 
     offsets: Tensor  # int32, with the end of the last text
@@ -29,105 +30,126 @@ class Texts(NamedTuple):
     reach: int | None  # how far a sliding window lets a token see
 
 
-Kernel = Callable[[Tensor, Tensor, Tensor, Texts, float, "float | None"], Tensor]  # on [tokens, heads, width]
+# The arguments are the query, key and value as [tokens, heads, width], the texts, the dropout rate and the scale.
+Kernel = Callable[[Tensor, Tensor, Tensor, PackedTexts, float, float | None], Tensor]
 
 
 class Use(NamedTuple):
-    """What a kernel is checked for."""
+    """The kind of attention that a kernel is chosen and checked for."""
 
     device: torch.device
     dtype: torch.dtype
     width: int  # of a head
     group: int  # the query heads for each key head
     causal: bool
-    slides: bool
-    drops: bool
-    learns: bool
-    compiles: bool = False
+    slides: bool  # has a sliding window
+    drops: bool  # has dropout
+    learns: bool  # needs gradients
+    compiles: bool = False  # runs under `torch.compile`
 
 
 class _WrongDropoutError(Exception):
-    pass
+    """A kernel's dropout has the wrong rate, or the same mask for several texts."""
 
 
-def _window(texts: Texts) -> tuple[int, int]:
+def _window(texts: PackedTexts) -> tuple[int, int]:
+    """Return how far a token sees to its left and to its right, with -1 for no limit."""
     reach = -1 if texts.reach is None else texts.reach
     return reach, 0 if texts.causal else reach
 
 
-def _flash(query: Tensor, key: Tensor, value: Tensor, texts: Texts, p: float, scale: float | None) -> Tensor:
-    """The kernel behind `varlen_attn`. Called directly, it takes dropout and costs the host less."""
+def _flash(query: Tensor, key: Tensor, value: Tensor, texts: PackedTexts, p: float, scale: float | None) -> Tensor:
+    """Call the kernel behind `varlen_attn` directly. It then takes dropout, and costs the host less."""
     return flash_attention(query, key, value, texts.offsets, texts.longest, p, texts.causal, scale, _window(texts))
 
 
-def _varlen_attn(query: Tensor, key: Tensor, value: Tensor, texts: Texts, p: float, scale: float | None) -> Tensor:
+def _varlen_attn(
+    query: Tensor, key: Tensor, value: Tensor, texts: PackedTexts, p: float, scale: float | None
+) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
     options: dict[str, Any] = {"enable_gqa": True} if query.shape[1] != key.shape[1] else {}
-    sizes = texts.offsets, texts.offsets, texts.longest, texts.longest
-    output: Any = varlen_attn(query, key, value, *sizes, scale=scale, window_size=_window(texts), **options)
+    sizes = (texts.offsets, texts.offsets, texts.longest, texts.longest)  # of the queries and of the keys
+    output = varlen_attn(query, key, value, *sizes, scale=scale, window_size=_window(texts), **options)
+    assert isinstance(output, Tensor)
     return output
 
 
-def _memory_efficient(query: Tensor, key: Tensor, value: Tensor, texts: Texts, p: float, scale: float | None) -> Tensor:
+def _memory_efficient(
+    query: Tensor, key: Tensor, value: Tensor, texts: PackedTexts, p: float, scale: float | None
+) -> Tensor:
     return efficient_attention(query, key, value, texts.offsets, texts.longest, texts.causal, scale)
 
 
-def _candidates(use: Use, flash: bool, efficient: bool) -> list[Kernel]:
-    half = use.dtype in (torch.float16, torch.bfloat16)
-    flash = flash and half and use.width <= 256 and _is_supported(use, torch.backends.cuda.can_use_flash_attention)
+def _candidates(spec: Use, flash_enabled: bool, efficient_enabled: bool) -> list[Kernel]:
+    """Return the kernels that should be able to compute this attention, the fastest first."""
+    if spec.width % 8 != 0:
+        return []
+    kernels: list[Kernel] = []
+    is_half = spec.dtype in (torch.float16, torch.bfloat16)
+    suits_flash = flash_enabled and is_half and spec.width <= 256
+    if suits_flash and _is_supported(spec, torch.backends.cuda.can_use_flash_attention):
+        kernels.append(_flash)
+        if not spec.drops:
+            kernels.append(_varlen_attn)
+
     # The compiler cannot trace this kernel's backward pass: torch's meta function for it lacks an argument.
-    efficient = efficient and (half or use.dtype == torch.float32) and not use.compiles
-    efficient = efficient and _is_supported(use, torch.backends.cuda.can_use_efficient_attention)
-    suits: dict[Kernel, bool] = {
-        _flash: flash,
-        _varlen_attn: flash and not use.drops,
-        _memory_efficient: efficient and not (use.slides or use.drops or use.group > 1),
-    }
-    return [kernel for kernel in suits if suits[kernel] and use.width % 8 == 0]
+    suits_efficient = efficient_enabled and (is_half or spec.dtype == torch.float32) and not spec.compiles
+    is_basic = not spec.slides and not spec.drops and spec.group <= 1
+    if suits_efficient and is_basic and _is_supported(spec, torch.backends.cuda.can_use_efficient_attention):
+        kernels.append(_memory_efficient)
+    return kernels
 
 
-def _is_supported(use: Use, can_use: Callable[[Any], bool]) -> bool:
+def _is_supported(spec: Use, can_use: Callable[[torch.backends.cuda.SDPAParams], bool]) -> bool:
     """Ask torch, which knows what its build and each NVIDIA or AMD GPU can run. A T4 or V100 has no FlashAttention."""
-    if use.device.type != "cuda":
+    if spec.device.type != "cuda":
         return True
     with torch.inference_mode(False), torch.enable_grad():
-        sample = torch.empty(1, 2, 8, use.width, dtype=use.dtype, device=use.device, requires_grad=use.learns)
-        dropout = _DROPOUT if use.drops else 0.0
-        return can_use(torch.backends.cuda.SDPAParams(sample, sample, sample, None, dropout, use.causal, False))
+        sample = torch.empty(1, 2, 8, spec.width, dtype=spec.dtype, device=spec.device, requires_grad=spec.learns)
+        dropout = _DROPOUT if spec.drops else 0.0
+        return can_use(torch.backends.cuda.SDPAParams(sample, sample, sample, None, dropout, spec.causal, False))
 
 
-def kernel_for(use: Use) -> Kernel | None:
-    """Return the first kernel that gives plain attention's output and gradients on this device, if any.
+def kernel_for(spec: Use) -> Kernel | None:
+    """Return the first kernel that gives the reference's output and gradients on this device, if any.
 
     A back end that the user has turned off, as with `sdpa_kernel`, is passed over.
     """
-    return checked_kernel(use, torch.backends.cuda.flash_sdp_enabled(), torch.backends.cuda.mem_efficient_sdp_enabled())
+    return checked_kernel(
+        spec, torch.backends.cuda.flash_sdp_enabled(), torch.backends.cuda.mem_efficient_sdp_enabled()
+    )
 
 
 @cache
-def checked_kernel(use: Use, flash: bool, efficient: bool) -> Kernel | None:
-    problems, chosen = [], None
-    for kernel in _candidates(use, flash, efficient):
+def checked_kernel(spec: Use, flash_enabled: bool, efficient_enabled: bool) -> Kernel | None:
+    """Check the candidates once, and warn of each that runs but is wrong."""
+    problems = []
+    chosen = None
+    for kernel in _candidates(spec, flash_enabled, efficient_enabled):
         try:
-            with _apart_from_the_model(use.device):
-                error = _error(kernel, use)
+            with _apart_from_the_model(spec.device):
+                error = _largest_error(kernel, spec)
         except _WrongDropoutError:
-            problems.append(f"{kernel.__name__[1:]}'s dropout does not draw independently at the given rate")
+            problems.append(f"{_name_of(kernel)}'s dropout does not draw independently at the given rate")
             continue
         except Exception as failure:
             if is_out_of_memory(failure):
                 raise
-            logger.debug(f"{use.device} has no {kernel.__name__[1:]} kernel for {use.dtype}: {failure}")
+            logger.debug(f"{spec.device} has no {_name_of(kernel)} kernel for {spec.dtype}: {failure}")
             continue
-        if error <= max(2e-3, 6 * torch.finfo(use.dtype).eps):
+        if error <= max(2e-3, 6 * torch.finfo(spec.dtype).eps):
             chosen = kernel
             break
-        problems.append(f"{kernel.__name__[1:]} is off by {error:.1%}")
+        problems.append(f"{_name_of(kernel)} is off by {error:.1%}")
     if problems:
-        way = "padded attention" if chosen is None else chosen.__name__[1:]
-        _warn_once(f"Packed batches in {use.dtype} on {use.device.type} use {way}: {'; '.join(problems)}.")
+        way = "padded attention" if chosen is None else _name_of(chosen)
+        _warn_once(f"Packed batches in {spec.dtype} on {spec.device.type} use {way}: {'; '.join(problems)}.")
     return chosen
+
+
+def _name_of(kernel: Kernel) -> str:
+    return kernel.__name__.removeprefix("_")
 
 
 @cache
@@ -149,59 +171,86 @@ def _apart_from_the_model(device: torch.device) -> Iterator[None]:
         yield
 
 
-def _error(kernel: Kernel, use: Use) -> float:
+def _largest_error(kernel: Kernel, spec: Use) -> float:
     """Return the largest relative error of the output and the gradients, against fp32 on the CPU."""
-    errors = _errors(kernel, use, [150, 3, 1, 70], 0.0)
-    if use.drops:
-        errors += _errors(kernel, use, [min(32, use.width)] * 8, _DROPOUT)
+    errors = _relative_errors(kernel, spec, lengths=[150, 3, 1, 70], p=0.0)
+    if spec.drops:
+        errors += _relative_errors(kernel, spec, lengths=[min(32, spec.width)] * 8, p=_DROPOUT)
     return float(torch.tensor(errors, dtype=torch.float64, device="cpu").nan_to_num(torch.inf).max())
 
 
-def _errors(kernel: Kernel, use: Use, lengths: list[int], p: float) -> list[float]:
-    draws, count, heads = torch.Generator().manual_seed(0), sum(lengths), 2 * use.group
-    drawn = (torch.randn(count, each, use.width, generator=draws, device="cpu") for each in (heads, 2, 2, heads))
-    *inputs, gradient = (each.to(use.dtype) for each in drawn)
-    offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=use.device)
-    texts, scale = Texts(offsets, max(lengths), use.causal, _REACH if use.slides else None), 0.7 * use.width**-0.5
-    theirs = [each.to(use.device).requires_grad_(use.learns) for each in inputs]
-    kept = _kept_by_dropout(kernel, theirs, texts, p) if p else None
-    found = [kernel(theirs[0], theirs[1], theirs[2], texts, p, scale)]
-    ours = [each.detach().float().requires_grad_() for each in inputs]
-    expected = [_plain(ours, lengths, texts, scale, kept)]
-    if use.learns:
-        found += torch.autograd.grad(found[0], theirs, gradient.to(use.device))
-        expected += torch.autograd.grad(expected[0], ours, gradient.float())
-    return [
-        float((one.detach().cpu() - other).norm().detach() / other.norm().detach())
-        for one, other in zip(found, expected)
-    ]
+def _relative_errors(kernel: Kernel, spec: Use, lengths: list[int], p: float) -> list[float]:
+    """Run the kernel and the reference on random texts of these lengths, and compare the output and each gradient."""
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(heads: int) -> Tensor:
+        return torch.randn(sum(lengths), heads, spec.width, generator=generator, device="cpu").to(spec.dtype)
+
+    key_heads = 2
+    query_heads = key_heads * spec.group
+    inputs = [draw(query_heads), draw(key_heads), draw(key_heads)]
+    output_gradient = draw(query_heads)
+    offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=spec.device)
+    texts = PackedTexts(offsets, max(lengths), spec.causal, _REACH if spec.slides else None)
+    scale = 0.7 * spec.width**-0.5  # not the default, which a kernel that ignores it would use
+
+    kernel_inputs = [each.to(spec.device).requires_grad_(spec.learns) for each in inputs]
+    dropout_factors = _read_dropout_factors(kernel, kernel_inputs, texts, p) if p else None
+    query, key, value = kernel_inputs
+    found = [kernel(query, key, value, texts, p, scale)]
+    reference_inputs = [each.detach().float().requires_grad_() for each in inputs]
+    expected = [_reference_attention(reference_inputs, lengths, texts, scale, dropout_factors)]
+    if spec.learns:
+        found += torch.autograd.grad(found[0], kernel_inputs, output_gradient.to(spec.device))
+        expected += torch.autograd.grad(expected[0], reference_inputs, output_gradient.float())
+    return [_relative_error(one.detach().cpu(), other.detach()) for one, other in zip(found, expected)]
 
 
-def _kept_by_dropout(kernel: Kernel, inputs: list[Tensor], texts: Texts, p: float) -> Tensor:
-    """Return the factors [tokens, heads, place in the text] that the kernel's next call will put on its weights."""
-    (query, key, value), size, device = inputs, texts.longest, inputs[0].device
-    places = F.one_hot(torch.arange(len(value), device="cpu") % size, value.shape[2])[:, None].expand(value.shape)
+def _relative_error(found: Tensor, expected: Tensor) -> float:
+    return float((found - expected).norm() / expected.norm())
 
-    def weights(p: float) -> Tensor:
-        with torch.random.fork_rng([device], device_type=device.type), torch.no_grad():
-            return kernel(query * 0, key, places.to(value).contiguous(), texts, p, None).cpu()[..., :size] != 0
 
-    kept, visible = weights(p), weights(0.0)
-    first, *others = kept.split(size)
-    if abs(float(kept[visible].float().mean()) - (1 - p)) > 0.1 or any(first.equal(other) for other in others):
+def _read_dropout_factors(kernel: Kernel, inputs: list[Tensor], texts: PackedTexts, p: float) -> Tensor:
+    """Return the factors [tokens, heads, place in the text] that the kernel's next call will put on its weights.
+
+    All texts have one length. With each token's place in its text as its value, the kernel outputs its weights.
+    """
+    query, key, value = inputs
+    length = texts.longest
+    places = torch.arange(len(value), device="cpu") % length
+    one_hot_places = F.one_hot(places, value.shape[2])[:, None].expand(value.shape)
+
+    def nonzero_weights(rate: float) -> Tensor:
+        with torch.random.fork_rng([query.device], device_type=query.device.type), torch.no_grad():
+            weights = kernel(query * 0, key, one_hot_places.to(value).contiguous(), texts, rate, None)
+            return weights.cpu()[..., :length] != 0
+
+    kept = nonzero_weights(p)
+    visible = nonzero_weights(0.0)
+    kept_share = float(kept[visible].float().mean())
+    first_text, *other_texts = kept.split(length)
+    if abs(kept_share - (1 - p)) > 0.1 or any(first_text.equal(other) for other in other_texts):
         raise _WrongDropoutError
     return kept / (1 - p)
 
 
-def _plain(inputs: list[Tensor], lengths: list[int], texts: Texts, scale: float, kept: Tensor | None) -> Tensor:
-    outputs, group = [], inputs[0].shape[1] // inputs[1].shape[1]
-    for start, length in zip(accumulate([0, *lengths]), lengths):
-        query, key, value = (each[start : start + length].transpose(0, 1) for each in inputs)
+def _reference_attention(
+    inputs: list[Tensor], lengths: list[int], texts: PackedTexts, scale: float, dropout_factors: Tensor | None
+) -> Tensor:
+    """Compute attention by its formula, text by text."""
+    group = inputs[0].shape[1] // inputs[1].shape[1]
+    outputs = []
+    start = 0
+    for length in lengths:
+        tokens = slice(start, start + length)
+        query, key, value = (each[tokens].transpose(0, 1) for each in inputs)
         reach = length if texts.reach is None else texts.reach
-        sees = (
-            torch.ones(length, length, dtype=torch.bool, device="cpu").triu(-reach).tril(0 if texts.causal else reach)
-        )
-        weights = (scale * query @ key.repeat_interleave(group, 0).mT).masked_fill(~sees, -torch.inf).softmax(dim=-1)
-        weights = weights if kept is None else weights * kept[start : start + length].transpose(0, 1)
+        all_pairs = torch.ones(length, length, dtype=torch.bool, device="cpu")
+        mask = all_pairs.triu(-reach).tril(0 if texts.causal else reach)
+        scores = scale * query @ key.repeat_interleave(group, 0).mT
+        weights = scores.masked_fill(~mask, -torch.inf).softmax(dim=-1)
+        if dropout_factors is not None:
+            weights = weights * dropout_factors[tokens].transpose(0, 1)
         outputs.append((weights @ value.repeat_interleave(group, 0)).transpose(0, 1))
+        start += length
     return torch.cat(outputs)

@@ -14,8 +14,11 @@ LONG = 1 << 14  # characters; a shorter text is never worth the checks
 _SPARE_TOKENS = 64
 _CHARACTERS_A_TOKEN = 8  # more than ordinary text has
 _SPARSE = 32  # characters a token, from which on a text may have stretches that give no tokens
-_CONTEXT, _SMALLEST_BLOCK, _LARGEST_BLOCK = 256, 512, 1 << 15  # characters
-_COUNTED_AT_ONCE, _OVERLAP = 1 << 16, 1024  # characters
+_CONTEXT = 256  # characters on each side of an edit, whose tokens the edit may change
+_SMALLEST_BLOCK = 512  # characters that `_drop_tokenless_blocks` tries to remove at once
+_LARGEST_BLOCK = 1 << 15
+_COUNTED_AT_ONCE = 1 << 16  # characters
+_OVERLAP = 1024  # characters that two blocks share when tokens are counted
 _CUTS_IN_A_RUN = 24
 _VARIED = 8  # different tokens, which a run lacks
 
@@ -35,17 +38,18 @@ class Shortener:
             return text
         wanted = self._wanted_tokens(limit)
         size = _CHARACTERS_A_TOKEN * wanted
-        squeezed = 0
+        searched = 0  # characters in which no tokenless block is left
         while 3 * size < len(text):
             excerpt = self._span(text, 0, size)
-            if len(tokens := self.tokens(excerpt)) >= wanted:
+            tokens = self.tokens(excerpt)
+            if len(tokens) >= wanted:
                 if self._is_safe_cut(text, size, tokens, wanted):
                     return excerpt
                 if size > _COUNTED_AT_ONCE and 16 * size > len(text):  # further tries would cost more than they save
                     break
             elif size >= _SPARSE * wanted:
-                text = self._squeezed(text, squeezed, 2 * size)
-                squeezed = 2 * size
+                text = self._drop_tokenless_blocks(text, searched, 2 * size)
+                searched = 2 * size
             size *= 2
         return text
 
@@ -60,11 +64,12 @@ class Shortener:
         return limit + _SPARE_TOKENS + len(self.tokens(""))
 
     def _span(self, text: str, start: int, stop: int) -> str:
+        """Return `text[start:stop]`, with positions that count from the kept side."""
         if self.keeps_end:
             return text[max(0, len(text) - stop) : max(0, len(text) - start)]
         return text[start:stop]
 
-    def _joined(self, *parts: str) -> str:
+    def _join(self, *parts: str) -> str:
         return "".join(reversed(parts) if self.keeps_end else parts)
 
     def _is_safe_cut(self, text: str, size: int, tokens: list[int], wanted: int) -> bool:
@@ -79,7 +84,7 @@ class Shortener:
         kept = slice(-wanted, None) if self.keeps_end else slice(wanted)
         return all(self.tokens(self._span(text, 0, cut))[kept] == tokens[kept] for cut in cuts)
 
-    def _squeezed(self, text: str, start: int, stop: int) -> str:
+    def _drop_tokenless_blocks(self, text: str, start: int, stop: int) -> str:
         """Remove the blocks that give no tokens, as in white space or an endless word, until `stop` characters stay."""
         tokens = lru_cache(4)(self.tokens)  # a run repeats its blocks
         position = max(start, _CONTEXT)
@@ -91,15 +96,17 @@ class Shortener:
             block = self._span(text, position, position + size)
             after = self._span(text, position + size, position + size + _CONTEXT)
             # The letters show whether the block separates two words.
-            if tokens(self._joined("a", before, block, after, "a")) == tokens(self._joined("a", before, after, "a")):
+            with_block = tokens(self._join("a", before, block, after, "a"))
+            without_block = tokens(self._join("a", before, after, "a"))
+            if with_block == without_block:
                 position += size
                 size = min(2 * size, _LARGEST_BLOCK)
             elif size > _SMALLEST_BLOCK:
                 size = max(size // 2, _SMALLEST_BLOCK)
             else:
-                kept = self._joined(kept, block)
+                kept = self._join(kept, block)
                 position += size
-        return self._joined(kept, self._span(text, position, len(text)))
+        return self._join(kept, self._span(text, position, len(text)))
 
 
 def _is_worth_cutting(text: str, limit: int) -> bool:
@@ -112,51 +119,55 @@ def _second_cut(size: int) -> int:
 
 
 def after_prompt(shortener: Shortener, prompt: str) -> Shortener:
+    """Return a shortener for texts that follow this prompt."""
     return Shortener(lambda text: shortener.tokens(prompt + text), shortener.keeps_end)
 
 
 def shorten_pair(shortener: Shortener, pair: Sequence[str], prompt: str, limit: int) -> list[str]:
     """Shorten both texts so that the longer stays the longer: truncation gives the longer text the odd token."""
-    prompts = (prompt, "")
-    bare = shortener.tokens
     shorteners = [after_prompt(shortener, prompt), shortener]
     excerpts = [each.shorten(text, limit) for each, text in zip(shorteners, pair)]
-    counts = [len(bare(start + excerpt)) for start, excerpt in zip(prompts, excerpts)]
+    counts = [len(each.tokens(excerpt)) for each, excerpt in zip(shorteners, excerpts)]
     if min(counts) < limit or excerpts == list(pair):  # a text with so few tokens has kept them all
         return excerpts
     if not prompt and pair[0] == pair[1]:
         return excerpts
-    if (longer := _longer(bare, prompt + pair[0], pair[1])) is None:
+    longer = _index_of_longer(shortener.tokens, prompt + pair[0], pair[1])
+    if longer is None:
         return list(pair)
-    excerpts[longer] = shorteners[longer].shorten(pair[longer], counts[1 - longer])
+    shorter = 1 - longer
+    excerpts[longer] = shorteners[longer].shorten(pair[longer], limit=counts[shorter])
     return excerpts
 
 
-def _longer(tokens: Tokenize, *texts: str) -> int | None:
+def _index_of_longer(tokens: Tokenize, first_text: str, second_text: str) -> int | None:
     """Return which of two texts has more tokens, or None if that is too close to call.
 
     A tie counts for the second text, as in the tokenizer's own truncation.
     """
-    first, second = counts = [_Count(tokens, text) for text in texts]
+    first = _TokenCounter(tokens, first_text)
+    second = _TokenCounter(tokens, second_text)
     while True:
         margin = first.doubt + second.doubt
-        behind = int(second.total < first.total)
-        if not counts[behind].is_complete:
-            counts[behind].read_on()
-        elif counts[1 - behind].total > counts[behind].total + margin:
-            return 1 - behind
-        elif not counts[1 - behind].is_complete:
-            counts[1 - behind].read_on()
+        ahead, behind = (first, second) if first.total > second.total else (second, first)
+        if not behind.is_complete:
+            behind.read_block()
+        elif ahead.total > behind.total + margin:
+            return 0 if ahead is first else 1
+        elif not ahead.is_complete:
+            ahead.read_block()
         else:
             return None if margin else 1
 
 
-class _Count:
+class _TokenCounter:
     """Counts a text's tokens block by block. `total` may be off by as much as `doubt`."""
 
     def __init__(self, tokens: Tokenize, text: str) -> None:
-        self.total = self.doubt = 0
-        self._tokens, self._text = tokens, text
+        self.total = 0
+        self.doubt = 0
+        self._tokens = tokens
+        self._text = text
         self._read = 0
         self._last_block: list[int] = []
 
@@ -164,7 +175,7 @@ class _Count:
     def is_complete(self) -> bool:
         return self._read >= len(self._text)
 
-    def read_on(self) -> None:
+    def read_block(self) -> None:
         """Tokenise the next block with an overlap. What the cuts change is in the overlap's tokens too, and cancels."""
         start = max(0, self._read - _OVERLAP)
         overlap = self._tokens(self._text[start : self._read])

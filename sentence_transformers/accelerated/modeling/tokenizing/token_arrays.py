@@ -1,16 +1,19 @@
-"""Tokenising plain texts straight into arrays, without the lists and dicts that transformers builds for each text."""
+"""Tokenising strings straight into arrays, without the lists and dicts that transformers builds for each text."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
+from sentence_transformers.base.model import BaseModel
+from tokenizers import Encoding, Tokenizer
 from torch import Tensor
 
 from ...utils.compat import TOKENIZER_METHODS
+from ..features import Features, tensor_keys
 from ..variants import is_standard_transformer
 from .preprocessing import tokenizer_lock
 
@@ -20,7 +23,7 @@ _PROBE = " A Probe,\tin Café  2 \n"
 _ARRAYS = {"input_ids", "attention_mask", "token_type_ids"}
 
 
-def token_arrays(model: Any, texts: list[Any], options: Mapping[str, Any]) -> dict[str, Any] | None:
+def token_arrays(model: BaseModel, texts: Sequence[Any], options: Mapping[str, Any]) -> Features | None:
     """Return what upstream's `preprocess` would, or None where that is not certain.
 
     `preprocess` runs on one probe text. That sets up the tokenizer, gives the features that are the same for all
@@ -32,59 +35,87 @@ def token_arrays(model: Any, texts: list[Any], options: Mapping[str, Any]) -> di
         return _token_arrays(model, texts, options)
 
 
-def _token_arrays(model: Any, texts: list[str], options: Mapping[str, Any]) -> dict[str, Any] | None:
-    tokenizer, prompt = model[0].tokenizer, options.get("prompt") or ""
-    backend, features = tokenizer.backend_tokenizer, dict(model.preprocess([_PROBE], **options))
-    arrays = {key for key, value in features.items() if isinstance(value, Tensor)}
-    settings = padding, _ = backend.padding, backend.truncation
-    if not {"input_ids", "attention_mask"} <= arrays <= _ARRAYS or padding is None or padding["length"] is not None:
-        return None
-    if "token_type_ids" in arrays and (features["token_type_ids"].any() or padding["pad_type_id"]):
+def _token_arrays(model: BaseModel, texts: Sequence[str], options: Mapping[str, Any]) -> Features | None:
+    backend = model[0].tokenizer.backend_tokenizer
+    prompt = options.get("prompt") or ""
+    features = dict(model.preprocess([_PROBE], **options))
+    padding = backend.padding
+    truncation = backend.truncation
+    if not _has_usual_arrays(features, padding):
         return None
     if backend.encode(prompt + _PROBE).ids != features["input_ids"][0].tolist():
         return None
+
     on_left = padding["direction"] == "left"
-    rows: list[list[int]] = []
-    step = max(_FEWEST, _AT_ONCE // max(1, *map(len, texts)))
-    for start in range(0, len(texts), step):
-        some = texts[start : start + step]
-        try:
-            rows += _without_padding(
-                backend.encode_batch_fast([prompt + text for text in some] if prompt else some), on_left
-            )
-        except TypeError:  # a text that is not valid Unicode, which `preprocess` reports
-            return None
-    if (backend.padding, backend.truncation) != settings or not any(
-        rows
-    ):  # by a thread that calls the tokenizer itself
+    try:
+        rows = _token_ids(backend, texts, prompt, on_left)
+    except TypeError:  # a text that is not valid Unicode, which `preprocess` reports
         return None
-    return features | {key: value for key, value in _padded(rows, padding["pad_id"], on_left).items() if key in arrays}
+    if backend.padding != padding or backend.truncation != truncation:  # another thread has called the tokenizer
+        return None
+    if not any(rows):
+        return None
+    arrays = _pad_rows(rows, padding["pad_id"], on_left)
+    for key in tensor_keys(features):
+        features[key] = arrays[key]
+    return features
 
 
-def _only_tokenises(model: Any, options: Mapping[str, Any]) -> bool:
+def _has_usual_arrays(features: Features, padding: Mapping[str, object] | None) -> bool:
+    """Whether the probe's features are token ids, a mask and perhaps token types of 0, padded to the longest text."""
+    keys = set(tensor_keys(features))
+    if not {"input_ids", "attention_mask"} <= keys <= _ARRAYS:
+        return False
+    if padding is None or padding["length"] is not None:
+        return False
+    return "token_type_ids" not in keys or not (features["token_type_ids"].any() or padding["pad_type_id"])
+
+
+def _only_tokenises(model: BaseModel, options: Mapping[str, object]) -> bool:
+    """Whether `preprocess` does no more with these options than call transformers' generic fast tokenizer."""
     module = model[0]
     if not is_standard_transformer(module) or options.keys() - {"prompt", "task", "max_length"}:
         return False
     if module.processing_kwargs or getattr(module, "query_expansion", None) or module.can_flatten_inputs:
         return False
     tokenizer = module.processor
-    methods = (method for name in TOKENIZER_METHODS if (method := getattr(tokenizer, name, None)) is not None)
-    is_generic = all(
-        getattr(method, "__module__", "").startswith("transformers.tokenization_utils") for method in methods
-    )
-    return is_generic and hasattr(tokenizer, "backend_tokenizer") and list(module.modality_config) == ["text"]
+    for name in TOKENIZER_METHODS:
+        method = getattr(tokenizer, name, None)
+        if method is not None and not getattr(method, "__module__", "").startswith("transformers.tokenization_utils"):
+            return False
+    return hasattr(tokenizer, "backend_tokenizer") and list(module.modality_config) == ["text"]
 
 
-def _without_padding(encodings: list[Any], on_left: bool) -> list[list[int]]:
+def _token_ids(backend: Tokenizer, texts: Sequence[str], prompt: str, on_left: bool) -> list[list[int]]:
+    """Tokenise some texts at a time, to bound the tokenizer's memory. Return each text's ids without padding."""
+    longest = max(map(len, texts))
+    batch_size = max(_FEWEST, _AT_ONCE // max(1, longest))
+    rows: list[list[int]] = []
+    for start in range(0, len(texts), batch_size):
+        batch = [prompt + text for text in texts[start : start + batch_size]]
+        rows += _strip_padding(backend.encode_batch_fast(batch), on_left)
+    return rows
+
+
+def _strip_padding(encodings: list[Encoding], on_left: bool) -> list[list[int]]:
     width = len(encodings[0])
-    lengths = (each.attention_mask.count(1) for each in encodings)
-    return [each.ids[width - count :] if on_left else each.ids[:count] for each, count in zip(encodings, lengths)]
+    rows = []
+    for encoding in encodings:
+        length = encoding.attention_mask.count(1)
+        rows.append(encoding.ids[width - length :] if on_left else encoding.ids[:length])
+    return rows
 
 
-def _padded(rows: list[list[int]], pad_id: int, on_left: bool) -> dict[str, Tensor]:
-    lengths = list(map(len, rows))
-    real = np.arange(max(lengths))[:: -1 if on_left else 1] < np.array(lengths)[:, None]
+def _pad_rows(rows: list[list[int]], pad_id: int, on_left: bool) -> dict[str, Tensor]:
+    lengths = [len(row) for row in rows]
+    positions = np.arange(max(lengths))
+    if on_left:
+        positions = positions[::-1]
+    real = positions < np.array(lengths)[:, None]
     ids = np.full(real.shape, pad_id, np.int64)
     ids[real] = np.fromiter(chain.from_iterable(rows), np.int64, sum(lengths))
-    arrays = {"input_ids": ids, "attention_mask": real.astype(np.int64), "token_type_ids": np.zeros_like(ids)}
-    return {key: torch.from_numpy(value) for key, value in arrays.items()}
+    return {
+        "input_ids": torch.from_numpy(ids),
+        "attention_mask": torch.from_numpy(real.astype(np.int64)),
+        "token_type_ids": torch.from_numpy(np.zeros_like(ids)),
+    }
