@@ -5,13 +5,14 @@ Saved models name this module and class: neither may move.
 
 from __future__ import annotations
 
-from typing import Any
+import math
+from typing import TYPE_CHECKING
 
 import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Transformer
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from .digests import item_id
 from .modeling.autocast import at_least_fp32
@@ -20,34 +21,51 @@ from .utils.checks import checked_count
 from .utils.compat import set_attention_implementation
 from .utils.stored_format import StoredFormat
 
+if TYPE_CHECKING:
+    from transformers.models.bert.modeling_bert import BertSelfAttention
+
 _NAME = "performer"
 
 
 def random_features(count: int, width: int, seed: int) -> Tensor:
     """Draw `count` Gaussian rows, orthogonal within each block of `width`."""
     generator = torch.Generator().manual_seed(seed)
-    options: dict[str, Any] = {"generator": generator, "device": "cpu", "dtype": torch.float32}
-    rotations, triangles = torch.linalg.qr(torch.randn(-(-count // width), width, width, **options))
-    directions = rotations * triangles.diagonal(dim1=1, dim2=2).sign()[:, None]  # without the signs, QR is biased
-    return directions.mT.flatten(0, 1)[:count] * torch.randn(count, width, **options).norm(dim=1, keepdim=True)
+
+    def draw(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, device="cpu", dtype=torch.float32)
+
+    blocks = math.ceil(count / width)
+    rotations, triangles = torch.linalg.qr(draw(blocks, width, width))
+    signs = triangles.diagonal(dim1=1, dim2=2).sign()  # without them, QR's rotations are biased
+    directions = (rotations * signs[:, None]).mT.flatten(0, 1)[:count]
+    lengths = draw(count, width).norm(dim=1, keepdim=True)
+    return directions * lengths
 
 
 def favor_attention(query: Tensor, key: Tensor, value: Tensor, features: Tensor, real: Tensor | None = None) -> Tensor:
     """Estimate softmax attention on [rows, heads, tokens, width]. `real` is [rows, tokens], and False for padding."""
     with torch.autocast(query.device.type, enabled=False):
-        query, key = (at_least_fp32(each) * query.shape[-1] ** -0.25 for each in (query, key))
-        features = features.to(query.dtype).T
-        keys = key @ features - key.square().sum(dim=-1, keepdim=True) / 2
+        scale = query.shape[-1] ** -0.25
+        query = at_least_fp32(query) * scale
+        key = at_least_fp32(key) * scale
+        projection = features.to(query.dtype).T
+        key_logits = key @ projection - key.square().sum(dim=-1, keepdim=True) / 2
         if real is not None:
-            keys = keys.masked_fill(~real.bool()[:, None, :, None], -1e30)
+            key_logits = key_logits.masked_fill(~real.bool()[:, None, :, None], -1e30)
+
         # Each feature's largest key moves to the queries' side. Nothing overflows, and no sum can be 0.
-        largest = keys.detach().amax(dim=2, keepdim=True)
-        keys, queries = (keys - largest).exp(), (query @ features + largest).softmax(dim=-1)
-        weighted = queries @ (keys.transpose(2, 3) @ value.to(keys.dtype))
-        return (weighted / (queries @ keys.sum(dim=2)[..., None])).to(value.dtype)
+        largest = key_logits.detach().amax(dim=2, keepdim=True)
+        key_features = (key_logits - largest).exp()
+        del key_logits  # as large as the features, and no longer needed
+        query_features = (query @ projection + largest).softmax(dim=-1)
+        numerator = query_features @ (key_features.transpose(2, 3) @ value.to(key_features.dtype))
+        denominator = query_features @ key_features.sum(dim=2)[..., None]
+        return (numerator / denominator).to(value.dtype)
 
 
-def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **_: Any) -> Any:
+def _attend(
+    module: BertSelfAttention, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **_: object
+) -> tuple[Tensor, None]:
     return favor_attention(query, key, value, module.random_features, mask).transpose(1, 2), None
 
 
@@ -62,7 +80,7 @@ class PerformerTransformer(Variant):
     stored_format = StoredFormat("performer attention", version=1)
 
     @staticmethod
-    def alter(network: Any, settings: dict[str, Any]) -> None:
+    def alter(network: PreTrainedModel, settings: dict[str, int]) -> None:
         set_attention_implementation(network.config, _NAME)
         for layer in network.encoder.layer:
             attention = layer.attention.self
@@ -72,11 +90,15 @@ class PerformerTransformer(Variant):
     def begin_step(self, steps_done: int) -> None:
         """Redraw the random features when due. They are seeded by the step, so all ranks and resumed runs agree."""
         settings = getattr(self.model.config, self.key)
-        if steps_done == 0 or (settings["redraw_steps"] and steps_done % settings["redraw_steps"] == 0):
-            for number, layer in enumerate(self.model.encoder.layer):
-                features = layer.attention.self.random_features
-                seed = item_id(f"{settings['seed']} {steps_done} {number}")
-                features.copy_(random_features(len(features), features.shape[1], seed))
+        interval = settings["redraw_steps"]
+        is_due = steps_done == 0 or (interval > 0 and steps_done % interval == 0)
+        if not is_due:
+            return
+        for number, layer in enumerate(self.model.encoder.layer):
+            features = layer.attention.self.random_features
+            count, width = features.shape
+            seed = item_id(f"{settings['seed']} {steps_done} {number}")
+            features.copy_(random_features(count, width, seed))
 
 
 def use_performer_attention(
@@ -88,11 +110,14 @@ def use_performer_attention(
     """
     first = model[0]
     if type(first) is not Transformer or first.config.model_type not in ("bert", "roberta", "xlm-roberta"):
-        raise ValueError("Performer attention needs a plain BERT, RoBERTa or XLM-RoBERTa encoder.")
+        raise ValueError("Performer attention needs an unmodified BERT, RoBERTa or XLM-RoBERTa encoder.")
     if first.config.is_decoder:
         raise ValueError("Performer attention is not causal here, so it does not work in a decoder.")
-    settings = {"features": checked_count("features", features), "seed": checked_count("seed", seed, least=0)}
-    settings["redraw_steps"] = checked_count("redraw_steps", redraw_steps, least=0)
+    settings = {
+        "features": checked_count("features", features),
+        "seed": checked_count("seed", seed, least=0),
+        "redraw_steps": checked_count("redraw_steps", redraw_steps, least=0),
+    }
     PerformerTransformer.adopt(first, **settings)
     first.alter(first.model, settings)
     first.begin_step(0)

@@ -5,11 +5,10 @@ from __future__ import annotations
 import copy
 import os
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from sentence_transformers import CrossEncoder, SentenceTransformer
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from ..modeling.probe import SAMPLE
 from ..onnx.export import graph_of, labelled
@@ -38,15 +37,15 @@ def export_onnx(
     target = Path(path) if Path(path).suffix == ".onnx" else Path(path, "model.onnx")
     require_writable(target.parent, "path")
     graph = graph_of(model, bool(int8), for_pool=False)
-    exported = None
+    exported_tokenizer = None
     if tokenizer:
         _check_own_methods(model)
-        exported = tokenizer_for_export(model)
-        _check_neighbours(target, exported)
+        exported_tokenizer = tokenizer_for_export(model)
+        _check_neighbours(target, exported_tokenizer)
     with atomic_write(target.parent) as draft:
         (draft / target.name).write_bytes(labelled(graph, model, bool(int8)))
-        if exported is not None:
-            exported.save_pretrained(draft)
+        if exported_tokenizer is not None:
+            exported_tokenizer.save_pretrained(draft)
     return target
 
 
@@ -61,12 +60,14 @@ def _check_own_methods(model: SentenceTransformer) -> None:
 
 
 def _gives_stocks_vectors(model: SentenceTransformer, name: str) -> bool:
-    own, stock = getattr(model, name)(SAMPLE), getattr(stock_class(model), name)(model, SAMPLE)
-    own = own.float().cpu().numpy() if hasattr(own, "cpu") else own
+    own = getattr(model, name)(SAMPLE)
+    stock = getattr(stock_class(model), name)(model, SAMPLE)
+    if hasattr(own, "cpu"):
+        own = own.float().cpu().numpy()
     return np.shape(own) == stock.shape and np.allclose(own, stock, atol=1e-5)
 
 
-def _check_neighbours(target: Path, tokenizer: Any) -> None:
+def _check_neighbours(target: Path, tokenizer: PreTrainedTokenizerBase) -> None:
     """Refuse to replace a different tokenizer that the folder's other graphs, or a model saved there, need."""
     folder = target.parent
     others = [path.name for path in (*folder.glob("config.json"), *folder.glob("*.onnx")) if path != target]
@@ -76,12 +77,13 @@ def _check_neighbours(target: Path, tokenizer: Any) -> None:
         present = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
     except Exception:  # a tokenizer of another kind; the libraries have no common exception for that
         present = None
-    if present is None or _behaviour(present) != _behaviour(copy.deepcopy(tokenizer)):
+    if present is None or _observe_tokenizer(present) != _observe_tokenizer(copy.deepcopy(tokenizer)):
         raise ValueError(
             f"{str(folder)!r} holds another tokenizer, which {others[0]} needs: its words, its length limit or what it "
             "puts around a text differs. Export to another folder."
         )
 
 
-def _behaviour(tokenizer: Any) -> list[Any]:
+def _observe_tokenizer(tokenizer: PreTrainedTokenizerBase) -> list[object]:
+    """Return what two tokenizers must share to stand in for each other."""
     return [tokenizer.get_vocab(), tokenizer.model_max_length, tokenizer(PROBES, verbose=False)["input_ids"]]

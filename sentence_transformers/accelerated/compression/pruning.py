@@ -3,47 +3,57 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from .importance import Importance
 from .pruned import set_heads
 
 
 def best(scores: Tensor, count: int) -> Tensor:
+    """Return the indices of the `count` highest scores, in rising order."""
     return scores.argsort(descending=True, stable=True)[:count].sort().values
 
 
-def keep_layers(network: Any, layers: Sequence[int]) -> None:
+def keep_layers(network: PreTrainedModel, layers: Sequence[int]) -> None:
+    """Prune all but the layers with these indices."""
     network.encoder.layer = nn.ModuleList(network.encoder.layer[index] for index in layers)
     network.config.num_hidden_layers = len(layers)
     for index, layer in enumerate(network.encoder.layer):
         layer.attention.self.layer_idx = index
 
 
-def keep_units(network: Any, count: int, importance: Importance) -> None:
+def keep_units(network: PreTrainedModel, count: int, importance: Importance) -> None:
+    """Prune all but the `count` most important feed-forward units of each layer."""
     network.config.intermediate_size = count
     for layer in network.encoder.layer:
         kept = best(importance.scores[layer.output.dense], count)
         _keep_between([layer.intermediate.dense], layer.output.dense, kept, importance)
 
 
-def keep_heads(network: Any, count: int, importance: Importance) -> None:
+def keep_heads(network: PreTrainedModel, count: int, importance: Importance) -> None:
+    """Prune all but the `count` most important attention heads of each layer."""
     for layer in network.encoder.layer:
-        attention, reader = layer.attention.self, layer.attention.output.dense
+        attention = layer.attention.self
+        reader = layer.attention.output.dense
         size = attention.attention_head_size
-        kept = (best(importance.scores[reader], count)[:, None] * size + torch.arange(size)).flatten()
+        kept_heads = best(importance.scores[reader], count)
+        kept = (kept_heads[:, None] * size + torch.arange(size)).flatten()
         _keep_between([attention.query, attention.key, attention.value], reader, kept, importance)
         set_heads(attention, count, size)
 
 
-def keep_dimensions(network: Any, count: int, importance: Importance) -> Tensor:
+def keep_dimensions(network: PreTrainedModel, count: int, importance: Importance) -> Tensor:
     """Prune all but the `count` most important hidden dimensions, and return the indexes of those kept."""
-    kept, network.config.hidden_size = best(importance.hidden, count), count
-    poolers = [network.pooler.dense] if network.pooler is not None else []
-    readers, writers = list(poolers), list(poolers)
+    kept = best(importance.hidden, count)
+    network.config.hidden_size = count
+    readers = []  # the linear layers whose input is a hidden state
+    writers = []  # those whose output is one
+    if network.pooler is not None:
+        readers.append(network.pooler.dense)
+        writers.append(network.pooler.dense)
     for layer in network.encoder.layer:
         attention = layer.attention.self
         readers += [attention.query, attention.key, attention.value, layer.intermediate.dense]
@@ -54,9 +64,11 @@ def keep_dimensions(network: Any, count: int, importance: Importance) -> Tensor:
         _keep_outputs(writer, kept)
     for module in network.modules():
         if isinstance(module, nn.Embedding):
-            module.weight, module.embedding_dim = _part(module.weight, 1, kept), count
+            module.weight = _select(module.weight, 1, kept)
+            module.embedding_dim = count
         elif isinstance(module, nn.LayerNorm):
-            module.weight, module.bias = _part(module.weight, 0, kept), _part(module.bias, 0, kept)
+            module.weight = _select(module.weight, 0, kept)
+            module.bias = _select(module.bias, 0, kept)
             module.normalized_shape = (count,)
     return kept
 
@@ -71,12 +83,15 @@ def _keep_between(writers: list[nn.Linear], reader: nn.Linear, kept: Tensor, imp
 
 
 def _keep_inputs(layer: nn.Linear, kept: Tensor) -> None:
-    layer.weight, layer.in_features = _part(layer.weight, 1, kept), len(kept)
+    layer.weight = _select(layer.weight, 1, kept)
+    layer.in_features = len(kept)
 
 
 def _keep_outputs(layer: nn.Linear, kept: Tensor) -> None:
-    layer.weight, layer.bias, layer.out_features = _part(layer.weight, 0, kept), _part(layer.bias, 0, kept), len(kept)
+    layer.weight = _select(layer.weight, 0, kept)
+    layer.bias = _select(layer.bias, 0, kept)
+    layer.out_features = len(kept)
 
 
-def _part(parameter: Tensor, dim: int, kept: Tensor) -> nn.Parameter:
+def _select(parameter: Tensor, dim: int, kept: Tensor) -> nn.Parameter:
     return nn.Parameter(parameter.detach().index_select(dim, kept.to(parameter.device)), parameter.requires_grad)
