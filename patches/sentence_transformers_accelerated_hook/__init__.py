@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import sys
 
-TYPE_CHECKING = False
+TYPE_CHECKING = False  # importing `typing` would slow every start-up
 if TYPE_CHECKING:
     from collections.abc import Sequence
     from importlib.machinery import ModuleSpec
@@ -21,6 +21,7 @@ _warned = False
 
 
 def watch() -> None:
+    """Install the import hook, unless it is installed already."""
     if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Finder())
 
@@ -39,14 +40,18 @@ def activate() -> None:
 
 
 class _Finder:
+    """Wraps upstream's loader, and finds our subpackage also where it lies outside upstream's folder."""
+
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name == SUBPACKAGE:
             return _find_subpackage()
         if name != UPSTREAM:
             return None
         for finder in sys.meta_path:
+            if finder is self or not hasattr(finder, "find_spec"):
+                continue
+            spec = finder.find_spec(name, path, target)
             # A match without a file is a bare folder, such as ours; upstream may still be behind a later finder.
-            spec = None if finder is self or not hasattr(finder, "find_spec") else finder.find_spec(name, path, target)
             if spec is not None and spec.has_location:
                 spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
                 return spec
@@ -59,17 +64,19 @@ class _Loader:
     def __init__(self, loader: Any) -> None:
         self._loader = loader
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
+        # `self._loader` would recurse on an instance that is being copied, and has no attributes yet.
         return getattr(self.__dict__.get("_loader"), name)
 
     def exec_module(self, module: Any) -> None:
-        module.__loader__ = module.__spec__.loader = self._loader
+        module.__loader__ = self._loader
+        module.__spec__.loader = self._loader
         self._loader.exec_module(module)
         activate()
 
 
 def _find_subpackage() -> ModuleSpec | None:
-    """Our subpackage lies beside this hook when installed, and one folder up in a checkout."""
+    """Find our subpackage, which lies beside this hook when installed, and one folder up in a checkout."""
     from importlib.util import spec_from_file_location
 
     beside = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))

@@ -22,8 +22,12 @@ _REJOIN_PATIENCE = timedelta(minutes=10)  # as NCCL's for a collective: the main
 _rejoins = itertools.count()
 
 
-def _number(*names: str, default: int) -> int:
-    return next((int(os.environ[name]) for name in names if os.environ.get(name)), default)
+def _first_set_number(*variables: str, default: int) -> int:
+    """Return the number in the first of these environment variables that is set."""
+    for variable in variables:
+        if os.environ.get(variable):
+            return int(os.environ[variable])
+    return default
 
 
 def world_size() -> int:
@@ -32,18 +36,20 @@ def world_size() -> int:
         return dist.get_world_size()
     # Some clusters set WORLD_SIZE for a whole job; only a process with a rank was launched as one of them.
     if "RANK" in os.environ or "LOCAL_RANK" in os.environ:
-        return _number("WORLD_SIZE", default=1)
-    return _number("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", default=1)
+        return _first_set_number("WORLD_SIZE", default=1)
+    return _first_set_number("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", default=1)
 
 
 def rank() -> int:
+    """Return this process's number among all that the launcher started."""
     if dist.is_available() and dist.is_initialized():
         return dist.get_rank()
-    return _number("RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK", "LOCAL_RANK", default=0)
+    return _first_set_number("RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK", "LOCAL_RANK", default=0)
 
 
 def is_local_main() -> bool:
-    return _number("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", default=rank()) == 0
+    """Whether this is the first process on its machine."""
+    return _first_set_number("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", default=rank()) == 0
 
 
 def usable_cores() -> int:
@@ -52,6 +58,7 @@ def usable_cores() -> int:
 
 
 def is_set(flag: str) -> bool:
+    """Whether this environment variable is set to a true value."""
     return os.environ.get(flag, "").lower() in ("1", "true", "yes", "y", "on")
 
 
@@ -62,7 +69,8 @@ def _on_cpu() -> bool:
 def join_process_group() -> None:
     """Start the process group if it is not running, as after `end_training`. Every rank must call this."""
     if not dist.is_initialized():
-        check_sees_all_processes(state := _partial_state())
+        state = _partial_state()
+        check_sees_all_processes(state)
         _rejoin_if_ended(state)
 
 
@@ -82,22 +90,30 @@ def _rejoin_if_ended(state: PartialState) -> None:
     """Restart the process group if `Accelerator.end_training` has destroyed it, which Accelerate never does."""
     if state.num_processes == 1 or dist.is_initialized():
         return
-    own, size = state.process_index, state.num_processes
+    own_rank = state.process_index
+    size = state.num_processes
     # The launcher's store still holds the addresses of earlier groups.
     prefix = f"rejoin/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_rejoins)}"
     try:
-        store = dist.PrefixStore(prefix, next(dist.rendezvous("env://", own, size, timeout=_REJOIN_PATIENCE))[0])
-        store.set(f"arrived/{own}", "")
+        store = dist.PrefixStore(prefix, connect_to_store(own_rank, size, _REJOIN_PATIENCE))
+        store.set(f"arrived/{own_rank}", "")
         store.wait([f"arrived/{number}" for number in range(size)], _REJOIN_PATIENCE)
     except (RuntimeError, ValueError) as error:
         raise RuntimeError(
             f"The process group has ended, and not all {size} ranks came to start it again. Make this call on every "
             "rank, or call accelerator.end_training() only at the end of the script."
         ) from error
-    dist.init_process_group(state.backend, store=store, rank=own, world_size=size)
+    dist.init_process_group(state.backend, store=store, rank=own_rank, world_size=size)
+
+
+def connect_to_store(own_rank: int, size: int, timeout: timedelta) -> dist.Store:
+    """Connect to the key-value store that the launcher's environment names."""
+    store, _, _ = next(dist.rendezvous("env://", own_rank, size, timeout=timeout))
+    return store
 
 
 def check_sees_all_processes(accelerator: Accelerator | PartialState) -> None:
+    """Refuse an Accelerator that takes one of several launched processes for the only one."""
     if accelerator.num_processes == 1 and world_size() > 1:
         raise RuntimeError(
             f"The launcher started {world_size()} processes, but the Accelerator sees only one, so each would do "
@@ -114,7 +130,8 @@ def accelerator_or_default(accelerator: Accelerator | None) -> Iterator[Accelera
         _rejoin_if_ended(accelerator.state)
         yield accelerator
         return
-    check_sees_all_processes(state := _partial_state())
+    state = _partial_state()
+    check_sees_all_processes(state)
     _rejoin_if_ended(state)
     with accelerate_state_kept():
         yield _default_accelerator()
@@ -141,6 +158,7 @@ def accumulation_of(accelerator: Accelerator) -> int:
 
 
 def check_accelerator(accelerator: Accelerator) -> None:
+    """Refuse an `accelerator` argument that is no Accelerator, or that does not see all processes."""
     if not isinstance(accelerator, Accelerator):
         raise TypeError(f"accelerator must be an accelerate.Accelerator or None, got {type(accelerator).__name__}.")
     check_sees_all_processes(accelerator)
@@ -156,6 +174,9 @@ def compile_options_of(accelerator: Accelerator) -> dict[str, Any] | None:
     plugin = accelerator.state.dynamo_plugin
     if plugin.backend.value == "NO":
         return None
-    options = {name: getattr(plugin, name) for name in ("mode", "fullgraph", "options", "disable")}
-    chosen = {name: value for name, value in options.items() if value not in (None, "default")}
-    return {"backend": plugin.backend.value.lower(), "dynamic": plugin.dynamic or None, **chosen}
+    options = {"backend": plugin.backend.value.lower(), "dynamic": True if plugin.dynamic else None}
+    for name in ("mode", "fullgraph", "options", "disable"):
+        value = getattr(plugin, name)
+        if value not in (None, "default"):
+            options[name] = value
+    return options

@@ -13,7 +13,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -24,14 +24,22 @@ T = TypeVar("T")
 _PATIENCE = timedelta(hours=2)
 # A failed rank gives up on telling the others after this long: they may sit in a collective that is not ours.
 _FAILURE_PATIENCE = timedelta(seconds=20)
-_SYNC_VALUES = 4
-_REPORTED = "_known_to_all_ranks"
+_SYNC_VALUES = 4  # the most that one `sync` carries. They follow the size of the rank's error report, or 0 without one.
+_REPORTED = "_known_to_all_ranks"  # marks an exception that need not be sent again
+
+
+class _Failure(NamedTuple):
+    """The error of the lowest rank that has failed."""
+
+    rank: int
+    traceback: str
+    error: BaseException
 
 
 class ProcessGroup:
     """Collectives over all ranks. Without a torch `group`, this process is the only rank and nothing is sent."""
 
-    def __init__(self, group: Any = None) -> None:
+    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
         self._group = group
         self._out_of_step = False
         self.rank = 0 if group is None else dist.get_rank()
@@ -47,9 +55,9 @@ class ProcessGroup:
             return [list(values)]
         table = self._gather_values([0, *values], _PATIENCE)
         if any(row[0] for row in table):
-            rank, text, error = self._first_failure(b"", table)
-            setattr(error, _REPORTED, True)
-            raise error from RemoteError(f"Rank {rank} failed first:\n{text}")
+            failure = self._exchange_failures(b"", table)
+            setattr(failure.error, _REPORTED, True)
+            raise failure.error from RemoteError(f"Rank {failure.rank} failed first:\n{failure.traceback}")
         return [row[1 : 1 + len(values)] for row in table]
 
     @contextmanager
@@ -63,15 +71,17 @@ class ProcessGroup:
                 setattr(error, _REPORTED, True)
                 report = describe_error(error)
                 with suppress(RuntimeError):  # the others are gone or stuck; this rank's error still stands
-                    self._first_failure(report, self._gather_values([len(report)], _FAILURE_PATIENCE))
+                    table = self._gather_values([len(report)], _FAILURE_PATIENCE)
+                    self._exchange_failures(report, table)
             raise
 
     def all_gather_object(self, value: T) -> list[T]:
+        """Return each rank's value, in rank order."""
         if self.size == 1:
             return [value]
         data = pickle.dumps(value)
         sizes = [size for (size,) in self.sync(len(data))]
-        return [pickle.loads(part) for part in self._exchange(data, sizes)]
+        return [pickle.loads(part) for part in self._all_gather_bytes(data, sizes)]
 
     def broadcast_object(self, produce: Callable[[], T]) -> T:
         """Run `produce` on the main process alone, and return its result on every rank."""
@@ -82,7 +92,8 @@ class ProcessGroup:
             data = bytearray(pickle.dumps(value))
             self.sync(len(data))
         else:
-            data = bytearray(self.sync(0)[0][0])
+            (size,) = self.sync(0)[0]
+            data = bytearray(size)
         with torch.inference_mode(False):
             dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), src=0, group=self._group)
         return value if self.is_main else pickle.loads(data)
@@ -113,23 +124,29 @@ class ProcessGroup:
         return table.tolist()
 
     @torch.inference_mode(False)
-    def _exchange(self, data: bytes, sizes: list[int]) -> list[bytes]:
+    def _all_gather_bytes(self, data: bytes, sizes: list[int]) -> list[bytes]:
         mine = torch.frombuffer(bytearray(data.ljust(max(sizes), b"\0")), dtype=torch.uint8)
         parts = [torch.empty_like(mine) for _ in sizes]
         dist.all_gather(parts, mine, group=self._group)
         return [part[:size].numpy().tobytes() for part, size in zip(parts, sizes)]
 
-    def _first_failure(self, report: bytes, table: list[list[int]]) -> tuple[int, str, BaseException]:
-        reports = self._exchange(report, [row[0] for row in table])
-        rank = next(rank for rank, report in enumerate(reports) if report)
-        return (rank, *restore_error(reports[rank]))
+    def _exchange_failures(self, own_report: bytes, table: list[list[int]]) -> _Failure:
+        """Exchange the error reports whose sizes the table's first column gives, and return the first."""
+        reports = self._all_gather_bytes(own_report, [row[0] for row in table])
+        failed_ranks = [rank for rank, report in enumerate(reports) if report]
+        text, error = restore_error(reports[failed_ranks[0]])
+        return _Failure(failed_ranks[0], text, error)
 
 
 class _GatherRows(torch.autograd.Function):
+    """An all-gather of unequal numbers of rows, whose backward pass sums all ranks' gradients."""
+
     @staticmethod
     def forward(ctx: Any, rows: Tensor, group: ProcessGroup) -> Tensor:
         counts = [count for (count,) in group.sync(len(rows))]
-        ctx.group, ctx.start, ctx.count = group, sum(counts[: group.rank]), len(rows)
+        start = sum(counts[: group.rank])
+        ctx.group = group
+        ctx.own_rows = slice(start, start + len(rows))
         with torch.inference_mode(False):
             padded = rows.new_zeros((max(1, *counts), *rows.shape[1:]))
             padded[: len(rows)] = rows.detach()
@@ -142,41 +159,40 @@ class _GatherRows(torch.autograd.Function):
         total = gradient.clone(memory_format=torch.contiguous_format)
         ctx.group.sync()
         dist.all_reduce(total)
-        return total[ctx.start : ctx.start + ctx.count], None
+        return total[ctx.own_rows], None
 
 
 SINGLE_PROCESS = ProcessGroup()
-
-
-_world: tuple[Any, ProcessGroup] | None = None
+# Each holds one entry, under torch's default group. That group changes when it is destroyed and started again.
+_world_groups: dict[dist.ProcessGroup | None, ProcessGroup] = {}
+_gradient_groups: dict[dist.ProcessGroup | None, dist.ProcessGroup] = {}
 
 
 def _let_gloo_finish() -> None:
-    """gloo's threads take the GIL to drop a finished exchange's tensors, and abort if Python is shutting down."""
+    """Wait at exit for gloo's threads. They take the GIL to drop tensors, and abort if Python is shutting down."""
     time.sleep(0.25)
 
 
 def world_group() -> ProcessGroup:
     """Return the process group of all ranks. Every rank must make the first call together."""
-    global _world
     if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
         return SINGLE_PROCESS
-    if _world is None or _world[0] is not dist.group.WORLD:
+    if dist.group.WORLD not in _world_groups:
         atexit.unregister(_let_gloo_finish)
         atexit.register(_let_gloo_finish)
-        _world = (dist.group.WORLD, ProcessGroup(dist.new_group(backend="gloo", timeout=_PATIENCE)))
-    return _world[1]
+        group = ProcessGroup(dist.new_group(backend="gloo", timeout=_PATIENCE))
+        _world_groups.clear()
+        _world_groups[dist.group.WORLD] = group
+    return _world_groups[dist.group.WORLD]
 
 
-_gradients: tuple[Any, Any] | None = None
-
-
-def gradient_group() -> Any:
+def gradient_group() -> dist.ProcessGroup:
     """Return a torch group of all ranks for gradients alone, whose exchanges run beside a loss's. Call it together."""
-    global _gradients
-    if _gradients is None or _gradients[0] is not dist.group.WORLD:
-        _gradients = dist.group.WORLD, dist.new_group()
-    return _gradients[1]
+    if dist.group.WORLD not in _gradient_groups:
+        group = dist.new_group()
+        _gradient_groups.clear()
+        _gradient_groups[dist.group.WORLD] = group
+    return _gradient_groups[dist.group.WORLD]
 
 
 class RemoteError(RuntimeError):
@@ -189,10 +205,13 @@ def describe_error(error: BaseException) -> bytes:
         pickled = pickle.dumps(error)
     except Exception:
         pickled = b""
-    return pickle.dumps(("".join(traceback.format_exception(error)), f"{type(error).__name__}: {error}", pickled))
+    text = "".join(traceback.format_exception(error))
+    summary = f"{type(error).__name__}: {error}"
+    return pickle.dumps((text, summary, pickled))
 
 
 def restore_error(report: bytes) -> tuple[str, BaseException]:
+    """Return a `describe_error` report's traceback and exception. One that cannot be unpickled is a RuntimeError."""
     text, summary, pickled = pickle.loads(report)
     try:
         return text, pickle.loads(pickled)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import tempfile
 from collections import Counter
+from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial, wraps
+from functools import wraps
 from pathlib import Path
-from typing import Any
 
 import torch.distributed as dist
 from sentence_transformers.base.model import BaseModel
@@ -23,7 +23,7 @@ from ..utils.patching import override
 from . import launcher
 
 _saves: Counter[Path] = Counter()  # by this process, since the ranks last trained together
-_round = 0
+_round = 0  # how often the ranks have trained together
 
 
 def forget_saves() -> None:
@@ -34,46 +34,61 @@ def forget_saves() -> None:
 
 
 @wraps(stock_save)
-def save(self: BaseModel, path: Any, *args: Any, **kwargs: Any) -> None:
+def save(self: BaseModel, path: str | os.PathLike[str] | None, *args: object, **kwargs: object) -> None:
+    def write_as_stock(folder: str | os.PathLike[str] | None) -> None:
+        stock_save(self, folder, *args, **kwargs)
+
     with saving_as_fp32(self):
-        _save(self, path, args, kwargs)
+        if path is None or launcher.world_size() == 1 or is_sharded(self):
+            write_as_stock(path)
+        else:
+            _save_on_rank(self, Path(path).resolve(), write_as_stock)
 
 
-def _save(self: BaseModel, path: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    # Once the ranks have joined, transformers writes weights on the main process alone, and upstream all the rest on
-    # every rank. No rank waits for another here, because any of them may be the only one that saves.
-    if path is None or launcher.world_size() == 1 or is_sharded(self):
-        return stock_save(self, path, *args, **kwargs)
-    folder = Path(path).resolve()
+def _save_on_rank(model: BaseModel, folder: Path, write_as_stock: Callable[[str], None]) -> None:
+    """Leave a whole model in the folder, which is the main process's if that saves there too.
+
+    Once the ranks have joined, transformers writes weights on the main process alone, and upstream all the rest on
+    every rank. No rank waits for another here, because any of them may be the only one that saves.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     _saves[folder] += 1
-    with ExitStack() as stack:
-        write = partial(_write, self, args=args, kwargs=kwargs)
-        if has_own_save(self):  # it may wait for the other ranks, so it runs on each, and before the lock is taken
-            written = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".save-", dir=folder)))
-            write(written)
-            write = partial(_move, written)
-        stack.enter_context(file_lock(folder / ".save.lock", required=False))
-        if not _main_has_saved(folder):
-            names = write(folder)
-            for shard in folder.glob("model-*-of-*.safetensors"):  # of an earlier model, as stock removes them
-                if shard.name not in names:
-                    shard.unlink()
-            if dist.is_initialized() and launcher.rank() == 0:
-                default_store().set(_key(folder), "\n".join([str(_saves[folder]), _signature(folder, names), *names]))
+    if not has_own_save(model):
+        _publish(folder, lambda: _write_model(model, folder, write_as_stock))
+        return
+    # A user's own `save` may wait for the other ranks, so it runs on each, and before the lock is taken.
+    with tempfile.TemporaryDirectory(prefix=".save-", dir=folder) as staging:
+        _write_model(model, Path(staging), write_as_stock)
+        _publish(folder, lambda: _move_files(Path(staging), folder))
 
 
-def _write(model: BaseModel, folder: Path, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
+def _publish(folder: Path, write: Callable[[], list[str]]) -> None:
+    """Lock the folder and call `write`, which returns its files' names, unless the main process has saved there."""
+    with file_lock(folder / ".save.lock", required=False):
+        if _main_has_saved(folder):
+            return
+        names = write()
+        for shard in folder.glob("model-*-of-*.safetensors"):  # of an earlier model, as stock removes them
+            if shard.name not in names:
+                shard.unlink()
+        if dist.is_initialized() and launcher.rank() == 0:
+            lines = [str(_saves[folder]), _signature(folder, names), *names]
+            default_store().set(_store_key(folder), "\n".join(lines))
+
+
+def _write_model(model: BaseModel, folder: Path, write_as_stock: Callable[[str], None]) -> list[str]:
     """Save the model atomically, since another rank may be loading the folder already. Return the files' names."""
     with atomic_write(folder) as draft, ExitStack() as stack:
         for module in model.modules():
             if hasattr(module, "should_save_on_this_rank"):
+                # `bool` returns the caller's `is_main_process` as it is, where transformers would also ask for rank 0.
                 stack.enter_context(override(module, "should_save_on_this_rank", bool))
-        stock_save(model, str(draft), *args, **kwargs)
+        write_as_stock(str(draft))
         return [name.as_posix() for name in files_under(draft)]
 
 
-def _move(source: Path, folder: Path) -> list[str]:
+def _move_files(source: Path, folder: Path) -> list[str]:
+    """Move a saved model into the folder atomically. Return the files' names."""
     with atomic_write(folder) as draft:
         for path in source.iterdir():
             path.rename(draft / path.name)
@@ -83,19 +98,23 @@ def _move(source: Path, folder: Path) -> list[str]:
 def has_own_save(model: BaseModel) -> bool:
     """Whether a user's subclass of the model or of one of its modules takes part in saving."""
     classes = {type(module) for module in model.modules() if isinstance(module, BaseModel | Module)}
-    methods = [getattr(kind, name, None) for kind in classes for name in ("save", "save_pretrained")]
-    return not all(method is None or is_from_library(method) for method in methods)
+    for module_class in classes:
+        for name in ("save", "save_pretrained"):
+            method = getattr(module_class, name, None)
+            if method is not None and not is_from_library(method):
+                return True
+    return False
 
 
 def _main_has_saved(folder: Path) -> bool:
     """Whether the folder holds what the main process wrote in this save or a later one, which takes precedence."""
-    if launcher.rank() == 0 or not dist.is_initialized() or not default_store().check([_key(folder)]):
+    if launcher.rank() == 0 or not dist.is_initialized() or not default_store().check([_store_key(folder)]):
         return False
-    count, signature, *names = default_store().get(_key(folder)).decode().split("\n")
+    count, signature, *names = default_store().get(_store_key(folder)).decode().split("\n")
     return int(count) >= _saves[folder] and signature == _signature(folder, names)
 
 
-def _key(folder: Path) -> str:
+def _store_key(folder: Path) -> str:
     return f"sentence_transformers_accelerated/saved/{_round}/{digest_items([str(folder)])}"
 
 

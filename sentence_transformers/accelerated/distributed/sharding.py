@@ -15,12 +15,13 @@ def even_shares(rows: int, ranks: int) -> list[list[int]]:
 
 def balanced_shares(costs: Sequence[int], ranks: int) -> list[list[int]]:
     """Divide the rows among the ranks in the sizes of `even_shares`, greedily balancing the ranks' total costs."""
-    room = [len(share) for share in even_shares(len(costs), ranks)]
+    sizes = [len(share) for share in even_shares(len(costs), ranks)]
     shares: list[list[int]] = [[] for _ in range(ranks)]
-    loads = [(0, rank) for rank in range(ranks) if room[rank]]
-    for row in sorted(range(len(costs)), key=lambda row: -costs[row]):
+    loads = [(0, rank) for rank in range(ranks) if sizes[rank]]
+    costliest_first = sorted(range(len(costs)), key=lambda row: -costs[row])
+    for row in costliest_first:
         load, rank = heapq.heappop(loads)
         shares[rank].append(row)
-        if len(shares[rank]) < room[rank]:
+        if len(shares[rank]) < sizes[rank]:
             heapq.heappush(loads, (load + costs[row], rank))
     return [sorted(share) for share in shares]
