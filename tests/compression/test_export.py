@@ -13,7 +13,7 @@ from sentence_transformers.accelerated.compression import export_onnx, refitting
 from sentence_transformers.accelerated.digests import item_id
 from sentence_transformers.sentence_transformer import modules
 
-from ..modeling.test_tokenizing import with_chat_template
+from ..modeling.tokenizing.test_tokenizing import with_chat_template
 from ..onnx.test_runtimes import encode
 from ..support import models
 

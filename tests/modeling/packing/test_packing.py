@@ -13,10 +13,10 @@ from sentence_transformers.accelerated.modeling.probe import warn_once
 from sentence_transformers.sentence_transformer import losses as L
 from torch.utils.data import DataLoader
 
-from ..support import models, reference
-from ..support.models import of_architecture
-from ..support.ranks import logged
-from ..training.test_fit import accelerator
+from ...support import models, reference
+from ...support.models import of_architecture
+from ...support.ranks import logged
+from ...training.test_fit import accelerator
 
 TEXTS = [*models.texts(20, longest=100), "bap [PAD] dap", "bap", "dap"]
 

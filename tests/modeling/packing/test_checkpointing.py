@@ -10,8 +10,8 @@ from sentence_transformers.sentence_transformer import losses as L
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 from torch.utils.data import DataLoader
 
-from ..support import models, reference
-from ..support.reference import SGD, assert_same_training, weights
+from ...support import models, reference
+from ...support.reference import SGD, assert_same_training, weights
 
 ROWS = models.examples(8)
 WAYS = {

@@ -8,8 +8,8 @@ from sentence_transformers.accelerated.modeling.packing import columns
 from sentence_transformers.sentence_transformer import losses as L
 from torch.utils.data import DataLoader
 
-from ..support import models, reference
-from ..support.reference import SGD, assert_same_training, weights
+from ...support import models, reference
+from ...support.reference import SGD, assert_same_training, weights
 
 
 @pytest.mark.parametrize("p", [0.01, 0.1, 0.5])
