@@ -44,7 +44,9 @@ def objectives(model, size):
     return [(DataLoader(models.examples(36), size), GatheredInBatchNegativesLoss(model, symmetric=True))]
 
 
-@pytest.mark.parametrize("back_end", sharded.MAIN)
+@pytest.mark.parametrize(
+    "back_end", [pytest.param("zero2", marks=pytest.mark.slow), pytest.param("zero3", marks=pytest.mark.slow), "fsdp2"]
+)
 def test_features_are_redrawn_alike_and_saved(two, zoo, tmp_path, back_end):
     def train(**options):
         return sharded.train(zoo, back_end, objectives, performer, **SGD, **options)
@@ -56,13 +58,15 @@ def test_features_are_redrawn_alike_and_saved(two, zoo, tmp_path, back_end):
     assert torch.equal(two.run(lambda: train(resume_from_checkpoint=tmp_path / "checkpoint-3"))[0], results[0])
 
 
-def test_it_reloads_to_the_same_vectors_and_runs_in_the_pool(zoo, model, tmp_path, monkeypatch):
+@pytest.mark.parametrize("forks", ["1", pytest.param("0", marks=pytest.mark.slow)], ids=["forked", "new interpreters"])
+def test_it_reloads_to_the_same_vectors_and_runs_in_the_pool(zoo, model, tmp_path, monkeypatch, forks):
     trained = performer(zoo)
     trained.fit(objectives(trained, 8), output_path=tmp_path, **SGD)
-    loaded, vectors = SentenceTransformer(str(tmp_path)), trained.encode(TEXTS)
+    loaded = SentenceTransformer(str(tmp_path))
+    vectors = trained.encode(TEXTS)
     assert np.array_equal(loaded.encode(TEXTS), vectors)
     assert np.abs(performer(zoo).encode(TEXTS) - model.encode(TEXTS)).max() > 0.01
     np.testing.assert_allclose(loaded.encode(TEXTS, batch_size=1), vectors, atol=1e-5)
     np.testing.assert_allclose(encode(loaded, "onnx", TEXTS), vectors, atol=1e-4)
-    monkeypatch.setenv("SENTENCE_TRANSFORMERS_ACCELERATED_FORK", "0")
+    monkeypatch.setenv("SENTENCE_TRANSFORMERS_ACCELERATED_FORK", forks)
     np.testing.assert_allclose(encode(loaded, "torch", TEXTS), vectors, atol=1e-5)

@@ -38,3 +38,10 @@ def test_a_later_format_is_refused(tmp_path, name):
     path.write_text(path.read_text().replace('"version": 1', '"version": 2'))
     with pytest.raises(ValueError, match="Upgrade"):
         SentenceTransformer(str(path.parent))
+
+
+def test_int8_scales_of_a_later_format_are_refused():
+    model = SentenceTransformer(str(FOLDER / "pruned"))
+    model[0].config.int8_scales = {"version": 2}
+    with pytest.raises(ValueError, match=r"int8_scales entry has format 2.*Upgrade"):
+        fake_quantize(model)

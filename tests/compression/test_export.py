@@ -28,7 +28,8 @@ def exported_vectors(path, texts):
 
 
 def with_default_prompt(model):
-    model.prompts["own"], model.default_prompt_name = "dap fit: ", "own"
+    model.prompts["own"] = "dap fit: "
+    model.default_prompt_name = "own"
 
 
 CHANGES = {
@@ -91,7 +92,8 @@ def test_what_no_tokenizer_can_carry_is_refused_with_a_way_out(model, tmp_path, 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_a_half_precision_model_is_shrunk_in_fp32(zoo, dtype):
-    halved, texts = models.load(zoo).to(dtype), models.texts(40)
+    halved = models.load(zoo).to(dtype)
+    texts = models.texts(40)
     sizes = {"intermediate_size": 20, "heads": 1, "refit": True}
     expected = shrink(models.load(zoo).to(dtype).float(), texts, **sizes).to(dtype)
     torch.testing.assert_close(shrink(halved, texts, **sizes).state_dict(), expected.state_dict(), atol=0, rtol=0)

@@ -32,7 +32,8 @@ def typical_error(first, second):
 
 @pytest.mark.parametrize("kind", ["bert", "llama"])
 def test_the_simulation_computes_what_the_export_does(zoo, kind):
-    exact, model = models.load(zoo, kind).encode(TEXTS), with_learned_scales(models.load(zoo, kind))
+    exact = models.load(zoo, kind).encode(TEXTS)
+    model = with_learned_scales(models.load(zoo, kind))
     assert typical_error(model.encode(TEXTS), exact) > 1e-2
     assert typical_error(model.encode(TEXTS), encode(model, "onnx-int8", TEXTS)) < 1e-5
     with pytest.raises(ValueError, match="fake_quantize"):
@@ -79,7 +80,8 @@ def test_a_saved_model_loads_in_fp32_and_gets_its_scales_back(zoo, model, tmp_pa
 
 @pytest.mark.parametrize("int8", [False, True])
 def test_an_export_runs_in_plain_onnx_runtime_and_in_the_pool(model, tmp_path, int8):
-    model.max_seq_length, texts = 6, ["bap", *TEXTS]
+    model.max_seq_length = 6
+    texts = ["bap", *TEXTS]
     path = export_onnx(fake_quantize(model) if int8 else model, tmp_path / "out", int8=int8)
     assert [each.name for each in path.parent.glob("*.onnx*")] == ["model.onnx"]
     batch = tokenizers.Tokenizer.from_file(str(path.with_name("tokenizer.json"))).encode_batch(texts)
@@ -102,7 +104,8 @@ def test_an_export_spares_the_tokenizer_of_another_model_in_the_folder(model, tm
     else:
         export_onnx(model, tmp_path / neighbour)
     export_onnx(model, tmp_path)
-    before, words = content(), models.VOCABULARY[:5] + models.VOCABULARY[:4:-1]
+    before = content()
+    words = models.VOCABULARY[:5] + models.VOCABULARY[:4:-1]
     model.max_seq_length = 20
     with pytest.raises(ValueError, match=f"another tokenizer, which {neighbour} needs"):
         export_onnx(model, tmp_path)

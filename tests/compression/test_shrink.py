@@ -17,7 +17,8 @@ from ..support.models import WIDTH
 from ..support.ranks import logged
 from ..support.reference import weights
 
-TEXTS, HELD_OUT = models.texts(100), models.texts(50, seed=1)
+TEXTS = models.texts(100)
+HELD_OUT = models.texts(50, seed=1)
 IN_STOCK = [{"layers": 1}, {"intermediate_size": 20}, {"hidden_size": 16, "layers": [0]}]
 IN_THIS_PACKAGE = [{"heads": 1}, {"hidden_size": 20, "heads": 2, "intermediate_size": 7}]
 
@@ -43,6 +44,7 @@ def test_a_smaller_copy_saves_loads_and_runs_in_the_pool(zoo, tmp_path, kind, si
     np.testing.assert_allclose(encode(loaded, "torch" if kind == "bert" else "onnx", HELD_OUT), vectors, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_stock_loads_what_transformers_can_express(zoo, tmp_path):
     student = shrink(shrink(teacher(zoo), TEXTS, heads=1), TEXTS, layers=1, intermediate_size=9, hidden_size=16)
     student.save(str(tmp_path))
@@ -79,7 +81,8 @@ def test_importance_beats_a_random_choice(model, monkeypatch):
 @pytest.mark.parametrize("sizes", [{"layers": [1]}, {"heads": 1}, {"intermediate_size": 20}], ids=str)
 def test_refitting_brings_the_copy_closer_on_other_texts(zoo, kind, sizes):
     model = models.load(zoo, kind)
-    before, expected = weights(model), model.encode(HELD_OUT)
+    before = weights(model)
+    expected = model.encode(HELD_OUT)
     cut, refitted = (shrink(model, TEXTS, refit=refit, **sizes).encode(HELD_OUT) for refit in (False, True))
     assert np.linalg.norm(refitted - expected) < 0.9 * np.linalg.norm(cut - expected)
     assert torch.equal(weights(model), before)
@@ -129,6 +132,7 @@ def test_refitting_an_uncut_model_in_training_mode_changes_nothing(zoo, texts):
     assert all(module.training for module in model.modules())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [100, 9], ids=["many texts", "a rank without any"])
 def test_refitting_on_ranks_gives_one_processs_student(three, zoo, count):
     def on_rank():
@@ -139,9 +143,11 @@ def test_refitting_on_ranks_gives_one_processs_student(three, zoo, count):
     torch.testing.assert_close(results[0], on_rank(), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_ranks_share_the_texts_and_get_one_processs_student(three, zoo):
     def on_rank():
-        model, rows = teacher(zoo), []
+        model = teacher(zoo)
+        rows = []
         model.register_forward_pre_hook(lambda _, call: rows.append(len(call[0]["input_ids"])))
         return weights(shrink(model, TEXTS, hidden_size=16, intermediate_size=20)), sum(rows)
 

@@ -11,7 +11,8 @@ from torch.utils.data import DataLoader
 from ..support import models, reference
 from ..support.reference import SGD, assert_same_training, batches, weights
 
-ROWS, TEXTS = models.examples(16), models.texts(40, longest=100)
+ROWS = models.examples(16)
+TEXTS = models.texts(40, longest=100)
 
 
 def centred(states):
@@ -28,13 +29,14 @@ def centre_tokens(_, call):
 
 
 def replace_forward(model):
-    plain = inner(model).forward
-    inner(model).forward = lambda states: centred(plain(states))
+    unmodified = inner(model).forward
+    inner(model).forward = lambda states: centred(unmodified(states))
 
 
 def replace_the_first_modules_forward(model):
-    def forward(features, plain=model[0].forward):
-        centre_tokens(None, [output := plain(features)])
+    def forward(features, unmodified=model[0].forward):
+        output = unmodified(features)
+        centre_tokens(None, [output])
         return output
 
     model[0].forward = forward
@@ -51,7 +53,8 @@ HOOKS = {
 
 
 def hooked(zoo, name):
-    HOOKS[name](model := models.load(zoo))
+    model = models.load(zoo)
+    HOOKS[name](model)
     return model
 
 
@@ -97,15 +100,16 @@ def test_a_change_by_a_callback_counts_from_the_next_step(zoo, model, change):
             change(model)
 
     result = fit(model, 8, evaluator=lambda *_, **__: 0.0, evaluation_steps=1, callback=callback)
-    plain = models.load(zoo)
-    before, _ = reference.train(plain, L.CosineSimilarityLoss(plain), [ROWS[:8]])
-    change(plain)
-    _, after = reference.train(plain, L.CosineSimilarityLoss(plain), [ROWS[8:]])
+    unmodified = models.load(zoo)
+    before, _ = reference.train(unmodified, L.CosineSimilarityLoss(unmodified), [ROWS[:8]])
+    change(unmodified)
+    _, after = reference.train(unmodified, L.CosineSimilarityLoss(unmodified), [ROWS[8:]])
     assert_same_training([result], (before, after))
 
 
 def test_an_encoder_stops_packing_when_a_hook_is_added(model):
-    encoder, rows = Encoder(model), []
+    encoder = Encoder(model)
+    rows = []
     inner(model).register_forward_hook(lambda _, __, output: rows.append(len(output)))
     encoder.encode(TEXTS, Options())
     assert sum(rows) == len(TEXTS)

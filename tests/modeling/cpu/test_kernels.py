@@ -16,7 +16,8 @@ from ...support.reference import SGD, assert_same_training, weights
 def test_masks_have_torchs_distribution_and_follow_its_seed(p):
     ones = torch.ones(1001, 999)
     torch.manual_seed(0)
-    first, second = dropout(ones, p), dropout(ones, p)
+    first = dropout(ones, p)
+    second = dropout(ones, p)
     assert first.unique().tolist() == [0, pytest.approx(1 / (1 - p))]
     assert (first == 0).float().mean() == pytest.approx(p, abs=2e-3)
     for other in (second, first.roll(1)):
@@ -30,7 +31,8 @@ def test_attention_and_its_gradient_are_those_of_the_formula(masked):
     torch.manual_seed(0)
     query, key, value = inputs = [torch.randn(2, 4, 7, 8, requires_grad=True) for _ in range(3)]
     mask = torch.arange(7) < torch.tensor([7, 3 if masked else 7]).view(2, 1, 1, 1)
-    state, direction = torch.get_rng_state(), torch.linspace(-1, 1, 448).view(value.shape)
+    state = torch.get_rng_state()
+    direction = torch.linspace(-1, 1, 448).view(value.shape)
     found = attention(query, key, value, attn_mask=mask if masked else None, scale=0.3, dropout_p=0.25)
     torch.set_rng_state(state)
     keep = dropout(torch.ones(2, 4, 7, 7), 0.25)
@@ -40,7 +42,8 @@ def test_attention_and_its_gradient_are_those_of_the_formula(masked):
 
 def test_dropouts_gradient_is_its_mask():
     values = torch.ones(300, 300, requires_grad=True)
-    (dropped := dropout(values.T, 0.3)).sum().backward()
+    dropped = dropout(values.T, 0.3)
+    dropped.sum().backward()
     assert torch.equal(values.grad.T, dropped)
 
 
@@ -49,7 +52,8 @@ def onednn(monkeypatch):
     """As on the processors where it is the faster library."""
     if not torch.backends.mkldnn.is_available():
         pytest.skip("this torch has no oneDNN")
-    calls, real = [], matmul.onednn_linear
+    calls = []
+    real = matmul.onednn_linear
     monkeypatch.setattr(matmul, "onednn_linear", lambda *operands: calls.append(1) or real(*operands))
     monkeypatch.setattr(matmul, "_FEWEST_MULTIPLICATIONS", 1)
     for module in (matmul, optimize):
@@ -86,7 +90,8 @@ def test_a_large_word_table_trains_as_with_dense_gradients(two, zoo):
 
 @pytest.mark.parametrize("kind", [L.GatheredInBatchNegativesLoss, L.CachedMultipleNegativesRankingLoss])
 def test_gradient_caching_keeps_no_gradient_for_each_token(model, kind, monkeypatch):
-    nodes, table = set(), model.transformers_model.resize_token_embeddings(5000, mean_resizing=False)
+    nodes = set()
+    table = model.transformers_model.resize_token_embeddings(5000, mean_resizing=False)
     look_up = torch.nn.Embedding.forward
 
     def spy(module, tokens):  # a hook would turn the speed-ups off
@@ -114,20 +119,17 @@ def train(model, loss):
 
 
 def test_a_cached_loss_replays_the_masks(zoo, monkeypatch):
-    monkeypatch.setattr(
-        columns, "merges_columns", lambda _: False
-    )  # both losses then make a pass a column, and draw alike
+    # Both losses then make one pass for each column, and draw alike.
+    monkeypatch.setattr(columns, "merges_columns", lambda _: False)
     cached = train(models.load(zoo, "dropout"), L.CachedMultipleNegativesRankingLoss)
-    plain = train(models.load(zoo, "dropout"), L.MultipleNegativesRankingLoss)
-    assert_same_training([cached], (weights(models.load(zoo, "dropout")), plain))
+    expected = train(models.load(zoo, "dropout"), L.MultipleNegativesRankingLoss)
+    assert_same_training([cached], (weights(models.load(zoo, "dropout")), expected))
 
 
 def test_activation_checkpointing_replays_the_masks(zoo, monkeypatch):
     model = models.load(zoo, "dropout")
     model.gradient_checkpointing_enable()
     checkpointed = train(model, L.CosineSimilarityLoss)
-    monkeypatch.setattr(
-        "sentence_transformers.accelerated.modeling.optimize.with_fast_kernels", lambda forward, *_: forward
-    )
-    plain = train(models.load(zoo, "dropout"), L.CosineSimilarityLoss)
-    assert_same_training([checkpointed], (weights(models.load(zoo, "dropout")), plain))
+    monkeypatch.setattr(optimize, "with_fast_kernels", lambda forward, *_: forward)
+    expected = train(models.load(zoo, "dropout"), L.CosineSimilarityLoss)
+    assert_same_training([checkpointed], (weights(models.load(zoo, "dropout")), expected))

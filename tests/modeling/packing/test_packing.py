@@ -51,14 +51,15 @@ def test_a_failed_probe_is_logged_once(model, monkeypatch):
 
 
 def test_a_repeated_text_is_encoded_once(model):
-    encoder, rows = Encoder(model), []
+    encoder = Encoder(model)
+    rows = []
     model.register_forward_pre_hook(lambda _, call: rows.append(len(call[0]["input_ids"])))
     found = encoder.encode(TEXTS * 3, Options())
     assert sum(rows) == len(TEXTS)
     assert found == pytest.approx(model.encode(TEXTS * 3), abs=1e-5)
 
 
-@pytest.mark.parametrize("way", ["plain", "adaptive layers", "attention as on a GPU"])
+@pytest.mark.parametrize("way", ["usual", "adaptive layers", "attention as on a GPU"])
 @pytest.mark.parametrize("kind", ["bert", "roberta", "llama", "mpnet"])
 def test_training_skips_the_padding_and_keeps_the_gradient(zoo, monkeypatch, kind, way):
     # For a model as tiny as this one, more passes would not pay.
@@ -75,7 +76,8 @@ def test_training_skips_the_padding_and_keeps_the_gradient(zoo, monkeypatch, kin
 
     model, loss = build()
     masks = []
-    table, look_up = model.transformers_model.get_input_embeddings(), torch.nn.functional.embedding
+    table = model.transformers_model.get_input_embeddings()
+    look_up = torch.nn.functional.embedding
 
     def spy(tokens, weight, *args, **kwargs):  # a hook or a replaced method would turn the speed-ups off
         if weight is table.weight and table.training:
@@ -89,8 +91,9 @@ def test_training_skips_the_padding_and_keeps_the_gradient(zoo, monkeypatch, kin
 
 
 @pytest.mark.parametrize("by", ["accelerator", "user"])
-def test_a_compiled_model_trains_alike_and_comes_back_plain(zoo, by):
-    model, rows = models.load(zoo), models.examples(8)
+def test_a_compiled_model_trains_alike_and_comes_back_unmodified(zoo, by):
+    model = models.load(zoo)
+    rows = models.examples(8)
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
     if by == "user":
@@ -99,15 +102,25 @@ def test_a_compiled_model_trains_alike_and_comes_back_plain(zoo, by):
         model.fit([(DataLoader(rows, 4), L.CosineSimilarityLoss(model))], accelerator=made, **reference.SGD)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
     assert "forward" not in vars(model.transformers_model)
-    plain = models.load(zoo)
-    expected = reference.train(plain, L.CosineSimilarityLoss(plain), reference.batches(rows, 4))
+    unmodified = models.load(zoo)
+    expected = reference.train(unmodified, L.CosineSimilarityLoss(unmodified), reference.batches(rows, 4))
     reference.assert_same_training([reference.weights(model)], expected)
 
 
-@pytest.mark.parametrize("case", ["bert", "roberta, checkpointed", "modernbert", "qwen3", "qwen3, checkpointed"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        "bert",
+        pytest.param("roberta, checkpointed", marks=pytest.mark.slow),
+        pytest.param("modernbert", marks=pytest.mark.slow),
+        pytest.param("qwen3", marks=pytest.mark.slow),
+        pytest.param("qwen3, checkpointed", marks=pytest.mark.slow),
+    ],
+)
 def test_compiling_packs_with_one_graph_for_all_lengths(zoo, tmp_path, case):
-    name, graphs = case.partition(",")[0], []
-    model, plain = (models.of_architecture(zoo, tmp_path, name) for _ in range(2))
+    name = case.partition(",")[0]
+    graphs = []
+    model, unmodified = (models.of_architecture(zoo, tmp_path, name) for _ in range(2))
     rows = [*models.examples(22), *(InputExample(texts=models.texts(2, row, 60), label=0.5) for row in range(4))]
     if "checkpointed" in case:
         model.gradient_checkpointing_enable()
@@ -124,5 +137,5 @@ def test_compiling_packs_with_one_graph_for_all_lengths(zoo, tmp_path, case):
     # The `kernels` package breaks Qwen3's graph within an activation checkpoint. One piece turns dynamic in step 2.
     assert graphs[1:] == [graphs[1] if case == "qwen3, checkpointed" else 1] * 4
     assert model.transformers_model.config._attn_implementation == "sdpa"
-    expected = reference.train(plain, L.CosineSimilarityLoss(plain), reference.batches(rows, 6))
+    expected = reference.train(unmodified, L.CosineSimilarityLoss(unmodified), reference.batches(rows, 6))
     reference.assert_same_training([reference.weights(model)], expected)

@@ -75,7 +75,8 @@ def words(count, seed):
 @contextmanager
 def tokenised():
     """The length of each input that reaches a tokenizer during the block."""
-    lengths, encode = [], transformers.TokenizersBackend._encode_plus
+    lengths = []
+    encode = transformers.TokenizersBackend._encode_plus
 
     def noting(self, text, *args, **options):
         lengths.extend(len("".join(item)) for item in ([text] if isinstance(text, str) else text))
@@ -109,7 +110,9 @@ def test_long_pairs_are_cut_and_keep_stocks_tokens(model, bare, monkeypatch, kin
     for name, value in {"LONG": 512, "_COUNTED_AT_ONCE": 1024, "_OVERLAP": 128, "_CHARACTERS_A_TOKEN": 1}.items():
         monkeypatch.setattr(shortening, name, value)  # stock, the reference, needs gigabytes for two longer texts
     unit = 200 if kind == "bert" else 60  # words for about 200 tokens
-    long, longer, short = words(10 * unit, 0), words(14 * unit, 1), words(5 * unit, 3)
+    long = words(10 * unit, 0)
+    longer = words(14 * unit, 1)
+    short = words(5 * unit, 3)
     sparse = words(8 * unit, 2).replace(" ", " " * 3)
     cut = [("bap", longer), [longer, "bap"], (long, longer), (longer, long), (sparse, long), (longer, short)]
     for pair in cut:
@@ -164,15 +167,20 @@ def with_chat_template(model, template=TEMPLATE):
     first = model[0]
     first.tokenizer.chat_template = template
     first.modality_config = {**first.modality_config, "message": {**first.modality_config["text"], "format": "flat"}}
-    first.input_formatter.message_format, first.input_formatter.supported_modalities = "flat", ["text", "message"]
+    first.input_formatter.message_format = "flat"
+    first.input_formatter.supported_modalities = ["text", "message"]
     return model
 
 
 @pytest.mark.parametrize("side", ["right", "left"])
 @pytest.mark.parametrize("kind", ["bert", "qwen2", "chat"])
 def test_any_long_text_keeps_stocks_tokens_and_is_read_in_small_parts(model, bare, kind, side):
-    model = decoder(bare, kind) if kind == "qwen2" else with_chat_template(model) if kind == "chat" else model
-    model.max_seq_length, model.tokenizer.truncation_side = 33, side
+    if kind == "qwen2":
+        model = decoder(bare, kind)
+    elif kind == "chat":
+        model = with_chat_template(model)
+    model.max_seq_length = 33
+    model.tokenizer.truncation_side = side
     for name, text in KINDS_OF_TEXT.items():
         assert max(assert_stocks_tokens(model, [text, "bap"], prompt="dap ")) < 35_000, name
 
@@ -188,7 +196,8 @@ def test_a_run_whose_tokens_depend_on_its_whole_length(bare):
 
 
 def test_messages_and_lengths_of_the_call_are_cut_too(zoo, bare):
-    long, chat = KINDS_OF_TEXT["words"], with_chat_template(decoder(bare, "qwen2"))
+    long = KINDS_OF_TEXT["words"]
+    chat = with_chat_template(decoder(bare, "qwen2"))
     conversation = [{"role": "user", "content": long}, {"role": "assistant", "content": long[::-1]}]
     for item in (conversation, ("bap", long), {"text": long}):
         assert max(assert_stocks_tokens(chat, [item])) < 9000
@@ -201,7 +210,8 @@ def test_messages_and_lengths_of_the_call_are_cut_too(zoo, bare):
 
 
 def test_no_entry_point_tokenises_a_long_document_whole(zoo, model, tmp_path):
-    long, reranker = KINDS_OF_TEXT["words"], models.cross_encoder(zoo, tmp_path / "reranker")
+    long = KINDS_OF_TEXT["words"]
+    reranker = models.cross_encoder(zoo, tmp_path / "reranker")
     sparse = models.splade(zoo, tmp_path / "sparse")
     for call in (
         lambda: model.encode(long),
@@ -218,14 +228,16 @@ def test_no_entry_point_tokenises_a_long_document_whole(zoo, model, tmp_path):
 
 
 def test_threads_that_share_a_tokenizer_keep_their_own_lengths(model, monkeypatch):
-    model[0].query_length, documents = 4, models.texts(20)
+    model[0].query_length = 4
+    documents = models.texts(20)
     calls = [
         lambda: model.encode_query(documents[0]),
         lambda: model.encode_document(documents[0]),
         lambda: model.encode(documents[:2], processing_kwargs={"text": {"max_length": 6}}),
         lambda: tokenize(model, documents, task="document")["input_ids"],
     ]
-    expected, configure = [call() for call in calls], type(model.tokenizer).set_truncation_and_padding
+    expected = [call() for call in calls]
+    configure = type(model.tokenizer).set_truncation_and_padding
 
     def slowly(*args, **options):
         configure(*args, **options)
@@ -272,7 +284,8 @@ def test_token_arrays_are_stocks_features(zoo, kind):
     @settings(max_examples=30, deadline=None, derandomize=True)
     @given(strategies.lists(text, min_size=16, max_size=20), options)
     def check(texts, options):
-        found, expected = token_arrays(model, texts, options), model.preprocess(texts, **options)
+        found = token_arrays(model, texts, options)
+        expected = model.preprocess(texts, **options)
         assert list(found) == list(expected)
         for key, value in expected.items():
             assert torch.equal(found[key], value) if torch.is_tensor(value) else found[key] == value
