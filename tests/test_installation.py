@@ -16,23 +16,29 @@ from .support import models
 from .support.ranks import ROOT, environment, launch_command
 from .support.reference import weights
 
-pytestmark = pytest.mark.slow
 UPSTREAM = Path(sentence_transformers.__file__).parent
 REPORT = "import sentence_transformers as s; print(s.SentenceTransformer.fit.__module__)"
 
 
+def installed_environment(**variables):
+    """Leave out an inherited PYTHONPATH, through which the checkout could stand in for what is installed."""
+    return environment(**{"PYTHONPATH": "", **variables})
+
+
 def run(*command, cwd, **variables):
-    done = subprocess.run(
-        list(map(str, command)), cwd=cwd, env=environment(**variables), capture_output=True, text=True
-    )
+    arguments = [str(part) for part in command]
+    done = subprocess.run(arguments, cwd=cwd, env=installed_environment(**variables), capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done
 
 
 class Environment:
+    """A new virtual environment within a folder."""
+
     def __init__(self, folder):
         venv.create(folder / "env", symlinks=True)
-        self.folder, self.python = folder, folder / "env/bin/python"
+        self.folder = folder
+        self.python = folder / "env/bin/python"
         (self.packages,) = folder.glob("env/lib/python*/site-packages")
         (self.packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
 
@@ -42,6 +48,13 @@ class Environment:
     def install(self, source):
         self.pip("install", "--no-deps", "--no-build-isolation", "--ignore-installed", "--no-cache-dir", source)
         return self
+
+    def installed_files(self):
+        """The content of each installed file, without byte code and pip's record of how it came there."""
+        pips_own = ("RECORD", "direct_url.json")
+        paths = [path for path in self.packages.rglob("*") if path.is_file()]
+        paths = [path for path in paths if path.suffix != ".pyc" and path.name not in pips_own]
+        return {path.relative_to(self.packages): path.read_bytes() for path in paths}
 
     def evaluate(self, code, **variables):
         return run(self.python, "-c", code, cwd=self.folder, **variables)
@@ -76,9 +89,23 @@ SentenceTransformer(path).encode_multi_process([row[0] for row in rows], output_
 """
 
 
-@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
-def test_an_installed_package_runs_the_main_job(sources, zoo, model, tmp_path, source):
-    installed = Environment(tmp_path).install(sources[source])
+@pytest.fixture(scope="module")
+def installed(sources, tmp_path_factory):
+    """An environment with the wheel, for the tests that leave it as it is."""
+    return Environment(tmp_path_factory.mktemp("installed")).install(sources["wheel"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["sdist", "git"])
+def test_other_sources_install_what_the_wheel_does(sources, installed, tmp_path, source):
+    """So the main job, which runs on the wheel's files, runs on theirs too."""
+    expected = installed.installed_files()
+    assert Path("sentence_transformers/accelerated/patch.py") in expected
+    assert Environment(tmp_path).install(sources[source]).installed_files() == expected
+
+
+@pytest.mark.slow
+def test_an_installed_package_runs_the_main_job(installed, zoo, model, tmp_path):
     rows = [row.texts for row in models.examples(20, 3)]
     (tmp_path / "rows.json").write_text(json.dumps(rows))
     (tmp_path / "job.py").write_text(MAIN_JOB)
@@ -88,6 +115,7 @@ def test_an_installed_package_runs_the_main_job(sources, zoo, model, tmp_path, s
     np.testing.assert_allclose(np.load(tmp_path / "vectors.npy"), trained.encode([row[0] for row in rows]), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_switch_the_import_and_uninstalling_beside_upstream(sources, tmp_path):
     installed = Environment(tmp_path)
     shutil.copytree(UPSTREAM, installed.packages / UPSTREAM.name, ignore=shutil.ignore_patterns("accelerated"))
@@ -105,6 +133,7 @@ def test_the_switch_the_import_and_uninstalling_beside_upstream(sources, tmp_pat
     assert files() == before
 
 
+@pytest.mark.slow
 def test_the_source_patch_works_without_the_hook(sources, tmp_path):
     installed = Environment(tmp_path).install(sources["wheel"])
     next(installed.packages.glob("*hook.pth")).unlink()
@@ -114,12 +143,11 @@ def test_the_source_patch_works_without_the_hook(sources, tmp_path):
     assert "accelerated" in installed.evaluate(REPORT, PYTHONPATH=str(checkout)).stdout
 
 
-def test_the_hook_is_light_and_leaves_an_unsupported_upstream_alone(sources, tmp_path):
-    installed = Environment(tmp_path).install(sources["wheel"])
+def test_the_hook_is_light_and_leaves_an_unsupported_upstream_alone(installed, tmp_path):
     (tmp_path / "sentence_transformers").mkdir()
     (tmp_path / "sentence_transformers/__init__.py").write_text("__version__ = '7.0.0'")
     code = "import sys; assert 'torch' not in sys.modules; import sentence_transformers as s; print(s.__version__)"
     for warnings in ("default", "error"):
-        done = installed.evaluate(code, PYTHONWARNINGS=warnings)
+        done = run(installed.python, "-c", code, cwd=tmp_path, PYTHONWARNINGS=warnings)
         assert done.stdout.split() == ["7.0.0"]
         assert done.stderr.count("needs sentence-transformers 6.x, but found 7.0.0") == 1

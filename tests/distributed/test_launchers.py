@@ -35,15 +35,21 @@ def main():
     model.fit(objectives, **reference.SGD)
     torch.save(reference.weights(model), f"{sys.argv[2]}/{rank}.pt")
 
-main() if sys.argv[3] == "torchrun" else notebook_launcher(main, num_processes=2, use_port=sys.argv[4])
+if sys.argv[3] == "torchrun":
+    main()
+else:
+    notebook_launcher(main, num_processes=2, use_port=sys.argv[4])
 """
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "notebook"])
 def test_fit_makes_the_right_accelerator_without_any_setting(zoo, model, tmp_path, launcher):
-    (script := tmp_path / "script.py").write_text(SCRIPT)
+    script = tmp_path / "script.py"
+    script.write_text(SCRIPT)
     port = str(free_port())
-    prefix = ["-m", "torch.distributed.run", "--nproc_per_node=2", "--master_port", port] * (launcher == "torchrun")
+    prefix = []
+    if launcher == "torchrun":
+        prefix = ["-m", "torch.distributed.run", "--nproc_per_node=2", "--master_port", port]
     variables = environment(PYTHONPATH=os.pathsep.join([str(ROOT), *sys.path]), CUDA_VISIBLE_DEVICES="")
     del variables["ACCELERATE_USE_CPU"]
     subprocess.run([sys.executable, *prefix, script, zoo, tmp_path, launcher, port], env=variables, check=True)

@@ -1,5 +1,6 @@
 """`Accelerator.end_training` destroys the process group, and later calls must still work together."""
 
+import itertools
 from datetime import timedelta
 from unittest import mock
 
@@ -15,19 +16,19 @@ from torch.utils.data import DataLoader
 
 from ..support import models, reference
 from ..support.accelerators import fresh_state
-from ..support.ranks import Ranks, rank
+from ..support.ranks import rank
 from ..support.reference import SGD, assert_same_training, weights
 from ..training import test_sharded as sharded
 
-ROWS, TEXTS = models.examples(12), models.texts(60)
+ROWS = models.examples(12)
+TEXTS = models.texts(60)
 
 
-@pytest.fixture(scope="module")
-def two():
-    """Ranks of their own, since some tests leave them without a group."""
-    ranks = Ranks(2)
-    yield ranks
-    ranks.stop()
+@pytest.fixture(autouse=True)
+def _group_restarted(two):
+    """Hand the session's ranks to the next test with a running process group."""
+    yield
+    two.run(launcher.join_process_group)
 
 
 def ended():
@@ -45,10 +46,15 @@ def test_a_second_fit_trains_on_all_ranks(two, zoo, model, second):
         model = models.load(zoo)
         objectives = [(DataLoader(ROWS, 2), L.CoSENTLoss(model))]
         with fresh_state():
-            model.fit(objectives, accelerator=(first := Accelerator(cpu=True)), **SGD)
+            first = Accelerator(cpu=True)
+            model.fit(objectives, accelerator=first, **SGD)
             first.end_training()
-            made = {"the old one": lambda: first, "a new one": lambda: Accelerator(cpu=True), "none": lambda: None}
-            model.fit(objectives, accelerator=made[second](), **SGD)
+            accelerator = first
+            if second == "a new one":
+                accelerator = Accelerator(cpu=True)
+            elif second == "none":
+                accelerator = None
+            model.fit(objectives, accelerator=accelerator, **SGD)
         return weights(model)
 
     assert_same_training(two.run(train), reference.train(model, L.CoSENTLoss(model), 2 * reference.batches(ROWS, 4)))
@@ -73,7 +79,8 @@ def test_shrinking_is_shared(two, zoo, model):
 
 def test_encoding_is_shared(two, zoo, model):
     def on_rank():
-        rows = rows_seen(model := models.load(zoo))
+        model = models.load(zoo)
+        rows = rows_seen(model)
         with fresh_state():
             return model.encode_multi_process(TEXTS, accelerator=ended()), sum(rows)
 
@@ -101,12 +108,15 @@ def test_a_second_sharded_fit(two, zoo, back_end):
 def test_a_rank_that_comes_alone_is_refused(two, zoo):
     def train():
         model = models.load(zoo)
-        with fresh_state(), mock.patch.object(launcher, "_REJOIN_PATIENCE", timedelta(seconds=2)):
+        with (
+            fresh_state(),
+            mock.patch.object(launcher, "_REJOIN_PATIENCE", timedelta(seconds=1)),
+            mock.patch.object(launcher, "_rejoins", itertools.count(10**6)),  # so that the ranks' counts stay equal
+        ):
             made = ended()
             if rank() == 0:
                 model.fit([(DataLoader(ROWS, 2), L.CoSENTLoss(model))], accelerator=made, **SGD)
 
     (_, error), (_, no_error) = two.outcomes(train)
-    two.stop()
     assert "end_training() only at the end" in str(error)
     assert no_error is None

@@ -20,7 +20,8 @@ def own_model(zoo):
 
 def test_every_rank_leaves_a_whole_model_in_a_folder_of_its_own(two, zoo, tmp_path):
     def save():
-        (model := own_model(zoo)).save(str(tmp_path / f"at-second-{rank()}"))
+        model = own_model(zoo)
+        model.save(str(tmp_path / f"at-second-{rank()}"))
         return weights(model)
 
     for number, expected in enumerate(two.run(save)):

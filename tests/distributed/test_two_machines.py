@@ -90,12 +90,14 @@ def kill(launcher):
 @pytest.mark.slow
 @pytest.mark.skipif(not all(map(shutil.which, ("unshare", "nsenter", "ip"))), reason="needs util-linux and iproute2")
 def test_training_a_kill_and_a_resume(zoo, tmp_path, monkeypatch):
-    folders, alone = [tmp_path / "disks" / name for name in "ab"], tmp_path / "alone"
+    folders = [tmp_path / "disks" / name for name in "ab"]
+    alone = tmp_path / "alone"
     for folder in (*folders, alone):
         shutil.copytree(zoo / "bert", folder / "bert")
         dataset_of(examples(27, 3), labelled=False).save_to_disk(folder / "rows")
         (folder / "train.py").write_text(SCRIPT)
-    (mount := tmp_path / "work").mkdir()
+    mount = tmp_path / "work"
+    mount.mkdir()
 
     with machines(folders, mount) as enter:
         with launched(enter) as launchers:
