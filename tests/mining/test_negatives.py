@@ -8,7 +8,7 @@ import pytest
 import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.accelerated import mine_negatives
-from sentence_transformers.accelerated.jobs import files
+from sentence_transformers.accelerated.jobs import arrow_files as files
 from sentence_transformers.accelerated.mining import texts
 from sentence_transformers.accelerated.readers.pairs.forms import Words
 from sentence_transformers.accelerated.readers.pairs.inputs import Pair

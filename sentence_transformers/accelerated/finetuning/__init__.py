@@ -4,7 +4,7 @@ from ..utils.checks import require
 
 require("mining", "pyarrow", "fsspec", "duckdb", "datasets", "matplotlib")
 
+from .job import fine_tune  # noqa: E402
 from .recipe import Recipe  # noqa: E402
-from .run import fine_tune  # noqa: E402
 
 __all__ = ["Recipe", "fine_tune"]

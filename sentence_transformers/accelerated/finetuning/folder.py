@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from ..jobs.files import read_manifest
+from ..jobs.arrow_files import read_manifest
 from ..storage.folder import Folder, Location
 from ..training.checkpoint import format as checkpoints
 from ..training.fit.metrics import METRICS, SETTINGS

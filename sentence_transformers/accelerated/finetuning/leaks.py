@@ -16,7 +16,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.base.modules import Router
 
 from ..digests import item_id
-from ..jobs.files import tables_of, writing_arrow
+from ..jobs.arrow_files import tables_of, writing_arrow
 from ..modeling.tokenizing.batch import has_own_lengths
 from ..readers.batches import in_batches
 from ..readers.pairs.forms import TokenKeys, form_key, joined, parts_of, without_prompt, words_key

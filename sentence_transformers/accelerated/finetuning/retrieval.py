@@ -19,7 +19,7 @@ import pyarrow as pa
 import torch
 
 from ..digests import digest_items, item_id
-from ..jobs.files import tables_of, writing_arrow
+from ..jobs.arrow_files import tables_of, writing_arrow
 from ..jobs.loading import default_prompt
 from ..mining.search import Nearest
 from ..mining.similarity import Similarity

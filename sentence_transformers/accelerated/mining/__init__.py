@@ -4,6 +4,6 @@ from ..utils.checks import require
 
 require("mining", "pyarrow", "fsspec", "duckdb", "datasets")
 
-from .job import mine_negatives  # noqa: E402
+from .api import mine_negatives  # noqa: E402
 
 __all__ = ["mine_negatives"]

@@ -1,196 +1,137 @@
-"""`mine_negatives`: its arguments, and the order of its stages."""
+"""The stages of mining that the ranks divide: embedding, searching, and scoring with a teacher."""
 
 from __future__ import annotations
 
-import logging
-import os
-import tempfile
-from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
-from itertools import chain
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
+import numpy as np
+import torch
 from accelerate import Accelerator
-from datasets import Dataset
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
-from ..corpus.job import on_ranks
-from ..digests import digest_items
-from ..jobs.files import refuse_inputs_in
-from ..jobs.loading import load_model
-from ..jobs.progress import alone
-from ..readers.documents import names_of
-from ..readers.options import ReadOptions
-from ..readers.pairs.columns import NamedColumns
-from ..readers.pairs.forms import Copies, TokenKeys
-from ..readers.pairs.inputs import Pairs, PairSource
-from ..readers.pairs.passages import Passages, PassageSource
-from ..storage.folder import Location
-from ..utils.io import file_lock
-from ..utils.logging import logger
-from .approximate import Faiss
-from .output import LAYOUTS, MinedRows, Output, Report, is_mined
-from .selection import Rules, Selection
-from .stages import Stages, describe_models
-from .texts import Summary, Texts, store_texts
+from ..corpus.job import encode_corpus, workers
+from ..corpus.state import latest
+from ..digests import digest_bytes, digest_items
+from ..distributed import launcher
+from ..distributed.process_group import ProcessGroup
+from ..encoding.encoder import Runtime
+from ..encoding.engines.pool import devices_for
+from ..jobs.loading import default_prompt, describe_model
+from ..jobs.progress import alone, progress
+from ..storage.folder import Folder, Location
+from .candidates import Results
+from .faiss_index import Faiss
+from .search import Search, Vectors
+from .selection import Rules
+from .similarity import Similarity
+from .teacher import Rescoring, described, keep_own_scores
+from .texts import Summary, Texts, shards_of
+
+_FOLDERS = {"query": ("queries", "query-vectors"), "document": ("passages", "passage-vectors")}
 
 
-def mine_negatives(
-    model: SentenceTransformer | Location,
-    pairs: Any,
-    corpus: Any = None,
-    num_negatives: int = 7,
-    teacher: CrossEncoder | Location | None = None,
-    *,
-    output: Location | None = None,
-    range_min: int = 0,
-    range_max: int | None = None,
-    absolute_margin: float | None = None,
-    relative_margin: float | None = None,
-    max_score: float | None = None,
-    min_score: float | None = None,
-    sampling_strategy: Literal["top", "random"] = "top",
-    seed: int = 0,
-    keep_negatives: bool = False,
-    output_format: Literal["list", "n-tuple", "triplet"] = "list",
-    query_column: str | None = None,
-    positive_column: str | None = None,
-    negative_columns: str | Sequence[str] | None = None,
-    label_column: str | None = None,
-    corpus_columns: str | Sequence[str] | None = None,
-    query_prompt: str | None = None,
-    corpus_prompt: str | None = None,
-    faiss_index: str | None = None,
-    faiss_parameters: str = "",
-    overwrite: bool = False,
-    runtime: Location = "torch",
-    devices: Sequence[str] | None = None,
-    accelerator: Accelerator | None = None,
-    batch_size: int | None = None,
-    format: str | None = None,
-    encoding: str | None = None,
-    quoted: bool | None = None,
-    header: bool = True,
-    trust_remote_code: bool = False,
-    show_progress_bar: bool | None = None,
-    say: Callable[[str], object] | None = None,
-) -> Dataset:
-    """Find hard negatives for pairs of a query and a positive, and return rows for `fit` or a Trainer.
+def describe_models(model: SentenceTransformer, teacher: CrossEncoder | None, prompts: Mapping[str, str]) -> list[str]:
+    shown = (f"{role} prompt {prompt!r}" if prompt else f"no {role} prompt" for role, prompt in prompts.items())
+    lines = [f"Model: {describe_model(model)}; {Similarity(model).name} similarity; {'; '.join(shown)}."]
+    return lines if teacher is None else [*lines, f"Teacher: {describe_model(teacher)}."]
 
-    The options that `mine_hard_negatives` also has mean the same. The result's `report` counts what each rule removed.
 
-    Args:
-        model: A model, or its name or path.
-        pairs: Files, folders, globs or URLs; a `Dataset`; or a list of pairs.
-        corpus: Further passages, given like `pairs` or as a list of texts. The positives are always searched.
-        num_negatives: How many to find for each query.
-        teacher: A cross-encoder, or its name or path. Its scores then rank and filter the candidates, and
-            the column `scores` holds its logits.
-        output: A folder or a `.parquet` file. With one, the same call resumes, and reuses what new options allow.
-        range_min: Skip so many of the best candidates that pass the other rules.
-        range_max: Look no further than this rank. By default enough for the other rules.
-        absolute_margin: A negative scores at least so much below the query's worst positive.
-        relative_margin: The same, as a share of that positive's score.
-        max_score: A negative scores at most this.
-        min_score: A negative scores at least this.
-        sampling_strategy: Take the best candidates that remain, or draw among them.
-        seed: For that draw.
-        keep_negatives: Put the negatives and wrong answers that `pairs` has before the mined ones, and score them too.
-        output_format: "list" has a column `negatives`. The others are upstream's, for its own Trainer.
-        query_column: By default `query`, `anchor` or `question`.
-        positive_column: By default `positive`, `answer` or `pos`.
-        negative_columns: By default those with a usual name. Naming some implies `keep_negatives`. "" means none.
-        label_column: 1 marks a right answer and 0 a wrong one. By default `label` or its like. "" means none.
-        corpus_columns: They are joined by a space. By default "text".
-        query_prompt: By default that of an existing output, or else the model's query prompt. "" means none.
-        corpus_prompt: Likewise for the passages.
-        faiss_index: Such as "HNSW32", for an approximate search with that index of FAISS's `index_factory`.
-        faiss_parameters: Its search parameters, such as "efSearch=128" or "nprobe=32".
-        overwrite: Replace the output's vectors if they come from another model or prompt.
-        runtime: As for `encode_corpus`, like all arguments that follow. It does not apply to the teacher.
-        devices: One for each worker.
-        accelerator: Its ranks divide the work, and must share `output`.
-        batch_size: The most texts in one pass through a model.
-        format: lines, csv, tsv, jsonl or parquet, for both `pairs` and `corpus`.
-        encoding: As for `read_records`.
-        quoted: As for `read_records`.
-        header: False for CSV and TSV files whose first line is a row. Their columns are named "1", "2" and so on.
-        trust_remote_code: Let a model that is given by name run its own code.
-        show_progress_bar: By default, when logging is at INFO or below.
-        say: Gets the lines that tell which columns, prompts and models are used. By default they are logged at INFO.
-    """
-    with ExitStack() as stack:
-        group, accelerator = stack.enter_context(on_ranks(accelerator))
-        limits = absolute_margin, relative_margin, max_score, min_score
-        rules = Rules(num_negatives, range_min, range_max, *limits, sampling_strategy, seed)
-        if output_format not in LAYOUTS:
-            raise ValueError(f"output_format must be one of {', '.join(LAYOUTS)}, got {output_format!r}.")
-        show = logger.isEnabledFor(logging.INFO) if show_progress_bar is None else show_progress_bar
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="st-accelerated-")))
-        place = group.broadcast_object(lambda: Output(scratch / "output" if output is None else output))
-        reading = ReadOptions(format, encoding, quoted, header)
+@dataclass(frozen=True)
+class Stages:
+    model: SentenceTransformer
+    teacher: CrossEncoder | None
+    faiss: Faiss | None
+    work: Path
+    group: ProcessGroup
+    accelerator: Accelerator | None
+    devices: Sequence[str] | None
+    runtime: Location
+    batch_size: int | None
+    show: bool
 
-        def open_inputs() -> None:
-            nonlocal pairs, corpus
-            place.check()
-            refuse_inputs_in([place.file, place.work], [model, teacher])
-            if not isinstance(pairs, PairSource):
-                is_folder = isinstance(pairs, str | os.PathLike) and Path(pairs).expanduser().is_dir()
-                pairs = Pairs(
-                    pairs,
-                    reading,
-                    NamedColumns(query_column, positive_column, negative_columns, label_column),
-                    place.paths,
-                )
-                if is_folder:
-                    pairs.leave_out(is_mined)
-            if not isinstance(corpus, PassageSource):
-                corpus = Passages(corpus, reading, names_of("corpus_columns", corpus_columns), place.paths)
+    def check_agreement(self, rules: Rules) -> None:
+        """Check the teacher and the index before any work, and that all ranks have the same."""
+        similarity = Similarity(self.model).name
+        if self.faiss is not None:
+            self.faiss.empty(self.model.get_embedding_dimension(), similarity)
+        teacher = None if self.teacher is None else described(self.teacher)
+        if len(set(self.group.all_gather_object((rules, teacher, self.faiss, similarity)))) > 1:
+            raise ValueError("The ranks have different teachers or options.")
 
-        alone(group, open_inputs)  # the other ranks get their texts from the main process
-        encoder = load_model(model, trust_remote_code, device="cpu")
-        scorer = None if teacher is None else load_model(teacher, trust_remote_code, CrossEncoder, device="cpu")
-        faiss = None if faiss_index is None else Faiss(faiss_index, faiss_parameters)
-        stages = Stages(encoder, scorer, faiss, place.work, group, accelerator, devices, runtime, batch_size, show)
-        stages.check_agreement(rules)
+    def _recorded(self, role: str) -> dict[str, Any]:
+        """Return the options of the vectors that the output has already."""
+        state = latest(Folder(self.work / _FOLDERS[role][1]))
+        return {} if state is None else state.record.options
 
-        def begin() -> tuple[Summary, dict[str, str]]:
-            place.work.mkdir(parents=True, exist_ok=True)
-            busy = RuntimeError(f"Another job is mining into {output}.")
-            stack.enter_context(file_lock(place.work / "lock", busy, False))
-            place.begin()
-            keeps = keep_negatives or bool(NamedColumns(negatives=negative_columns).negative_names)
-            prompts = stages.prompts(query_prompt, corpus_prompt, overwrite)
-            return store_texts(place.work, pairs.read(keeps), chain(corpus, pairs.wrong_answers()), prompts), prompts
+    def prompts(self, query_prompt: str | None, corpus_prompt: str | None, overwrite: bool) -> dict[str, str]:
+        """Choose each role's prompt: the given one, that of an existing output, or the model's."""
+        chosen = {}
+        for role, prompt in {"query": query_prompt, "document": corpus_prompt}.items():
+            if prompt is None and not overwrite:
+                prompt = self._recorded(role).get("prompt")
+            chosen[role] = default_prompt(self.model, role) if prompt is None else prompt
+        return chosen
 
-        summary, prompts = alone(group, begin)
-        texts = stack.enter_context(closing(Texts(place.work)))
-        if group.is_main:
-            for note in (*pairs.notes(), *corpus.notes(), *describe_models(encoder, scorer, prompts)):
-                (say or logger.info)(note)
-        last_ranks, depths = rules.reach(summary, scorer is not None)
-        results = stages.candidates(summary, texts, prompts, depths, overwrite)
+    @property
+    def _sized(self) -> dict[str, Any]:
+        return {} if self.batch_size is None else {"batch_size": self.batch_size}
 
-        def end() -> tuple[Path, Report]:
-            if len(results.missing(summary.queries)):
-                raise RuntimeError(
-                    f"Some results are missing from {place.work}. The ranks must share it. Run it again."
-                )
-            copies = Copies(texts.passage, TokenKeys(encoder, "document", prompts["document"]))
-            report = Report(dropped=Counter({"repeated pairs": summary.pairs - int(summary.positives.sum())}))
-            rows = MinedRows(texts, Selection(rules, last_ranks, copies), pairs.columns, output_format, report)
-            # A Dataset that was returned earlier reopens its file when it is pickled, so other rows get another name.
-            made_of = results.version(), summary.forms_digest, repr(rules), output_format, pairs.columns
-            arrow = place.work / f"rows-{digest_items(made_of)}.arrow"
-            with closing(results.in_order(scratch)) as ordered:
-                place.write(rows, ordered, arrow)
-            return arrow, report
+    def candidates(
+        self, summary: Summary, texts: Texts, prompts: Mapping[str, str], depths: np.ndarray, overwrite: bool
+    ) -> Results:
+        """Run the stages, and return each query's scored candidates."""
+        with workers(self.model, None, self.devices, self.runtime, self.accelerator) as pool:
+            queries, passages = (self._embed(role, prompts[role], pool, overwrite) for role in _FOLDERS)
+        depth = str(depths[0]) if (depths == depths[0]).all() else digest_bytes(depths.data)
+        searched = [summary.digest, queries.tag, passages.tag, depth, Similarity(self.model).name, repr(self.faiss)]
+        found = Results(self.work / f"found-{digest_items(searched)}")
+        self._search(summary, texts, queries, passages, depths, found)
+        if self.teacher is None:
+            return found
+        scored = Results(self.work / f"scored-{digest_items([*searched, described(self.teacher)])}")
+        alone(self.group, partial(keep_own_scores, self.teacher, scored, summary.queries, texts))
+        mine, missing = scored.share(summary.queries, self.group)
+        with (
+            progress(self.group, self.show, "Scoring", missing, "query") as advance,
+            closing(found.of_queries(mine)) as rows,
+        ):
+            Rescoring(self.teacher, self.devices, self.accelerator, self._sized).run(rows, texts, scored, advance)
+        return scored
 
-        arrow, report = alone(group, end)
-        logger.info(f"Mined {report}")
-        rows = Dataset.from_file(str(arrow), in_memory=output is None)
-        rows.report = report
-        group.sync()  # before the main process removes a temporary output
-        return rows
+    def _embed(self, role: str, prompt: str, pool: Any, overwrite: bool) -> Vectors:
+        table, name = _FOLDERS[role]
+        options: dict[str, Any] = {"prompt": prompt, "encode_as": role, "pool": pool, "accelerator": self.accelerator}
+        options |= {"allow_removal": True, "show_progress_bar": self.show, **self._sized}
+        shards = self.group.broadcast_object(lambda: shards_of(self.work, table))
+        embed = partial(encode_corpus, self.model, shards, self.work / name, "id", **options)
+        normalize = Similarity(self.model).ignores_length
+        was_normalized = self.group.broadcast_object(lambda: self._recorded(role).get("normalize_embeddings"))
+        if was_normalized == (not normalize) and not overwrite:  # format 1 scaled every model's vectors to length 1
+            embed(normalize_embeddings=was_normalized)  # which refuses another model
+            overwrite = True
+        embed(normalize_embeddings=normalize, overwrite=overwrite)
+        return Vectors(self.work / name)
+
+    def _search(
+        self, summary: Summary, texts: Texts, queries: Vectors, passages: Vectors, depths: np.ndarray, found: Results
+    ) -> None:
+        similarity = Similarity(self.model)
+        mine, missing = found.share(summary.queries, self.group)
+        index = None
+        if self.faiss is not None and missing:
+            made_of = [summary.digest, passages.tag, self.faiss.description, self.faiss.metric(similarity.name)]
+            path = self.work / f"{digest_items(made_of)}.faiss"
+            alone(self.group, partial(self.faiss.build, passages, similarity.name, path))
+            index = self.faiss.read(path)
+        if self.accelerator is None:
+            own = devices_for(self.devices, Runtime(self.runtime))
+        else:
+            own = [str(launcher.device_of(self.accelerator))]
+        distinct = list(dict.fromkeys(map(torch.device, own)))
+        with progress(self.group, self.show, "Searching", missing, "query", brief=True) as advance:
+            Search(similarity, queries, passages, depths, index, distinct).run(mine, texts, found, advance)

@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..jobs.files import read_manifest, tables_of, writing_arrow
+from ..jobs.arrow_files import read_manifest, tables_of, writing_arrow
 from ..readers.pairs.notes import describe_dropped
 from ..storage.folder import Folder, Location
 from .candidates import Candidates

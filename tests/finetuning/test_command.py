@@ -11,7 +11,7 @@ import psutil
 import pytest
 from sentence_transformers import InputExample, SentenceTransformer
 from sentence_transformers.accelerated.finetuning import Recipe, fine_tune, retrieval
-from sentence_transformers.accelerated.finetuning.run import Outcome
+from sentence_transformers.accelerated.finetuning.job import Outcome
 from sentence_transformers.accelerated.readers.options import ReadOptions
 from sentence_transformers.accelerated.readers.pairs.columns import NamedColumns
 from sentence_transformers.accelerated.readers.pairs.inputs import Pair, Pairs

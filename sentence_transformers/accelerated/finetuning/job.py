@@ -24,10 +24,10 @@ from ..curves import draw_curves
 from ..digests import digest_items
 from ..distributed import launcher
 from ..distributed.process_group import ProcessGroup
-from ..jobs.files import refuse_inputs_in
+from ..jobs.arrow_files import refuse_inputs_in
 from ..jobs.loading import load_model
 from ..jobs.progress import alone
-from ..mining.stages import describe_models
+from ..mining.job import describe_models
 from ..mining.teacher import described
 from ..readers.options import DEFAULT_OPTIONS, ReadOptions
 from ..readers.pairs.columns import NamedColumns
@@ -39,12 +39,12 @@ from ..utils.checks import checked_count
 from ..utils.errors import CannotResumeError
 from ..utils.fingerprint import lasting_digest
 from ..utils.logging import logger
-from . import earlier
+from . import earlier_formats as earlier
 from .folder import CURVES, RunFolder, State
 from .leaks import CleanPassages, EvaluationQueries, TrainingPairs, without_own_positive
 from .recipe import Recipe
+from .resume import RunSettings
 from .retrieval import Task, beir, held_out, standard_error
-from .settings import RunSettings
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from ..digests import digest_items
 from ..encoding.api import streaming_call
-from ..jobs.files import writing_arrow
+from ..jobs.arrow_files import writing_arrow
 from ..mining.teacher import described
 from ..readers.pairs.inputs import Pair, Pairs
 from ..training.fit.metrics import METRICS, SETTINGS

@@ -13,7 +13,7 @@ from ..jobs.model_record import differences, record_of
 from ..mining.similarity import Similarity
 from ..mining.teacher import teacher_record
 from ..readers.pairs.inputs import Pairs
-from . import earlier
+from . import earlier_formats as earlier
 from .folder import VERSION, RunFolder, State
 from .leaks import EvaluationQueries
 from .retrieval import Task
