@@ -110,11 +110,17 @@ def ndcg(model: st.SentenceTransformer, scored: list[Pair], passages: list[str])
 def ours(model: st.SentenceTransformer, rows: Dataset, seed: int, teacher: bool = False, **options: Any) -> None:
     from accelerate import Accelerator
     from sentence_transformers.accelerated.finetuning import Recipe
+    from sentence_transformers.accelerated.finetuning.models import prepare_teacher
+    from sentence_transformers.accelerated.finetuning.training import mine_rows, train_model
 
     recipe = replace(Recipe(), seed=seed, **options)
-    judge = recipe.prepared(st.CrossEncoder(TEACHER), TOKENS) if teacher else None
-    rows = recipe.mine(model, rows, judge)
-    recipe.fit(model, rows, teacher, Accelerator(), show_progress_bar=False)
+    cross_encoder = None
+    if teacher:
+        cross_encoder = st.CrossEncoder(TEACHER)
+        prepare_teacher(cross_encoder, TOKENS)
+    if recipe.num_negatives:
+        rows = mine_rows(recipe, model, rows, cross_encoder)
+    train_model(recipe, model, rows, Accelerator(), has_teacher=teacher, show_progress_bar=False)
 
 
 def stock(model: st.SentenceTransformer, rows: Dataset, seed: int, **options: Any) -> None:

@@ -1,20 +1,28 @@
-"""The rate of the token embeddings in `st-accelerated train`."""
+"""The training that a `Recipe` stands for: its loss, and the rate of the token embeddings."""
+
+from unittest import mock
 
 import pytest
+import torch
+import torch.nn.functional as F
 from accelerate import Accelerator
 from datasets import Dataset
+from sentence_transformers import SentenceTransformer
 from sentence_transformers.accelerated.finetuning import Recipe, fine_tune
+from sentence_transformers.accelerated.finetuning.training import choose_learning_rates, train_model
 
 from ..support import models
+from ..support.reference import assert_same_training, weights
+from .helpers import ONE_STEP, PAIRS, PASSAGES, QUERIES
 
 ROWS = {"query": models.texts(8, seed=1), "positive": models.texts(8, seed=2)}
 
 
-def moves(model, **options):
-    """Adam's first step moves a weight by its rate."""
-    before = {name: each.detach().clone() for name, each in model.named_parameters()}
-    Recipe(**options).fit(model, Dataset.from_dict(ROWS), False, Accelerator(), show_progress_bar=False)
-    return {name: float((each.detach() - before[name]).abs().max()) for name, each in model.named_parameters()}
+def measure_rates(model, **settings):
+    """Return each parameter's learning rate, by which Adam's first step moves it."""
+    before = {name: weight.detach().clone() for name, weight in model.named_parameters()}
+    train_model(Recipe(**settings), model, Dataset.from_dict(ROWS), Accelerator(), show_progress_bar=False)
+    return {name: float((weight.detach() - before[name]).abs().max()) for name, weight in model.named_parameters()}
 
 
 @pytest.mark.parametrize(
@@ -22,27 +30,27 @@ def moves(model, **options):
     [("bert", "word_embeddings"), ("modernbert", "tok_embeddings"), ("qwen3", "embed_tokens"), ("gpt2", "wte")],
 )
 def test_only_the_token_embeddings_move_faster(zoo, tmp_path, architecture, table):
-    found = moves(models.of_architecture(zoo, tmp_path, architecture))
-    (name,) = (name for name in found if table in name)
-    assert found.pop(name) == pytest.approx(1e-3, rel=0.02)
-    assert max(found.values()) == pytest.approx(5e-5, rel=0.02)
+    rates = measure_rates(models.of_architecture(zoo, tmp_path, architecture))
+    (name,) = (name for name in rates if table in name)
+    assert rates.pop(name) == pytest.approx(1e-3, rel=0.02)
+    assert max(rates.values()) == pytest.approx(5e-5, rel=0.02)
 
 
 @pytest.mark.parametrize("rate", [0, 1e-5, 3e-2])
 def test_a_given_rate_is_used(model, rate):
-    found = moves(model, embedding_learning_rate=rate)
-    assert [found[name] for name in found if "word_embeddings" in name] == pytest.approx([rate], rel=0.02)
+    rates = measure_rates(model, embedding_learning_rate=rate)
+    assert [rates[name] for name in rates if "word_embeddings" in name] == pytest.approx([rate], rel=0.02)
 
 
 def test_a_static_model_has_one_rate():
-    assert list(moves(models.by_formula(), learning_rate=1e-4).values()) == pytest.approx([1e-4], rel=0.02)
+    rates = measure_rates(models.by_formula(), learning_rate=1e-4)
+    assert list(rates.values()) == pytest.approx([1e-4], rel=0.02)
 
 
 @pytest.mark.parametrize("rate", [0, 0.2])
 def test_a_rate_that_no_weight_would_get_is_refused_before_any_work(tmp_path, rate):
-    pairs = list(zip(models.texts(24, seed=1), models.texts(24, seed=2)))
     with pytest.raises(ValueError, match="none were found"):
-        fine_tune(models.by_formula(), pairs, tmp_path, Recipe(embedding_learning_rate=rate))
+        fine_tune(models.by_formula(), PAIRS, tmp_path, Recipe(embedding_learning_rate=rate))
     assert not (tmp_path / ".work/run.json").exists()
 
 
@@ -50,4 +58,48 @@ def test_a_rate_that_no_weight_would_get_is_refused_before_any_work(tmp_path, ra
     ("rate", "steps", "expected"), [(1e-5, 25, [2e-4]), (5e-5, 400, [3e-4]), (5e-5, 20_000, []), (2e-3, 25, [])]
 )
 def test_a_long_run_or_a_high_rate_gets_less_or_nothing(model, rate, steps, expected):
-    assert list(Recipe(learning_rate=rate).learning_rates(model, steps).values()) == pytest.approx(expected)
+    rates = choose_learning_rates(Recipe(learning_rate=rate), model, steps)
+    assert list(rates.values()) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("similarity", ["dot", "euclidean"])
+def test_a_model_trains_on_its_own_similarity(ranks, zoo, similarity):
+    columns = {"query": QUERIES[:5], "positive": PASSAGES[:5], "negative": PASSAGES[5:10]}
+
+    def load():
+        model = models.load(zoo)
+        model.similarity_fn_name = similarity
+        return model
+
+    def take_one_sgd_step_on_the_recipes_loss():
+        model = load()
+        with mock.patch.object(SentenceTransformer, "fit") as fit:
+            train_model(Recipe(symmetric=False), model, Dataset.from_dict(columns), Accelerator())
+        (objectives,) = fit.call_args.args
+        options = {"optimizer_class": torch.optim.SGD, "optimizer_params": {"lr": 0.1}, "scheduler": "constantlr"}
+        model.fit(objectives, weight_decay=0, max_grad_norm=0, show_progress_bar=False, **options)
+        return weights(model)
+
+    model = load()
+    before = weights(model)
+    queries, positives, negatives = (model(model.preprocess(texts))["sentence_embedding"] for texts in columns.values())
+    scores = model.similarity(queries, torch.cat([positives, negatives]))
+    if similarity == "euclidean":
+        scores = -scores.square() / 2
+    squared_length = (queries.norm(dim=1).mean() * positives.norm(dim=1).mean()).detach()
+    logits = 20 * scores / squared_length
+    own_logits = torch.stack([logits.diagonal(), logits.diagonal(5)], dim=1)
+    loss = F.cross_entropy(logits, torch.arange(5)) + F.cross_entropy(own_logits, torch.zeros(5, dtype=torch.long))
+    loss.backward()
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    assert_same_training(ranks.run(take_one_sgd_step_on_the_recipes_loss), (before, weights(model)))
+
+
+def test_a_similarity_method_that_the_loss_cannot_train_is_refused(model, tmp_path):
+    class WithOwnSimilarity(SentenceTransformer):
+        def similarity(self, first, second):
+            return -torch.cdist(first, second, p=3)
+
+    model.__class__ = WithOwnSimilarity
+    with pytest.raises(ValueError, match="`similarity` method of its own"):
+        fine_tune(model, PAIRS, tmp_path, ONE_STEP)

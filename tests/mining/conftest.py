@@ -9,10 +9,14 @@ PASSAGES = models.texts(70, seed=1)
 
 @pytest.fixture
 def pairs():
-    queries, positives = models.texts(24, seed=2, longest=6), PASSAGES[:24]
-    queries[3] = queries[9] = queries[0]  # three positives
-    queries[5], positives[7] = PASSAGES[40], positives[6]  # a query that is a passage; a positive of two queries
-    return Dataset.from_dict({"anchor": [*queries, queries[1]], "positive": [*positives, positives[1]]})
+    queries = models.texts(24, seed=2, longest=6)
+    positives = PASSAGES[:24]
+    queries[3] = queries[9] = queries[0]  # a query with three positives
+    queries[5] = PASSAGES[40]  # a query that is a passage
+    positives[7] = positives[6]  # a positive of two queries
+    queries.append(queries[1])  # a repeated pair
+    positives.append(positives[1])
+    return Dataset.from_dict({"anchor": queries, "positive": positives})
 
 
 @pytest.fixture
@@ -26,6 +30,13 @@ def teacher(zoo, tmp_path):
 
 
 @pytest.fixture
+def saved_teacher(teacher, tmp_path):
+    folder = str(tmp_path / "saved-teacher")
+    teacher.save(folder, create_model_card=False)
+    return folder
+
+
+@pytest.fixture(autouse=True)
 def one_worker(monkeypatch):
     """Start one worker where a job would start one for each core."""
     monkeypatch.setattr(pool, "usable_cores", lambda: 1)

@@ -5,26 +5,27 @@ from __future__ import annotations
 import copy
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import pyarrow.parquet as pq
-from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers import SentenceTransformer
 
 from ..digests import digest_items
 from ..encoding.api import streaming_call
-from ..jobs.arrow_files import writing_arrow
-from ..mining.teacher import described
+from ..jobs.arrow_files import open_arrow_writer
+from ..mining.teacher import identify_teacher
 from ..readers.pairs.inputs import Pair, Pairs
 from ..training.fit.metrics import METRICS, SETTINGS
 from ..utils.fingerprint import vocabulary_digest
-from .folder import CURVES, RunFolder, State
-from .retrieval import Task, held_out
+from ..utils.stored_format import Content
+from .folder import CURVES, RunFolder
+from .models import RunModels
+from .retrieval import RetrievalSet, hold_out_queries
 
-_NEGATIVES = re.compile(r"negative(_\d+)?|negatives|neg")
+_KNOWN_NEGATIVE_COLUMN = re.compile(r"negative(_\d+)?|negatives|neg")
 _MODEL_FILE = re.compile(
     r"README\.md|modules\.json|(config|config_sentence_transformers|sentence_\w+_config|router_config)\.json"
     r"|(adapter_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|(pre)?processor_config|vocab)\.json"
@@ -32,88 +33,126 @@ _MODEL_FILE = re.compile(
     r"|vocab\.txt|merges\.txt|(spiece|spm|tokenizer|sentencepiece\.bpe)\.model"
     r"|(generation|wordembedding|whitespacetokenizer|phrasetokenizer|cnn|lstm)_config\.json"
 )
+_ROWS_COPIED_AT_ONCE = 256
 
 
-def prompts_of(model: SentenceTransformer) -> dict[str, str]:
-    """Return the prompts of `encode_query` and `encode_document`, with which those runs trained."""
-    return {role: streaming_call(model, None, role, {}).options.prompt or "" for role in ("query", "document")}
+def translate_settings(
+    settings: Content, stored_settings: Content, models: RunModels, retrieval_set: RetrievalSet, pairs: Pairs
+) -> Content:
+    """Return today's settings as those formats would have recorded them, to be compared with the stored ones."""
+    translated = dict(settings)
+    translated["model"] = models.stored_weights
+    translated["teacher"] = None if models.teacher is None else digest_items([identify_teacher(models.teacher)])
+    translated["data"] = digest_items(_read_known_columns(pairs))
+    if not retrieval_set.has_ids and stored_settings["evaluation"] != settings["evaluation"]:
+        translated["evaluation"] = _digest_held_out_set(pairs)
+    return translated
 
 
-def _was_known(column: str) -> bool:
-    return bool(_NEGATIVES.fullmatch(column.strip().casefold()))
+def _digest_held_out_set(pairs: Pairs) -> str:
+    """Hash the held-out set as those releases built it: each passage was its own id, and the passages were sorted."""
+    held_out = hold_out_queries(partial(_read_known_columns, pairs))  # whose passages include the negatives
+    texts = dict(held_out.read_passages())
+    gains_by_text = []
+    for gains in held_out.gains:
+        gains_by_text.append({texts[passage_id]: gain for passage_id, gain in gains.items()})
+    passages = [(text, text) for text in sorted(texts.values())]
+    return RetrievalSet(held_out.queries, gains_by_text, lambda: passages).digest()
 
 
-def missed_negatives(pairs: Pairs) -> bool:
+def _was_known(negative_column: str) -> bool:
+    return _KNOWN_NEGATIVE_COLUMN.fullmatch(negative_column.strip().casefold()) is not None
+
+
+def has_unread_negatives(pairs: Pairs) -> bool:
     """Whether the pairs have a column of negatives that those releases did not read."""
-    return not all(_was_known(name) for _, layout in pairs.layouts for name in layout.negatives)
+    columns = [column for _, layout in pairs.layouts for column in layout.negatives]
+    return not all(_was_known(column) for column in columns)
 
 
-def pairs_as_read(pairs: Pairs) -> Iterator[Pair]:
+def _read_known_columns(pairs: Pairs) -> Iterator[Pair]:
     """Yield the pairs with the negatives whose columns those releases knew."""
     known = copy.copy(pairs)
     known.layouts = []
     for shard, layout in pairs.layouts:
-        negatives = tuple(filter(_was_known, layout.negatives))
+        negatives = tuple(column for column in layout.negatives if _was_known(column))
         known.layouts.append((shard, replace(layout, negatives=negatives)))
     return known.read(with_negatives=True)
 
 
-def changed_settings(
-    state: State, settings: dict[str, Any], weights: str, teacher: CrossEncoder | None, task: Task, pairs: Pairs
-) -> list[str]:
-    """List the stored settings that differ from today's, in the terms of the run's own format."""
-    now = settings | {"model": weights, "teacher": teacher and digest_items([described(teacher)])}
-    now["data"] = digest_items(pairs_as_read(pairs))
-    if not task.has_ids and state["settings"]["evaluation"] != settings["evaluation"]:
-        task = held_out(partial(pairs_as_read, pairs))  # whose passages include the negatives
-        texts = dict(task.passages())  # which were their own ids
-        gains = [{texts[name]: gain for name, gain in each.items()} for each in task.gains]
-        now["evaluation"] = Task(
-            task.queries, gains, lambda: ((text, text) for text in sorted(texts.values()))
-        ).digest()
-    return [name for name, value in state["settings"].items() if now.get(name) != value]
+def read_trained_pairs(pairs: Pairs, retrieval_set: RetrievalSet) -> Iterator[Pair]:
+    """Yield the pairs that those releases trained on. They spared only held-out queries, in their exact spelling."""
+    spared = set() if retrieval_set.has_ids else set(retrieval_set.queries)
+    return (pair for pair in pairs.read(with_negatives=False) if pair.query not in spared)
 
 
-def has_same_modules(model: SentenceTransformer, saved: SentenceTransformer) -> bool:
+def read_prompts(model: SentenceTransformer) -> dict[str, str]:
+    """Return the prompts of `encode_query` and `encode_document`, with which those runs trained."""
+    prompts = {}
+    for role in ("query", "document"):
+        call = streaming_call(model, None, role, {})
+        prompts[role] = call.options.prompt or ""
+    return prompts
+
+
+def have_same_modules(model: SentenceTransformer, saved: SentenceTransformer) -> bool:
     """Compare what training does not change. Those runs recorded only their model's weights."""
-
-    def outline(each: SentenceTransformer) -> list[Any]:
-        modules: list[Any] = [
-            (type(module).__name__, getattr(module, "get_config_dict", dict)()) for module in list(each)[1:]
-        ]
-        length = each.max_seq_length, getattr(each[0], "query_length", None), getattr(each[0], "document_length", None)
-        return [modules, length, each.similarity_fn_name, each.truncate_dim, prompts_of(each), vocabulary_digest(each)]
-
-    return outline(model) == outline(saved)
+    return _describe_structure(model) == _describe_structure(saved)
 
 
-def files_of(folder: RunFolder) -> list[str]:
-    """List a run's files by their names. The run's own list also has whatever the user added while it trained."""
+def _describe_structure(model: SentenceTransformer) -> list[object]:
+    first_module, *later_modules = model
+    structure: list[object] = [
+        model.max_seq_length,
+        getattr(first_module, "query_length", None),
+        getattr(first_module, "document_length", None),
+        model.similarity_fn_name,
+        model.truncate_dim,
+        read_prompts(model),
+        vocabulary_digest(model),
+    ]
+    for module in later_modules:
+        config = module.get_config_dict() if hasattr(module, "get_config_dict") else {}
+        structure.append((type(module).__name__, config))
+    return structure
+
+
+def list_run_files(folder: RunFolder) -> list[str]:
+    """Recognise a run's files by their names. The run's own list also has whatever the user added while it trained."""
     files = [METRICS, SETTINGS]
     if not folder.has_model:
         return files
-    modules = json.loads((folder.path / "modules.json").read_bytes())
-    places = {folder.path, *(folder.path / module["path"] for module in modules)}
-    for router in [place / "router_config.json" for place in places if (place / "router_config.json").exists()]:
-        places.update(router.parent / name for name in json.loads(router.read_bytes())["types"])
-    found = (path for place in places for path in place.glob("*") if _MODEL_FILE.fullmatch(path.name))
-    return [*files, CURVES, *sorted(path.relative_to(folder.path).as_posix() for path in found if path.is_file())]
+    files.append(CURVES)
+    for module_folder in _list_module_folders(folder.path):
+        for path in module_folder.glob("*"):
+            if _MODEL_FILE.fullmatch(path.name) and path.is_file():
+                files.append(path.relative_to(folder.path).as_posix())
+    return files
 
 
-def trained_pairs(pairs: Iterable[Pair], task: Task) -> Iterator[Pair]:
-    spared = set(() if task.has_ids else task.queries)
-    return (pair for pair in pairs if pair.query not in spared)
+def _list_module_folders(model_folder: Path) -> set[Path]:
+    """Return the folders of a saved model and of its modules, with those of a router's modules."""
+    modules = json.loads((model_folder / "modules.json").read_bytes())
+    folders = {model_folder / module["path"] for module in modules}
+    folders.add(model_folder)
+    routed_folders: set[Path] = set()
+    for folder in folders:
+        router_config = folder / "router_config.json"
+        if router_config.exists():
+            module_names = json.loads(router_config.read_bytes())["types"]
+            routed_folders.update(folder / name for name in module_names)
+    return folders | routed_folders
 
 
-def rows_file(folder: RunFolder, is_mined: bool) -> Path:
+def restore_rows(folder: RunFolder, were_mined: bool) -> Path:
     """Return an Arrow file of the rows on which an unfinished run began to train."""
-    source = folder.work / "mined" / "negatives.parquet" if is_mined else folder.pairs
+    source = folder.mined / "negatives.parquet" if were_mined else folder.pairs
     if not source.exists():
         raise FileNotFoundError(f"The run in {folder.path} cannot go on without {source}. Name a new folder.")
-    if not is_mined:
+    if not were_mined:
         return source
-    path = folder.work / "rows.arrow"
-    with pq.ParquetFile(source) as file, writing_arrow(path, file.schema_arrow.remove_metadata()) as stream:
-        for batch in file.iter_batches(256):
-            stream.write(batch)
-    return path
+    arrow_file = folder.work / "rows.arrow"
+    with pq.ParquetFile(source) as file, open_arrow_writer(arrow_file, file.schema_arrow.remove_metadata()) as writer:
+        for batch in file.iter_batches(_ROWS_COPIED_AT_ONCE):
+            writer.write(batch)
+    return arrow_file

@@ -1,317 +1,320 @@
-"""One run of `st-accelerated train`: score, mine, train and score again. Each stage is kept for a later run."""
+"""The stages of one call of `fine_tune`: score, mine, train and score again. Each is kept for a later call."""
 
 from __future__ import annotations
 
 import logging
-import math
 import os
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
-import torch
-from accelerate import Accelerator
 from datasets import Dataset
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
-from ..corpus.job import on_ranks, workers
 from ..curves import draw_curves
 from ..digests import digest_items
 from ..distributed import launcher
-from ..distributed.process_group import ProcessGroup
-from ..jobs.arrow_files import refuse_inputs_in
-from ..jobs.loading import load_model
-from ..jobs.progress import alone
+from ..jobs.context import JobContext
+from ..jobs.input_checks import refuse_inputs_in
 from ..mining.job import describe_models
-from ..mining.teacher import described
-from ..readers.options import DEFAULT_OPTIONS, ReadOptions
+from ..readers.options import ReadOptions
 from ..readers.pairs.columns import NamedColumns
-from ..readers.pairs.inputs import Pair, Pairs
+from ..readers.pairs.inputs import Pairs
 from ..readers.pairs.passages import Passages
 from ..readers.pairs.reading import Files
 from ..storage.folder import Location
-from ..utils.checks import checked_count
 from ..utils.errors import CannotResumeError
-from ..utils.fingerprint import lasting_digest
 from ..utils.logging import logger
-from . import earlier_formats as earlier
-from .folder import CURVES, RunFolder, State
-from .leaks import CleanPassages, EvaluationQueries, TrainingPairs, without_own_positive
+from . import earlier_formats
+from .beir import read_beir_folder
+from .folder import CURVES, RunFolder
+from .leaks import LeakFinder
+from .models import RunModels, convert_half_to_fp32, load_run_models
 from .recipe import Recipe
-from .resume import RunSettings
-from .retrieval import Task, beir, held_out, standard_error
+from .result import FineTuningResult
+from .resume import RunPlanner
+from .retrieval import RetrievalScorer, RetrievalSet, hold_out_queries
+from .state import EarlierStart, RunState
+from .training import count_steps, mine_rows, train_model
+from .training_data import PairFilter, TrainingCorpus, TrainingPairs
+
+_FEWEST_STEPS_BETWEEN_CHECKPOINTS = 10
+_MOST_STEPS_BETWEEN_CHECKPOINTS = 500
+_KEPT_CHECKPOINTS = 2
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """Each evaluation query's nDCG@10."""
+class FineTuningOptions:
+    """What a run is given. `fine_tune` describes each option."""
 
-    before: list[float]
-    after: list[float]
-
-    def __str__(self) -> str:
-        before, after = fmean(self.before), fmean(self.after)
-        noise = 2 * standard_error([new - old for old, new in zip(self.before, self.after)])
-        if round(after, 4) < round(before, 4):
-            verdict = "The model got WORSE: keep the one you had, or try more pairs or a lower --learning-rate "
-            verdict += "and --embedding-learning-rate."
-        else:
-            verdict = "The model got better." if round(after, 4) > round(before, 4) else "The score did not change."
-        if 0 < abs(after - before) < noise:
-            verdict += f" With {len(self.before):,} queries, a change this small may be chance."
-        return f"nDCG@10 before: {before:.4f}, after: {after:.4f} ({after - before:+.4f}). {verdict}"
-
-
-def fine_tune(
-    model: Any,
-    data: Any,
-    output: Location,
-    recipe: Recipe,
-    *,
-    evaluation: Location | None = None,
-    corpus: Any = None,
-    corpus_columns: Sequence[str] | None = None,
-    teacher: Any = None,
-    max_seq_length: int | None = None,
-    columns: NamedColumns | None = None,
-    reading: ReadOptions = DEFAULT_OPTIONS,
-    overwrite: bool = False,
-    trust_remote_code: bool = False,
-    show_progress_bar: bool = False,
-    say: Callable[[str], object] = print,
-) -> Outcome:
-    """Train on the pairs in `data`, and save the model in `output`. The same call resumes."""
-    with ExitStack() as stack:
-        group, ranks = stack.enter_context(on_ranks(None))
-        accelerator: Accelerator = stack.enter_context(launcher.accelerator_or_default(ranks))
-        folder = RunFolder(output)
-        if teacher is not None and not recipe.num_negatives:
-            raise ValueError("A teacher scores the mined negatives, so --num-negatives cannot be 0.")
-        if corpus is not None and not recipe.num_negatives:
-            say("Left out: --corpus, which is only searched for negatives, and --num-negatives is 0.")
-        run = _Run(folder, recipe, evaluation, group, ranks, accelerator, trust_remote_code, show_progress_bar, say)
-
-        def open_inputs() -> None:
-            corpora = corpus if isinstance(corpus, Files) else [corpus]
-            refuse_inputs_in([folder.path], [model, teacher, evaluation, data, *corpora])
-            folder.check()
-            run.pairs = Pairs(data, reading, columns, [str(folder.path)])
-            run.passages = Passages(corpus, reading, list(corpus_columns or ()), [str(folder.path)])
-
-        alone(group, open_inputs)  # the other ranks get their texts from the main process
-        run.load_models(model, teacher, max_seq_length)
-        alone(group, partial(folder.claim, stack))
-        run.task = alone(group, run.choose_task)
-        run.state = alone(group, partial(run.begin, max_seq_length, overwrite))
-        return run.finish()
-
-
-@dataclass
-class _Run:
-    folder: RunFolder
+    model: SentenceTransformer | Location
+    data: object
+    output: Location
     recipe: Recipe
     evaluation: Location | None
-    group: ProcessGroup
-    ranks: Accelerator | None  # under a launcher
-    accelerator: Accelerator
-    trust_remote_code: bool
-    show: bool
+    corpus: object
+    corpus_columns: Sequence[str] | None
+    teacher: CrossEncoder | Location | None
+    max_seq_length: int | None
+    columns: NamedColumns | None
+    reading: ReadOptions
+    overwrite: bool
     say: Callable[[str], object]
 
     def __post_init__(self) -> None:
-        self.pairs: Pairs  # only on the main process, like the next two
-        self.passages: Passages
-        self.corpus: CleanPassages | None = None
-        self.task: Task
-        self.state: State
-        self.notes: list[str] = []
-        self.training_pairs = TrainingPairs(self.folder.pairs)
+        if self.teacher is not None and self.recipe.num_negatives == 0:
+            raise ValueError(
+                "A teacher scores the mined negatives, so `num_negatives` cannot be 0. Raise it, or leave out "
+                "`teacher`."
+            )
 
-    def load_models(self, model: Any, teacher: Any, max_seq_length: int | None) -> None:
-        self.model = load_model(model, self.trust_remote_code, device="cpu")
-        self.recipe.check(self.model)
-        if max_seq_length is not None:
-            _limit_length(self.model, max_seq_length)
-        self.stored_weights = lasting_digest(self.model)
-        self.was_half_precision = _widen(self.model)
-        self.teacher = None
-        if teacher is not None:
-            teacher = load_model(teacher, self.trust_remote_code, CrossEncoder, device="cpu")
-            self.teacher = self.recipe.prepared(teacher, max_seq_length)
-            described(self.teacher)  # which checks it
 
-    def choose_task(self) -> Task:
-        if self.evaluation is not None:
-            return beir(Path(self.evaluation).expanduser())
-        return held_out(partial(self.pairs.read, with_negatives=True)).stored_in(self.folder.held_out)
+class FineTuningJob:
+    """Fine-tunes on one rank. The main process reads the input and writes the output, and the ranks divide the rest."""
 
-    def begin(self, max_seq_length: int | None, overwrite: bool) -> State:
-        """Compare the settings with those of the folder's run, and write the pairs to train on."""
-        values = asdict(self.recipe) | {"max_seq_length": max_seq_length, "evaluation": self.task.digest()}
-        values |= {"query ids": self.task.ids_digest(), "corpus": digest_items(self.passages)}
-        values["data"] = digest_items(self.pairs.read(with_negatives=True))
-        models = self.model, self.stored_weights, self.was_half_precision, self.teacher
-        settings = RunSettings(values, *models, self.task, self.pairs, self.trust_remote_code)
-        state, replaced = settings.choose_state(self.folder, overwrite)
-        self.notes = describe_models(self.model, self.teacher, state["prompts"])
-        if self.was_half_precision and "earlier" in state:
-            self.notes.append("An earlier release trained this run in half precision. --overwrite trains it in fp32.")
-        elif self.was_half_precision:
-            self.notes.append("The model is stored in half precision. It is scored, trained and saved in fp32.")
-        if "after" not in state and "earlier" not in state:
-            self._write_training_pairs(state)
-            if replaced is not None:
-                self.folder.remove_run(replaced)
-            self.folder.write_state(state)
+    # `_prepare` sets these.
+    _models: RunModels
+    _retrieval_set: RetrievalSet
+    _state: RunState
+    # `_open_inputs` sets these, on the main process alone. The other ranks read the texts in the work folder.
+    _pairs: Pairs
+    _passages: Passages
+
+    def __init__(self, context: JobContext, options: FineTuningOptions) -> None:
+        self._context = context
+        self._options = options
+        self._say = options.say
+        self._accelerator = context.enter(launcher.accelerator_or_default(context.accelerator))  # for `fit`
+        self._folder = RunFolder(options.output)
+        self._training_pairs = TrainingPairs(self._folder.pairs)
+        # The main process fills these in `_begin_run`.
+        self._training_corpus: TrainingCorpus | None = None
+        self._notes: list[str] = []
+
+    def run(self) -> FineTuningResult:
+        """Run every stage that has work left, and return the scores."""
+        self._prepare()
+        state = self._state
+        if state.before is not None and state.after is not None:
+            return FineTuningResult(state.before, state.after)
+
+        for note in self._notes:
+            self._say(note)
+        if state.before is None:
+            state.before = self._score(self._models.model)
+            self._save_state()
+        self._say_first_score(state.before)
+
+        if state.earlier is not None and state.earlier.trained:
+            trained_model = self._load_saved_model()
+        else:
+            self._train(self._build_rows())
+            self._publish_model()
+            trained_model = self._models.model
+
+        state.after = self._score(trained_model)
+        self._save_state()
+        return FineTuningResult(state.before, state.after)
+
+    def _prepare(self) -> None:
+        """Open the inputs, load the models, claim the output, and find out what is left to do in it."""
+        context = self._context
+        options = self._options
+        if options.corpus is not None and options.recipe.num_negatives == 0:
+            self._say("Left out: `corpus`, which is only searched for negatives, and `num_negatives` is 0.")
+        context.run_on_main(self._open_inputs)
+        self._models = load_run_models(context, options.recipe, options.model, options.teacher, options.max_seq_length)
+        context.run_on_main(self._lock_output)
+        self._retrieval_set = context.run_on_main(self._choose_retrieval_set)
+        self._state = context.run_on_main(self._begin_run)
+        if self._state.earlier is not None:
+            self._adopt_earlier_start(self._state.earlier)
+
+    def _open_inputs(self) -> None:
+        """Check the output and the input files, so that a mistake shows before any model is loaded."""
+        options = self._options
+        corpora = options.corpus if isinstance(options.corpus, Files) else [options.corpus]
+        inputs = [options.model, options.teacher, options.evaluation, options.data, *corpora]
+        refuse_inputs_in([self._folder.path], inputs)
+        self._folder.check_is_ours()
+        output_paths = [str(self._folder.path)]
+        self._pairs = Pairs(options.data, options.reading, options.columns, output_paths)
+        self._passages = Passages(options.corpus, options.reading, list(options.corpus_columns or ()), output_paths)
+
+    def _lock_output(self) -> None:
+        self._context.enter(self._folder.lock())
+
+    def _choose_retrieval_set(self) -> RetrievalSet:
+        if self._options.evaluation is not None:
+            return read_beir_folder(Path(self._options.evaluation).expanduser())
+        held_out = hold_out_queries(partial(self._pairs.read, with_negatives=True))
+        return held_out.store_passages(self._folder.held_out)
+
+    def _begin_run(self) -> RunState:
+        """Compare this run with the one in the folder, and write the pairs to train on if training is still to do."""
+        settings = self._collect_settings()
+        planner = RunPlanner(self._context, self._folder, settings, self._models, self._retrieval_set, self._pairs)
+        state, replaced_files = planner.plan(self._options.overwrite)
+        self._notes = self._describe_models(state)
+        if state.after is None and state.earlier is None:
+            self._write_training_data(state)
+            if replaced_files is not None:
+                self._folder.remove_run(replaced_files)
+            self._folder.write_run(state)
         return state
 
-    def _write_training_pairs(self, state: State) -> None:
-        queries = EvaluationQueries(self.task, self.model, state["prompts"])
-        counts = Counter[str]()
+    def _collect_settings(self) -> dict[str, object]:
+        return {
+            **asdict(self._options.recipe),
+            "max_seq_length": self._options.max_seq_length,
+            "evaluation": self._retrieval_set.digest(),
+            "query ids": self._retrieval_set.digest_query_ids(),
+            "corpus": digest_items(self._passages),
+            "data": digest_items(self._pairs.read(with_negatives=True)),
+        }
 
-        def pairs() -> Iterator[Pair]:
-            for pair in queries.clean(self.pairs.read(with_negatives=True), counts):
-                yield pair if self.recipe.num_negatives else without_own_positive(pair, counts)
-            if not counts["kept"]:
-                advice = "Give other pairs, or a higher --max-seq-length if the queries begin alike."
-                raise ValueError(f"No pair is left to train on. {self._describe_leaks(counts)} {advice}")
-
-        self.training_pairs.write(pairs())
-        self.corpus = CleanPassages(self.passages, queries)
-        self.notes = [*self.pairs.notes(), *self.passages.notes(), *self.notes]
-        self.notes.append(f"Training on {counts['kept']:,} pairs. {self._describe_leaks(counts)}")
-        if counts["positive negatives"]:
-            self.notes.append(
-                f"Dropped {counts['positive negatives']:,} given negatives that are a positive or the query."
-            )
-
-    def _describe_leaks(self, counts: Counter[str]) -> str:
-        if self.evaluation is None:
-            text = (
-                f"Held out {counts['asked']:,} pairs, and left out {counts['disguised']:,} more that have a held-out "
-            )
-            text += "query in another form or as their positive."
-        else:
-            text = f"Left out {counts['asked'] + counts['disguised']:,} pairs that have a query of --eval."
-        if counts["negatives"]:
-            text += f" Left out {counts['negatives']:,} negatives that are such a query."
-        return text
-
-    def finish(self) -> Outcome:
-        state, began = self.state, self.state.get("earlier", {})
-        if began.get("version") == 1 and self.recipe.embedding_learning_rate is None:
-            self.say("An earlier release began this run, so it keeps one learning rate for all weights.")
-        if began.get("gave_away"):
-            self.task = self.task.without(began["gave_away"])
-            self.say(
-                f"An earlier release trained this run on {len(began['gave_away']):,} evaluation queries, so only the "
-                f"other {len(self.task.queries):,} are scored. With --overwrite it is trained anew without them."
-            )
-        if "after" not in state:
-            for note in self.notes if self.group.is_main else ():
-                self.say(note)
-            source = "held-out queries" if self.evaluation is None else f"queries of {os.fspath(self.evaluation)}"
-            before = fmean(self._score("before", self.model))
-            self.say(f"nDCG@10 before training, on {len(self.task.queries):,} {source}: {before:.4f}")
-            if began.get("trained"):
-                trained = load_model(self.folder.path, self.trust_remote_code, device="cpu")
-                _widen(trained)
+    def _describe_models(self, state: RunState) -> list[str]:
+        lines = describe_models(self._models.model, self._models.teacher, state.prompts)
+        if self._models.was_half_precision:
+            if state.earlier is None:
+                lines.append("The model is stored in half precision. It is scored, trained and saved in fp32.")
             else:
-                trained = self._train(self._rows())
-            self._score("after", trained)
-        return Outcome(state["before"], state["after"])
+                lines.append("An earlier release trained this run in half precision. `overwrite` trains it in fp32.")
+        return lines
 
-    def _score(self, stage: str, model: SentenceTransformer) -> list[float]:
-        state = self.state
-        if stage not in state:
-            self._require_shared(self.folder.work / "run.json")
-            with workers(model, None, None, "torch", self.ranks) as pool:
-                options = {"accelerator": self.ranks, "show_progress_bar": False}
-                state[stage] = self.task.scores(model, pool, state["prompts"], **options)
-            self.group.broadcast_object(partial(self.folder.write_state, state))
-        return state[stage]
+    def _write_training_data(self, state: RunState) -> None:
+        leak_finder = LeakFinder(self._retrieval_set, self._models.model, state.prompts)
+        pair_filter = PairFilter(
+            leak_finder,
+            is_held_out=self._options.evaluation is None,
+            checks_negatives=self._options.recipe.num_negatives == 0,
+        )
+        self._training_pairs.write(pair_filter.filter(self._pairs.read(with_negatives=True)))
+        self._training_corpus = TrainingCorpus(self._passages, leak_finder)
+        self._notes = [*self._pairs.notes(), *self._passages.notes(), *self._notes, *pair_filter.notes()]
 
-    def _require_shared(self, path: Path) -> None:
-        if not path.exists():
-            raise RuntimeError(f"The ranks must share the folder {self.folder.path}.")
+    def _adopt_earlier_start(self, earlier: EarlierStart) -> None:
+        """Say how a run that an earlier release began differs, and stop scoring the queries that it trained on."""
+        if earlier.version == 1 and self._options.recipe.embedding_learning_rate is None:
+            self._say("An earlier release began this run, so it keeps one learning rate for all weights.")
+        if earlier.gave_away:
+            self._retrieval_set = self._retrieval_set.without_queries(earlier.gave_away)
+            self._say(
+                f"An earlier release trained this run on {len(earlier.gave_away):,} evaluation queries, so only the "
+                f"other {len(self._retrieval_set.queries):,} are scored. With `overwrite` it is trained anew without "
+                "them."
+            )
 
-    def _rows(self) -> Dataset:
-        if "earlier" in self.state:
-            path = alone(self.group, partial(earlier.rows_file, self.folder, bool(self.recipe.num_negatives)))
+    def _score(self, model: SentenceTransformer) -> list[float]:
+        self._folder.check_is_shared()
+        with self._context.start_workers(model) as pool:
+            scorer = RetrievalScorer(model, self._state.prompts, pool, self._context.accelerator)
+            return scorer.score_queries(self._retrieval_set)
+
+    def _save_state(self) -> None:
+        self._context.group.broadcast_object(partial(self._folder.write_run, self._state))
+
+    def _say_first_score(self, scores: list[float]) -> None:
+        evaluation = self._options.evaluation
+        source = "held-out queries" if evaluation is None else f"queries of {os.fspath(evaluation)}"
+        self._say(f"nDCG@10 before training, on {len(self._retrieval_set.queries):,} {source}: {fmean(scores):.4f}")
+
+    def _build_rows(self) -> Dataset:
+        """Return the rows to train on, with their negatives."""
+        mines_negatives = self._options.recipe.num_negatives > 0
+        if self._state.earlier is not None:
+            path = self._context.run_on_main(partial(earlier_formats.restore_rows, self._folder, mines_negatives))
             return Dataset.from_file(str(path))
-        if not self.recipe.num_negatives:
-            return Dataset.from_file(str(self.training_pairs.path)).select_columns(list(Pair._fields))
-        prompts = self.state["prompts"]
-        options: dict[str, Any] = {"query_prompt": prompts["query"], "corpus_prompt": prompts["document"]}
-        options |= {"output": self.folder.work / "mined", "overwrite": True, "say": lambda _: None}
-        options |= {"accelerator": self.ranks, "show_progress_bar": self.show}
-        rows = self.recipe.mine(self.model, self.training_pairs, self.teacher, self.corpus, **options)
-        if self.corpus is not None and self.corpus.left_out:
-            self.say(f"Left out {self.corpus.left_out:,} passages of the corpus that are an evaluation query.")
-        self.say(f"Mined {rows.report}")
-        if self.teacher is not None:
-            self.teacher.cpu()
+        if mines_negatives:
+            return self._mine()
+        rows = Dataset.from_file(str(self._training_pairs.path))
+        return rows.select_columns(["query", "positive", "negatives"])
+
+    def _mine(self) -> Dataset:
+        teacher = self._models.teacher
+        corpus = self._training_corpus
+        rows = mine_rows(
+            self._options.recipe,
+            self._models.model,
+            self._training_pairs,
+            teacher,
+            corpus=corpus,
+            query_prompt=self._state.prompts["query"],
+            corpus_prompt=self._state.prompts["document"],
+            output=self._folder.mined,
+            overwrite=True,
+            accelerator=self._context.accelerator,
+            show_progress_bar=self._context.shows_progress,
+            say=lambda line: None,  # this job has said what it uses
+        )
+        if corpus is not None and corpus.left_out:
+            self._say(f"Left out {corpus.left_out:,} passages of the corpus that are an evaluation query.")
+        self._say(f"Mined {rows.report}")
+        if teacher is not None:
+            teacher.cpu()
         return rows
 
-    def _train(self, rows: Dataset) -> SentenceTransformer:
-        folder, state = self.folder, self.state
-        recipe = replace(self.recipe, embedding_learning_rate=state["settings"]["embedding_learning_rate"])
-        options: dict[str, Any] = {"output_path": folder.draft, "show_progress_bar": self.show}
-        options |= {"checkpoint_path": folder.checkpoints, "checkpoint_save_total_limit": 2}
-        options["checkpoint_save_steps"] = min(500, max(10, recipe.steps(len(rows)) // 10))
-        options["resume_from_checkpoint"] = self.group.broadcast_object(folder.newest_checkpoint) is not None
-        options |= {"prompts": state["prompts"], "by_cosine": "earlier" in state}
-        with _in_the_commands_words(folder):
-            recipe.fit(self.model, rows, self.teacher is not None, self.accelerator, **options)
+    def _train(self, rows: Dataset) -> None:
+        folder = self._folder
+        state = self._state
+        recipe = replace(self._options.recipe, embedding_learning_rate=state.settings["embedding_learning_rate"])
+        checkpoints = self._context.group.broadcast_object(folder.list_checkpoints)
+        with _rewording_advice_of_fit(folder):
+            train_model(
+                recipe,
+                self._models.model,
+                rows,
+                self._accelerator,
+                has_teacher=self._models.teacher is not None,
+                prompts=state.prompts,
+                by_cosine=state.earlier is not None,
+                output_path=folder.draft,
+                checkpoint_path=folder.checkpoints,
+                checkpoint_save_steps=_choose_checkpoint_interval(count_steps(recipe, len(rows))),
+                checkpoint_save_total_limit=_KEPT_CHECKPOINTS,
+                resume_from_checkpoint=len(checkpoints) > 0,
+                show_progress_bar=self._context.shows_progress,
+            )
 
-        def publish() -> tuple[list[str], list[str]]:
-            draw_curves(folder.draft, folder.draft / CURVES)
-            return folder.publish(state), state["files"]
+    def _publish_model(self) -> None:
+        folder = self._folder
+        taken_names = self._context.run_on_main(self._draw_curves_and_publish)
+        for name in taken_names:
+            self._say(f"{folder.path / name} is not from this run, and stays. The run's own is in {folder.draft}.")
 
-        taken, state["files"] = alone(self.group, publish)
-        for name in taken:
-            self.say(f"{folder.path / name} is not from this run, and stays. The run's own is in {folder.draft}.")
-        return self.model
+    def _draw_curves_and_publish(self) -> list[str]:
+        draw_curves(self._folder.draft, self._folder.draft / CURVES)
+        return self._folder.publish_model(self._state)
+
+    def _load_saved_model(self) -> SentenceTransformer:
+        model = self._context.load_model(self._folder.path)
+        convert_half_to_fp32(model)
+        return model
+
+
+def _choose_checkpoint_interval(steps: int) -> int:
+    """Save after each tenth of a run, unless that is very short or very long."""
+    return min(max(steps // 10, _FEWEST_STEPS_BETWEEN_CHECKPOINTS), _MOST_STEPS_BETWEEN_CHECKPOINTS)
 
 
 @contextmanager
-def _in_the_commands_words(folder: RunFolder) -> Iterator[None]:
-    """Replace the advice of `fit` about its arguments, which the command's user never sees."""
-
-    def reword(record: logging.LogRecord) -> bool:
-        step = getattr(record, "stopped_after_step", None)
-        if step is not None:
-            record.msg = f"Stopped after step {step}. Run the same command to resume."
-        return True
-
-    logger.addFilter(reword)
+def _rewording_advice_of_fit(folder: RunFolder) -> Iterator[None]:
+    """Replace the advice of `fit` about its own arguments, which the user of `fine_tune` does not have."""
+    logger.addFilter(_reword_stop_message)
     try:
         yield
     except CannotResumeError as error:
-        cause = str(error).partition(". ")[0]
+        cause, _, _ = str(error).partition(". ")
         raise ValueError(f"{cause}. Delete {folder.checkpoints} to train from the start.") from error
     finally:
-        logger.removeFilter(reword)
+        logger.removeFilter(_reword_stop_message)
 
 
-def _widen(model: SentenceTransformer) -> bool:
-    """Convert a model in half precision to fp32, as training would, so that both of its scores are of one kind."""
-    half = [each for each in model.parameters() if each.dtype in (torch.float16, torch.bfloat16)]
-    if not half or not all(each.requires_grad for each in half):
-        return False
-    model.float()
+def _reword_stop_message(record: logging.LogRecord) -> bool:
+    step = getattr(record, "stopped_after_step", None)
+    if step is not None:
+        record.msg = f"Stopped after step {step}. Run the same command to resume."
     return True
-
-
-def _limit_length(model: Any, tokens: int) -> None:
-    most = getattr(getattr(model[0], "config", None), "max_position_embeddings", math.inf)
-    padding = getattr(getattr(getattr(model[0], "model", None), "embeddings", None), "padding_idx", None)
-    most -= 0 if padding is None else padding + 1  # RoBERTa's positions begin after it
-    if checked_count("max_seq_length", tokens, least=3) > most:
-        raise ValueError(f"--max-seq-length is {tokens}, but the model has {most} positions.")
-    model.max_seq_length = tokens

@@ -1,4 +1,4 @@
-"""Keeping the evaluation's queries out of training.
+"""Recognising the evaluation's queries in the training data.
 
 A pair can be learnt only through its query. So no text that is an evaluation query is trained on, in any role and any
 form, and neither is a pair that restates both the query and its answer. An answer alone is never spared: sparing it as
@@ -7,136 +7,155 @@ a negative would itself give it away.
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 
-import pyarrow as pa
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.base.modules import Router
 
 from ..digests import item_id
-from ..jobs.arrow_files import tables_of, writing_arrow
 from ..modeling.tokenizing.batch import has_own_lengths
 from ..readers.batches import in_batches
-from ..readers.pairs.forms import TokenKeys, form_key, joined, parts_of, without_prompt, words_key
-from ..readers.pairs.inputs import Pair, PairSource
-from ..readers.pairs.passages import PassageSource
-from .restated import RestatedPairs
-from .retrieval import Task
+from ..readers.pairs.forms import TokenKeys, Words, parts_of, without_prompt, words_key
+from ..readers.pairs.inputs import Pair
+from .retrieval import RetrievalSet
 
-_AT_ONCE, _REMEMBERED = 1024, 1 << 18  # texts
-_TEXTS = pa.list_(pa.string())
-_SCHEMA = pa.schema({"query": pa.string(), "positive": pa.string(), "negatives": _TEXTS, "untitled": _TEXTS})
+ROWS_CHECKED_AT_ONCE = 1024
+_MOST_REMEMBERED_TEXTS = 1 << 18
+_ROLE_PREFIX = re.compile(r"\s*[^\W\d]+:\s+(?=\S)")  # such as "query: ", which E5's users write into their texts
 
 
-class EvaluationQueries:
+class LeakFinder:
     """Finds texts that have the words of an evaluation query, or that the model reads as the same tokens."""
 
-    def __init__(self, task: Task, model: SentenceTransformer, prompts: Mapping[str, str]) -> None:
-        roles_differ = len({*prompts.values()}) > 1 or has_own_lengths(model) or isinstance(model[0], Router)
-        self._token_keys = [TokenKeys(model, role, prompts[role]) for role in (prompts if roles_differ else ["query"])]
+    def __init__(self, retrieval_set: RetrievalSet, model: SentenceTransformer, prompts: Mapping[str, str]) -> None:
         self.prompts = prompts
-        self.texts = set(task.queries)
-        self._restated = RestatedPairs(task)
-        self._numbers = defaultdict[bytes, set[int]](set)
-        for number, keys in enumerate(self._keys(task.queries)):
+        self.queries = set(retrieval_set.queries)
+        self.restated_pairs = RestatedPairFinder(retrieval_set)
+        has_two_prompts = prompts["query"] != prompts["document"]
+        reads_roles_apart = has_two_prompts or has_own_lengths(model) or isinstance(model[0], Router)
+        roles = ["query", "document"] if reads_roles_apart else ["query"]
+        self._token_keys = [TokenKeys(model, role, prompts[role]) for role in roles]
+        self._queries_by_key = defaultdict[bytes, set[int]](set)
+        for number, keys in enumerate(self._compute_keys(retrieval_set.queries)):
             for key in keys:
-                self._numbers[key].add(number)
-        self._harmless: set[int] = set()  # passages recur from row to row
+                self._queries_by_key[key].add(number)
+        self._harmless: set[int] = set()  # hashes of texts; passages recur from row to row
 
-    def _keys(self, texts: Sequence[str]) -> Iterator[tuple[bytes, ...]]:
-        for prompt in sorted(self.prompts.values(), key=len, reverse=True):
-            texts = [without_prompt(text, prompt) for text in texts]
-        return zip(map(words_key, texts), *(keys(texts) for keys in self._token_keys))
-
-    def find(self, texts: Iterable[str]) -> dict[str, set[int]]:
+    def find_queries(self, texts: Iterable[str]) -> dict[str, set[int]]:
         """Return those of the texts that are evaluation queries, with the numbers of these queries."""
-        if len(self._harmless) > _REMEMBERED:
-            self._harmless.clear()
-        forms = dict.fromkeys((text, form) for text in texts for form in (text, *parts_of(text)[-1:]))
-        unknown = [(text, form) for text, form in forms if item_id(form) not in self._harmless]
+        unchecked = self._list_unchecked_forms(texts)
+        all_keys = self._compute_keys([form for _, form in unchecked])
         found = defaultdict[str, set[int]](set)
-        for (text, form), keys in zip(unknown, self._keys([form for _, form in unknown])):
-            numbers = {number for key in keys for number in self._numbers.get(key, ())}
-            if numbers:
-                found[text] |= numbers
-            else:
+        for (text, form), keys in zip(unchecked, all_keys):
+            known_keys = [key for key in keys if key in self._queries_by_key]
+            for key in known_keys:
+                found[text].update(self._queries_by_key[key])
+            if not known_keys:
                 self._harmless.add(item_id(form))
         return dict(found)
 
-    def given_away_by(self, pairs: Iterable[Pair]) -> set[int]:
-        """Return the numbers of the queries that are in one of the pairs."""
-        numbers: set[int] = set()
-        for batch in in_batches(pairs, _AT_ONCE):
-            numbers.update(*self.find(text for pair in batch for text in (pair.query, pair.positive)).values())
-            numbers.update(*(self._restated.find(pair.query, pair.positive) for pair in batch))
-        return numbers
-
-    def clean(self, pairs: Iterable[Pair], counts: Counter[str]) -> Iterator[Pair]:
-        """Yield the pairs that may be trained on, without prompts that are written into their texts.
-
-        `counts` gets the pairs that are "kept", that have a query as it is "asked" or "disguised", and the "negatives"
-        that are left out.
-        """
-        for batch in in_batches(pairs, _AT_ONCE):
-            found = self.find(text for pair in batch for text in (pair.query, pair.positive, *pair.negatives))
+    def find_given_away(self, pairs: Iterable[Pair]) -> set[int]:
+        """Return the numbers of the evaluation queries that training on these pairs gives away."""
+        given_away: set[int] = set()
+        for batch in in_batches(pairs, ROWS_CHECKED_AT_ONCE):
+            texts = []
             for pair in batch:
-                if pair.query in found or pair.positive in found or self._restated.find(pair.query, pair.positive):
-                    counts["asked" if pair.query in self.texts else "disguised"] += 1
-                    continue
-                negatives = [text for text in pair.negatives if text not in found]
-                counts["negatives"] += len(pair.negatives) - len(negatives)
-                counts["kept"] += 1
-                passages = [without_prompt(text, self.prompts["document"]) for text in (pair.positive, *negatives)]
-                yield Pair(without_prompt(pair.query, self.prompts["query"]), passages[0], passages[1:])
+                texts += [pair.query, pair.positive]
+                given_away.update(self.restated_pairs.find(pair.query, pair.positive))
+            for numbers in self.find_queries(texts).values():
+                given_away.update(numbers)
+        return given_away
+
+    def _list_unchecked_forms(self, texts: Iterable[str]) -> list[tuple[str, str]]:
+        """Pair each text with itself, and with its body if it has a title. Leave out what is known to be harmless."""
+        if len(self._harmless) > _MOST_REMEMBERED_TEXTS:
+            self._harmless.clear()
+        forms = []
+        for text in texts:
+            forms.append((text, text))
+            parts = parts_of(text)
+            if parts:
+                forms.append((text, parts[-1]))
+        return [(text, form) for text, form in dict.fromkeys(forms) if item_id(form) not in self._harmless]
+
+    def _compute_keys(self, texts: Sequence[str]) -> list[list[bytes]]:
+        """Return for each text a hash of its words, and one of its tokens in each role."""
+        for prompt in sorted(self.prompts.values(), key=len, reverse=True):
+            texts = [without_prompt(text, prompt) for text in texts]
+        all_keys = [[words_key(text)] for text in texts]
+        for token_keys in self._token_keys:
+            for keys, token_key in zip(all_keys, token_keys(texts)):
+                keys.append(token_key)
+        return all_keys
 
 
-class CleanPassages(PassageSource):
-    """A corpus without the evaluation's queries."""
+class RestatedPairFinder:
+    """Finds pairs in which one text holds an evaluation query or is part of it, and the other likewise its answer."""
 
-    def __init__(self, passages: PassageSource, queries: EvaluationQueries) -> None:
-        self._passages, self._queries = passages, queries
-        self.left_out = 0
+    def __init__(self, retrieval_set: RetrievalSet) -> None:
+        self._queries = [_normalize(query) for query in retrieval_set.queries]
+        self._answers = _read_answers(retrieval_set)
+        self._queries_by_word = defaultdict[str, list[int]](list)
+        for number, query in enumerate(self._queries):
+            for word in set(query.split()):
+                self._queries_by_word[word].append(number)
+        self._queries_by_rarest_word = defaultdict[str, list[int]](list)
+        for number, query in enumerate(self._queries):
+            self._queries_by_rarest_word[self._rarest_word(query.split())].append(number)
 
-    def __iter__(self) -> Iterator[str]:
-        self.left_out = 0
-        for batch in in_batches(self._passages, _AT_ONCE):
-            found = self._queries.find(batch)
-            kept = [text for text in batch if text not in found]
-            self.left_out += len(batch) - len(kept)
-            yield from (without_prompt(text, self._queries.prompts["document"]) for text in kept)
+    def find(self, query: str, positive: str) -> set[int]:
+        """Return the numbers of the evaluation queries whose answer this pair gives away, in either direction."""
+        query = _normalize(query)
+        positive = _normalize(positive)
+        found = set()
+        for number in self._overlapping_queries(query):
+            if self._overlaps_answer(positive, number):
+                found.add(number)
+        for number in self._overlapping_queries(positive):
+            # A passage may quote several of its queries. Their pairs are no reversals of one another.
+            if self._overlaps_answer(query, number) and not self._overlaps_answer(positive, number):
+                found.add(number)
+        return found
+
+    def _rarest_word(self, words: list[str]) -> str:
+        return min(words, key=lambda word: len(self._queries_by_word.get(word, ())), default="")
+
+    def _overlapping_queries(self, text: str) -> Iterator[int]:
+        """Yield the queries that the text holds, and then those that hold the text.
+
+        A text that holds another has that one's rarest word, so only few queries need to be tried.
+        """
+        words = text.split()
+        for word in self._queries_by_rarest_word.keys() & words:
+            for number in self._queries_by_rarest_word[word]:
+                if self._queries[number] in text:
+                    yield number
+        for number in self._queries_by_word.get(self._rarest_word(words), ()):
+            if text in self._queries[number]:
+                yield number
+
+    def _overlaps_answer(self, text: str, query_number: int) -> bool:
+        return any(text in answer or answer in text for answer in self._answers[query_number])
 
 
-def without_own_positive(pair: Pair, counts: Counter[str]) -> Pair:
-    """Remove the negatives that are the pair's query or positive in another form, as mining does."""
-    barred = {form_key(text) for text in (pair.query, pair.positive, *parts_of(pair.positive))}
-    kept = [text for text in pair.negatives if barred.isdisjoint(map(form_key, (text, *parts_of(text))))]
-    counts["positive negatives"] += len(pair.negatives) - len(kept)
-    return pair._replace(negatives=kept)
+def _read_answers(retrieval_set: RetrievalSet) -> list[list[str]]:
+    """Return the words of each query's relevant passages."""
+    relevant = {passage_id for gains in retrieval_set.gains for passage_id in gains}
+    words_by_id = {}
+    for passage_id, text in retrieval_set.read_passages():
+        if passage_id in relevant:
+            words_by_id[passage_id] = _normalize(text)
+    answers = []
+    for gains in retrieval_set.gains:
+        answers.append([words_by_id[passage_id] for passage_id in gains if passage_id in words_by_id])
+    return answers
 
 
-class TrainingPairs(PairSource):
-    """The pairs that are trained on, in an Arrow file."""
-
-    columns = ("query", "positive")
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-
-    def write(self, pairs: Iterable[Pair]) -> None:
-        records = ((*pair, list(map(_untitled, (pair.positive, *pair.negatives)))) for pair in pairs)
-        with writing_arrow(self.path, _SCHEMA) as stream:
-            for table in tables_of(records, _SCHEMA):
-                stream.write(table)
-
-    def read(self, with_negatives: bool) -> Iterator[Pair]:
-        with self.path.open("rb") as file:
-            for batch in pa.ipc.open_stream(file):
-                for query, positive, negatives, bodies in zip(*batch.to_pydict().values()):
-                    texts = [joined(text, [body]) for text, body in zip((positive, *negatives), bodies)]
-                    yield Pair(query, texts[0], texts[1:] if with_negatives else [])
-
-
-def _untitled(text: str) -> str | None:
-    return next(iter(parts_of(text)), None)
+def _normalize(text: str) -> str:
+    """Return a text's words, without a role's prefix, letter case, accents and punctuation."""
+    prefix = _ROLE_PREFIX.match(text)
+    if prefix is not None:
+        text = text[prefix.end() :]
+    return Words.of(text).text

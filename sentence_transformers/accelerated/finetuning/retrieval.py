@@ -1,4 +1,4 @@
-"""nDCG@10 on a BEIR folder or on held-out queries. The passages are read and embedded as a stream."""
+"""The queries and passages on which a model is scored, and its nDCG@10 on them. The passages are read as a stream."""
 
 from __future__ import annotations
 
@@ -6,223 +6,205 @@ import heapq
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import repeat
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
+from accelerate import Accelerator
+from sentence_transformers import SentenceTransformer
+from torch import Tensor
 
 from ..digests import digest_items, item_id
-from ..jobs.arrow_files import tables_of, writing_arrow
-from ..jobs.loading import default_prompt
-from ..mining.search import Nearest
+from ..jobs.arrow_files import read_arrow_rows, write_arrow_rows
+from ..mining.scoring import NearestPassages
 from ..mining.similarity import Similarity
-from ..readers.documents import joined_text
-from ..readers.options import DEFAULT_OPTIONS, ReadOptions
-from ..readers.pairs.cells import is_number
 from ..readers.pairs.forms import without_prompt, words_key
 from ..readers.pairs.inputs import Pair
-from ..readers.pairs.reading import input_shards
-from ..readers.tables import Batch, Fault, TableReader, as_list, refuse
 
-_CUT = 10
-_PASSAGES = pa.schema({"id": pa.string(), "text": pa.string()})
-_FEWEST_QUERIES, _MOST_HELD_OUT, _MOST_OTHER_PASSAGES = 20, 1000, 10_000
+_CUTOFF = 10
+_FEWEST_QUERIES = 20
+_MOST_HELD_OUT = 1000
+_MOST_OTHER_PASSAGES = 10_000
+_PASSAGE_SCHEMA = pa.schema({"id": pa.string(), "text": pa.string()})
 
 
 @dataclass(frozen=True)
-class Task:
+class RetrievalSet:
+    """Queries, the passages among which they are searched for, and which of those are relevant."""
+
     queries: list[str]
     gains: list[dict[str, float]]  # of each query's relevant passages, by id
-    passages: Callable[[], Iterable[tuple[str, str]]]  # ids and texts
+    read_passages: Callable[[], Iterable[tuple[str, str]]]  # yields ids and texts
     has_ids: bool = True  # else the ids are made up, and texts with the same words are one passage
     query_ids: list[str] | None = None
 
     def digest(self) -> str:
-        gains = repr([sorted(each.items()) for each in self.gains])
-        return digest_items([self.queries, gains, digest_items(self.passages())])
+        sorted_gains = [sorted(gains.items()) for gains in self.gains]
+        return digest_items([self.queries, repr(sorted_gains), digest_items(self.read_passages())])
 
-    def ids_digest(self) -> str:
+    def digest_query_ids(self) -> str:
         return digest_items(self.query_ids or ())
 
-    def without(self, numbers: Sequence[int]) -> Task:
-        """Return the task without the queries that have these numbers."""
-        kept = sorted({*range(len(self.queries))} - {*numbers})
-        queries, gains = [self.queries[each] for each in kept], [self.gains[each] for each in kept]
-        ids = self.query_ids and [self.query_ids[each] for each in kept]
-        return replace(self, queries=queries, gains=gains, query_ids=ids)
+    def without_queries(self, numbers: Iterable[int]) -> RetrievalSet:
+        """Return the set without the queries that have these numbers."""
+        kept = sorted(set(range(len(self.queries))) - set(numbers))
+        return replace(
+            self,
+            queries=[self.queries[number] for number in kept],
+            gains=[self.gains[number] for number in kept],
+            query_ids=None if self.query_ids is None else [self.query_ids[number] for number in kept],
+        )
 
-    def stored_in(self, path: Path) -> Task:
-        """Write the passages to a file, and return a task that reads them there."""
-        with writing_arrow(path, _PASSAGES) as stream:
-            for table in tables_of(self.passages(), _PASSAGES):
-                stream.write(table)
-        return replace(self, passages=partial(_stored_passages, path))
+    def store_passages(self, path: Path) -> RetrievalSet:
+        """Write the passages to a file, and return a set that reads them there."""
+        write_arrow_rows(path, self.read_passages(), _PASSAGE_SCHEMA)
+        return replace(self, read_passages=partial(_read_stored_passages, path))
 
-    def scores(self, model: Any, pool: Any, prompts: Mapping[str, str] | None = None, **options: Any) -> list[float]:
-        """Return each query's nDCG@10, by the model's own similarity.
+    def with_ids_from_words(self) -> RetrievalSet:
+        """Return the set with ids that the spellings of one text share, whether it is a query or a passage."""
+        new_ids = {old_id: words_key(text).hex() for old_id, text in self.read_passages()}
+        first_spellings: dict[str, str] = {}
+        for old_id, new_id in new_ids.items():
+            first_spellings.setdefault(new_id, old_id)
+        kept_ids = {old_id: new_id for new_id, old_id in first_spellings.items()}
+
+        new_gains = []
+        for gains in self.gains:
+            new_gains.append({new_ids[old_id]: gain for old_id, gain in gains.items()})
+        query_ids = [words_key(query).hex() for query in self.queries]
+        return RetrievalSet(self.queries, new_gains, partial(self._read_renamed, kept_ids), query_ids=query_ids)
+
+    def _read_renamed(self, new_ids: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+        for old_id, text in self.read_passages():
+            if old_id in new_ids:
+                yield new_ids[old_id], text
+
+
+def _read_stored_passages(path: Path) -> Iterator[tuple[str, str]]:
+    for row in read_arrow_rows(path):
+        yield row["id"], row["text"]
+
+
+def hold_out_queries(read_pairs: Callable[[], Iterable[Pair]]) -> RetrievalSet:
+    """Choose a tenth of the queries by their hashes, to be searched for among their own and other passages."""
+    hashes = np.unique(np.fromiter((item_id(pair.query) for pair in read_pairs()), np.int64))
+    if len(hashes) < _FEWEST_QUERIES:
+        raise ValueError(
+            f"{len(hashes)} queries are too few to hold some out. "
+            f"Give {_FEWEST_QUERIES} or more, or name a BEIR folder with `evaluation`."
+        )
+    held_out_count = min(len(hashes) // 10, _MOST_HELD_OUT)
+    last_held_out = hashes[held_out_count - 1]
+
+    gains_by_query = defaultdict[str, dict[str, float]](dict)
+    passage_hashes: set[int] = set()
+    for pair in read_pairs():
+        if item_id(pair.query) <= last_held_out:
+            gains_by_query[pair.query][str(item_id(pair.positive))] = 1.0
+        passage_hashes.update(item_id(text) for text in (pair.positive, *pair.negatives))
+        if len(passage_hashes) > 2 * _MOST_OTHER_PASSAGES:
+            passage_hashes = set(heapq.nsmallest(_MOST_OTHER_PASSAGES, passage_hashes))
+
+    passage_ids = {str(number) for number in heapq.nsmallest(_MOST_OTHER_PASSAGES, passage_hashes)}
+    for gains in gains_by_query.values():
+        passage_ids.update(gains)
+    read_passages = partial(_read_passages_of_pairs, read_pairs, passage_ids)
+    return RetrievalSet(list(gains_by_query), list(gains_by_query.values()), read_passages, has_ids=False)
+
+
+def _read_passages_of_pairs(read_pairs: Callable[[], Iterable[Pair]], ids: set[str]) -> Iterator[tuple[str, str]]:
+    unseen = set(ids)
+    for pair in read_pairs():
+        for text in (pair.positive, *pair.negatives):
+            passage_id = str(item_id(text))
+            if passage_id in unseen:
+                unseen.remove(passage_id)
+                yield passage_id, str(text)
+
+
+@dataclass(frozen=True)
+class RetrievalScorer:
+    """Scores a model by its own similarity, with a pool of its workers or with the ranks of an accelerator."""
+
+    model: SentenceTransformer
+    prompts: Mapping[str, str]  # by role
+    pool: dict[str, Any]
+    accelerator: Accelerator | None = None
+
+    def score_queries(self, retrieval_set: RetrievalSet) -> list[float]:
+        """Return each query's nDCG@10.
 
         As in BEIR, a passage with the query's own id does not compete, unless it is judged relevant.
         """
-        if not self.has_ids:
-            return self._by_words().scores(model, pool, prompts, **options)
-        similarity = Similarity(model)
+        if not retrieval_set.has_ids:
+            retrieval_set = retrieval_set.with_ids_from_words()
+        ids_by_row = _find_judged_passages(retrieval_set)
+        scores = []
+        for number, ranked_rows in enumerate(self._rank_passages(retrieval_set)):
+            gains = retrieval_set.gains[number]
+            own_id = retrieval_set.query_ids[number] if retrieval_set.query_ids else None
+            ranked_ids = [ids_by_row.get(row) for row in ranked_rows]
+            scores.append(_ndcg(ranked_ids, gains, own_id))
+        return scores
 
-        def encode(texts: Iterable[str], role: str) -> Iterator[tuple[int, torch.Tensor]]:
-            prompt = default_prompt(model, role) if prompts is None else prompts[role]
-            bare = (without_prompt(text, prompt) for text in texts)
-            for first, vectors in model.encode_chunks(bare, pool, encode_as=role, prompt=prompt, **options):
-                if not np.isfinite(vectors).all():
-                    raise ValueError(
-                        "The model's vectors are not finite. If training diverged, lower --learning-rate "
-                        "and --embedding-learning-rate."
-                    )
-                yield first, similarity.prepared(torch.from_numpy(np.array(vectors)))
+    def _rank_passages(self, retrieval_set: RetrievalSet) -> list[list[int]]:
+        """Return the rows of each query's best passages. One more than are scored makes up for the query's own."""
+        queries = torch.cat([vectors for _, vectors in self._encode(retrieval_set.queries, "query")])
+        nearest = NearestPassages(queries, _CUTOFF + 1, Similarity(self.model))
+        passages = (text for _, text in retrieval_set.read_passages())
+        for first_row, vectors in self._encode(passages, "document"):
+            nearest.add(np.arange(first_row, first_row + len(vectors)), vectors)
+        return nearest.ids().tolist()
 
-        ids = self._ids_by_row()
-        nearest = Nearest(
-            torch.cat([vectors for _, vectors in encode(self.queries, "query")]), _CUT + 1, similarity.matrix
+    def _encode(self, texts: Iterable[str], role: str) -> Iterator[tuple[int, Tensor]]:
+        """Yield the first row and the vectors of one chunk after another."""
+        similarity = Similarity(self.model)
+        prompt = self.prompts[role]
+        bare_texts = (without_prompt(text, prompt) for text in texts)
+        chunks = self.model.encode_chunks(
+            bare_texts, self.pool, encode_as=role, prompt=prompt, accelerator=self.accelerator, show_progress_bar=False
         )
-        for first, vectors in encode((text for _, text in self.passages()), "document"):
-            nearest.add(np.arange(first, first + len(vectors)), vectors)
-        found = []
-        for own_id, gains, rows in zip(self.query_ids or repeat(""), self.gains, nearest.result()[0].tolist()):
-            names = [name for name in map(ids.get, rows) if name != own_id or name in gains]
-            ranked = [0.0 if name is None else gains.get(name, 0.0) for name in names]
-            found.append(_discounted(ranked) / _discounted(sorted(gains.values(), reverse=True)))
-        return found
-
-    def _ids_by_row(self) -> dict[int, str]:
-        """Find the passages that are relevant or have a query's id."""
-        relevant = {name for each in self.gains for name in each}
-        wanted = relevant.union(self.query_ids or ())
-        ids = {row: name for row, (name, _) in enumerate(self.passages()) if name in wanted}
-        if relevant.isdisjoint(ids.values()):
-            raise ValueError("No passage that the qrels call relevant is in the corpus. Check their ids.")
-        repeated = [name for name, count in Counter(ids.values()).items() if count > 1]
-        if repeated:
-            raise ValueError(f"The corpus has the id {repeated[0]!r:.80} more than once.")
-        return ids
-
-    def _by_words(self) -> Task:
-        """Return the task with ids that the spellings of one text share, whether it is a query or a passage."""
-        new_ids = {name: words_key(text).hex() for name, text in self.passages()}
-        kept = set({new_id: name for name, new_id in reversed(new_ids.items())}.values())
-
-        def passages() -> Iterator[tuple[str, str]]:
-            return ((new_ids[name], text) for name, text in self.passages() if name in kept)
-
-        gains = [{new_ids[name]: gain for name, gain in each.items()} for each in self.gains]
-        return Task(self.queries, gains, passages, query_ids=[words_key(query).hex() for query in self.queries])
+        for first_row, vectors in chunks:
+            if not np.isfinite(vectors).all():
+                raise ValueError(
+                    "The model's vectors are not finite. If training diverged, lower `learning_rate` and "
+                    "`embedding_learning_rate`."
+                )
+            yield first_row, similarity.prepare(torch.from_numpy(np.array(vectors)))
 
 
-def _stored_passages(path: Path) -> Iterator[tuple[str, str]]:
-    with path.open("rb") as file:
-        for batch in pa.ipc.open_stream(file):
-            yield from zip(*batch.to_pydict().values())
+def _find_judged_passages(retrieval_set: RetrievalSet) -> dict[int, str]:
+    """Return the ids of the passages that are relevant or have a query's id, by their rows in the corpus."""
+    relevant = {passage_id for gains in retrieval_set.gains for passage_id in gains}
+    wanted = relevant.union(retrieval_set.query_ids or ())
+    ids_by_row = {}
+    for row, (passage_id, _) in enumerate(retrieval_set.read_passages()):
+        if passage_id in wanted:
+            ids_by_row[row] = passage_id
+    if relevant.isdisjoint(ids_by_row.values()):
+        raise ValueError("No passage that the qrels call relevant is in the corpus of `evaluation`. Check their ids.")
+    for passage_id, count in Counter(ids_by_row.values()).items():
+        if count > 1:
+            raise ValueError(
+                f"The corpus of `evaluation` has the id {passage_id!r:.80} more than once. Give each passage its own."
+            )
+    return ids_by_row
 
 
-def _discounted(gains: Sequence[float]) -> float:
-    return sum(gain / math.log2(rank + 2) for rank, gain in enumerate(gains[:_CUT]))
+def _ndcg(ranked_ids: Sequence[str | None], gains: Mapping[str, float], own_id: str | None) -> float:
+    """Return the nDCG@10 of one ranking, in which None stands for a passage that no query judges."""
+    ranked_gains = []
+    for passage_id in ranked_ids:
+        if passage_id is None:
+            ranked_gains.append(0.0)
+        elif passage_id in gains or passage_id != own_id:
+            ranked_gains.append(gains.get(passage_id, 0.0))
+    return _dcg(ranked_gains) / _dcg(sorted(gains.values(), reverse=True))
 
 
-def standard_error(differences: Sequence[float]) -> float:
-    mean = fmean(differences)
-    return math.sqrt(fmean((each - mean) ** 2 for each in differences) / max(1, len(differences) - 1))
-
-
-def held_out(pairs: Callable[[], Iterable[Pair]]) -> Task:
-    """Choose a tenth of the queries by their hashes, to be searched for among their own and other passages."""
-    hashes = np.unique(np.fromiter((item_id(pair.query) for pair in pairs()), np.int64))
-    if len(hashes) < _FEWEST_QUERIES:
-        raise ValueError(
-            f"{len(hashes)} queries are too few to hold some out. Give {_FEWEST_QUERIES} or more, or --eval."
-        )
-    last = hashes[min(len(hashes) // 10, _MOST_HELD_OUT) - 1]
-    gains, others = defaultdict[str, dict[str, float]](dict), set[int]()
-    for pair in pairs():
-        if item_id(pair.query) <= last:
-            gains[pair.query][str(item_id(pair.positive))] = 1.0
-        others.update(map(item_id, [pair.positive, *pair.negatives]))
-        if len(others) > 2 * _MOST_OTHER_PASSAGES:
-            others = set(heapq.nsmallest(_MOST_OTHER_PASSAGES, others))
-    ids = {*map(str, heapq.nsmallest(_MOST_OTHER_PASSAGES, others))}.union(*gains.values())
-    return Task(list(gains), list(gains.values()), partial(_passages_among, pairs, ids), has_ids=False)
-
-
-def _passages_among(pairs: Callable[[], Iterable[Pair]], ids: set[str]) -> Iterator[tuple[str, str]]:
-    missing = set(ids)
-    for text in (text for pair in pairs() for text in (pair.positive, *pair.negatives)):
-        name = str(item_id(text))
-        if name in missing:
-            missing.remove(name)
-            yield name, str(text)
-
-
-def beir(folder: Path) -> Task:
-    """Read `corpus.jsonl`, `queries.jsonl`, and the qrels of the test or else the dev split."""
-    corpus, queries = (_file(folder, f"{name}.jsonl") for name in ("corpus", "queries"))
-    gains = defaultdict[str, dict[str, float]](dict)
-    qrels = _file(folder, "qrels.tsv", "qrels/test.tsv", "qrels/dev.tsv")
-    for query, passage, gain in _judgements(qrels):
-        if gain > 0:
-            gains[query][passage] = gain
-    texts = dict(_rows(queries, ["_id", "text"], (), _document))
-    if unknown := sorted(gains.keys() - texts.keys()):
-        raise ValueError(f"{qrels} names the query {unknown[0]!r}, which is not in {queries.name}.")
-    if not gains:
-        raise ValueError(f"{qrels} calls no passage relevant.")
-    passages = partial(_rows, corpus, ["_id", "text"], ["title"], _document)
-    return Task([texts[query] for query in gains], list(gains.values()), passages, query_ids=list(gains))
-
-
-def _file(folder: Path, *names: str) -> Path:
-    for path in (folder / f"{name}{suffix}" for name in names for suffix in ("", ".gz")):
-        if path.is_file():
-            return path
-    raise FileNotFoundError(f"{folder} is no BEIR folder: it has no {' or '.join(names)}.")
-
-
-def _judgements(path: Path) -> Iterator[tuple[str, str, float]]:
-    """Read qrels with BEIR's header, or without one: BEIR's three columns, or TREC's four."""
-    numbered = ReadOptions(header=False)
-    (shard,) = input_shards(path, ())
-    numbers = TableReader((), options=numbered).column_names(shard)
-    if len(numbers) in (3, 4):
-        columns = [numbers[0], *numbers[-2:]]
-        with closing(TableReader(columns, options=numbered).parts(shard)) as parts:
-            first = next(parts)
-        if isinstance(first, Batch) and is_number(first.columns[-1][0]):
-            return _rows(path, columns, (), _judgement, numbered)
-    return _rows(path, ["query-id", "corpus-id", "score"], (), _judgement)
-
-
-def _judgement(query: str, passage: str, score: str) -> tuple[str, str, float]:
-    return query.strip(), passage.strip(), float(score)
-
-
-def _document(name: Any, text: Any, title: Any = None) -> tuple[str, str]:
-    return joined_text([name], ["_id"]), joined_text([title, text], ["title", "text"])
-
-
-def _rows(
-    path: Path,
-    columns: list[str],
-    optional: Sequence[str],
-    parse: Callable[..., Any],
-    options: ReadOptions = DEFAULT_OPTIONS,
-) -> Iterator[Any]:
-    (shard,) = input_shards(path, columns)
-    for batch in TableReader(columns, optional=optional, options=options).batches(shard, refuse):
-        for row, line, *values in zip(batch.rows, batch.lines, *map(as_list, batch.columns)):
-            try:
-                parsed = parse(*values)
-            except ValueError as error:
-                raise ValueError(str(Fault(shard.name, row, line, str(error)))) from None
-            yield parsed
+def _dcg(gains: Sequence[float]) -> float:
+    return sum(gain / math.log2(rank + 1) for rank, gain in enumerate(gains[:_CUTOFF], start=1))

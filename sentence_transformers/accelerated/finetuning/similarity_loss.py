@@ -31,7 +31,9 @@ class OwnSimilarityLoss(InBatchPlusHardNegativesLoss):
         scaled = [at_least_fp32(vectors) / self.typical_length for vectors in columns]
         if not self.by_distance:
             return scaled
-        return [_with_length(vectors, is_query=place == 0) for place, vectors in enumerate(scaled)]
+        queries, *passage_columns = scaled
+        extended_passages = [_add_length_dimensions(passages, is_query=False) for passages in passage_columns]
+        return [_add_length_dimensions(queries, is_query=True), *extended_passages]
 
     def summed_parts(self, local: LocalEmbeddings) -> dict[str, Tensor]:
         if self.hard_term:
@@ -40,11 +42,13 @@ class OwnSimilarityLoss(InBatchPlusHardNegativesLoss):
 
     def get_config_dict(self) -> dict[str, Any]:
         similarity = "euclidean" if self.by_distance else "dot"
-        return super().get_config_dict() | {"similarity": similarity, "typical_length": self.typical_length}
+        return {**super().get_config_dict(), "similarity": similarity, "typical_length": self.typical_length}
 
 
-def _with_length(vectors: Tensor, is_query: bool) -> Tensor:
+def _add_length_dimensions(vectors: Tensor, is_query: bool) -> Tensor:
     """Add two dimensions, so that the product of a query q and a passage p is q·p - |q|²/2 - |p|²/2."""
     half_square = -vectors.square().sum(dim=1, keepdim=True) / 2
-    added = [half_square, torch.ones_like(half_square)]
-    return torch.cat([vectors, *(added if is_query else added[::-1])], dim=1)
+    ones = torch.ones_like(half_square)
+    if is_query:
+        return torch.cat([vectors, half_square, ones], dim=1)
+    return torch.cat([vectors, ones, half_square], dim=1)

@@ -1,20 +1,24 @@
-"""Records by which stored work is known to be a model's: its fingerprint, its options and its result for a probe."""
+"""Records that tie stored work to a model: its fingerprint, its options and its output for a probe text."""
 
 from __future__ import annotations
 
 from dataclasses import asdict
-from typing import Any
+
+from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from ..encoding.call import Call
 from ..encoding.encoder import Runtime
 from ..encoding.engines.pool import in_process
 from ..encoding.npy.record import Record
+from ..utils.stored_format import Content
 
 
-def record_of(call: Call) -> dict[str, Any]:
+def record_model(call: Call) -> Content:
     """Describe a call's model and options in JSON values."""
-    return asdict(Record.of(call, in_process(call.model, Runtime()), iter(())))
+    engine = in_process(call.model, Runtime())
+    return asdict(Record.of(call, engine, iter(())))
 
 
-def differences(stored: dict[str, Any], now: dict[str, Any], model: Any) -> list[str]:
-    return Record(**stored).differences(Record(**now), model)
+def compare_records(stored: Content, current: Content, model: SentenceTransformer | CrossEncoder) -> list[str]:
+    """List how `model`, whose record is `current`, differs from the model of a stored record."""
+    return Record(**stored).differences(Record(**current), model)

@@ -1,46 +1,27 @@
-"""`mine_negatives`: its arguments, and the order of its stages."""
+"""`mine_negatives`, which collects its arguments and runs a `MiningJob`."""
 
 from __future__ import annotations
 
-import logging
-import os
-import tempfile
-from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
-from itertools import chain
-from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from accelerate import Accelerator
 from datasets import Dataset
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
-from ..corpus.job import on_ranks
-from ..digests import digest_items
-from ..jobs.arrow_files import refuse_inputs_in
-from ..jobs.loading import load_model
-from ..jobs.progress import alone
-from ..readers.documents import names_of
+from ..jobs.context import open_job
+from ..jobs.options import JobOptions, options_from
 from ..readers.options import ReadOptions
 from ..readers.pairs.columns import NamedColumns
-from ..readers.pairs.forms import Copies, TokenKeys
-from ..readers.pairs.inputs import Pairs, PairSource
-from ..readers.pairs.passages import Passages, PassageSource
 from ..storage.folder import Location
-from ..utils.io import file_lock
-from ..utils.logging import logger
-from .faiss_index import Faiss
-from .job import Stages, describe_models
-from .output import LAYOUTS, MinedRows, Output, Report, is_mined
-from .selection import Rules, Selection
-from .texts import Summary, Texts, store_texts
+from .job import MiningInputs, MiningJob, MiningOptions
+from .selection import SelectionRules
 
 
 def mine_negatives(
     model: SentenceTransformer | Location,
-    pairs: Any,
-    corpus: Any = None,
+    pairs: object,
+    corpus: object = None,
     num_negatives: int = 7,
     teacher: CrossEncoder | Location | None = None,
     *,
@@ -121,76 +102,11 @@ def mine_negatives(
         show_progress_bar: By default, when logging is at INFO or below.
         say: Gets the lines that tell which columns, prompts and models are used. By default they are logged at INFO.
     """
-    with ExitStack() as stack:
-        group, accelerator = stack.enter_context(on_ranks(accelerator))
-        limits = absolute_margin, relative_margin, max_score, min_score
-        rules = Rules(num_negatives, range_min, range_max, *limits, sampling_strategy, seed)
-        if output_format not in LAYOUTS:
-            raise ValueError(f"output_format must be one of {', '.join(LAYOUTS)}, got {output_format!r}.")
-        show = logger.isEnabledFor(logging.INFO) if show_progress_bar is None else show_progress_bar
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="st-accelerated-")))
-        place = group.broadcast_object(lambda: Output(scratch / "output" if output is None else output))
-        reading = ReadOptions(format, encoding, quoted, header)
-
-        def open_inputs() -> None:
-            nonlocal pairs, corpus
-            place.check()
-            refuse_inputs_in([place.file, place.work], [model, teacher])
-            if not isinstance(pairs, PairSource):
-                is_folder = isinstance(pairs, str | os.PathLike) and Path(pairs).expanduser().is_dir()
-                pairs = Pairs(
-                    pairs,
-                    reading,
-                    NamedColumns(query_column, positive_column, negative_columns, label_column),
-                    place.paths,
-                )
-                if is_folder:
-                    pairs.leave_out(is_mined)
-            if not isinstance(corpus, PassageSource):
-                corpus = Passages(corpus, reading, names_of("corpus_columns", corpus_columns), place.paths)
-
-        alone(group, open_inputs)  # the other ranks get their texts from the main process
-        encoder = load_model(model, trust_remote_code, device="cpu")
-        scorer = None if teacher is None else load_model(teacher, trust_remote_code, CrossEncoder, device="cpu")
-        faiss = None if faiss_index is None else Faiss(faiss_index, faiss_parameters)
-        stages = Stages(encoder, scorer, faiss, place.work, group, accelerator, devices, runtime, batch_size, show)
-        stages.check_agreement(rules)
-
-        def begin() -> tuple[Summary, dict[str, str]]:
-            place.work.mkdir(parents=True, exist_ok=True)
-            busy = RuntimeError(f"Another job is mining into {output}.")
-            stack.enter_context(file_lock(place.work / "lock", busy, False))
-            place.begin()
-            keeps = keep_negatives or bool(NamedColumns(negatives=negative_columns).negative_names)
-            prompts = stages.prompts(query_prompt, corpus_prompt, overwrite)
-            return store_texts(place.work, pairs.read(keeps), chain(corpus, pairs.wrong_answers()), prompts), prompts
-
-        summary, prompts = alone(group, begin)
-        texts = stack.enter_context(closing(Texts(place.work)))
-        if group.is_main:
-            for note in (*pairs.notes(), *corpus.notes(), *describe_models(encoder, scorer, prompts)):
-                (say or logger.info)(note)
-        last_ranks, depths = rules.reach(summary, scorer is not None)
-        results = stages.candidates(summary, texts, prompts, depths, overwrite)
-
-        def end() -> tuple[Path, Report]:
-            if len(results.missing(summary.queries)):
-                raise RuntimeError(
-                    f"Some results are missing from {place.work}. The ranks must share it. Run it again."
-                )
-            copies = Copies(texts.passage, TokenKeys(encoder, "document", prompts["document"]))
-            report = Report(dropped=Counter({"repeated pairs": summary.pairs - int(summary.positives.sum())}))
-            rows = MinedRows(texts, Selection(rules, last_ranks, copies), pairs.columns, output_format, report)
-            # A Dataset that was returned earlier reopens its file when it is pickled, so other rows get another name.
-            made_of = results.version(), summary.forms_digest, repr(rules), output_format, pairs.columns
-            arrow = place.work / f"rows-{digest_items(made_of)}.arrow"
-            with closing(results.in_order(scratch)) as ordered:
-                place.write(rows, ordered, arrow)
-            return arrow, report
-
-        arrow, report = alone(group, end)
-        logger.info(f"Mined {report}")
-        rows = Dataset.from_file(str(arrow), in_memory=output is None)
-        rows.report = report
-        group.sync()  # before the main process removes a temporary output
-        return rows
+    arguments = dict(locals())
+    with open_job(options_from(JobOptions, arguments)) as context:
+        rules = options_from(SelectionRules, arguments)
+        options = options_from(MiningOptions, arguments)
+        reading = options_from(ReadOptions, arguments)
+        columns = NamedColumns(query_column, positive_column, negative_columns, label_column)
+        inputs = MiningInputs(model, teacher, pairs, columns, corpus, corpus_columns, reading)
+        return MiningJob(context, inputs, rules, options).run()

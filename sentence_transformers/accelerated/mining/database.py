@@ -6,17 +6,22 @@ import sqlite3
 from pathlib import Path
 from urllib.parse import quote
 
+_FAST_WRITING = "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -32768;"
 
-def connect(path: Path, options: str) -> sqlite3.Connection:
+
+def open_database(path: Path, uri_options: str) -> sqlite3.Connection:
+    """Open a file with SQLite's URI parameters, such as "immutable=1"."""
     # `Path.as_uri` makes a Windows share's server the URI's host, which SQLite refuses.
     name = path.absolute().as_posix()
-    name = name if name.startswith("/") else f"/{name}"
-    return sqlite3.connect(f"file://{quote(name, safe='/:', errors='surrogateescape')}?{options}", uri=True)
+    if not name.startswith("/"):
+        name = f"/{name}"
+    quoted_name = quote(name, safe="/:", errors="surrogateescape")
+    return sqlite3.connect(f"file://{quoted_name}?{uri_options}", uri=True)
 
 
-def create(path: Path, tables: str) -> sqlite3.Connection:
-    """Make a file anew. It has no journal, so a crash leaves it unusable."""
+def create_database(path: Path, tables: str) -> sqlite3.Connection:
+    """Make a file anew with the tables of an SQL script. The file has no journal, so a crash leaves it unusable."""
     path.unlink(missing_ok=True)
-    database = connect(path, "nolock=1")
-    database.executescript(f"PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -32768; {tables}")
+    database = open_database(path, "nolock=1")
+    database.executescript(f"{_FAST_WRITING} {tables}")
     return database

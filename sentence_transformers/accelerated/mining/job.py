@@ -1,137 +1,231 @@
-"""The stages of mining that the ranks divide: embedding, searching, and scoring with a teacher."""
+"""The stages of one call of `mine_negatives`, in their order."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import torch
-from accelerate import Accelerator
+from datasets import Dataset
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
-from ..corpus.job import encode_corpus, workers
-from ..corpus.state import latest
-from ..digests import digest_bytes, digest_items
-from ..distributed import launcher
-from ..distributed.process_group import ProcessGroup
-from ..encoding.encoder import Runtime
-from ..encoding.engines.pool import devices_for
-from ..jobs.loading import default_prompt, describe_model
-from ..jobs.progress import alone, progress
-from ..storage.folder import Folder, Location
-from .candidates import Results
-from .faiss_index import Faiss
-from .search import Search, Vectors
-from .selection import Rules
+from ..digests import digest_items
+from ..jobs.context import JobContext
+from ..jobs.input_checks import refuse_inputs_in
+from ..jobs.loading import describe_model
+from ..readers.documents import names_of
+from ..readers.options import ReadOptions
+from ..readers.pairs.columns import NamedColumns
+from ..readers.pairs.forms import Copies, TokenKeys
+from ..readers.pairs.inputs import Pairs, PairSource
+from ..readers.pairs.passages import Passages, PassageSource
+from ..storage.folder import Location
+from ..utils.logging import logger
+from .candidates import CandidateStore
+from .embedding import EmbeddingStage
+from .faiss_index import FaissSettings
+from .output import MiningOutput, is_mined
+from .rows import OUTPUT_FORMATS, MiningReport, RowBuilder
+from .search import SearchStage
+from .selection import NegativeSelector, SelectionRules
 from .similarity import Similarity
-from .teacher import Rescoring, described, keep_own_scores
-from .texts import Summary, Texts, shards_of
-
-_FOLDERS = {"query": ("queries", "query-vectors"), "document": ("passages", "passage-vectors")}
-
-
-def describe_models(model: SentenceTransformer, teacher: CrossEncoder | None, prompts: Mapping[str, str]) -> list[str]:
-    shown = (f"{role} prompt {prompt!r}" if prompt else f"no {role} prompt" for role, prompt in prompts.items())
-    lines = [f"Model: {describe_model(model)}; {Similarity(model).name} similarity; {'; '.join(shown)}."]
-    return lines if teacher is None else [*lines, f"Teacher: {describe_model(teacher)}."]
+from .teacher import TeacherStage, check_teacher, identify_teacher
+from .texts import TextStore, TextSummary, store_texts
 
 
 @dataclass(frozen=True)
-class Stages:
-    model: SentenceTransformer
-    teacher: CrossEncoder | None
-    faiss: Faiss | None
-    work: Path
-    group: ProcessGroup
-    accelerator: Accelerator | None
-    devices: Sequence[str] | None
-    runtime: Location
-    batch_size: int | None
-    show: bool
+class MiningInputs:
+    """The models and the data as the user gave them, and how the data is read."""
 
-    def check_agreement(self, rules: Rules) -> None:
-        """Check the teacher and the index before any work, and that all ranks have the same."""
-        similarity = Similarity(self.model).name
-        if self.faiss is not None:
-            self.faiss.empty(self.model.get_embedding_dimension(), similarity)
-        teacher = None if self.teacher is None else described(self.teacher)
-        if len(set(self.group.all_gather_object((rules, teacher, self.faiss, similarity)))) > 1:
-            raise ValueError("The ranks have different teachers or options.")
+    model: SentenceTransformer | Location
+    teacher: CrossEncoder | Location | None
+    pairs: object
+    pair_columns: NamedColumns
+    corpus: object
+    corpus_columns: str | Sequence[str] | None
+    reading: ReadOptions
 
-    def _recorded(self, role: str) -> dict[str, Any]:
-        """Return the options of the vectors that the output has already."""
-        state = latest(Folder(self.work / _FOLDERS[role][1]))
-        return {} if state is None else state.record.options
 
-    def prompts(self, query_prompt: str | None, corpus_prompt: str | None, overwrite: bool) -> dict[str, str]:
-        """Choose each role's prompt: the given one, that of an existing output, or the model's."""
-        chosen = {}
-        for role, prompt in {"query": query_prompt, "document": corpus_prompt}.items():
-            if prompt is None and not overwrite:
-                prompt = self._recorded(role).get("prompt")
-            chosen[role] = default_prompt(self.model, role) if prompt is None else prompt
-        return chosen
+@dataclass(frozen=True)
+class MiningOptions:
+    """How the candidates are found, and where the rows go. `mine_negatives` describes each option."""
+
+    output: Location | None
+    output_format: str
+    overwrite: bool
+    keep_negatives: bool
+    query_prompt: str | None
+    corpus_prompt: str | None
+    faiss_index: str | None
+    faiss_parameters: str
+    say: Callable[[str], object] | None
+
+    def __post_init__(self) -> None:
+        if self.output_format not in OUTPUT_FORMATS:
+            raise ValueError(f"output_format must be one of {', '.join(OUTPUT_FORMATS)}, got {self.output_format!r}.")
 
     @property
-    def _sized(self) -> dict[str, Any]:
-        return {} if self.batch_size is None else {"batch_size": self.batch_size}
+    def faiss(self) -> FaissSettings | None:
+        if self.faiss_index is None:
+            return None
+        return FaissSettings(self.faiss_index, self.faiss_parameters)
 
-    def candidates(
-        self, summary: Summary, texts: Texts, prompts: Mapping[str, str], depths: np.ndarray, overwrite: bool
-    ) -> Results:
-        """Run the stages, and return each query's scored candidates."""
-        with workers(self.model, None, self.devices, self.runtime, self.accelerator) as pool:
-            queries, passages = (self._embed(role, prompts[role], pool, overwrite) for role in _FOLDERS)
-        depth = str(depths[0]) if (depths == depths[0]).all() else digest_bytes(depths.data)
-        searched = [summary.digest, queries.tag, passages.tag, depth, Similarity(self.model).name, repr(self.faiss)]
-        found = Results(self.work / f"found-{digest_items(searched)}")
-        self._search(summary, texts, queries, passages, depths, found)
-        if self.teacher is None:
-            return found
-        scored = Results(self.work / f"scored-{digest_items([*searched, described(self.teacher)])}")
-        alone(self.group, partial(keep_own_scores, self.teacher, scored, summary.queries, texts))
-        mine, missing = scored.share(summary.queries, self.group)
-        with (
-            progress(self.group, self.show, "Scoring", missing, "query") as advance,
-            closing(found.of_queries(mine)) as rows,
-        ):
-            Rescoring(self.teacher, self.devices, self.accelerator, self._sized).run(rows, texts, scored, advance)
-        return scored
 
-    def _embed(self, role: str, prompt: str, pool: Any, overwrite: bool) -> Vectors:
-        table, name = _FOLDERS[role]
-        options: dict[str, Any] = {"prompt": prompt, "encode_as": role, "pool": pool, "accelerator": self.accelerator}
-        options |= {"allow_removal": True, "show_progress_bar": self.show, **self._sized}
-        shards = self.group.broadcast_object(lambda: shards_of(self.work, table))
-        embed = partial(encode_corpus, self.model, shards, self.work / name, "id", **options)
-        normalize = Similarity(self.model).ignores_length
-        was_normalized = self.group.broadcast_object(lambda: self._recorded(role).get("normalize_embeddings"))
-        if was_normalized == (not normalize) and not overwrite:  # format 1 scaled every model's vectors to length 1
-            embed(normalize_embeddings=was_normalized)  # which refuses another model
-            overwrite = True
-        embed(normalize_embeddings=normalize, overwrite=overwrite)
-        return Vectors(self.work / name)
+class MiningJob:
+    """Mines on one rank. The main process reads the input and writes the rows, and the ranks divide the rest."""
 
-    def _search(
-        self, summary: Summary, texts: Texts, queries: Vectors, passages: Vectors, depths: np.ndarray, found: Results
+    # `_load_models` sets these.
+    _model: SentenceTransformer
+    _teacher: CrossEncoder | None
+    # `_open_inputs` sets these, on the main process alone. The other ranks read the texts in the work folder.
+    _pairs: PairSource
+    _corpus: PassageSource
+
+    def __init__(
+        self, context: JobContext, inputs: MiningInputs, rules: SelectionRules, options: MiningOptions
     ) -> None:
-        similarity = Similarity(self.model)
-        mine, missing = found.share(summary.queries, self.group)
-        index = None
-        if self.faiss is not None and missing:
-            made_of = [summary.digest, passages.tag, self.faiss.description, self.faiss.metric(similarity.name)]
-            path = self.work / f"{digest_items(made_of)}.faiss"
-            alone(self.group, partial(self.faiss.build, passages, similarity.name, path))
-            index = self.faiss.read(path)
-        if self.accelerator is None:
-            own = devices_for(self.devices, Runtime(self.runtime))
-        else:
-            own = [str(launcher.device_of(self.accelerator))]
-        distinct = list(dict.fromkeys(map(torch.device, own)))
-        with progress(self.group, self.show, "Searching", missing, "query", brief=True) as advance:
-            Search(similarity, queries, passages, depths, index, distinct).run(mine, texts, found, advance)
+        self._context = context
+        self._inputs = inputs
+        self._rules = rules
+        self._options = options
+        location = context.scratch / "output" if options.output is None else options.output
+        self._output = context.group.broadcast_object(partial(MiningOutput, location))
+
+    def run(self) -> Dataset:
+        """Run every stage that has work left, and return the mined rows."""
+        context = self._context
+        context.run_on_main(self._open_inputs)
+        self._load_models()
+        embedding = EmbeddingStage(context, self._model, self._output.work, self._options.overwrite)
+        prompts, summary = context.run_on_main(partial(self._store_texts, embedding))
+        texts = context.enter(closing(TextStore(self._output.work, summary)))
+        self._say_what_is_used(prompts)
+
+        ranks = self._rules.plan_ranks(summary, has_teacher=self._teacher is not None)
+        queries, passages = embedding.run(prompts)
+        search = SearchStage(context, Similarity(self._model), queries, passages, ranks.depths, self._options.faiss)
+        candidates = search.run(texts, self._output.work)
+        if self._teacher is not None:
+            candidates = TeacherStage(context, self._teacher, texts).run(candidates)
+
+        write_rows = partial(self._write_rows, texts, candidates, ranks.range_max, prompts["document"])
+        arrow_file, report = context.run_on_main(write_rows)
+        return self._load_rows(arrow_file, report)
+
+    def _open_inputs(self) -> None:
+        """Check the output and the input files, so that a mistake shows before any model is loaded."""
+        inputs = self._inputs
+        self._output.check_is_ours()
+        refuse_inputs_in([self._output.file, self._output.work], [inputs.model, inputs.teacher])
+        self._pairs = _open_pairs(inputs, self._output.paths)
+        self._corpus = _open_corpus(inputs, self._output.paths)
+
+    def _load_models(self) -> None:
+        """Load and check the models and the FAISS index, and check that all ranks have the same."""
+        context = self._context
+        self._model = context.load_model(self._inputs.model)
+        self._teacher = None
+        teacher_identity = None
+        if self._inputs.teacher is not None:
+            self._teacher = context.load_cross_encoder(self._inputs.teacher)
+            check_teacher(self._teacher)
+            teacher_identity = identify_teacher(self._teacher)
+
+        similarity = Similarity(self._model).name
+        faiss = self._options.faiss
+        if faiss is not None:
+            faiss.check(self._model.get_embedding_dimension(), similarity)
+
+        settings_of_ranks = context.group.all_gather_object((self._rules, teacher_identity, faiss, similarity))
+        if len(set(settings_of_ranks)) > 1:
+            raise ValueError("The ranks have different teachers or options. Give every rank the same ones.")
+
+    def _store_texts(self, embedding: EmbeddingStage) -> tuple[dict[str, str], TextSummary]:
+        """Claim the output, and read the input into its work folder. Return the prompts and what was read."""
+        options = self._options
+        self._context.enter(self._output.lock())
+        self._output.mark_incomplete()
+        prompts = {
+            "query": embedding.choose_prompt("query", options.query_prompt),
+            "document": embedding.choose_prompt("document", options.corpus_prompt),
+        }
+        keeps_negatives = options.keep_negatives or bool(self._inputs.pair_columns.negative_names)
+        pairs = self._pairs.read(keeps_negatives)
+        passages = chain(self._corpus, self._pairs.wrong_answers())
+        return prompts, store_texts(self._output.work, pairs, passages, prompts)
+
+    def _say_what_is_used(self, prompts: Mapping[str, str]) -> None:
+        if not self._context.group.is_main:
+            return
+        say = self._options.say or logger.info
+        model_lines = describe_models(self._model, self._teacher, prompts)
+        for line in [*self._pairs.notes(), *self._corpus.notes(), *model_lines]:
+            say(line)
+
+    def _write_rows(
+        self, texts: TextStore, candidates: CandidateStore, range_max: np.ndarray, document_prompt: str
+    ) -> tuple[Path, MiningReport]:
+        """Select the negatives and write the output. Return an Arrow file of the same rows, and the report."""
+        output = self._output
+        if len(candidates.find_missing(texts.summary.queries)):
+            raise RuntimeError(
+                f"Some results are missing from {output.work}. Check that the ranks share it, and run the job again."
+            )
+        copies = Copies(texts.passage, TokenKeys(self._model, "document", document_prompt))
+        selector = NegativeSelector(self._rules, range_max, copies)
+        builder = RowBuilder(texts, selector, self._pairs.columns, self._options.output_format)
+
+        # A Dataset that was returned earlier reopens its file when it is pickled, so other rows get another name.
+        made_of = [
+            candidates.list_contents(),
+            texts.summary.forms_digest,
+            self._rules.stored_name,
+            self._options.output_format,
+            self._pairs.columns,
+        ]
+        arrow_file = output.work / f"rows-{digest_items(made_of)}.arrow"
+        with closing(candidates.read_in_order(self._context.scratch)) as ordered:
+            output.write_rows(builder.build_rows(ordered), builder.schema, arrow_file)
+        output.mark_complete(self._rules, self._options.output_format, builder.report)
+        return arrow_file, builder.report
+
+    def _load_rows(self, arrow_file: Path, report: MiningReport) -> Dataset:
+        logger.info(f"Mined {report}")
+        is_temporary = self._options.output is None
+        rows = Dataset.from_file(str(arrow_file), in_memory=is_temporary)
+        rows.report = report
+        self._context.group.sync()  # before the main process removes a temporary output
+        return rows
+
+
+def _open_pairs(inputs: MiningInputs, output_paths: Sequence[str]) -> PairSource:
+    given = inputs.pairs
+    if isinstance(given, PairSource):
+        return given
+    pairs = Pairs(given, inputs.reading, inputs.pair_columns, output_paths)
+    if isinstance(given, str | os.PathLike) and Path(given).expanduser().is_dir():
+        pairs.leave_out(is_mined)
+    return pairs
+
+
+def _open_corpus(inputs: MiningInputs, output_paths: Sequence[str]) -> PassageSource:
+    if isinstance(inputs.corpus, PassageSource):
+        return inputs.corpus
+    columns = names_of("corpus_columns", inputs.corpus_columns)
+    return Passages(inputs.corpus, inputs.reading, columns, output_paths)
+
+
+def describe_models(model: SentenceTransformer, teacher: CrossEncoder | None, prompts: Mapping[str, str]) -> list[str]:
+    """Return the lines that tell the user which kinds of model, which similarity and which prompts are used."""
+    parts = [describe_model(model), f"{Similarity(model).name} similarity"]
+    for role, prompt in prompts.items():
+        parts.append(f"{role} prompt {prompt!r}" if prompt else f"no {role} prompt")
+    lines = [f"Model: {'; '.join(parts)}."]
+    if teacher is not None:
+        lines.append(f"Teacher: {describe_model(teacher)}.")
+    return lines

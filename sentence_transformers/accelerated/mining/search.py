@@ -2,161 +2,174 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-import pyarrow.parquet as pq
 import torch
 from torch import Tensor
 
-from ..corpus.state import latest
-from ..readers.column_types import EMBEDDING, ID, vectors_of
-from ..storage.folder import Folder
-from .candidates import Candidates, Results
+from ..digests import digest_bytes, digest_items
+from ..distributed import launcher
+from ..encoding.encoder import Runtime
+from ..encoding.engines.pool import devices_for
+from ..jobs.context import JobContext
+from .candidates import Candidates, CandidateStore
+from .embedding import StoredVectors, VectorBlock
+from .faiss_index import FaissSettings
+from .scoring import ListedPassages, NearestPassages
 from .similarity import Similarity
-from .texts import Texts
+from .texts import TextStore
 
-Block = tuple[np.ndarray, np.ndarray]  # ids and vectors
-_PASSAGES, _SCORES = 16_384, 1 << 23  # at a time; a GPU takes 16 times the scores
-_PRODUCTS = 1 << 42  # in a block of queries: about a minute of a CPU
-_VALUES, _CANDIDATES = 1 << 24, 1 << 20  # the most in a block of vectors, and of a block of queries
+if TYPE_CHECKING:
+    from faiss import Index
 
-
-class Vectors:
-    """The output of a corpus job."""
-
-    def __init__(self, folder: Path) -> None:
-        state = latest(Folder(folder))
-        assert state is not None and state.record.width
-        self._files = [folder / name for name in sorted(state.files)]
-        self.tag, self.width, self.count = state.tag, state.record.width, sum(state.files.values())
-
-    def blocks(self, rows: int = _PASSAGES, wanted: np.ndarray | None = None) -> Iterator[Block]:
-        rows = min(rows, max(1, _VALUES // self.width))
-        held: list[Block] = []
-        for path in self._files:
-            with pq.ParquetFile(path) as file:
-                for batch in file.iter_batches(min(rows, 2048), columns=[ID, EMBEDDING], use_threads=False):
-                    batch = batch if wanted is None else batch.filter(np.isin(batch[ID].to_numpy(), wanted))
-                    if len(batch):
-                        held.append((batch[ID].to_numpy(), vectors_of(batch[EMBEDDING])))
-                    if sum(len(ids) for ids, _ in held) >= rows:
-                        yield _joined(held)
-        if held:
-            yield _joined(held)
-
-
-def _joined(held: list[Block]) -> Block:
-    ids, vectors = map(np.concatenate, zip(*held))
-    held.clear()
-    return ids, vectors
-
-
-class Nearest:
-    """Keeps each query's `k` best of the passages that it has been shown."""
-
-    def __init__(self, queries: Tensor, k: int, similarity: Callable[[Tensor, Tensor], Tensor]) -> None:
-        self._queries, self._similarity = queries, similarity
-        self._scores = queries.new_full((len(queries), k), -torch.inf)
-        self._ids = torch.full_like(self._scores, -1, dtype=torch.int64)
-
-    def add(self, ids: np.ndarray, passages: Tensor) -> None:
-        k, numbers = self._ids.shape[1], torch.from_numpy(ids).to(passages.device)
-        step = max(1, _SCORES * (1 if passages.is_cpu else 16) // len(ids))
-        for rows in (slice(start, start + step) for start in range(0, len(self._queries), step)):
-            scores, places = self._similarity(self._queries[rows], passages).topk(min(k, len(ids)), sorted=False)
-            self._scores[rows], best = torch.cat([self._scores[rows], scores], dim=1).topk(k)
-            self._ids[rows] = torch.cat([self._ids[rows], numbers[places]], dim=1).gather(1, best)
-
-    def result(self) -> Block:
-        """Return the ids, best first and -1 where there is none, and their scores."""
-        return self._ids.cpu().numpy(), self._scores.cpu().numpy()
-
-
-class _Chosen:
-    """Scores a list of passages for each query, as the passages go by."""
-
-    def __init__(self, queries: Tensor, lists: Sequence[Sequence[int]], similarity: Callable[..., Tensor]) -> None:
-        self._queries, self._similarity, self._sizes = queries, similarity, list(map(len, lists))
-        ids, self._rows = np.concatenate(lists).astype(np.int64), np.repeat(np.arange(len(lists)), self._sizes)
-        self._order, self._sorted, self._scores = ids.argsort(), np.sort(ids), np.full(len(ids), np.nan, np.float32)
-
-    def add(self, ids: np.ndarray, passages: Tensor) -> None:
-        first = self._sorted.searchsorted(ids)
-        uses = self._sorted.searchsorted(ids, "right") - first
-        places = np.repeat(np.arange(len(ids)), uses)
-        pairs = self._order[np.arange(len(places)) + (first - uses.cumsum() + uses)[places]]
-        step = max(1, _VALUES // 4 // passages.shape[1])
-        for some in (slice(start, start + step) for start in range(0, len(pairs), step)):
-            sides = (self._queries, self._rows[pairs[some]]), (passages, places[some])
-            vectors = (side[torch.from_numpy(rows).to(side.device)] for side, rows in sides)
-            self._scores[pairs[some]] = self._similarity(*vectors).cpu().numpy()
-
-    def result(self) -> list[np.ndarray]:
-        return np.split(self._scores, np.cumsum(self._sizes)[:-1])
+_BLOCK_PRODUCTS = 1 << 42  # for one block of queries: about a minute of a CPU
+_FEWEST_BLOCK_QUERIES = 512
+_MOST_BLOCK_QUERIES = 8192
+_FAST_SEARCH_FACTOR = 4  # how many times as many queries a GPU or a FAISS index takes in a block
+_MOST_BLOCK_CANDIDATES = 1 << 20
 
 
 @dataclass(frozen=True)
-class Search:
-    """Finds and scores candidates. With a FAISS `index`, its finds get their exact scores."""
+class SearchStage:
+    """Finds and scores each query's candidates. What a FAISS index finds gets its exact score too."""
 
+    context: JobContext
     similarity: Similarity
-    queries: Vectors
-    passages: Vectors
+    queries: StoredVectors
+    passages: StoredVectors
     depths: np.ndarray  # how many passages to find for each query, from query 1 on
-    index: Any
-    devices: Sequence[torch.device]
+    faiss: FaissSettings | None
 
-    def run(self, wanted: np.ndarray, texts: Texts, results: Results, advance: Callable[[int], object]) -> None:
-        """Write the candidates of the `wanted` queries. Those that need far more are searched apart from the others."""
-        doublings = np.log2(self._depths_of(wanted) / min(self.depths.min(), self.passages.count)).astype(int)
-        each_device = len(self.devices)
-        with ThreadPoolExecutor(each_device) as threads:
-            for alike in (wanted[doublings == number] for number in np.unique(doublings)):
-                blocks = self.queries.blocks(self._block_rows(alike), alike)
-                while some := list(islice(blocks, each_device)):
-                    known = [list(map(texts.scored_with, ids.tolist())) for ids, _ in some]
-                    for done in (map if each_device == 1 else threads.map)(self._of_block, some, known, self.devices):
-                        results.write(done)
-                        advance(len(done))
+    def run(self, texts: TextStore, work: Path) -> CandidateStore:
+        """Search for this rank's share of the queries that have no stored candidates yet."""
+        store = CandidateStore(work, "found", self._identify_search(texts))
+        own_queries, missing_count = store.divide_missing(texts.summary.queries, self.context.group)
+        index = self._load_index(texts, work) if missing_count else None
+        devices = self._choose_devices()
+        with self.context.progress("Searching", missing_count, "query", brief=True) as advance:
+            for queries in self._group_by_depth(own_queries):
+                for rows in self._search_on_devices(queries, texts, index, devices):
+                    store.write(rows)
+                    advance(len(rows))
+        return store
+
+    def _identify_search(self, texts: TextStore) -> list[str]:
+        """List all that decides the candidates."""
+        has_one_depth = (self.depths == self.depths[0]).all()
+        depth = str(self.depths[0]) if has_one_depth else digest_bytes(self.depths.data)
+        index_name = "None" if self.faiss is None else self.faiss.stored_name
+        return [texts.summary.digest, self.queries.tag, self.passages.tag, depth, self.similarity.name, index_name]
+
+    def _load_index(self, texts: TextStore, work: Path) -> Index | None:
+        """Build the FAISS index on the main process, and read it on every rank."""
+        if self.faiss is None:
+            return None
+        metric = self.faiss.choose_metric(self.similarity.name)
+        made_of = [texts.summary.digest, self.passages.tag, self.faiss.description, metric]
+        path = work / f"{digest_items(made_of)}.faiss"
+        self.context.run_on_main(partial(self.faiss.build_index, self.passages, self.similarity.name, path))
+        return self.faiss.read_index(path)
+
+    def _choose_devices(self) -> list[torch.device]:
+        """Return this rank's device, or else each of the workers' devices once."""
+        context = self.context
+        if context.accelerator is not None:
+            return [launcher.device_of(context.accelerator)]
+        names = devices_for(context.options.devices, Runtime(context.options.runtime))
+        return list(dict.fromkeys(torch.device(name) for name in names))
 
     def _depths_of(self, queries: np.ndarray) -> np.ndarray:
         return np.minimum(self.depths[queries - 1], self.passages.count)
 
-    def _block_rows(self, queries: np.ndarray) -> int:
-        faster = 1 if self.devices[0].type == "cpu" and self.index is None else 4
-        by_time = int(np.clip(_PRODUCTS // (self.passages.count * self.passages.width), 512, 8192)) * faster
-        by_memory = _CANDIDATES // int(self._depths_of(queries).max())
-        return max(1, min(by_time, by_memory, -(-len(queries) // len(self.devices))))
+    def _group_by_depth(self, queries: np.ndarray) -> list[np.ndarray]:
+        """Group queries whose depths are within a factor of two, since a block is searched to its greatest depth."""
+        least_depth = min(self.depths.min(), self.passages.count)
+        doublings = np.log2(self._depths_of(queries) / least_depth).astype(int)
+        return [queries[doublings == number] for number in np.unique(doublings)]
 
-    def _of_block(self, block: Block, known: list[list[int]], device: torch.device) -> list[Candidates]:
-        numbers, depths = block[0], self._depths_of(block[0])
-        queries = self.similarity.prepared(torch.from_numpy(block[1]).to(device))
-        if self.index is None:
-            nearest = Nearest(queries, int(depths.max()), self.similarity.matrix)
-            chosen = _Chosen(queries, known, self.similarity.pairwise)
-            self._show_passages([nearest, chosen], device)
-            best, best_scores = nearest.result()
-            found = [ids[:depth] for ids, depth in zip(best, depths)]
-            scores = [
-                np.concatenate([own[:depth], more]) for own, depth, more in zip(best_scores, depths, chosen.result())
-            ]
+    def _choose_block_rows(self, queries: np.ndarray, devices: Sequence[torch.device]) -> int:
+        """Return how many queries a block takes. A kill loses one block's work, and every device should get one."""
+        by_time = _BLOCK_PRODUCTS // (self.passages.count * self.passages.width)
+        by_time = min(max(by_time, _FEWEST_BLOCK_QUERIES), _MOST_BLOCK_QUERIES)
+        if devices[0].type != "cpu" or self.faiss is not None:
+            by_time *= _FAST_SEARCH_FACTOR
+        by_memory = _MOST_BLOCK_CANDIDATES // int(self._depths_of(queries).max())
+        by_devices = math.ceil(len(queries) / len(devices))
+        return max(1, min(by_time, by_memory, by_devices))
+
+    def _search_on_devices(
+        self, queries: np.ndarray, texts: TextStore, index: Index | None, devices: Sequence[torch.device]
+    ) -> Iterator[list[Candidates]]:
+        """Yield the candidates of one block of queries after another. Each device searches a block at a time."""
+        blocks = self.queries.read_blocks(self._choose_block_rows(queries, devices), wanted=queries)
+        search_block = partial(self._search_block, index)
+        with ThreadPoolExecutor(len(devices)) as threads:
+            while next_blocks := list(islice(blocks, len(devices))):
+                # Only this thread may use the SQLite connection.
+                linked = [_read_linked_passages(block, texts) for block in next_blocks]
+                if len(devices) == 1:
+                    yield search_block(next_blocks[0], linked[0], devices[0])
+                else:
+                    yield from threads.map(search_block, next_blocks, linked, devices)
+
+    def _search_block(
+        self, index: Index | None, block: VectorBlock, linked: list[list[int]], device: torch.device
+    ) -> list[Candidates]:
+        """Return the candidates of a block of queries. `linked` has each query's positives and given negatives."""
+        if index is None:
+            found, scores = self._search_exactly(block, linked, device)
         else:
-            best = self.index.search(block[1], int(depths.max()))[1]
-            found = [ids[ids >= 0][:depth] for ids, depth in zip(best, depths)]
-            chosen = _Chosen(queries, [[*ids, *more] for ids, more in zip(found, known)], self.similarity.pairwise)
-            self._show_passages([chosen], device)
-            scores = chosen.result()
-        rows = zip(numbers.tolist(), found, known, scores)
-        return [Candidates(query, len(ids), np.concatenate([ids, more]), values) for query, ids, more, values in rows]
+            found, scores = self._search_index(index, block, linked, device)
+        rows = []
+        for row, query in enumerate(block.ids.tolist()):
+            passages = np.concatenate([found[row], linked[row]])
+            rows.append(Candidates(query, len(found[row]), passages, scores[row]))
+        return rows
 
-    def _show_passages(self, collectors: Sequence[Nearest | _Chosen], device: torch.device) -> None:
-        for ids, vectors in self.passages.blocks():
-            passages = self.similarity.prepared(torch.from_numpy(vectors).to(device))
-            for collector in collectors:
-                collector.add(ids, passages)
+    def _search_exactly(
+        self, block: VectorBlock, linked: list[list[int]], device: torch.device
+    ) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """Return each query's nearest passages, and the scores of those and of its linked ones."""
+        depths = self._depths_of(block.ids)
+        queries = self._to_device(block, device)
+        nearest = NearestPassages(queries, int(depths.max()), self.similarity)
+        listed = ListedPassages(queries, linked, self.similarity)
+        for passage_block in self.passages.read_blocks():
+            passages = self._to_device(passage_block, device)
+            nearest.add(passage_block.ids, passages)
+            listed.add(passage_block.ids, passages)
+
+        found = [ids[:depth] for ids, depth in zip(nearest.ids(), depths)]
+        scores = []
+        for nearest_scores, depth, linked_scores in zip(nearest.scores(), depths, listed.scores()):
+            scores.append(np.concatenate([nearest_scores[:depth], linked_scores]))
+        return found, scores
+
+    def _search_index(
+        self, index: Index, block: VectorBlock, linked: list[list[int]], device: torch.device
+    ) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """Return the passages that FAISS finds for each query, and the exact scores of those and of its linked ones."""
+        depths = self._depths_of(block.ids)
+        _, nearest_ids = index.search(block.vectors, int(depths.max()))
+        found = [ids[ids >= 0][:depth] for ids, depth in zip(nearest_ids, depths)]
+
+        lists = [[*found_ids, *linked_ids] for found_ids, linked_ids in zip(found, linked)]
+        listed = ListedPassages(self._to_device(block, device), lists, self.similarity)
+        for passage_block in self.passages.read_blocks():
+            listed.add(passage_block.ids, self._to_device(passage_block, device))
+        return found, listed.scores()
+
+    def _to_device(self, block: VectorBlock, device: torch.device) -> Tensor:
+        return self.similarity.prepare(torch.from_numpy(block.vectors).to(device))
+
+
+def _read_linked_passages(block: VectorBlock, texts: TextStore) -> list[list[int]]:
+    return [texts.linked_passages(query) for query in block.ids.tolist()]

@@ -4,22 +4,33 @@ from __future__ import annotations
 
 import random
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from ..readers.pairs.forms import Copies
 from ..utils.checks import checked_count, checked_real
 from .candidates import Candidates
-from .texts import Links, Summary
+from .texts import QueryLinks, TextSummary
 
-_USUAL_POSITIVES = 10  # the most that a query has, for every query's search to allow for them
-_DEEPEST = 1 << 60
+_USUAL_POSITIVES = 10  # a query with more positives does not deepen the other queries' search
+_CANDIDATES_PER_FILTERED_NEGATIVE = 10
+_DEEPEST_RANK = 1 << 60
 _COPY = "a positive in another form"
 
 
+class RankPlan(NamedTuple):
+    """How far down its ranking each query looks, from query 1 on."""
+
+    range_max: np.ndarray
+    depths: np.ndarray  # how many passages the search must find, of which some will be positives
+
+
 @dataclass(frozen=True)
-class Rules:
+class SelectionRules:
+    """Which candidates become negatives. `mine_negatives` describes each rule."""
+
     num_negatives: int
     range_min: int = 0
     range_max: int | None = None
@@ -41,81 +52,137 @@ class Rules:
         if self.sampling_strategy not in ("top", "random"):
             raise ValueError(f"sampling_strategy must be 'top' or 'random', got {self.sampling_strategy!r}.")
 
-    def reach(self, summary: Summary, has_teacher: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Return each query's `range_max`, and how many passages the search must find for it.
+    @property
+    def stored_name(self) -> str:
+        """The text that stands for these rules in the digest of stored rows."""
+        values = ", ".join(f"{name}={value!r}" for name, value in asdict(self).items())
+        return f"Rules({values})"
+
+    def plan_ranks(self, summary: TextSummary, has_teacher: bool) -> RankPlan:
+        """Choose each query's `range_max`, and the depth of its search.
 
         Upstream gives every query room for the most positives that any has. Here a query with many is not counted for
         the others.
         """
-        usual = summary.positives[summary.positives <= _USUAL_POSITIVES].max(initial=1)
-        room = np.maximum(summary.positives, usual)
-        limits = (self.absolute_margin, self.relative_margin, self.max_score, self.min_score if has_teacher else None)
-        spare = 10 if any(limit is not None for limit in limits) else 1
+        positives = summary.positives
+        most_usual_positives = positives[positives <= _USUAL_POSITIVES].max(initial=1)
+        room_for_positives = np.maximum(positives, most_usual_positives)
         if self.range_max is None:
-            last_ranks = self.range_min + spare * self.num_negatives + room
+            range_max = self.range_min + self._candidates_needed(has_teacher) + room_for_positives
         else:
-            last_ranks = np.full_like(room, min(self.range_max, _DEEPEST))
-        return last_ranks, last_ranks + room + 1 + summary.copies
+            range_max = np.full_like(room_for_positives, min(self.range_max, _DEEPEST_RANK))
+        room_for_the_query = 1
+        return RankPlan(range_max, range_max + room_for_positives + room_for_the_query + summary.copies)
+
+    def _candidates_needed(self, has_teacher: bool) -> int:
+        filters = [self.absolute_margin, self.relative_margin, self.max_score]
+        if has_teacher:  # by the model's own scores, a deeper search finds only more that are below `min_score`
+            filters.append(self.min_score)
+        if any(value is not None for value in filters):
+            return _CANDIDATES_PER_FILTERED_NEGATIVE * self.num_negatives
+        return self.num_negatives
+
+
+class _Ranking:
+    """A query's candidates that no rule has removed yet, best first. `removed` counts the others by rule."""
+
+    def __init__(self, row: Candidates, removed: Counter[str]) -> None:
+        self._row = row
+        self._removed = removed
+        self.places = np.lexsort((row.passages[: row.found], -row.scores[: row.found]))  # in the row
+
+    @property
+    def passages(self) -> np.ndarray:
+        return self._row.passages[self.places]
+
+    @property
+    def scores(self) -> np.ndarray:
+        return self._row.scores[self.places]
+
+    @property
+    def ranks(self) -> np.ndarray:
+        return np.arange(len(self.places))
+
+    def remove(self, rule: str, is_unwanted: np.ndarray) -> None:
+        self._removed[rule] += int(is_unwanted.sum())
+        self.places = self.places[~is_unwanted]
+
+    def remove_if_any(self, rule: str, is_unwanted: np.ndarray) -> None:
+        """Apply a rule that the report names only if it has removed something."""
+        if is_unwanted.any():
+            self.remove(rule, is_unwanted)
 
 
 @dataclass(frozen=True)
-class Selection:
+class NegativeSelector:
     """Applies the rules to one query's candidates at a time."""
 
-    rules: Rules
-    last_ranks: np.ndarray  # each query's `range_max`, from query 1 on
+    rules: SelectionRules
+    range_max: np.ndarray  # of each query, from query 1 on
     copies: Copies
 
-    def mined(self, row: Candidates, links: Links, removed: Counter[str]) -> list[int]:
-        """Return the places of the mined negatives in the row. Count what each rule removes."""
-        rules, passages, scores = self.rules, row.passages, row.scores
-        left = np.lexsort((passages[: row.found], -scores[: row.found]))
-        positive = scores[row.found : row.found + len(links.positives)].min()
-        last_rank = int(self.last_ranks[row.query - 1])
+    def select_given(self, row: Candidates, links: QueryLinks) -> list[int]:
+        """Return the places in the row of the given negatives, without those that are a positive or the query."""
+        barred = {*links.positive_forms, *links.query_forms}
+        first_place = row.found + len(links.positives)
+        return [place for place, passage in enumerate(links.negatives, first_place) if passage not in barred]
 
-        def remove(rule: str, unwanted: np.ndarray, always_shown: bool = True) -> None:
-            nonlocal left
-            if always_shown or unwanted.any():
-                removed[rule] += int(unwanted.sum())
-                left = left[~unwanted]
+    def select_mined(self, row: Candidates, links: QueryLinks, removed: Counter[str]) -> list[int]:
+        """Return the places in the row of the mined negatives, and count in `removed` what each rule removes."""
+        rules = self.rules
+        range_max = int(self.range_max[row.query - 1])
+        positive_scores = row.scores[row.found : row.found + len(links.positives)]
 
-        remove("known positive", np.isin(passages[left], links.positives))
-        remove("the query itself", np.isin(passages[left], links.same))
-        remove(_COPY, np.isin(passages[left], links.answers), always_shown=False)
-        if links.given:
-            remove("given already", np.isin(passages[left], links.given))
+        ranking = _Ranking(row, removed)
+        self._remove_linked(ranking, links)
+        self._remove_by_score(ranking, positive_scores.min())
+        needed = range_max if rules.sampling_strategy == "random" else rules.range_min + rules.num_negatives
+        ranking.remove_if_any(_COPY, self._find_copies(ranking.passages, links.positives, needed))
+        ranking.remove("range_max", ranking.ranks >= range_max)
+        ranking.remove("range_min", ranking.ranks < rules.range_min)
+
+        chosen = self._sample(ranking.places.tolist(), row.query)
+        removed["not needed"] += len(ranking.places) - len(chosen)
+        return chosen
+
+    @staticmethod
+    def _remove_linked(ranking: _Ranking, links: QueryLinks) -> None:
+        ranking.remove("known positive", np.isin(ranking.passages, links.positives))
+        ranking.remove("the query itself", np.isin(ranking.passages, links.query_forms))
+        ranking.remove_if_any(_COPY, np.isin(ranking.passages, links.positive_forms))
+        if links.negatives:
+            ranking.remove("given already", np.isin(ranking.passages, links.negatives))
+
+    def _remove_by_score(self, ranking: _Ranking, positive_score: np.float32) -> None:
+        rules = self.rules
         if rules.absolute_margin is not None:
-            remove("absolute_margin", scores[left] + rules.absolute_margin > positive)
+            ranking.remove("absolute_margin", ranking.scores + rules.absolute_margin > positive_score)
         if rules.relative_margin is not None:
-            remove("relative_margin", scores[left] > positive - abs(positive) * rules.relative_margin)
+            highest_score = positive_score - abs(positive_score) * rules.relative_margin
+            ranking.remove("relative_margin", ranking.scores > highest_score)
         if rules.max_score is not None:
-            remove("max_score", scores[left] > rules.max_score)
+            ranking.remove("max_score", ranking.scores > rules.max_score)
         if rules.min_score is not None:
-            remove("min_score", scores[left] < rules.min_score)
-        needed = last_rank if rules.sampling_strategy == "random" else rules.range_min + rules.num_negatives
-        remove(_COPY, self._copies_among(passages[left], links, needed), always_shown=False)
-        remove("range_max", np.arange(len(left)) >= last_rank)
-        remove("range_min", np.arange(len(left)) < rules.range_min)
-        kept = left.tolist()
-        if rules.sampling_strategy == "random" and len(kept) > rules.num_negatives:
-            drawn = random.Random(f"{rules.seed} {row.query}").sample(range(len(kept)), rules.num_negatives)
-            kept = [kept[place] for place in sorted(drawn)]
-        removed["not needed"] += max(0, len(left) - rules.num_negatives)
-        return kept[: rules.num_negatives]
+            ranking.remove("min_score", ranking.scores < rules.min_score)
 
-    def _copies_among(self, passages: np.ndarray, links: Links, needed: int) -> np.ndarray:
+    def _find_copies(self, passages: np.ndarray, positives: list[int], needed: int) -> np.ndarray:
         """Mark the passages that repeat a positive, reading only until `needed` others are found."""
         marks = np.zeros(len(passages), bool)
-        for place, is_copy in enumerate(self.copies.among(passages.tolist(), links.positives)):
-            marks[place] = is_copy
-            needed -= not is_copy
-            if not needed:
+        others = 0
+        for place, is_copy in enumerate(self.copies.among(passages.tolist(), positives)):
+            if is_copy:
+                marks[place] = True
+            else:
+                others += 1
+            if others == needed:
                 break
         return marks
 
-    @staticmethod
-    def given(row: Candidates, links: Links) -> list[int]:
-        """Return the places of the given negatives, without those that are a positive or the query."""
-        barred = {*links.answers, *links.same}
-        first = row.found + len(links.positives)
-        return [place for place, passage in enumerate(links.given, first) if passage not in barred]
+    def _sample(self, places: list[int], query: int) -> list[int]:
+        """Take `num_negatives` of the places, in their order. A query's draw does not depend on any other query."""
+        count = self.rules.num_negatives
+        if self.rules.sampling_strategy == "top" or len(places) <= count:
+            return places[:count]
+        generator = random.Random(f"{self.rules.seed} {query}")
+        drawn = generator.sample(range(len(places)), count)
+        return [places[rank] for rank in sorted(drawn)]

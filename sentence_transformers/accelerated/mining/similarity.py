@@ -10,10 +10,13 @@ from torch import Tensor
 
 from ..utils.compat import overrides
 
-CUSTOM = "custom"
+CUSTOM = "custom"  # the name of a subclass's own `similarity` method
+_CUSTOM_BLOCK_ROWS = 64
 
 
 class Similarity:
+    """Scores queries against passages as the model's `similarity` does."""
+
     def __init__(self, model: SentenceTransformer) -> None:
         self._model = model
         self.name: str = CUSTOM if overrides(model, "similarity") else model.similarity_fn_name
@@ -24,17 +27,23 @@ class Similarity:
         has_unit_vectors = isinstance(self._model[-1], Normalize) and self._model.truncate_dim is None
         return self.name == "cosine" or has_unit_vectors
 
-    def prepared(self, vectors: Tensor) -> Tensor:
-        """Return the vectors as `matrix` takes them. A model in half precision leaves their lengths inexact."""
-        return F.normalize(vectors.float(), dim=1) if self.name == "cosine" else vectors.float()
+    def prepare(self, vectors: Tensor) -> Tensor:
+        """Return the vectors as `score_all` takes them. A model in half precision leaves their lengths inexact."""
+        if self.name == "cosine":
+            return F.normalize(vectors.float(), dim=1)
+        return vectors.float()
 
-    def matrix(self, queries: Tensor, passages: Tensor) -> Tensor:
+    def score_all(self, queries: Tensor, passages: Tensor) -> Tensor:
+        """Return a matrix with every query's score for every passage."""
         if self.name in ("cosine", "dot"):
             return queries @ passages.T
         return self._model.similarity(queries, passages)
 
-    def pairwise(self, queries: Tensor, passages: Tensor) -> Tensor:
+    def score_pairs(self, queries: Tensor, passages: Tensor) -> Tensor:
+        """Return each query's score for the passage in the same row."""
         if self.name != CUSTOM:
             return self._model.similarity_pairwise(queries, passages)
-        blocks = zip(queries.split(64), passages.split(64))
-        return torch.cat([self.matrix(*block).diagonal() for block in blocks])
+        scores = []
+        for some_queries, some_passages in zip(queries.split(_CUSTOM_BLOCK_ROWS), passages.split(_CUSTOM_BLOCK_ROWS)):
+            scores.append(self.score_all(some_queries, some_passages).diagonal())
+        return torch.cat(scores)

@@ -1,16 +1,16 @@
-"""Scoring the candidates anew with a cross-encoder."""
+"""Scoring the candidates anew with a cross-encoder, the teacher."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from accelerate import Accelerator
 from sentence_transformers import CrossEncoder
 from torch import nn
 
@@ -19,137 +19,198 @@ from ..encoding.call import Call
 from ..encoding.encoder import Runtime
 from ..encoding.engines.pool import Pool, in_process
 from ..encoding.streaming import encode_now
-from ..jobs.model_record import differences, record_of
+from ..jobs.context import JobContext
+from ..jobs.model_record import compare_records, record_model
+from ..jobs.progress import Advance
 from ..readers.batches import in_batches
 from ..storage.folder import Folder
 from ..utils.compat import resolve_prompt
 from ..utils.fingerprint import lasting_digest
 from ..utils.model_settings import is_from_library, settings_of
-from .candidates import Candidates, Results
-from .texts import Texts
+from ..utils.stored_format import Content
+from .candidates import Candidates, CandidateStore
+from .texts import TextStore
 
-_SECONDS, _FEWEST_PAIRS, _MOST_PAIRS = 20, 512, 1 << 17  # between two writes
-_CHARACTERS = 1 << 25  # in one call of the teacher
-_RECORD = "teacher.json"
+# A block of pairs is scored between two writes. Its size adapts to the teacher's speed.
+_BLOCK_SECONDS = 20
+_FIRST_BLOCK_PAIRS = 512
+_MOST_BLOCK_PAIRS = 1 << 17
+_MOST_BLOCK_GROWTH = 4
+_CHARACTERS_PER_CALL = 1 << 25
+_PROBED_PAIRS = 16
+_RECORD_FILE = "teacher.json"
 
 
-def described(teacher: CrossEncoder) -> str:
-    """Check the teacher, and name it in a way that outlasts an upgrade. `teacher_record` has the rest."""
+def check_teacher(teacher: CrossEncoder) -> None:
+    """Refuse a cross-encoder that does not give one score for a pair."""
     if teacher.num_labels != 1:
-        raise ValueError(f"The teacher gives {teacher.num_labels} scores for a pair. It must give one.")
+        raise ValueError(
+            f"`teacher` gives {teacher.num_labels} scores for a pair, and it must give one. "
+            "Name a reranker, such as cross-encoder/ms-marco-MiniLM-L6-v2."
+        )
+
+
+def identify_teacher(teacher: CrossEncoder) -> str:
+    """Name the teacher in a way that outlasts an upgrade. `record_teacher` covers what this name leaves out."""
     activation = teacher.activation_fn
-    name = getattr(activation, "__qualname__", None) or (repr(activation), settings_of(activation))
-    return repr((lasting_digest(teacher), teacher.max_seq_length, name, resolve_prompt(teacher, None, None)))
+    activation_name = getattr(activation, "__qualname__", None)
+    if not activation_name:  # a module, and not a function
+        activation_name = (repr(activation), settings_of(activation))
+    prompt = resolve_prompt(teacher, None, None)
+    return repr((lasting_digest(teacher), teacher.max_seq_length, activation_name, prompt))
+
+
+def record_teacher(teacher: CrossEncoder) -> Content:
+    """Return the record by which stored scores are known to be this teacher's."""
+    return record_model(_logits_call(teacher))
 
 
 def _logits_call(teacher: CrossEncoder) -> Call:
     return Call.checked(teacher, scoring={"activation_fn": nn.Identity(), "apply_softmax": False})
 
 
-def teacher_record(teacher: CrossEncoder) -> dict[str, Any]:
-    return record_of(_logits_call(teacher))
+class _DistinctPassages(NamedTuple):
+    """A query's candidates without repeats. A positive that the search has also found is scored once."""
 
-
-def _has_activation(teacher: CrossEncoder) -> bool:
-    return type(teacher.activation_fn) is not nn.Identity
-
-
-def keep_own_scores(teacher: CrossEncoder, results: Results, queries: int, texts: Texts) -> None:
-    """Remove the stored scores, unless they are this teacher's and hold its logits."""
-    folder = Folder(results.folder)
-    stored, now = folder.read_json(_RECORD), teacher_record(teacher)
-    if stored is None:
-        are_own = not _has_activation(teacher) and _gives_stored_scores(teacher, results, queries, texts)
-    else:
-        are_own = not differences(stored, now, teacher)
-    if not are_own:
-        results.clear()
-    folder.write_json(_RECORD, now)
-
-
-def _gives_stored_scores(teacher: CrossEncoder, results: Results, queries: int, texts: Texts) -> bool:
-    """Try the teacher on one query's scores of format 1, which has no record of it."""
-    done = np.setdiff1d(np.arange(1, queries + 1), results.missing(queries))
-    with closing(results.of_queries(done)) as rows:
-        row = next(rows, None)
-    if row is None:
-        return False
-    pairs = [(texts.query(row.query), texts.passage(passage)) for passage in row.passages[:16].tolist()]
-    scores = encode_now(_logits_call(teacher), in_process(teacher, Runtime()), pairs)
-    return bool(np.linalg.norm(scores - row.scores[:16]) <= 0.01 * np.linalg.norm(scores))
+    query: int
+    passages: np.ndarray
+    places: np.ndarray  # of each candidate in `passages`
 
 
 @dataclass(frozen=True)
-class Rescoring:
-    teacher: CrossEncoder
-    devices: Sequence[str] | None
-    accelerator: Accelerator | None
-    options: dict[str, Any]  # for `predict`
+class TeacherStage:
+    """Replaces the model's scores of the candidates with a teacher's."""
 
-    def run(self, rows: Iterator[Candidates], texts: Texts, results: Results, advance: Callable[[int], object]) -> None:
-        size = float(_FEWEST_PAIRS)
-        block = _take(rows, size)
+    context: JobContext
+    teacher: CrossEncoder
+    texts: TextStore
+
+    def run(self, found: CandidateStore) -> CandidateStore:
+        """Score this rank's share of the queries that have no stored scores of this teacher yet."""
+        context = self.context
+        scored = CandidateStore(found.folder.parent, "scored", [*found.made_of, identify_teacher(self.teacher)])
+        context.run_on_main(partial(self._discard_stale_scores, scored))
+        own_queries, missing_count = scored.divide_missing(self.texts.summary.queries, context.group)
+        with context.progress("Scoring", missing_count, "query") as advance, closing(found.read(own_queries)) as rows:
+            self._score_in_blocks(rows, scored, advance)
+        return scored
+
+    @property
+    def _has_activation(self) -> bool:
+        return type(self.teacher.activation_fn) is not nn.Identity
+
+    def _discard_stale_scores(self, scored: CandidateStore) -> None:
+        """Remove the stored scores, unless they are this teacher's and hold its logits."""
+        folder = Folder(scored.folder)
+        stored_record = folder.read_json(_RECORD_FILE)
+        record = record_teacher(self.teacher)
+        if stored_record is None:
+            are_current = not self._has_activation and self._reproduces_scores(scored)
+        else:
+            are_current = not compare_records(stored_record, record, self.teacher)
+        if not are_current:
+            scored.clear()
+        folder.write_json(_RECORD_FILE, record)
+
+    def _reproduces_scores(self, scored: CandidateStore) -> bool:
+        """Try the teacher on one query's scores of format 1, which has no record of its teacher."""
+        query_count = self.texts.summary.queries
+        done = np.setdiff1d(np.arange(1, query_count + 1), scored.find_missing(query_count))
+        with closing(scored.read(done)) as rows:
+            row = next(rows, None)
+        if row is None:
+            return False
+        query = self.texts.query(row.query)
+        pairs = [(query, self.texts.passage(number)) for number in row.passages[:_PROBED_PAIRS].tolist()]
+        logits = encode_now(_logits_call(self.teacher), in_process(self.teacher, Runtime()), pairs)
+        error = np.linalg.norm(logits - row.scores[:_PROBED_PAIRS])
+        return bool(error <= 0.01 * np.linalg.norm(logits))
+
+    def _score_in_blocks(self, rows: Iterator[Candidates], scored: CandidateStore, advance: Advance) -> None:
+        block_pairs = float(_FIRST_BLOCK_PAIRS)
+        block = _take_block(rows, block_pairs)
         if not block:
             return
-        with self._pool() as pool:
+        with self._start_workers() as pool:
             while block:
                 began = time.monotonic()
-                results.write(self._rescored(block, texts, pool))
+                scored.write(self._score_block(block, pool))
                 advance(len(block))
                 seconds = max(time.monotonic() - began, 1e-3)
-                size = min(size * min(4, _SECONDS / seconds), _MOST_PAIRS)
-                block = _take(rows, size)
+                growth = min(_MOST_BLOCK_GROWTH, _BLOCK_SECONDS / seconds)
+                block_pairs = min(block_pairs * growth, _MOST_BLOCK_PAIRS)
+                block = _take_block(rows, block_pairs)
 
     @contextmanager
-    def _pool(self) -> Iterator[Any]:
-        if self.accelerator is None:
-            with self.teacher.start_multi_process_pool(self.devices) as pool:
+    def _start_workers(self) -> Iterator[dict[str, Any]]:
+        accelerator = self.context.accelerator
+        if accelerator is None:
+            with self.teacher.start_multi_process_pool(self.context.options.devices) as pool:
                 yield pool
         else:  # each rank scores its own queries
-            self.teacher.to(launcher.device_of(self.accelerator))
+            self.teacher.to(launcher.device_of(accelerator))
             yield Pool(self.teacher, None, Runtime(), in_process(self.teacher, Runtime()))
 
-    def _rescored(self, block: list[Candidates], texts: Texts, pool: Any) -> list[Candidates]:
-        distinct = [np.unique(row.passages, return_inverse=True) for row in block]
-        ends = np.cumsum([len(passages) for passages, _ in distinct])[:-1]
+    def _score_block(self, block: list[Candidates], pool: dict[str, Any]) -> list[Candidates]:
+        """Return the rows with the teacher's scores, and with its logits if those are other numbers."""
+        distinct = []
+        for row in block:
+            passages, places = np.unique(row.passages, return_inverse=True)
+            distinct.append(_DistinctPassages(row.query, passages, places))
 
-        def pairs() -> Iterator[tuple[str, str]]:
-            for row, (passages, _) in zip(block, distinct):
-                query = texts.query(row.query)
-                yield from ((query, texts.passage(passage)) for passage in passages.tolist())
+        if not self._has_activation:
+            scores_by_row = _split_by_row(self._predict(distinct, pool), distinct)
+            return [row._replace(scores=scores) for row, scores in zip(block, scores_by_row)]
 
-        def by_row(values: np.ndarray) -> list[np.ndarray]:
-            return [own[places] for own, (_, places) in zip(np.split(values, ends), distinct)]
-
-        if not _has_activation(self.teacher):
-            scores = self._predict(pairs(), pool)
-            return [row._replace(scores=own) for row, own in zip(block, by_row(scores))]
-        logits = self._predict(pairs(), pool, activation_fn=nn.Identity())
+        all_logits = self._predict(distinct, pool, activation_fn=nn.Identity())
         if is_from_library(type(self.teacher).predict):
-            with torch.inference_mode():
-                scores = self.teacher.activation_fn(torch.tensor(logits)[:, None]).reshape(-1).float().numpy()
+            all_scores = self._activate(all_logits)
         else:  # a subclass may do more to a score than apply the activation function
-            scores = self._predict(pairs(), pool)
-        return [row._replace(scores=own, logits=raw) for row, own, raw in zip(block, by_row(scores), by_row(logits))]
+            all_scores = self._predict(distinct, pool)
+        rows = zip(block, _split_by_row(all_scores, distinct), _split_by_row(all_logits, distinct))
+        return [row._replace(scores=scores, logits=logits) for row, scores, logits in rows]
 
-    def _predict(self, pairs: Iterable[tuple[str, str]], pool: Any, **options: Any) -> np.ndarray:
-        found = []
-        for batch in in_batches(pairs, 2 * _MOST_PAIRS, _CHARACTERS):
-            predicted = self.teacher.predict(batch, pool=pool, show_progress_bar=False, **self.options, **options)
+    @torch.inference_mode()
+    def _activate(self, logits: np.ndarray) -> np.ndarray:
+        scores = self.teacher.activation_fn(torch.tensor(logits)[:, None])
+        return scores.reshape(-1).float().numpy()
+
+    def _predict(self, rows: list[_DistinctPassages], pool: dict[str, Any], **options: object) -> np.ndarray:
+        """Return the teacher's scores of all the rows' pairs, in one array."""
+        if self.context.options.batch_size is not None:
+            options["batch_size"] = self.context.options.batch_size
+        all_scores = []
+        for pairs in in_batches(self._read_pairs(rows), 2 * _MOST_BLOCK_PAIRS, _CHARACTERS_PER_CALL):
+            predicted = self.teacher.predict(pairs, pool=pool, show_progress_bar=False, **options)
             scores = np.asarray(predicted, np.float32)
-            finite = np.isfinite(scores)
-            if not finite.all():
-                raise ValueError(f"The teacher's score of {batch[int(finite.argmin())]!r:.200} is not finite.")
-            found.append(scores)
-        return np.concatenate(found)
+            is_finite = np.isfinite(scores)
+            if not is_finite.all():
+                pair = pairs[int(is_finite.argmin())]
+                raise ValueError(f"The teacher's score of {pair!r:.200} is not finite. Name another `teacher`.")
+            all_scores.append(scores)
+        return np.concatenate(all_scores)
+
+    def _read_pairs(self, rows: list[_DistinctPassages]) -> Iterator[tuple[str, str]]:
+        for row in rows:
+            query = self.texts.query(row.query)
+            for number in row.passages.tolist():
+                yield query, self.texts.passage(number)
 
 
-def _take(rows: Iterator[Candidates], pairs: float) -> list[Candidates]:
+def _split_by_row(scores: np.ndarray, rows: list[_DistinctPassages]) -> list[np.ndarray]:
+    """Turn the scores of all distinct pairs into each row's scores of its candidates."""
+    ends = np.cumsum([len(row.passages) for row in rows])
+    pieces = np.split(scores, ends[:-1])
+    return [piece[row.places] for piece, row in zip(pieces, rows)]
+
+
+def _take_block(rows: Iterator[Candidates], wanted_pairs: float) -> list[Candidates]:
     """Take whole queries until they have so many candidates."""
     block = []
+    pair_count = 0
     for row in rows:
         block.append(row)
-        pairs -= len(row.passages)
-        if pairs <= 0:
+        pair_count += len(row.passages)
+        if pair_count >= wanted_pairs:
             break
     return block

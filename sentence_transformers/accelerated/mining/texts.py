@@ -14,14 +14,20 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from xxhash import xxh3_128, xxh3_128_digest
 
+from ..jobs.arrow_files import build_table
 from ..readers.batches import in_batches
 from ..readers.pairs.forms import form_key, parts_of, without_prompt
 from ..readers.pairs.inputs import Pair
 from ..utils.io import when_unused
-from . import database
+from .database import create_database, open_database
 
-_FILE, _SHARDS = "texts.sqlite", "[0-9]" * 6 + ".parquet"
-_SHARD_ROWS, _SHARD_CHARACTERS, _AT_ONCE = 16_384, 1 << 24, 2048
+_DATABASE_FILE = "texts.sqlite"
+_SHARD_PATTERN = "[0-9]" * 6 + ".parquet"
+_SHARD_SCHEMA = pa.schema({"id": pa.int64(), "text": pa.string()})
+_SHARD_ROWS = 16_384
+_SHARD_CHARACTERS = 1 << 24
+_DIGESTED_AT_ONCE = 2048  # passages of the corpus; the digest of the texts depends on this number
+
 # A text's `key` is its hash, and its `form` is the hash that it shares with its spellings in other case or spacing.
 # `answers` has the forms of each query's positives. `forms` has those of passages, and of their titles and bodies.
 _TABLES = """
@@ -33,16 +39,28 @@ _TABLES = """
     CREATE TABLE forms (form BLOB, is_whole INTEGER, passage INTEGER, PRIMARY KEY (form, is_whole, passage))
         WITHOUT ROWID;
 """
-_LINK = "INSERT OR IGNORE INTO links SELECT q.id, ?, p.id FROM queries q, passages p WHERE q.key = ? AND p.key = ?"
-_FORM = "INSERT OR IGNORE INTO forms SELECT ?1, ?2, id FROM passages WHERE key = ?3"
-_IF_WANTED = """
+_ADD_QUERY = "INSERT OR IGNORE INTO queries (key, text, form) VALUES (?, ?, ?)"
+_ADD_PASSAGE = "INSERT OR IGNORE INTO passages (key, text) VALUES (?, ?)"
+_ADD_ANSWER = "INSERT OR IGNORE INTO answers VALUES (?, ?)"
+_ADD_LINK = "INSERT OR IGNORE INTO links SELECT q.id, ?, p.id FROM queries q, passages p WHERE q.key = ? AND p.key = ?"
+_ADD_FORM = "INSERT OR IGNORE INTO forms SELECT ?1, ?2, id FROM passages WHERE key = ?3"
+_ADD_FORM_OF_QUERY_OR_POSITIVE = f"""{_ADD_FORM}
     AND (EXISTS (SELECT 1 FROM answers WHERE form = ?1) OR EXISTS (SELECT 1 FROM answers WHERE query_form = ?1))
 """
-_ANSWERS = "answers a CROSS JOIN forms f ON f.form = a.form WHERE a.query_form = q.form"
-_ITSELF = "forms f WHERE f.form = q.form AND f.is_whole"
+# These two follow a FROM, and give the forms `f` that belong to the query `q`.
+_FORMS_OF_POSITIVES = "answers a CROSS JOIN forms f ON f.form = a.form WHERE a.query_form = q.form"
+_FORMS_OF_QUERY = "forms f WHERE f.form = q.form AND f.is_whole"
+
+_SELECT_LINKED = "SELECT passage FROM links WHERE query = ? ORDER BY is_positive DESC, rowid"
+_SELECT_POSITIVES = "SELECT passage FROM links WHERE query = ? AND is_positive = 1 ORDER BY rowid"
+_SELECT_NEGATIVES = "SELECT passage FROM links WHERE query = ? AND is_positive = 0 ORDER BY rowid"
+_SELECT_QUERY_FORMS = f"SELECT DISTINCT f.passage FROM queries q CROSS JOIN {_FORMS_OF_QUERY} AND q.id = ?"
+_SELECT_POSITIVE_FORMS = f"SELECT DISTINCT f.passage FROM queries q CROSS JOIN {_FORMS_OF_POSITIVES} AND q.id = ?"
 
 
-class Summary(NamedTuple):
+class TextSummary(NamedTuple):
+    """What `store_texts` has read."""
+
     digest: str  # of the texts
     forms_digest: str  # of how they are divided into titles and bodies
     pairs: int  # as they were read, with repeats
@@ -54,109 +72,23 @@ class Summary(NamedTuple):
         return len(self.positives)
 
 
-class Links(NamedTuple):
+class QueryLinks(NamedTuple):
     """The passages that the input connects with a query."""
 
     positives: list[int]
-    given: list[int]  # as negatives
-    same: list[int]  # the query's own text in any form, if it is a passage too
-    answers: list[int]  # the positives in any form, with those of the query's other spellings
+    negatives: list[int]  # that the input gives
+    query_forms: list[int]  # the query's own text in any form, if it is a passage too
+    positive_forms: list[int]  # the positives in any form, with those of the query's other spellings
 
 
-class _Writer:
-    def __init__(self, connection: sqlite3.Connection) -> None:
-        self._run = connection.executemany
-        self.digest = xxh3_128()
-        self.forms_digest = xxh3_128()
+class TextStore:
+    """Reads the file that `store_texts` has written. Any number of ranks may do so at once."""
 
-    def _keys(self, table: str, texts: list[str]) -> list[bytes]:
-        keys = [xxh3_128_digest(text.encode()) for text in texts]
-        self.digest.update(f"{table}{len(keys)}".encode() + b"".join(keys))
-        return keys
-
-    def add_pair(self, pair: Pair) -> None:
-        (query,) = self._keys("queries", [pair.query])
-        form = form_key(pair.query)
-        self._run("INSERT OR IGNORE INTO queries (key, text, form) VALUES (?, ?, ?)", [(query, str(pair.query), form)])
-        passages = [pair.positive, *pair.negatives]
-        keys = self._keys("passages", passages)
-        self.add_passages(passages, keys, _FORM)
-        self._run(_LINK, ((place == 0, query, key) for place, key in enumerate(keys)))
-        answers = (pair.positive, *parts_of(pair.positive))
-        self._run("INSERT OR IGNORE INTO answers VALUES (?, ?)", ((form, form_key(text)) for text in answers))
-
-    def add_corpus(self, passages: Iterable[str]) -> None:
-        """Add the passages that follow the pairs. Their digest does not depend on how many are in memory."""
-        keys: list[bytes] = []
-        for batch in in_batches(passages, _AT_ONCE):
-            new = [xxh3_128_digest(text.encode()) for text in batch]
-            self.add_passages(batch, new, _FORM + _IF_WANTED)
-            keys += new
-            while len(keys) >= _AT_ONCE:
-                self.digest.update(f"passages{_AT_ONCE}".encode() + b"".join(keys[:_AT_ONCE]))
-                del keys[:_AT_ONCE]
-        if keys:
-            self.digest.update(f"passages{len(keys)}".encode() + b"".join(keys))
-
-    def add_passages(self, texts: list[str], keys: list[bytes], add_form: str) -> None:
-        self._run("INSERT OR IGNORE INTO passages (key, text) VALUES (?, ?)", zip(keys, map(str, texts)))
-        wholes = [(form_key(text), True, key) for text, key in zip(texts, keys)]
-        parts = [(form_key(part), False, key) for text, key in zip(texts, keys) for part in parts_of(text)]
-        self.forms_digest.update(b"".join(form + key for form, _, key in parts))
-        self._run(add_form, wholes + parts)
-
-
-def store_texts(folder: Path, pairs: Iterable[Pair], passages: Iterable[str], prompts: Mapping[str, str]) -> Summary:
-    """Write the file anew, and the shards `queries/` and `passages/` for the corpus job, which adds the prompts."""
-    draft = folder / f"{_FILE}.draft"
-    with closing(database.create(draft, _TABLES)) as connection:
-        writer = _Writer(connection)
-        count = 0
-        for pair in pairs:
-            writer.add_pair(pair)
-            count += 1
-        if not count:
-            raise ValueError("There are no pairs.")
-        writer.add_corpus(passages)
-        connection.commit()
-        _export(connection, "queries", folder, prompts["query"])
-        _export(connection, "passages", folder, prompts["document"])
-
-        def by_query(number: str) -> np.ndarray:
-            rows = connection.execute(f"SELECT ({number}) FROM queries q ORDER BY id")
-            return np.fromiter((value for (value,) in rows), np.int64)
-
-        positives = by_query("SELECT count(*) FROM links WHERE query = q.id AND is_positive")
-        other_answers = by_query(f"SELECT count(DISTINCT f.passage) FROM {_ANSWERS}") - positives
-        other_spellings = np.maximum(0, by_query(f"SELECT count(*) FROM {_ITSELF}") - 1)
-    when_unused(os.replace, draft, folder / _FILE)
-    digests = writer.digest.hexdigest(), writer.forms_digest.hexdigest()
-    return Summary(*digests, count, positives, other_answers + other_spellings)
-
-
-def shards_of(folder: Path, table: str) -> list[Path]:
-    """List the shards of the "queries" or the "passages"."""
-    return sorted((folder / table).glob(_SHARDS))
-
-
-def _export(connection: sqlite3.Connection, table: str, folder: Path, prompt: str) -> None:
-    (folder / table).mkdir(exist_ok=True)
-    for path in shards_of(folder, table):
-        path.unlink()
-    stored = connection.execute(f"SELECT id, text FROM {table} ORDER BY id")
-    rows = ((number, without_prompt(text, prompt)) for number, text in stored)
-    for number, batch in enumerate(in_batches(rows, _SHARD_ROWS, _SHARD_CHARACTERS, lambda row: len(row[1]))):
-        columns = dict(zip(("id", "text"), zip(*batch)))
-        pq.write_table(pa.table(columns), folder / table / f"{number:06d}.parquet")
-
-
-class Texts:
-    """Reads the file. Any number of ranks may do so at once."""
-
-    def __init__(self, folder: Path) -> None:
-        if not (folder / _FILE).exists():
-            raise RuntimeError(f"The ranks must share the folder {folder}.")
-        self._database = database.connect(folder / _FILE, "immutable=1")
+    def __init__(self, folder: Path, summary: TextSummary) -> None:
+        if not (folder / _DATABASE_FILE).exists():
+            raise RuntimeError(f"The ranks must share the folder {folder}. Name an `output` that all of them reach.")
+        self.summary = summary
+        self._database = open_database(folder / _DATABASE_FILE, "immutable=1")
 
     def close(self) -> None:
         self._database.close()
@@ -167,15 +99,123 @@ class Texts:
     def passage(self, number: int) -> str:
         return self._database.execute("SELECT text FROM passages WHERE id = ?", (number,)).fetchone()[0]
 
-    def _passages(self, select: str, query: int) -> list[int]:
-        return [passage for (passage,) in self._database.execute(select, (query,))]
-
-    def scored_with(self, query: int) -> list[int]:
+    def linked_passages(self, query: int) -> list[int]:
         """Return the query's positives, and then its given negatives."""
-        return self._passages("SELECT passage FROM links WHERE query = ? ORDER BY is_positive DESC, rowid", query)
+        return self._select_passages(_SELECT_LINKED, query)
 
-    def links(self, query: int) -> Links:
-        linked = "SELECT passage FROM links WHERE query = ? AND is_positive = {} ORDER BY rowid"
-        by_form = "SELECT DISTINCT f.passage FROM queries q CROSS JOIN {} AND q.id = ?"
-        selects = linked.format(1), linked.format(0), by_form.format(_ITSELF), by_form.format(_ANSWERS)
-        return Links(*(self._passages(select, query) for select in selects))
+    def links(self, query: int) -> QueryLinks:
+        return QueryLinks(
+            positives=self._select_passages(_SELECT_POSITIVES, query),
+            negatives=self._select_passages(_SELECT_NEGATIVES, query),
+            query_forms=self._select_passages(_SELECT_QUERY_FORMS, query),
+            positive_forms=self._select_passages(_SELECT_POSITIVE_FORMS, query),
+        )
+
+    def _select_passages(self, statement: str, query: int) -> list[int]:
+        return [passage for (passage,) in self._database.execute(statement, (query,))]
+
+
+def store_texts(
+    folder: Path, pairs: Iterable[Pair], passages: Iterable[str], prompts: Mapping[str, str]
+) -> TextSummary:
+    """Write the file anew, and the shards `queries/` and `passages/` for the corpus job, which adds the prompts."""
+    draft = folder / f"{_DATABASE_FILE}.draft"
+    with closing(create_database(draft, _TABLES)) as database:
+        writer = _TextWriter(database)
+        for pair in pairs:
+            writer.add_pair(pair)
+        if not writer.pair_count:
+            raise ValueError("There are no pairs. Give at least one query with its positive.")
+        writer.add_corpus(passages)
+        database.commit()
+        _write_shards(database, folder, "queries", prompts["query"])
+        _write_shards(database, folder, "passages", prompts["document"])
+        summary = writer.summarize()
+    when_unused(os.replace, draft, folder / _DATABASE_FILE)
+    return summary
+
+
+def list_shards(folder: Path, table: str) -> list[Path]:
+    """List the shards of the "queries" or the "passages"."""
+    return sorted((folder / table).glob(_SHARD_PATTERN))
+
+
+def _write_shards(database: sqlite3.Connection, folder: Path, table: str, prompt: str) -> None:
+    (folder / table).mkdir(exist_ok=True)
+    for path in list_shards(folder, table):
+        path.unlink()
+    stored = database.execute(f"SELECT id, text FROM {table} ORDER BY id")
+    rows = ((number, without_prompt(text, prompt)) for number, text in stored)
+    batches = in_batches(rows, _SHARD_ROWS, _SHARD_CHARACTERS, lambda row: len(row[1]))
+    for shard_number, batch in enumerate(batches):
+        pq.write_table(build_table(batch, _SHARD_SCHEMA), folder / table / f"{shard_number:06d}.parquet")
+
+
+def _text_key(text: str) -> bytes:
+    return xxh3_128_digest(text.encode())
+
+
+class _TextWriter:
+    """Fills the tables, and hashes the texts as they go by."""
+
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+        self._digest = xxh3_128()
+        self._forms_digest = xxh3_128()
+        self.pair_count = 0
+
+    def add_pair(self, pair: Pair) -> None:
+        query_key = _text_key(pair.query)
+        query_form = form_key(pair.query)
+        self._add_to_digest("queries", [query_key])
+        self._database.execute(_ADD_QUERY, (query_key, str(pair.query), query_form))
+
+        passage_keys = self._add_passages([pair.positive, *pair.negatives], _ADD_FORM)
+        self._add_to_digest("passages", passage_keys)
+        positive_key, *negative_keys = passage_keys
+        self._database.execute(_ADD_LINK, (True, query_key, positive_key))
+        self._database.executemany(_ADD_LINK, [(False, query_key, key) for key in negative_keys])
+
+        answers = [pair.positive, *parts_of(pair.positive)]
+        self._database.executemany(_ADD_ANSWER, [(query_form, form_key(text)) for text in answers])
+        self.pair_count += 1
+
+    def add_corpus(self, passages: Iterable[str]) -> None:
+        """Add the passages that follow the pairs. Their digest does not depend on how many are in memory."""
+        pending_keys: list[bytes] = []
+        for batch in in_batches(passages, _DIGESTED_AT_ONCE):
+            pending_keys += self._add_passages(batch, _ADD_FORM_OF_QUERY_OR_POSITIVE)
+            while len(pending_keys) >= _DIGESTED_AT_ONCE:
+                self._add_to_digest("passages", pending_keys[:_DIGESTED_AT_ONCE])
+                del pending_keys[:_DIGESTED_AT_ONCE]
+        if pending_keys:
+            self._add_to_digest("passages", pending_keys)
+
+    def summarize(self) -> TextSummary:
+        positives = self._count_by_query("SELECT count(*) FROM links WHERE query = q.id AND is_positive")
+        positive_forms = self._count_by_query(f"SELECT count(DISTINCT f.passage) FROM {_FORMS_OF_POSITIVES}")
+        query_forms = self._count_by_query(f"SELECT count(*) FROM {_FORMS_OF_QUERY}")
+        copies = (positive_forms - positives) + np.maximum(0, query_forms - 1)
+        return TextSummary(self._digest.hexdigest(), self._forms_digest.hexdigest(), self.pair_count, positives, copies)
+
+    def _add_passages(self, texts: list[str], add_form: str) -> list[bytes]:
+        """Add the texts, and with the statement `add_form` the forms of each and of its parts. Return their keys."""
+        keys = [_text_key(text) for text in texts]
+        self._database.executemany(_ADD_PASSAGE, [(key, str(text)) for key, text in zip(keys, texts)])
+        forms = []
+        for key, text in zip(keys, texts):
+            forms.append((form_key(text), True, key))
+            for part in parts_of(text):
+                part_form = form_key(part)
+                forms.append((part_form, False, key))
+                self._forms_digest.update(part_form + key)
+        self._database.executemany(add_form, forms)
+        return keys
+
+    def _add_to_digest(self, table: str, keys: list[bytes]) -> None:
+        self._digest.update(f"{table}{len(keys)}".encode() + b"".join(keys))
+
+    def _count_by_query(self, count: str) -> np.ndarray:
+        """Evaluate an SQL count for each query `q`."""
+        rows = self._database.execute(f"SELECT ({count}) FROM queries q ORDER BY id")
+        return np.fromiter((value for (value,) in rows), np.int64)

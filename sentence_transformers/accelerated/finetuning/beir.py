@@ -1,0 +1,119 @@
+"""Reading a folder in BEIR's layout as a `RetrievalSet`."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from ..readers.documents import joined_text
+from ..readers.options import DEFAULT_OPTIONS, ReadOptions
+from ..readers.pairs.cells import is_number
+from ..readers.pairs.reading import input_shards
+from ..readers.tables import Batch, Fault, TableReader, as_list, refuse
+from .retrieval import RetrievalSet
+
+RowT = TypeVar("RowT")
+
+_NO_HEADER = ReadOptions(header=False)
+
+
+class _Judgement(NamedTuple):
+    query_id: str
+    passage_id: str
+    gain: float
+
+
+def read_beir_folder(folder: Path) -> RetrievalSet:
+    """Read `corpus.jsonl`, `queries.jsonl`, and the qrels of the test or else the dev split."""
+    corpus_file = _find_file(folder, "corpus.jsonl")
+    queries_file = _find_file(folder, "queries.jsonl")
+    qrels_file = _find_file(folder, "qrels.tsv", "qrels/test.tsv", "qrels/dev.tsv")
+
+    gains = defaultdict[str, dict[str, float]](dict)
+    for judgement in _read_judgements(qrels_file):
+        if judgement.gain > 0:
+            gains[judgement.query_id][judgement.passage_id] = judgement.gain
+    query_texts = dict(_read_rows(queries_file, _parse_text, ["_id", "text"]))
+    unknown_ids = gains.keys() - query_texts.keys()
+    if unknown_ids:
+        raise ValueError(
+            f"{qrels_file} names the query {min(unknown_ids)!r}, which is not in {queries_file.name}. "
+            "Add the query, or remove its lines."
+        )
+    if not gains:
+        raise ValueError(f"{qrels_file} calls no passage relevant. Give the relevant ones a score above 0.")
+
+    return RetrievalSet(
+        queries=[query_texts[query_id] for query_id in gains],
+        gains=list(gains.values()),
+        read_passages=partial(_read_rows, corpus_file, _parse_text, ["_id", "text"], optional=["title"]),
+        query_ids=list(gains),
+    )
+
+
+def _find_file(folder: Path, *names: str) -> Path:
+    """Return the first of the files that exists, compressed or not."""
+    for name in names:
+        for path in (folder / name, folder / f"{name}.gz"):
+            if path.is_file():
+                return path
+    raise FileNotFoundError(
+        f"{folder} has no {' or '.join(names)}. Name a folder with a corpus, queries and qrels as `evaluation`."
+    )
+
+
+def _read_judgements(path: Path) -> Iterator[_Judgement]:
+    numbered_columns = _find_numbered_columns(path)
+    if numbered_columns is None:
+        return _read_rows(path, _parse_judgement, ["query-id", "corpus-id", "score"])
+    return _read_rows(path, _parse_judgement, numbered_columns, options=_NO_HEADER)
+
+
+def _find_numbered_columns(qrels_file: Path) -> list[str] | None:
+    """Return the columns of the query, the passage and the gain if the qrels have no header, or else None.
+
+    Such qrels have BEIR's three columns, or TREC's four, of which the second is not used.
+    """
+    (shard,) = input_shards(qrels_file, ())
+    numbers = TableReader((), options=_NO_HEADER).column_names(shard)
+    if len(numbers) not in (3, 4):
+        return None
+    columns = [numbers[0], numbers[-2], numbers[-1]]
+    with closing(TableReader(columns, options=_NO_HEADER).parts(shard)) as parts:
+        first_part = next(parts)
+    if not isinstance(first_part, Batch):
+        return None
+    first_gain = first_part.columns[-1][0]
+    return columns if is_number(first_gain) else None
+
+
+def _parse_judgement(query_id: str, passage_id: str, score: str) -> _Judgement:
+    return _Judgement(query_id.strip(), passage_id.strip(), float(score))
+
+
+def _parse_text(text_id: object, text: object, title: object = None) -> tuple[str, str]:
+    return joined_text([text_id], ["_id"]), joined_text([title, text], ["title", "text"])
+
+
+def _read_rows(
+    path: Path,
+    parse: Callable[..., RowT],
+    columns: list[str],
+    optional: Sequence[str] = (),
+    options: ReadOptions = DEFAULT_OPTIONS,
+) -> Iterator[RowT]:
+    """Yield what `parse` makes of each row's values. An error of `parse` gets the row's place in the file."""
+    (shard,) = input_shards(path, columns)
+    reader = TableReader(columns, optional=optional, options=options)
+    for batch in reader.batches(shard, refuse):
+        column_values = [as_list(column) for column in batch.columns]
+        for row, line, *values in zip(batch.rows, batch.lines, *column_values):
+            try:
+                parsed = parse(*values)
+            except ValueError as error:
+                raise ValueError(str(Fault(shard.name, row, line, str(error)))) from None
+            yield parsed
