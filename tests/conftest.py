@@ -9,7 +9,8 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from sentence_transformers.accelerated.encoding import plain, streamed
+from sentence_transformers.accelerated.encoding import in_process
+from sentence_transformers.accelerated.encoding.executors import cpu
 from sentence_transformers.accelerated.modeling.cpu import matmul
 from sentence_transformers.accelerated.modeling.packing.microbatch import MicroBatchCosts
 from sentence_transformers.accelerated.modeling.packing.packer import Packer
@@ -30,16 +31,16 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def plain_encode_is_the_reference(monkeypatch):
     """Keep plain `encode` and `predict` on stock's path, unless a test asks for `speedups`."""
-    monkeypatch.setattr(plain, "_FEWEST_ON_CPU", math.inf)
+    monkeypatch.setattr(in_process, "_FEWEST_ON_CPU", math.inf)
 
 
 @pytest.fixture
 def speedups(monkeypatch, plain_encode_is_the_reference):
     """Speed up plain calls of any size, on two streams, in micro-batches that suit a tiny model."""
-    monkeypatch.setattr(plain, "_FEWEST_ON_CPU", 1)
-    monkeypatch.setattr(plain, "_FEWEST_ON_GPU", 1)
-    monkeypatch.setattr(streamed, "_FEWEST_CHARACTERS", 1)
-    monkeypatch.setattr(streamed, "_SMALLEST_CHUNK", 250)
+    monkeypatch.setattr(in_process, "_FEWEST_ON_CPU", 1)
+    monkeypatch.setattr(in_process, "_FEWEST_ON_GPU", 1)
+    monkeypatch.setattr(cpu, "_FEWEST_CHARACTERS", 1)
+    monkeypatch.setattr(cpu, "_SMALLEST_CHUNK", 250)
     monkeypatch.setattr(MicroBatchCosts, "on_cpu", lambda *_, **__: MicroBatchCosts(overhead=8, max_tokens=300))
     monkeypatch.setattr(matmul, "_FEWEST_MULTIPLICATIONS", 1 << 16)
     torch.set_num_threads(2)

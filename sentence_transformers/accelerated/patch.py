@@ -16,10 +16,10 @@ from sentence_transformers.sparse_encoder.modules import SparseStaticEmbedding
 from . import losses
 from .data.collate import smart_batching_collate
 from .distributed.saving import save
-from .encoding import api, plain, scores
-from .encoding.arguments import marking_the_default
+from .encoding import api, in_process, scores
 from .encoding.engines.stock_pool import start_stock_pool
 from .encoding.own_methods import wrapping_subclasses
+from .encoding.stock_arguments import marking_the_default
 from .modeling.packing import columns
 from .modeling.tokenizing import preprocessing
 from .training.fit import cross_encoder
@@ -37,7 +37,7 @@ PATCHES: list[tuple[Any, str, Any]] = [
     (BaseTrainer, "training_step", stock_speedups.training_step),
     (Transformer, "preprocess", preprocessing.preprocess),
     (SparseStaticEmbedding, "preprocess", preprocessing.static_preprocess),
-    (SparseEncoder, "encode", plain.sparse_encode),
+    (SparseEncoder, "encode", in_process.sparse_encode),
     (CrossEncoder, "predict", scores.predict),
     (CrossEncoder, "start_multi_process_pool", api.start_multi_process_pool),
     (CrossEncoder, "stop_multi_process_pool", staticmethod(api.stop_multi_process_pool)),

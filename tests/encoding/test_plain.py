@@ -10,7 +10,7 @@ import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer, SparseEncoder
 from sentence_transformers import __version__ as VERSION
 from sentence_transformers.accelerated import explain_speedups
-from sentence_transformers.accelerated.encoding.streamed import chunks_for_streams
+from sentence_transformers.accelerated.encoding.executors.cpu import chunks_for_streams
 from sentence_transformers.accelerated.modeling import optimize
 from sentence_transformers.accelerated.modeling.architectures import MASKED_ATTENTION, PACKABLE
 from sentence_transformers.accelerated.modeling.cpu import matmul

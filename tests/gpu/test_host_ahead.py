@@ -89,7 +89,7 @@ def test_a_users_batch_size_and_token_budget_hold(model, speedups, options, pass
 def test_many_blocks_come_back_in_order(model, speedups, monkeypatch):
     expected = model.encode(texts := models.texts(300) * 2)
     for name, value in {"_FIRST_BLOCK": 500, "_LARGEST_BLOCK": 4000, "_ROWS_TO_COPY": 70}.items():
-        monkeypatch.setattr(f"sentence_transformers.accelerated.encoding.pipeline.{name}", value)
+        monkeypatch.setattr(f"sentence_transformers.accelerated.encoding.executors.gpu.{name}", value)
     np.testing.assert_allclose(model.to(GPU).encode(texts), expected, atol=1e-4)
 
 

@@ -18,7 +18,6 @@ from sentence_transformers.base.model import BaseModel
 from ..distributed import launcher
 from ..utils.checks import length_of
 from ..utils.compat import POOL_LIFETIME, POOL_METHODS, overrides, stock_encode, stock_stop_pool
-from .arguments import BUDGET_HELP, DEFAULT_BATCH_SIZE, inputs_and_options, named_arguments, with_added_help
 from .batching import is_single
 from .call import Call, implied_by
 from .encoder import Runtime
@@ -26,10 +25,11 @@ from .engines.pool import Pool, StockPool, Workers, devices_for
 from .engines.ranks import current_service
 from .engines.stock_pool import start_stock_pool
 from .engines.subclasses import DelegatesError, Lent, call_override, refuse_reentry
+from .in_process import run_plain
 from .npy.writer import encode_to_file
 from .own_methods import converted, options_for_method, refuse_file_from_within
-from .plain import run_plain
 from .quantization import collect, quantized, quantized_together
+from .stock_arguments import BUDGET_HELP, DEFAULT_BATCH_SIZE, inputs_and_options, named_arguments, with_added_help
 from .streaming import Chunks
 
 _ADDED = ("accelerator", "output_path", "ranges")

@@ -30,7 +30,6 @@ from ..utils.compat import (
 )
 from ..utils.logging import logger
 from ..utils.model_settings import is_pool
-from .arguments import DEFAULT_BATCH_SIZE
 from .batching import WINDOW_ROWS, Window, windows_of
 from .encoder import Options, Runtime
 from .engines.local import Engine, Job
@@ -38,6 +37,7 @@ from .engines.pool import OnWorkers, Pool, Workers, devices_for, in_process
 from .engines.ranks import OnRanks, current_service
 from .engines.subclasses import Lent, ThroughMethod, call_override
 from .quantization import needs_ranges, quantized
+from .stock_arguments import DEFAULT_BATCH_SIZE
 
 _PRECISIONS = ("float32", "int8", "uint8", "binary", "ubinary")
 _PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}

@@ -41,8 +41,8 @@ from ..utils.compat import (
 )
 from ..utils.model_settings import describe
 from ..utils.switches import default_max_batch_tokens
-from .arguments import DEFAULT_BATCH_SIZE
-from .pipeline import Pipeline
+from .executors.gpu import Pipeline
+from .stock_arguments import DEFAULT_BATCH_SIZE
 
 # A matrix of sentence embeddings; for other output values, a list with one item for each text.
 Encoded = Any

@@ -9,11 +9,11 @@ from sentence_transformers import CrossEncoder
 
 from ..utils.compat import stock_predict
 from .api import encoded, uses_our_pool
-from .arguments import BUDGET_HELP, inputs_and_options, named_arguments, with_added_help
 from .batching import is_single
 from .call import Call
+from .in_process import run_plain
 from .own_methods import converted, refuse_file_from_within, scoring_of
-from .plain import run_plain
+from .stock_arguments import BUDGET_HELP, inputs_and_options, named_arguments, with_added_help
 
 
 @wraps(stock_predict)

@@ -12,10 +12,10 @@ from sentence_transformers.base.model import BaseModel
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from ..modeling.cpu.streams import Streams
-from ..modeling.hooks import has_user_hooks
-from ..modeling.tokenizing.batch import tokenize
-from ..utils.compat import INFERENCE_METHOD, input_length
+from ...modeling.cpu.streams import Streams
+from ...modeling.hooks import has_user_hooks
+from ...modeling.tokenizing.batch import tokenize
+from ...utils.compat import INFERENCE_METHOD, input_length
 
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 1000, 8192  # in characters, like all sizes here
 # Each stream has a heap of its own. Together they need about the memory of one padded batch of this size.

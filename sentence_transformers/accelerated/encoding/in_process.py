@@ -18,9 +18,9 @@ from ..modeling.stock_path import stock_reason
 from ..utils.checks import checked_count
 from ..utils.compat import CALL_STEPS, input_length, is_served_by_ranks, overrides, place_modules, stock_sparse_encode
 from ..utils.switches import default_max_batch_tokens
-from .arguments import BUDGET_HELP, named_arguments, with_added_help, with_default_batch_size
-from .pipeline import use_pipeline
-from .streamed import use_streams
+from .executors.cpu import use_streams
+from .executors.gpu import use_pipeline
+from .stock_arguments import BUDGET_HELP, named_arguments, with_added_help, with_default_batch_size
 
 # On fewer characters, checking the model would cost more than the speed-ups gain.
 _FEWEST_ON_CPU, _FEWEST_ON_GPU = 1000, 1 << 16

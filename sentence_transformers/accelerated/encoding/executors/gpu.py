@@ -19,13 +19,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..modeling.branches import hidden_size
-from ..modeling.features import Features, padded_rows, pinned, put_rows, real_span, take, to_device
-from ..modeling.tokenizing.batch import tokenize
-from ..utils.checks import is_out_of_memory
-from ..utils.compat import INFERENCE_METHOD
-from ..utils.switches import default_max_batch_tokens
-from .arguments import is_default
+from ...modeling.branches import hidden_size
+from ...modeling.features import Features, padded_rows, pinned, put_rows, real_span, take, to_device
+from ...modeling.tokenizing.batch import tokenize
+from ...utils.checks import is_out_of_memory
+from ...utils.compat import INFERENCE_METHOD
+from ...utils.switches import default_max_batch_tokens
+from ..stock_arguments import is_default
 
 _VALUES = 1 << 25  # in a batch's hidden states, which fill a large GPU and need about 1 GB with the layers' own
 _FIRST_BLOCK, _LARGEST_BLOCK = 1 << 16, 1 << 19  # characters that are tokenised at a time
