@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
-from typing import Any
 
 from sentence_transformers import CrossEncoder, SentenceTransformer, SparseEncoder
 from sentence_transformers.base.model import BaseModel
@@ -16,10 +15,10 @@ from sentence_transformers.sparse_encoder.modules import SparseStaticEmbedding
 from . import losses
 from .data.collate import smart_batching_collate
 from .distributed.saving import save
-from .encoding import api, in_process, scores
+from .encoding import api
 from .encoding.engines.stock_pool import start_stock_pool
-from .encoding.own_methods import wrapping_subclasses
-from .encoding.stock_arguments import marking_the_default
+from .encoding.own_methods import wrap_subclasses
+from .encoding.stock_arguments import mark_default_batch_size
 from .modeling.packing import columns
 from .modeling.tokenizing import preprocessing
 from .training.fit import cross_encoder
@@ -28,7 +27,8 @@ from .training.trainer import arguments as trainer_arguments
 from .training.trainer import stock_speedups
 from .utils.patching import override
 
-PATCHES: list[tuple[Any, str, Any]] = [
+# Each entry is a class or module, a name in it, and the value that the name gets.
+PATCHES: list[tuple[object, str, object]] = [
     (BaseModel, "save", save),  # as stock in a single process
     (BaseModel, "start_multi_process_pool", start_stock_pool),  # for the encoders that keep stock's pool
     (BaseTrainingArguments, "__post_init__", trainer_arguments.post_init),
@@ -37,15 +37,15 @@ PATCHES: list[tuple[Any, str, Any]] = [
     (BaseTrainer, "training_step", stock_speedups.training_step),
     (Transformer, "preprocess", preprocessing.preprocess),
     (SparseStaticEmbedding, "preprocess", preprocessing.static_preprocess),
-    (SparseEncoder, "encode", in_process.sparse_encode),
-    (CrossEncoder, "predict", scores.predict),
+    (SparseEncoder, "encode", api.sparse_encode),
+    (CrossEncoder, "predict", api.predict),
     (CrossEncoder, "start_multi_process_pool", api.start_multi_process_pool),
     (CrossEncoder, "stop_multi_process_pool", staticmethod(api.stop_multi_process_pool)),
     (SentenceTransformer, "fit", fit),
     (SentenceTransformer, "smart_batching_collate", smart_batching_collate),
     (SentenceTransformer, "encode", api.encode),
-    (SentenceTransformer, "encode_query", marking_the_default(SentenceTransformer.encode_query)),
-    (SentenceTransformer, "encode_document", marking_the_default(SentenceTransformer.encode_document)),
+    (SentenceTransformer, "encode_query", mark_default_batch_size(SentenceTransformer.encode_query)),
+    (SentenceTransformer, "encode_document", mark_default_batch_size(SentenceTransformer.encode_document)),
     (SentenceTransformer, "encode_multi_process", api.encode_multi_process),
     (SentenceTransformer, "encode_chunks", api.encode_chunks),
     (SentenceTransformer, "start_multi_process_pool", api.start_multi_process_pool),
@@ -64,7 +64,7 @@ def install() -> None:
         with ExitStack() as stack:
             for owner, name, value in PATCHES:
                 stack.enter_context(override(owner, name, value))
-            stack.enter_context(wrapping_subclasses(SentenceTransformer, CrossEncoder))
+            stack.enter_context(wrap_subclasses(SentenceTransformer, CrossEncoder))
             _undo = stack.pop_all()
 
 
@@ -77,4 +77,5 @@ def uninstall() -> None:
 
 
 def is_installed() -> bool:
+    """Return whether the patch is applied in this process."""
     return _undo is not None

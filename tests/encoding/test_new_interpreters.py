@@ -101,7 +101,7 @@ def test_a_hub_kernel_stays_in_the_parent_and_out_of_the_pickle(zoo):
     activation = model.transformers_model.layers[0].mlp.act_fn
     activation.forward = types.MethodType(KernelRepository().load().forward, activation)
     activation._kernel_repo = KernelRepository()
-    data = transfer.Parcel(model).data()
+    data = transfer.ModelPickle(model).data()
     del sys.modules["kernel_3f2a"]
     assert_close(transfer.load_model(bytes(data), "cpu").encode(TEXTS[:5]), plain)
     assert np.abs(model.encode(TEXTS[:5]) - plain).max() > 0.01
@@ -115,7 +115,7 @@ def test_a_model_that_holds_its_pool_keeps_its_workers_and_can_be_sent(model, mo
         pid = worker.pid
         assert_close(model.encode(TEXTS, pool=model.pool), expected)
         assert worker.pid == pid
-        assert_close(transfer.load_model(bytes(transfer.Parcel(model).data()), "cpu").encode(TEXTS), expected)
+        assert_close(transfer.load_model(bytes(transfer.ModelPickle(model).data()), "cpu").encode(TEXTS), expected)
 
 
 def test_a_model_that_cannot_be_pickled_is_named(model):
@@ -173,5 +173,5 @@ def test_a_scripts_subclass_with_its_own_encode_can_be_sent(zoo, model):
         def encode(self, inputs, **options):
             return 2 * super().encode(inputs, **options)
 
-    data = transfer.Parcel(Doubling(str(zoo / "bert"), device="cpu")).data()
+    data = transfer.ModelPickle(Doubling(str(zoo / "bert"), device="cpu")).data()
     assert_close(transfer.load_model(bytes(data), "cpu").encode(TEXTS[:5]), 2 * model.encode(TEXTS[:5]))

@@ -15,7 +15,7 @@ import torch
 from accelerate import Accelerator
 from sentence_transformers import quantize_embeddings
 from sentence_transformers.accelerated.encoding import load_ranges
-from sentence_transformers.accelerated.encoding.npy.file import Store
+from sentence_transformers.accelerated.encoding.npy.file import EmbeddingFile
 
 from ..support import models
 from ..support.ranks import logged, rank
@@ -301,7 +301,7 @@ def test_int8_clips_no_late_or_rare_row(path, wrap):
     assert np.array_equal(np.concatenate(parts), np.load(path))
 
 
-@pytest.mark.parametrize("step", ["encoding.npy.file.digest_items", "encoding.npy.file.Store._publish"])
+@pytest.mark.parametrize("step", ["encoding.npy.file.digest_items", "encoding.npy.file.EmbeddingFile._publish"])
 def test_an_int8_file_survives_a_failure_in_its_last_steps(model, path, step):
     options = {"output_path": path, "precision": "int8", "accelerator": Accelerator()}
     with mock.patch(f"sentence_transformers.accelerated.{step}", side_effect=OSError), pytest.raises(OSError):
@@ -387,11 +387,13 @@ def test_one_rank_alone_writes_the_whole_file(two, zoo, path):
 
 def test_a_rank_that_joins_just_before_the_file_gets_its_name(two, zoo, model, path):
     def encode():
-        model, publish, finishing = models.load(zoo), Store._publish, path.with_name("finishing")
+        model, publish, finishing = models.load(zoo), EmbeddingFile._publish, path.with_name("finishing")
         deadline = time.monotonic() + 60
         while rank() == 1 and not finishing.exists() and time.monotonic() < deadline:
             time.sleep(0.01)
-        with mock.patch.object(Store, "_publish", lambda store: (finishing.touch(), time.sleep(2), publish(store))):
+        with mock.patch.object(
+            EmbeddingFile, "_publish", lambda store: (finishing.touch(), time.sleep(2), publish(store))
+        ):
             return np.array(model.encode_multi_process(TEXTS[:20], output_path=path))
 
     for result in two.run(encode):

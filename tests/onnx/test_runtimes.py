@@ -22,9 +22,9 @@ def cosines(first, second):
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     """The exports that were made."""
-    made, real = [], export.traced
+    made, real = [], export.trace_model
     monkeypatch.setenv("SENTENCE_TRANSFORMERS_ACCELERATED_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(export, "traced", lambda *given: made.append(1) or real(*given))
+    monkeypatch.setattr(export, "trace_model", lambda *given: made.append(1) or real(*given))
     return made
 
 

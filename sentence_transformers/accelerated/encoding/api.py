@@ -1,38 +1,51 @@
-"""The encoding methods that the patch puts on `SentenceTransformer`."""
+"""The encoding methods that the patch puts on `SentenceTransformer`, `CrossEncoder` and `SparseEncoder`.
+
+A call that names a pool, devices, an accelerator or a file becomes a `Call`, which chooses an engine. Any other call
+runs in this process.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial, wraps
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from accelerate import Accelerator
-from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer, SparseEncoder
 from sentence_transformers.base.model import BaseModel
 
 from ..distributed import launcher
 from ..utils.checks import length_of
-from ..utils.compat import POOL_LIFETIME, POOL_METHODS, overrides, stock_encode, stock_stop_pool
-from .batching import is_single
-from .call import Call, implied_by
-from .encoder import Runtime
-from .engines.pool import Pool, StockPool, Workers, devices_for
-from .engines.ranks import current_service
-from .engines.stock_pool import start_stock_pool
-from .engines.subclasses import DelegatesError, Lent, call_override, refuse_reentry
-from .in_process import run_plain
+from ..utils.compat import (
+    POOL_LIFETIME,
+    POOL_METHODS,
+    overrides,
+    stock_encode,
+    stock_predict,
+    stock_sparse_encode,
+    stock_stop_pool,
+)
+from .batching import is_single_input
+from .call import Call
+from .engines.pool import Pool, WorkerGroup, devices_for
+from .engines.ranks import current_evaluator_engine
+from .engines.stock_pool import StockPool, start_stock_pool
+from .engines.subclasses import DelegatesError, LentEngine, call_override, refuse_reentry
+from .in_process import run_in_process
 from .npy.writer import encode_to_file
-from .own_methods import converted, options_for_method, refuse_file_from_within
-from .quantization import collect, quantized, quantized_together
-from .stock_arguments import BUDGET_HELP, DEFAULT_BATCH_SIZE, inputs_and_options, named_arguments, with_added_help
-from .streaming import Chunks
+from .options import pop_scoring, task_arguments
+from .outputs import Encoded, to_stock_type
+from .own_methods import options_for_method, refuse_file_from_within
+from .runtime import Runtime
+from .stock_arguments import DEFAULT_BATCH_SIZE, extend_docstring, named_arguments, split_inputs_and_options
+from .streaming import ChunkIterator, encode_all
 
-_ADDED = ("accelerator", "output_path", "ranges")
+_OUTPUT_PATH_HELP = "output_path: Write to this `.npy` file and return it memory-mapped. The same call resumes it."
+_BUDGET_HELP = "max_batch_tokens: The most tokens in one forward pass. A longer text runs alone."
 
 
 def start_multi_process_pool(
@@ -55,7 +68,8 @@ def start_multi_process_pool(
         return StockPool(start_stock_pool(self, target_devices))
     if target_devices is None and launcher.world_size() > 1:
         return Pool(self, None, chosen)
-    return Pool(self, Workers(self, devices_for(target_devices, chosen), chosen), chosen)
+    workers = WorkerGroup(self, devices_for(target_devices, chosen), chosen)
+    return Pool(self, workers, chosen)
 
 
 def stop_multi_process_pool(pool: dict[str, Any]) -> None:
@@ -67,41 +81,97 @@ def stop_multi_process_pool(pool: dict[str, Any]) -> None:
 
 
 @wraps(stock_encode)
-def encode(self: SentenceTransformer, *args: Any, **kwargs: Any) -> Any:
-    added = {name: value for name in _ADDED if (value := kwargs.pop(name, None)) is not None}
-    given, service = named_arguments(stock_encode, args, kwargs), current_service.get()
-    pool, device = given.get("pool"), given.get("device")
-    serving = service is not None and service.model is self and pool is None and device is None
-    serving = serving and given.get("output_value", "sentence_embedding") == "sentence_embedding"
-    if not (added or serving or uses_our_pool(self, given)):
-        return run_plain(stock_encode, self, args, kwargs)
-    inputs, given = inputs_and_options(stock_encode, args, kwargs)
-    as_tensor, as_array = given.pop("convert_to_tensor", False), given.pop("convert_to_numpy", True)
-    single = is_single(self, inputs)
-    output_path = added.pop("output_path", None)
-    if output_path is not None:
-        refuse_file_from_within(self)
-    call = Call.checked(self, **given, **added)
-    result = encoded(call, [inputs] if single else inputs, output_path)
-    result = converted(result, self, as_tensor, as_array, on_device=serving or call.stands_for_plain_call)
-    return result[0] if single else result
+def encode(self: SentenceTransformer, *args: object, **kwargs: object) -> Encoded:
+    added = _pop_added_arguments(kwargs, "accelerator", "output_path", "ranges")
+    given = named_arguments(stock_encode, args, kwargs)
+    serves_evaluator = _is_evaluators_call(self, given)
+    if not (added or serves_evaluator or _uses_our_pool(self, given)):
+        return run_in_process(stock_encode, self, args, kwargs)
+    inputs, options = split_inputs_and_options(stock_encode, args, kwargs)
+    return _run_on_engine(self, inputs, {**options, **added}, on_device=serves_evaluator)
 
 
-encode.__doc__ = with_added_help(
+encode.__doc__ = extend_docstring(
     stock_encode,
     "accelerator: Its ranks divide the texts, and each gets the whole result.",
-    "output_path: Write to this `.npy` file and return it memory-mapped. The same call resumes it.",
+    _OUTPUT_PATH_HELP,
     "ranges: The calibration for int8 and uint8, such as `load_ranges(output_path)` gives.",
-    BUDGET_HELP,
+    _BUDGET_HELP,
 )
 
 
-def uses_our_pool(model: BaseModel, given: dict[str, Any]) -> bool:
+@wraps(stock_predict)
+def predict(self: CrossEncoder, *args: object, **kwargs: object) -> Encoded:
+    added = _pop_added_arguments(kwargs, "accelerator", "output_path")
+    given = named_arguments(stock_predict, args, kwargs)
+    if not (added or _uses_our_pool(self, given)):
+        return run_in_process(stock_predict, self, args, kwargs)
+    pairs, options = split_inputs_and_options(stock_predict, args, kwargs)
+    options.pop("num_workers", None)  # it is deprecated, and stock still takes it
+    scoring = pop_scoring(self, options)
+    return _run_on_engine(self, pairs, {**options, **added, "scoring": scoring})
+
+
+predict.__doc__ = extend_docstring(
+    stock_predict,
+    "accelerator: Its ranks divide the pairs, and each gets all scores.",
+    _OUTPUT_PATH_HELP,
+    _BUDGET_HELP,
+)
+
+
+@wraps(stock_sparse_encode)
+def sparse_encode(self: SparseEncoder, *args: object, **kwargs: object) -> Encoded:
+    return run_in_process(stock_sparse_encode, self, args, kwargs)
+
+
+sparse_encode.__doc__ = extend_docstring(stock_sparse_encode, _BUDGET_HELP)
+
+
+def _pop_added_arguments(kwargs: dict[str, object], *names: str) -> dict[str, object]:
+    """Take the arguments that stock lacks out of `kwargs`, and return those that are set."""
+    popped = {name: kwargs.pop(name, None) for name in names}
+    return {name: value for name, value in popped.items() if value is not None}
+
+
+def _is_evaluators_call(model: SentenceTransformer, given: Mapping[str, object]) -> bool:
+    """Whether an evaluator makes this call, while the other ranks wait to share its work."""
+    engine = current_evaluator_engine.get()
+    if engine is None or engine.model is not model:
+        return False
+    if given.get("pool") is not None or given.get("device") is not None:
+        return False
+    return given.get("output_value", "sentence_embedding") == "sentence_embedding"
+
+
+def _uses_our_pool(model: BaseModel, given: Mapping[str, object]) -> bool:
     """Whether a call names a pool of ours, or devices for which the model would start one."""
-    pool, device = given.get("pool"), given.get("device")
-    on_devices = pool is None and isinstance(device, list) and len(device) > 0
-    on_devices = on_devices and not overrides(model, *POOL_LIFETIME)
-    return (isinstance(pool, Pool) or on_devices) and not overrides(model, *POOL_METHODS)
+    pool = given.get("pool")
+    if pool is not None:
+        return isinstance(pool, Pool) and not overrides(model, *POOL_METHODS)
+    device = given.get("device")
+    names_devices = isinstance(device, list) and len(device) > 0
+    return names_devices and not overrides(model, *POOL_LIFETIME, *POOL_METHODS)
+
+
+def _run_on_engine(model: BaseModel, inputs: Any, options: dict[str, Any], on_device: bool = False) -> Encoded:
+    """Run an `encode` or `predict` on an engine, and return the type that stock would."""
+    as_tensor = options.pop("convert_to_tensor", False)
+    as_array = options.pop("convert_to_numpy", True)
+    output_path = options.pop("output_path", None)
+    single = is_single_input(model, inputs)
+    if output_path is not None:
+        refuse_file_from_within(model)
+    call = Call.checked(model, **options)
+    result = _run_call(call, [inputs] if single else inputs, output_path)
+    result = to_stock_type(result, model, as_tensor, as_array, on_device or call.stands_for_in_process_call)
+    return result[0] if single else result
+
+
+def _run_call(call: Call, texts: Iterable[object], output_path: str | os.PathLike[str] | None) -> Encoded:
+    if output_path is None:
+        return encode_all(call, texts)
+    return encode_to_file(call, texts, output_path)
 
 
 def encode_multi_process(
@@ -149,20 +219,33 @@ def encode_multi_process(
         "batch_size": batch_size,
         "normalize_embeddings": normalize_embeddings,
         "truncate_dim": truncate_dim,
-        **({} if max_batch_tokens is None else {"max_batch_tokens": max_batch_tokens}),
     }
-    options: dict[str, Any] = {"chunk_size": chunk_size, "show_progress_bar": show_progress_bar, "precision": precision}
-    call = Call.checked(self, pool=pool, accelerator=accelerator, ranges=ranges, **vector_options, **options)
-    single = is_single(self, sentences)
+    if max_batch_tokens is not None:
+        vector_options["max_batch_tokens"] = max_batch_tokens
+    call = Call.checked(
+        self,
+        pool=pool,
+        accelerator=accelerator,
+        ranges=ranges,
+        chunk_size=chunk_size,
+        show_progress_bar=show_progress_bar,
+        precision=precision,
+        **vector_options,
+    )
+    single = is_single_input(self, sentences)
     if _has_own_encode(self):
-        method = partial(self.encode, **vector_options)
+        own_encode = partial(self.encode, **vector_options)
         if output_path is not None or ranges is not None:
-            call = replace(call, method=partial(method, precision="float32"))
+            call = replace(call, method=partial(own_encode, precision="float32"))
         else:
-            sentences = sentences if single or length_of(sentences) is not None else list(sentences)
+            if not single and length_of(sentences) is None:
+                sentences = list(sentences)
+            own_encode = partial(
+                own_encode, chunk_size=chunk_size, show_progress_bar=show_progress_bar, precision=precision
+            )
             with suppress(DelegatesError):
-                return _through_own_encode(call, partial(method, **options), sentences)
-    result = encoded(call, [sentences] if single else sentences, output_path)
+                return _call_own_encode(call, own_encode, sentences)
+    result = _run_call(call, [sentences] if single else sentences, output_path)
     return result[0] if single else result
 
 
@@ -170,14 +253,15 @@ def _has_own_encode(model: SentenceTransformer) -> bool:
     return getattr(model.encode, "__func__", None) is not encode
 
 
-def _through_own_encode(call: Call, method: Callable[..., Any], texts: Any) -> Any:
+def _call_own_encode(call: Call, method: Callable[..., Encoded], texts: object) -> Encoded:
     """Call the model's own `encode` once, in this process and with a pool, as stock's `encode_multi_process` does."""
     method = partial(method, output_value="sentence_embedding", convert_to_numpy=True, convert_to_tensor=False)
     if call.has_workers:
         return call_override(call.model, method, texts, pool=call.pool)
     with call.engine() as engine:
-        lent = Lent(engine, call.model, call.runtime)
-        return call_override(call.model, method, texts, pool=Pool(call.model, None, call.runtime, lent))
+        lent = LentEngine(engine, call.model, call.runtime)
+        pool = Pool(call.model, workers=None, runtime=call.runtime, engine=lent)
+        return call_override(call.model, method, texts, pool=pool)
 
 
 def encode_chunks(
@@ -187,41 +271,25 @@ def encode_chunks(
     *,
     encode_as: Literal["query", "document"] | None = None,
     **options: Any,
-) -> Chunks:
+) -> ChunkIterator:
     """Yield (first row, vectors) in input order, holding only a few chunks in memory.
 
     It takes the keyword arguments of `encode_multi_process`, apart from `output_path`, and `task`. With `encode_as`
     it applies the prompt and the route that `encode_query` or `encode_document` would.
     """
     call = streaming_call(self, pool, encode_as, options)
-    return Chunks(call, [sentences] if is_single(self, sentences) else sentences)
+    return ChunkIterator(call, [sentences] if is_single_input(self, sentences) else sentences)
 
 
-def streaming_call(model: SentenceTransformer, pool: Any, encode_as: str | None, options: dict[str, Any]) -> Call:
+def streaming_call(
+    model: SentenceTransformer, pool: dict[str, Any] | None, encode_as: str | None, options: dict[str, Any]
+) -> Call:
     """Return the call that encodes window by window, through the model's own method if it has one."""
     refuse_reentry(model)
-    implied = {} if encode_as is None else implied_by(model, encode_as, options)
-    call = Call.checked(model, pool=pool, **{**options, **implied})
+    implied = {} if encode_as is None else task_arguments(model, encode_as, options)
+    arguments = {**options, **implied}
+    call = Call.checked(model, pool=pool, **arguments)
     name = "encode" if encode_as is None else f"encode_{encode_as}"
     if _has_own_encode(model) or overrides(model, name):
         call = replace(call, method=partial(getattr(model, name), **options_for_method(options)))
     return call
-
-
-def encoded(call: Call, texts: Iterable[Any], output_path: Any) -> Any:
-    if output_path is not None:
-        return encode_to_file(call, texts, output_path)
-    total, matrix = length_of(texts), call.options.output_value == "sentence_embedding"
-    if total == 0:
-        return call.no_rows() if matrix else []
-    windows = call.windows(texts)
-    with call.engine() as engine, call.job(total) as job, closing(engine.run(windows, job)) as results:
-        blocks = (block for _, block in results)
-        if not matrix:
-            items = quantized([item for block in blocks for item in block], call.precision, call.ranges)
-            return [torch.from_numpy(item) if isinstance(item, np.ndarray) else item for item in items]
-        if call.calibrates:
-            result = collect(quantized_together(blocks, call.precision), total)
-        else:
-            result = collect((quantized(block, call.precision, call.ranges) for block in blocks), total)
-    return call.no_rows() if result is None else result

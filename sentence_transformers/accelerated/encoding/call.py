@@ -1,4 +1,4 @@
-"""One encoding call: its arguments checked, its engine chosen and its progress shown."""
+"""An encoding call that runs on an engine: its arguments checked, its engine chosen and its progress shown."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from accelerate import Accelerator
+from numpy.typing import ArrayLike
 from sentence_transformers import SentenceTransformer
 from tqdm.auto import tqdm
 
@@ -31,46 +32,36 @@ from ..utils.compat import (
 from ..utils.logging import logger
 from ..utils.model_settings import is_pool
 from .batching import WINDOW_ROWS, Window, windows_of
-from .encoder import Options, Runtime
-from .engines.local import Engine, Job
-from .engines.pool import OnWorkers, Pool, Workers, devices_for, in_process
-from .engines.ranks import OnRanks, current_service
-from .engines.subclasses import Lent, ThroughMethod, call_override
+from .engines.local import Engine, Job, in_process
+from .engines.pool import Device, Pool, PoolEngine, WorkerGroup, devices_for
+from .engines.ranks import RanksEngine, current_evaluator_engine
+from .engines.subclasses import LentEngine, MethodEngine, call_override
+from .options import Options
+from .outputs import Encoded
 from .quantization import needs_ranges, quantized
+from .runtime import Runtime
 from .stock_arguments import DEFAULT_BATCH_SIZE
 
 _PRECISIONS = ("float32", "int8", "uint8", "binary", "ubinary")
-_PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
-
-
-def implied_by(model: SentenceTransformer, encode_as: str, options: dict[str, Any]) -> dict[str, Any]:
-    """Return the arguments that `encode_query` or `encode_document` adds for `encode`."""
-    if encode_as not in _PROMPT_NAMES:
-        raise ValueError(f"encode_as must be 'query', 'document' or None, got {encode_as!r}.")
-    if "task" in options:
-        raise ValueError("encode_as sets the task. Pass only one of encode_as= and task=.")
-    if options.get("prompt") is not None or options.get("prompt_name") is not None:
-        return {"task": encode_as}
-    names = (name for name in _PROMPT_NAMES[encode_as] if name in model.prompts)
-    return {"task": encode_as, "prompt_name": next(names, None)}
-
-
-def _has_workers(pool: dict[str, Any] | None) -> bool:
-    return pool.workers is not None if isinstance(pool, Pool) else pool is not None
+_FIRST_WINDOW_ROWS = 256
+_WINDOW_ROWS_PER_WORKER = 1024
 
 
 @dataclass(frozen=True)
 class Call:
+    """The checked arguments of a call that runs on an engine."""
+
     model: SentenceTransformer
     options: Options
     precision: str
     ranges: np.ndarray | None
     pool: dict[str, Any] | None
-    devices: list[Any] | None
+    devices: list[Device] | None
     accelerator: Accelerator | None
     chunk_size: int | None
     show_progress_bar: bool | None
-    method: Callable[..., Any] | None = None  # the model's own `encode`, with its arguments, if windows go through it
+    # The model's own `encode` with its arguments, if the windows go through it.
+    method: Callable[..., Encoded] | None = None
 
     @classmethod
     def checked(
@@ -83,46 +74,43 @@ class Call:
         show_progress_bar: bool | None = None,
         output_value: str | None = "sentence_embedding",
         precision: str | None = "float32",
-        device: Any = None,
+        device: Device | list[Device] | None = None,
         normalize_embeddings: bool = False,
         truncate_dim: int | None = None,
         pool: dict[str, Any] | None = None,
         chunk_size: int | None = None,
         accelerator: Accelerator | None = None,
-        ranges: Any = None,
+        ranges: ArrayLike | None = None,
         max_batch_tokens: int | None = None,
-        scoring: dict[str, Any] | None = None,
-        **extra: Any,
+        scoring: dict[str, object] | None = None,
+        **extra: object,
     ) -> Call:
-        counts = {"chunk_size": chunk_size, "truncate_dim": truncate_dim, "max_batch_tokens": max_batch_tokens}
-        for name, value in {"batch_size": batch_size, **counts}.items():
-            if (value is not None or name == "batch_size") and not (isinstance(value, Integral) and value > 0):
-                raise ValueError(f"{name} must be a positive integer, got {value!r}.")
-        if (precision := precision or "float32") not in _PRECISIONS:
+        """Check the arguments of `encode`, or with `scoring` those of `predict`, and fill in the model's defaults."""
+        _check_positive("batch_size", batch_size)
+        optional_counts = {"chunk_size": chunk_size, "truncate_dim": truncate_dim, "max_batch_tokens": max_batch_tokens}
+        for name, count in optional_counts.items():
+            if count is not None:
+                _check_positive(name, count)
+        precision = precision or "float32"
+        if precision not in _PRECISIONS:
             raise ValueError(f"Precision {precision!r} is not supported, must be one of {_PRECISIONS}.")
-        if scoring is None and (unused := extra.keys() - {*model.get_model_kwargs(), "task", "processing_kwargs"}):
-            raise ValueError(
-                f"encode was called with keyword arguments that this model does not use: {sorted(unused)}."
-            )
-        if ranges is not None and not (needs_ranges(precision) and np.ndim(ranges) == 2 and len(ranges) == 2):
-            raise ValueError("ranges goes with precision 'int8' or 'uint8', and has the shape (2, dimensions).")
-        if pool is not None and not is_pool(pool):
-            raise TypeError(
-                "pool must come from start_multi_process_pool(), or be a dict with 'input', 'output' and 'processes'."
-            )
-        devices = device if isinstance(device, list) else None if device is None else [device]
-        if accelerator is not None:
-            launcher.check_accelerator(accelerator)
-            if devices or _has_workers(pool):
-                raise ValueError("With accelerator=, its ranks are the workers; leave out the pool or device list.")
-        prompt = resolve_prompt(model, prompt, prompt_name)
         if scoring is None:
+            _refuse_unused_arguments(model, extra)
             truncate_dim = truncate_dim or model.truncate_dim
+        checked_ranges = _check_ranges_argument(ranges, precision)
+        devices = _list_devices(device)
+        _check_workers(pool, devices, accelerator)
         options = Options(
-            prompt, batch_size, output_value, normalize_embeddings, truncate_dim, extra, max_batch_tokens, scoring
+            prompt=resolve_prompt(model, prompt, prompt_name),
+            batch_size=batch_size,
+            output_value=output_value,
+            normalize_embeddings=normalize_embeddings,
+            truncate_dim=truncate_dim,
+            extra=extra,
+            max_batch_tokens=max_batch_tokens,
+            scoring=scoring,
         )
-        ranges = None if ranges is None else np.asarray(ranges, np.float32)
-        return cls(model, options, precision, ranges, pool, devices or None, accelerator, chunk_size, show_progress_bar)
+        return cls(model, options, precision, checked_ranges, pool, devices, accelerator, chunk_size, show_progress_bar)
 
     @property
     def calibrates(self) -> bool:
@@ -131,40 +119,51 @@ class Call:
 
     @property
     def has_workers(self) -> bool:
-        return _has_workers(self.pool) if self.pool is not None else self.devices is not None
-
-    @property
-    def runtime(self) -> Runtime:
-        return self.pool.runtime if isinstance(self.pool, Pool) else Runtime()
-
-    @property
-    def lent(self) -> Lent | None:
-        """The outer call's engine, if this call comes from a model's own method."""
-        engine = self.pool.engine if isinstance(self.pool, Pool) else None
-        return engine if isinstance(engine, Lent) else None
-
-    @property
-    def stands_for_plain_call(self) -> bool:
-        """Whether the call has a pool only because this package has passed one to a model's own method."""
-        return self.lent is not None and self.lent.is_local
+        """Whether the call names a pool with worker processes, or devices for them."""
+        if self.pool is None:
+            return self.devices is not None
+        return _has_workers(self.pool)
 
     @property
     def on_ranks(self) -> bool:
         return launcher.world_size() > 1 and not self.has_workers
 
     @property
+    def runtime(self) -> Runtime:
+        return self.pool.runtime if isinstance(self.pool, Pool) else Runtime()
+
+    @property
+    def _lent_engine(self) -> LentEngine | None:
+        """The outer call's engine, if this call comes from a model's own method."""
+        if isinstance(self.pool, Pool) and isinstance(self.pool.engine, LentEngine):
+            return self.pool.engine
+        return None
+
+    @property
+    def stands_for_in_process_call(self) -> bool:
+        """Whether the call has a pool only because this package has passed one to a model's own method."""
+        return self._lent_engine is not None and self._lent_engine.is_local
+
+    @property
     def window_rows(self) -> int:
         """The window size at which every worker gets several chunks."""
-        workers = launcher.world_size() if self.on_ranks else len(self.pool["processes"]) if self.pool else 1
-        return max(WINDOW_ROWS, 1024 * workers, self.options.batch_size)
+        if self.on_ranks:
+            workers = launcher.world_size()
+        elif self.pool:
+            workers = len(self.pool["processes"])
+        else:
+            workers = 1
+        return max(WINDOW_ROWS, _WINDOW_ROWS_PER_WORKER * workers, self.options.batch_size)
 
     @property
     def first_window_rows(self) -> int:
         """The size of a stream's first window, which is small so that the first results come soon."""
-        return min(256, int(self.chunk_size or 256))
+        if self.chunk_size is None:
+            return _FIRST_WINDOW_ROWS
+        return min(_FIRST_WINDOW_ROWS, int(self.chunk_size))
 
     def windows(
-        self, texts: Iterable[Any], rows: int | None = None, first_rows: int | None = None, sizes_all: bool = True
+        self, texts: Iterable[object], rows: int | None = None, first_rows: int | None = None, sizes_all: bool = True
     ) -> Iterator[Window]:
         """Cut the input into windows. A `preprocess` of the user's own may take inputs that are no texts."""
         any_input = not has_plain_preprocessing(self.model)
@@ -173,71 +172,138 @@ class Call:
     @contextmanager
     def engine(self, shared: bool = True) -> Iterator[Engine]:
         """Open the engine for this call. Without `shared`, a rank works alone on the windows that it is given."""
-        with ExitStack() as stack:
+        with ExitStack() as cleanup:
             pool = self.pool
-            needs_pool = self.accelerator is None and (current_service.get() is None or self.has_workers)
-            starts_its_own = overrides(self.model, *POOL_LIFETIME) and not self.on_ranks
-            if pool is None and needs_pool and (starts_its_own or overrides(self.model, *POOL_METHODS)):
+            if pool is None and self._needs_models_own_pool():
                 pool = self.model.start_multi_process_pool(self.devices)
-                stack.callback(self.model.stop_multi_process_pool, pool)
+                cleanup.callback(self.model.stop_multi_process_pool, pool)
             if pool is not None and not isinstance(pool, Pool):
-                if self.options.output_value != "sentence_embedding":
+                if not self.options.gives_matrix:
                     raise ValueError("With a stock pool, output_path and ranges take sentence embeddings only.")
-                yield ThroughMethod(partial(self._encode_on, pool), None)
+                yield MethodEngine(partial(self._encode_on_pool, pool), fallback=None)
                 return
-            engine = replace(self, pool=pool)._own_engine(shared, stack)
+            engine = replace(self, pool=pool)._choose_engine(shared, cleanup)
             if self.method is None:
                 yield engine
             else:
-                lent = Lent(engine, self.model, self.runtime, is_local=not self.has_workers)
-                yield ThroughMethod(partial(self._encode_with, lent), engine)
+                lent = LentEngine(engine, self.model, self.runtime, is_local=not self.has_workers)
+                yield MethodEngine(partial(self._encode_on_lent_engine, lent), fallback=engine)
 
-    def _encode_with(self, lent: Lent, texts: list[Any], job: Job) -> Any:
+    def _needs_models_own_pool(self) -> bool:
+        """Whether the call needs a pool, and the model has methods of its own for starting or using one."""
+        if self.accelerator is not None:
+            return False
+        if current_evaluator_engine.get() is not None and not self.has_workers:
+            return False
+        starts_its_own = overrides(self.model, *POOL_LIFETIME) and not self.on_ranks
+        return starts_its_own or overrides(self.model, *POOL_METHODS)
+
+    def _encode_on_lent_engine(self, lent: LentEngine, texts: list[object], job: Job) -> Encoded:
         lent.outer_job = job
-        return self._encode_on(Pool(self.model, None, self.runtime, lent), texts, job)
+        pool = Pool(self.model, workers=None, runtime=self.runtime, engine=lent)
+        return self._encode_on_pool(pool, texts, job)
 
-    def _encode_on(self, pool: dict[str, Any], texts: list[Any], job: Job) -> Any:
-        arguments: dict[str, Any] = {"pool": pool}
+    def _encode_on_pool(self, pool: dict[str, Any], texts: list[object], job: Job) -> Encoded:
+        """Hand a window to the model's own method, or else to stock's, together with the pool."""
+        arguments: dict[str, object] = {"pool": pool}
         if job.chunk_size is not None:
             arguments["chunk_size"] = job.chunk_size
         if self.method is not None:  # it gets no other option, since it may set that itself beside its **kwargs
             return call_override(self.model, self.method, texts, **arguments)
-        stock = stock_encode if job.options.scoring is None else stock_predict
-        return stock(self.model, texts, show_progress_bar=False, **arguments, **job.options.as_keywords())
+        stock_method = stock_encode if job.options.scoring is None else stock_predict
+        return stock_method(self.model, texts, show_progress_bar=False, **arguments, **job.options.as_keywords())
 
-    def _own_engine(self, shared: bool, cleanup: ExitStack) -> Engine:
+    def _choose_engine(self, shared: bool, cleanup: ExitStack) -> Engine:
         runtime = self.runtime
-        service = current_service.get() if runtime.is_torch else None
-        if self.lent is not None and self.lent.model is not self.model:  # its options went on to a second model
+        lent = self._lent_engine
+        if lent is not None and lent.model is not self.model:  # the method has passed its options to a second model
             return in_process(self.model, Runtime())
-        if isinstance(self.pool, Pool) and self.pool.engine is not None:
-            return self.pool.engine
-        if isinstance(self.pool, Pool) and self.pool.workers is not None:
-            return OnWorkers(self.pool.workers, self.model)
-        if shared and service is not None and service.model is self.model and not self.has_workers:
-            return service
+        if isinstance(self.pool, Pool):
+            if self.pool.engine is not None:
+                return self.pool.engine
+            if self.pool.workers is not None:
+                return PoolEngine(self.pool.workers, self.model)
+        if shared and runtime.is_torch and not self.has_workers:
+            evaluator_engine = current_evaluator_engine.get()
+            if evaluator_engine is not None and evaluator_engine.model is self.model:
+                return evaluator_engine
         if self.on_ranks or self.accelerator is not None:
-            if self.accelerator is not None and not is_dispatched(self.model):
-                with torch.inference_mode(False):
-                    self.model.to(launcher.device_of(self.accelerator))
-            alone = in_process(self.model, runtime)
-            return OnRanks(self.model, alone.encoder, runtime.quantization()) if shared and self.on_ranks else alone
-        workers = Workers(self.model, devices_for(self.devices, runtime), runtime)
+            return self._create_engine_on_rank(runtime, shared)
+        workers = WorkerGroup(self.model, devices_for(self.devices, runtime), runtime)
         cleanup.callback(workers.stop)
-        return OnWorkers(workers, self.model)
+        return PoolEngine(workers, self.model)
+
+    def _create_engine_on_rank(self, runtime: Runtime, shared: bool) -> Engine:
+        if self.accelerator is not None and not is_dispatched(self.model):
+            with torch.inference_mode(False):
+                self.model.to(launcher.device_of(self.accelerator))
+        if shared and self.on_ranks:
+            return RanksEngine(self.model, runtime)
+        return in_process(self.model, runtime)
 
     @contextmanager
     def job(self, total: int | None, reproducible: bool = False) -> Iterator[Job]:
-        show = logger.isEnabledFor(logging.INFO) if self.show_progress_bar is None else self.show_progress_bar
-        show = show and (launcher.is_local_main() or not self.on_ranks)
-        show = show and (self.lent is None or self.lent.outer_job is None)  # the outer job has the bar
-        with tqdm(total=total, desc="Encoding", unit="text", disable=not show) as bar:
+        """Yield the job to run on the engine, with a progress bar over `total` texts."""
+        with tqdm(total=total, desc="Encoding", unit="text", disable=not self._shows_progress()) as bar:
             yield Job(self.options, self.chunk_size, bar.update, reproducible)
 
+    def _shows_progress(self) -> bool:
+        if self.on_ranks and not launcher.is_local_main():
+            return False
+        if self._lent_engine is not None and self._lent_engine.outer_job is not None:  # the outer job has the bar
+            return False
+        if self.show_progress_bar is None:
+            return logger.isEnabledFor(logging.INFO)
+        return self.show_progress_bar
+
     def no_rows(self) -> np.ndarray:
+        """Return the result for an empty input, which has the call's width and type."""
         if self.options.scoring is not None:
             return np.zeros(0, np.float32)
         model = shallow_copy(self.model)  # other threads may be encoding with the model's own `truncate_dim`
         model.truncate_dim = self.options.truncate_dim
         width = model.get_embedding_dimension() or 0
-        return quantized(np.zeros((1, width), np.float32), self.precision, np.zeros((2, width)))[:0]
+        one_row = quantized(np.zeros((1, width), np.float32), self.precision, np.zeros((2, width)))
+        return one_row[:0]
+
+
+def _has_workers(pool: dict[str, Any] | None) -> bool:
+    if isinstance(pool, Pool):
+        return pool.workers is not None
+    return pool is not None
+
+
+def _list_devices(device: Device | list[Device] | None) -> list[Device] | None:
+    if isinstance(device, list):
+        return device or None
+    return None if device is None else [device]
+
+
+def _check_positive(name: str, value: int) -> None:
+    if not (isinstance(value, Integral) and value > 0):
+        raise ValueError(f"{name} must be a positive integer, got {value!r}.")
+
+
+def _refuse_unused_arguments(model: SentenceTransformer, extra: dict[str, object]) -> None:
+    unused = extra.keys() - {*model.get_model_kwargs(), "task", "processing_kwargs"}
+    if unused:
+        raise ValueError(f"encode was called with keyword arguments that this model does not use: {sorted(unused)}.")
+
+
+def _check_ranges_argument(ranges: ArrayLike | None, precision: str) -> np.ndarray | None:
+    if ranges is None:
+        return None
+    if not (needs_ranges(precision) and np.ndim(ranges) == 2 and np.shape(ranges)[0] == 2):
+        raise ValueError("ranges goes with precision 'int8' or 'uint8', and has the shape (2, dimensions).")
+    return np.asarray(ranges, np.float32)
+
+
+def _check_workers(pool: dict[str, Any] | None, devices: list[Device] | None, accelerator: Accelerator | None) -> None:
+    if pool is not None and not is_pool(pool):
+        raise TypeError(
+            "pool must come from start_multi_process_pool(), or be a dict with 'input', 'output' and 'processes'."
+        )
+    if accelerator is not None:
+        launcher.check_accelerator(accelerator)
+        if devices or _has_workers(pool):
+            raise ValueError("With accelerator=, its ranks are the workers; leave out the pool or device list.")

@@ -1,62 +1,70 @@
-"""Streaming vectors as they finish, quantised with one calibration for the whole input."""
+"""Collecting an engine's vectors: all at once, or lazily for `encode_chunks`."""
 
 from __future__ import annotations
 
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
-from functools import partial
-from typing import Any
 
 import numpy as np
+import torch
 
 from ..utils.checks import length_of
 from ..utils.logging import logger
 from .batching import Window
 from .call import Call
 from .engines.local import Engine, Job, Results
-from .quantization import quantized, quantized_together
+from .outputs import Encoded, concatenate_lazily
+from .quantization import Calibration, Quantizer, quantized
 
 CALIBRATION_ROWS = 8192
-_NOTABLE_CLIPPING = 0.01
 _LONG_STREAM = 50_000  # rows, after which an input may be endless
 
 
-def encode_now(call: Call, engine: Engine, texts: list[Any]) -> np.ndarray:
-    ((_, vectors),) = engine.run([Window(0, texts)], Job(call.options, reproducible=True))
+def encode_now(call: Call, engine: Engine, texts: Iterable[object]) -> np.ndarray:
+    """Encode a few texts as one window, without quantisation or a progress bar."""
+    window = Window(0, list(texts))
+    [(_, vectors)] = engine.run([window], Job(call.options, reproducible=True))
     return vectors
 
 
-class Quantizer:
-    """Quantises window after window, and warns once if the calibration does not fit them."""
+def encode_all(call: Call, texts: Iterable[object]) -> Encoded:
+    """Encode the whole input, and return the quantised result."""
+    total = length_of(texts)
+    if total == 0:
+        return call.no_rows() if call.options.gives_matrix else []
+    windows = call.windows(texts)
+    with call.engine() as engine, call.job(total) as job, closing(engine.run(windows, job)) as results:
+        blocks = (block for _, block in results)
+        if not call.options.gives_matrix:
+            return _collect_items(call, blocks)
+        if call.calibrates:
+            quantized_blocks = Calibration(call.precision).calibrate_and_quantize(blocks)
+        else:
+            quantized_blocks = (quantized(block, call.precision, call.ranges) for block in blocks)
+        matrix = concatenate_lazily(quantized_blocks, total)
+    return call.no_rows() if matrix is None else matrix
 
-    def __init__(self, precision: str, ranges: np.ndarray | None) -> None:
-        self._precision, self._ranges, self._warned = precision, ranges, False
 
-    def __call__(self, window: Window, vectors: np.ndarray) -> np.ndarray:
-        if self._ranges is not None and not self._warned and len(vectors) >= 64:
-            clipped = np.mean((vectors < self._ranges[0] - 1e-6) | (vectors > self._ranges[1] + 1e-6))
-            if clipped > _NOTABLE_CLIPPING:
-                self._warned = True
-                logger.warning(
-                    f"{clipped:.1%} of the values in {window} lie outside the {self._precision} calibration and are "
-                    "clipped. Pass ranges= from a sample of the whole corpus."
-                )
-        return quantized(vectors, self._precision, self._ranges)
+def _collect_items(call: Call, blocks: Iterable[list[object]]) -> list[object]:
+    """Collect an output value that has one item for each text, such as token embeddings."""
+    items = [item for block in blocks for item in block]
+    quantized_items = quantized(items, call.precision, call.ranges)
+    return [torch.from_numpy(item) if isinstance(item, np.ndarray) else item for item in quantized_items]
 
 
-class Chunks(Iterator[tuple[int, np.ndarray]]):
+class ChunkIterator(Iterator[tuple[int, np.ndarray]]):
     """An iterator of (first row, vectors). From the first pair on, `ranges` holds the int8 calibration, if any."""
 
-    def __init__(self, call: Call, texts: Iterable[Any]) -> None:
-        if call.options.output_value != "sentence_embedding":
+    def __init__(self, call: Call, texts: Iterable[object]) -> None:
+        if not call.options.gives_matrix:
             raise ValueError("encode_chunks gives sentence embeddings only.")
-        # The generator gets this box, not `self`: without a cycle, dropping the iterator stops its work at once.
-        self._calibration = [call.ranges]
-        self._chunks = _generate(call, texts, self._calibration)
+        # The generator gets the calibration, not `self`: without a cycle, dropping the iterator stops its work at once.
+        self._calibration = Calibration(call.precision, call.ranges)
+        self._chunks = _generate_chunks(call, texts, self._calibration)
 
     @property
     def ranges(self) -> np.ndarray | None:
-        return self._calibration[0]
+        return self._calibration.ranges
 
     def __next__(self) -> tuple[int, np.ndarray]:
         return next(self._chunks)
@@ -65,14 +73,15 @@ class Chunks(Iterator[tuple[int, np.ndarray]]):
         self._chunks.close()
 
 
-def _generate(
-    call: Call, texts: Iterable[Any], calibration: list[Any]
+def _generate_chunks(
+    call: Call, texts: Iterable[object], calibration: Calibration
 ) -> Generator[tuple[int, np.ndarray], None, None]:
-    with call.engine() as engine, call.job(length_of(texts)) as job:
+    total = length_of(texts)
+    with call.engine() as engine, call.job(total) as job:
         windows = call.windows(texts, first_rows=call.first_window_rows)
         with closing(engine.run(windows, job)) as results:
             if call.calibrates:
-                yield from _quantized_at_the_end(results, call.precision, calibration, length_of(texts))
+                yield from _quantize_at_the_end(results, calibration, total)
                 return
             quantize = Quantizer(call.precision, call.ranges)
             for window, vectors in results:
@@ -80,8 +89,8 @@ def _generate(
                 yield window.first, owned
 
 
-def _quantized_at_the_end(
-    results: Results, precision: str, calibration: list[Any], total: int | None
+def _quantize_at_the_end(
+    results: Results, calibration: Calibration, total: int | None
 ) -> Iterator[tuple[int, np.ndarray]]:
     """Hold the vectors back until all are known, since ranges from the first rows would clip later ones."""
 
@@ -89,12 +98,12 @@ def _quantized_at_the_end(
         for window, vectors in results:
             if total is None and window.first <= _LONG_STREAM < window.first + len(vectors):
                 logger.warning(
-                    f"encode_chunks yields nothing until its input ends, since the {precision} ranges must cover every "
-                    "vector. Pass ranges= to get each chunk at once."
+                    f"encode_chunks yields nothing until its input ends, since the {calibration.precision} ranges must "
+                    "cover every vector. Pass ranges= to get each chunk at once."
                 )
             yield vectors
 
     first = 0
-    for vectors in quantized_together(blocks(), precision, partial(calibration.__setitem__, 0)):
+    for vectors in calibration.calibrate_and_quantize(blocks()):
         yield first, vectors
         first += len(vectors)

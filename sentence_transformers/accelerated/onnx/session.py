@@ -16,25 +16,31 @@ _FLOAT_TOLERANCE = 1e-4  # of a vector's length
 _LEAST_INT8_COSINE = 0.9
 
 
-class Session:
+class OnnxSession:
+    """Runs a graph on the CPU, from tokenised features to sentence embeddings."""
+
     def __init__(self, graph: bytes, threads: int) -> None:
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = threads, 4  # errors are raised, not also printed
+        options.intra_op_num_threads = threads
+        options.log_severity_level = 4  # errors are raised, not also printed
         options.enable_mem_pattern = False  # it would plan anew for every shape
         self._session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
-        self._names = [each.name for each in self._session.get_inputs()]
+        self._input_names = [graph_input.name for graph_input in self._session.get_inputs()]
 
     def __call__(self, features: Features) -> np.ndarray:
-        given = {**features, PROMPT_LENGTH: np.array([features.get(PROMPT_LENGTH) or 0], np.int64)}
-        return self._session.run(None, {name: np.ascontiguousarray(given[name]) for name in self._names})[0]
+        prompt_length = np.array([features.get(PROMPT_LENGTH) or 0], np.int64)
+        available = {**features, PROMPT_LENGTH: prompt_length}
+        inputs = {name: np.ascontiguousarray(available[name]) for name in self._input_names}
+        return self._session.run(None, inputs)[0]
 
 
-def check(graph: bytes, model: SentenceTransformer, int8: bool) -> None:
+def check_graph(graph: bytes, model: SentenceTransformer, int8: bool) -> None:
     """Raise unless the graph gives torch's vectors. Shapes vary, as a trace keeps only its sample's branches."""
-    session, long = Session(graph, torch.get_num_threads()), " ".join(SAMPLE * (_LONGEST_PROBE // 20))
-    batches = [([SAMPLE[1]], None), (["Why?", *SAMPLE, "1, 2 and 3"], "query: "), ([long, SAMPLE[0]], None)]
+    session = OnnxSession(graph, torch.get_num_threads())
+    long_text = " ".join(SAMPLE * (_LONGEST_PROBE // 20))
+    batches = [([SAMPLE[1]], None), (["Why?", *SAMPLE, "1, 2 and 3"], "query: "), ([long_text, SAMPLE[0]], None)]
     for texts, prompt in batches:
         features = dict(model.preprocess(texts, prompt=prompt))
         found = session(features)
@@ -42,10 +48,20 @@ def check(graph: bytes, model: SentenceTransformer, int8: bool) -> None:
             expected = model(features)["sentence_embedding"].numpy()
         if found.shape != expected.shape:
             raise ValueError(f"the graph gives the shape {found.shape} where torch gives {expected.shape}")
-        lengths = np.linalg.norm(expected, axis=1)
         if int8:
-            cosine = ((found * expected).sum(axis=1) / (np.linalg.norm(found, axis=1) * lengths)).min()
-            if not cosine >= _LEAST_INT8_COSINE:
-                raise ValueError(f"in int8 a vector has a cosine of only {cosine:.2f} to torch's")
-        elif not (error := (np.linalg.norm(found - expected, axis=1) / lengths).max()) <= _FLOAT_TOLERANCE:
-            raise ValueError(f"a vector of the graph is off by {error:.2g} of its length from torch's")
+            _check_cosines(found, expected)
+        else:
+            _check_distances(found, expected)
+
+
+def _check_cosines(found: np.ndarray, expected: np.ndarray) -> None:
+    norms = np.linalg.norm(found, axis=1) * np.linalg.norm(expected, axis=1)
+    cosine = np.min((found * expected).sum(axis=1) / norms)
+    if np.isnan(cosine) or cosine < _LEAST_INT8_COSINE:
+        raise ValueError(f"in int8 a vector has a cosine of only {cosine:.2f} to torch's")
+
+
+def _check_distances(found: np.ndarray, expected: np.ndarray) -> None:
+    error = np.max(np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1))
+    if np.isnan(error) or error > _FLOAT_TOLERANCE:
+        raise ValueError(f"a vector of the graph is off by {error:.2g} of its length from torch's")

@@ -17,7 +17,7 @@ import threading
 from contextlib import suppress
 from multiprocessing import reduction
 from multiprocessing.connection import Connection, Pipe
-from typing import Any
+from typing import BinaryIO
 
 _LENGTH = struct.Struct("<Q")
 _GREETING = b"sentence-transformers-accelerated worker\n"  # start-up scripts may print before it
@@ -41,8 +41,11 @@ class SocketChannel:
     """Messages and file descriptors over one end of a socket pair."""
 
     def __init__(self, connection: Connection) -> None:
-        self.send_bytes, self.recv_bytes = connection.send_bytes, connection.recv_bytes
-        self.poll, self.fileno, self.close = connection.poll, connection.fileno, connection.close
+        self.send_bytes = connection.send_bytes
+        self.recv_bytes = connection.recv_bytes
+        self.poll = connection.poll
+        self.fileno = connection.fileno
+        self.close = connection.close
 
     def send_descriptor(self, descriptor: int) -> None:
         with self._socket() as end:
@@ -61,48 +64,71 @@ class SocketChannel:
 class StreamChannel:
     """Messages over two pipes. A thread reads ahead, since Windows cannot wait for a pipe with a time limit."""
 
-    def __init__(self, source: Any, sink: Any, greeting: bytes = b"") -> None:
+    def __init__(self, source: io.RawIOBase, sink: io.RawIOBase, greeting: bytes = b"") -> None:
         self.has_ended = False
         self._sink = sink
         self._messages: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._arrived = threading.Semaphore(0)
         threading.Thread(target=self._read, args=(source, greeting), daemon=True, name="encoding-channel").start()
 
-    def _read(self, source: Any, greeting: bytes) -> None:
-        with suppress(OSError), io.BufferedReader(source) as stream:
-            while greeting and (line := stream.readline()) and not line.endswith(greeting):
-                pass
-            while len(header := stream.read(_LENGTH.size)) == _LENGTH.size:
-                (size,) = _LENGTH.unpack(header)
-                if len(message := stream.read(size)) < size:
-                    break
-                self._messages.put(message)
-                del message  # it may be a whole model
-                self._arrived.release()
+    def _read(self, source: io.RawIOBase, greeting: bytes) -> None:
+        with suppress(OSError, EOFError), io.BufferedReader(source) as stream:
+            if greeting:
+                _skip_past(greeting, stream)
+            while True:
+                self._deliver(_read_message(stream))  # no variable holds on to it, since it may be a whole model
         self.has_ended = True
-        self._messages.put(None)
+        self._deliver(None)
+
+    def _deliver(self, message: bytes | None) -> None:
+        self._messages.put(message)
         self._arrived.release()
 
     def poll(self, seconds: float = 0.0) -> bool:
         """Wait until `recv_bytes` would not block, and return whether that time has come."""
-        if arrived := self._arrived.acquire(timeout=seconds):
+        arrived = self._arrived.acquire(timeout=seconds)
+        if arrived:
             self._arrived.release()
         return arrived
 
     def recv_bytes(self) -> bytes:
         self._arrived.acquire()
-        if (message := self._messages.get()) is None:
+        message = self._messages.get()
+        if message is None:
             raise EOFError
         return message
 
     def send_bytes(self, data: bytes | memoryview) -> None:
-        for rest in (memoryview(_LENGTH.pack(len(data))), memoryview(data)):
-            while rest:
-                rest = rest[self._sink.write(rest) :]
+        self._write(_LENGTH.pack(len(data)))
+        self._write(data)
+
+    def _write(self, data: bytes | memoryview) -> None:
+        rest = memoryview(data)
+        while rest:
+            written = self._sink.write(rest)
+            rest = rest[written:]
 
     def close(self) -> None:
         with suppress(OSError):
             self._sink.close()
+
+
+def _skip_past(greeting: bytes, stream: BinaryIO) -> None:
+    for line in stream:
+        if line.endswith(greeting):
+            return
+
+
+def _read_message(stream: BinaryIO) -> bytes:
+    [size] = _LENGTH.unpack(_read_exactly(stream, _LENGTH.size))
+    return _read_exactly(stream, size)
+
+
+def _read_exactly(stream: BinaryIO, size: int) -> bytes:
+    data = stream.read(size)
+    if len(data) < size:
+        raise EOFError
+    return data
 
 
 Channel = SocketChannel | StreamChannel
@@ -124,6 +150,7 @@ def start_interpreter(module: str) -> tuple[subprocess.Popen[bytes], Channel]:
     if not has_socket_pairs():
         pipe = subprocess.PIPE
         process = subprocess.Popen([*command, "stdio", *paths], stdin=pipe, stdout=pipe, bufsize=0)
+        assert isinstance(process.stdout, io.RawIOBase) and isinstance(process.stdin, io.RawIOBase)
         return process, StreamChannel(process.stdout, process.stdin, _GREETING)
     ours, theirs = socket_pair()
     try:
@@ -137,6 +164,7 @@ def start_interpreter(module: str) -> tuple[subprocess.Popen[bytes], Channel]:
 
 
 def channel_to_parent(ends: list[int]) -> Channel:
+    """Open a worker's end of the channel from its file descriptors: one socket, or two pipes."""
     if len(ends) == 1:
         os.set_inheritable(ends[0], False)
         return SocketChannel(Connection(ends[0]))

@@ -1,4 +1,4 @@
-"""A pool of worker processes."""
+"""A pool of worker processes, and the engine that sends chunks to them."""
 
 from __future__ import annotations
 
@@ -7,10 +7,9 @@ import queue
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,258 +21,19 @@ from sentence_transformers.util import get_device_name
 from ...distributed.launcher import usable_cores
 from ...modeling.probe import Padding
 from ...utils.checks import is_out_of_memory
-from ...utils.compat import is_dispatched, stock_stop_pool
-from ...utils.fingerprint import model_digest
+from ...utils.compat import is_dispatched
 from ...utils.logging import logger
-from ...utils.torch_settings import TorchSettings
 from ..batching import Window
-from ..encoder import Encoded, Runtime, encoder_for, joined
-from .local import Engine, InProcess, Job, Results, in_order
+from ..outputs import Encoded, concatenate, restore_order
+from ..runtime import Runtime
+from .local import Engine, Job, Results, in_process
 from .queues import InputQueue, ThisProcess
-from .shared_rows import Places, SharedRows, can_share_rows
-from .transfer import Parcel
-from .worker import Worker, WorkerDiedError
+from .shared_rows import SharedRows, can_share_rows
+from .supervisor import POOL_STOPPED, ChunkTask, ModelSnapshot, WindowRequest, WorkerSupervisor
+from .worker import Worker
 
-_STOPPED = "The pool has been stopped. Start another with model.start_multi_process_pool()."
-_FEWEST_SHARED = 64  # rows, for which shared memory is quicker than a pickle
-_ATTEMPTS = 3  # for a single text
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """A snapshot of the model, as it was when a call began."""
-
-    model: SentenceTransformer
-    digest: str
-    graph: bytes | None
-    parcel: Parcel
-    settings: TorchSettings
-
-    @classmethod
-    def of(cls, model: SentenceTransformer, runtime: Runtime) -> Snapshot:
-        digest = model_digest(model)
-        return cls(model, digest, runtime.graph(model, digest), Parcel(model), TorchSettings.current())
-
-
-class Request(NamedTuple):
-    """What the chunks of one window have in common."""
-
-    snapshot: Snapshot
-    window: Window
-    job: Job
-    shared: SharedRows | None
-
-
-class WorkerSupervisor:
-    """Runs the thread that feeds one worker from the work queue, and that replaces the worker when it dies.
-
-    Signals reach only the main thread, so no interrupt can cut a message in two; and each chunk has its own
-    future, so no answer can reach another call.
-    """
-
-    def __init__(self, worker: Worker, work: queue.SimpleQueue[Any], stopped: threading.Event, first: Snapshot) -> None:
-        self.worker, self._work, self._stopped = worker, work, stopped
-        self._loaded: str | None = None
-        self.ready: Future[None] = Future()
-        self.thread = threading.Thread(target=self._serve, args=(first,), daemon=True, name="encoding-pool")
-        self.thread.start()
-
-    def _serve(self, first: Snapshot) -> None:
-        _settle(self.ready, partial(self._load, first))
-        while (request := self._work.get()) is not None:
-            future, *arguments = request
-            _settle(future, partial(self._encode, *arguments))
-            del request, future, arguments
-        self.worker.close()
-
-    def _load(self, snapshot: Snapshot) -> None:
-        if self._stopped.is_set():
-            raise RuntimeError(_STOPPED)
-        if self._loaded != snapshot.digest or not self.worker.is_alive():
-            self._loaded = None
-            try:
-                self.worker.start(snapshot.model, snapshot.graph, snapshot.parcel, snapshot.settings)
-            except WorkerDiedError as death:
-                raise RuntimeError(f"A worker could not start: {death}.") from None
-            if model_digest(snapshot.model) != snapshot.digest:
-                raise RuntimeError("The model changed while it was encoding, so its vectors would not match.")
-            self._loaded = snapshot.digest
-
-    def _encode(self, request: Request, positions: np.ndarray, deaths: int = 0) -> list[Any]:
-        """Encode a chunk. If its worker dies, redo it whole, and after that in halves, to find the text at fault."""
-        if deaths >= 2 and len(positions) > 1:
-            return [part for half in np.array_split(positions, 2) for part in self._encode(request, half, deaths=1)]
-        snapshot, window, job, shared = request
-        self._load(snapshot)
-        texts = window.at(positions.tolist())
-        try:
-            places = Places(positions, len(window.texts))
-            return [self.worker.call(texts, job.options, job.settings, places, shared)]
-        except WorkerDiedError as death:
-            if self._stopped.is_set():
-                raise RuntimeError(_STOPPED) from None
-            if deaths + 1 >= _ATTEMPTS:
-                raise RuntimeError(
-                    f"The text in row {window.first + positions[0]} keeps killing workers ({texts[0]!r:.80}): {death}."
-                ) from None
-            logger.warning(f"Replacing a worker and redoing its {len(texts)} texts: {death}.")
-        return self._encode(request, positions, deaths + 1)
-
-
-def _settle(future: Future[Any], work: Callable[[], Any]) -> None:
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-
-class Workers:
-    def __init__(self, model: SentenceTransformer, devices: list[str], runtime: Runtime) -> None:
-        if is_dispatched(model):
-            raise ValueError("A model spread over devices by `device_map` cannot go to workers. Load it on one device.")
-        self._model = model
-        self._home: torch.device | None = None  # where the model was, while it makes room for a worker
-        shares_device = model.device.type != "cpu" and any(_is_same(model.device, device) for device in devices)
-        if shares_device:
-            _release_cached_memory(model.device)
-        try:
-            self._start(model, devices, runtime)
-            return
-        except Exception as error:
-            if not (shares_device and is_out_of_memory(error)):
-                raise
-        self._home = model.device
-        logger.warning(
-            f"{self._home} has no room for a second copy, so the model waits on the CPU until the pool stops."
-        )
-        _move(model, torch.device("cpu"))
-        _release_cached_memory(self._home)
-        self._start(model, devices, runtime)
-
-    def stop(self) -> None:
-        self._end_processes()
-        home, self._home = self._home, None
-        if home is not None and self._model.device.type == "cpu" and os.getpid() == self._owner:
-            _move(self._model, home)
-
-    def _start(self, model: SentenceTransformer, devices: list[str], runtime: Runtime) -> None:
-        self._work: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._stopped, self._submitting = threading.Event(), threading.Lock()
-        self._owner = os.getpid()
-        self.runtime, snapshot = runtime, Snapshot.of(model, runtime)
-        cores = max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-        threads = [max(1, (cores + index) // len(devices)) for index in range(len(devices))]
-        warned: set[str] = set()
-        self.processes = [Worker(device, count, warned) for device, count in zip(devices, threads)]
-        self._supervisors = [WorkerSupervisor(worker, self._work, self._stopped, snapshot) for worker in self.processes]
-        self._end_processes = weakref.finalize(
-            self, _stop, self._supervisors, self._work, self._stopped, self._submitting, self._owner
-        )
-        try:
-            for supervisor in self._supervisors:
-                supervisor.ready.result()
-        except BaseException:
-            self.stop()
-            raise
-
-    def submit(self, request: Request, chunk: list[int]) -> Future[list[Any]]:
-        if os.getpid() != self._owner:
-            raise RuntimeError("A pool works only in the process that started it.")
-        future: Future[list[Any]] = Future()
-        with self._submitting:
-            if self._stopped.is_set():
-                raise RuntimeError(_STOPPED)
-            self._work.put((future, request, np.array(chunk)))
-        return future
-
-
-def _is_same(device: torch.device, name: str) -> bool:
-    other = torch.device(name)
-    return (device.type, device.index or 0) == (other.type, other.index or 0)
-
-
-def _release_cached_memory(device: torch.device) -> None:
-    """Free the blocks that this process's allocator has cached, so that a worker can use the memory."""
-    getattr(torch.get_device_module(device), "empty_cache", lambda: None)()
-
-
-@torch.inference_mode(False)
-def _move(model: SentenceTransformer, device: torch.device) -> None:
-    model.to(device)
-
-
-def _stop(
-    supervisors: list[WorkerSupervisor], work: queue.SimpleQueue[Any], stopped: threading.Event, lock: Any, owner: int
-) -> None:
-    if os.getpid() != owner:
-        return
-    with lock:
-        stopped.set()
-        for _ in supervisors:
-            work.put(None)
-    for supervisor in supervisors:
-        while supervisor.thread.is_alive() and supervisor.thread is not threading.current_thread():
-            supervisor.worker.kill()
-            supervisor.thread.join(0.05)
-
-
-class OnWorkers:
-    """The engine that sends chunks to workers. Up to two windows are under way, so that no worker runs dry."""
-
-    def __init__(self, workers: Workers, model: SentenceTransformer) -> None:
-        self.workers, self._snapshot = workers, Snapshot.of(model, workers.runtime)
-
-    def run(self, windows: Iterable[Window], job: Job) -> Results:
-        pending: deque[tuple[Request, list[list[int]], list[Future[list[Any]]]]] = deque()
-        processes = self.workers.processes
-        on_gpus = all(each.device != "cpu" for each in processes) and processes[0].padding is Padding.INERT
-
-        def finish_oldest() -> tuple[Window, Encoded]:
-            (_, window, _, shared), chunks, futures = pending[0]
-            for chunk, future in zip(chunks, futures):
-                future.result()
-                job.on_done(len(chunk))
-            pending.popleft()
-            if shared is not None:
-                return window, shared.vectors({layout for future in futures for layout in future.result()})
-            return window, in_order(chunks, [joined(future.result()) for future in futures])
-
-        try:
-            unread = iter(windows)
-            while True:
-                try:
-                    if (window := next(unread, None)) is None:
-                        break
-                except Exception:  # what was read before the input failed is still delivered
-                    if pending:
-                        yield finish_oldest()
-                    raise
-                chunks = job.chunks(window, len(processes), processes[0].padding, on_gpus)
-                is_large = len(window.texts) >= _FEWEST_SHARED and job.options.output_value == "sentence_embedding"
-                request = Request(self._snapshot, window, job, SharedRows() if is_large and can_share_rows() else None)
-                futures: list[Future[list[Any]]] = []
-                pending.append((request, chunks, futures))
-                futures.extend(self.workers.submit(request, chunk) for chunk in chunks)
-                if len(pending) > 1:
-                    yield finish_oldest()
-            while pending:
-                yield finish_oldest()
-        finally:
-            for _, _, futures in pending:
-                for future in futures:
-                    future.cancel()
-
-
-def in_process(model: SentenceTransformer, runtime: Runtime) -> InProcess:
-    return InProcess(encoder_for(model, None if runtime.is_torch else runtime.graph(model, model_digest(model))))
-
-
-class StockPool(dict[str, Any], AbstractContextManager["StockPool"]):
-    """Stock's pool, as a context manager."""
-
-    def __exit__(self, *error: object) -> None:
-        stock_stop_pool(self)
+Device = str | int | torch.device
+_FEWEST_SHARED_ROWS = 64  # for which shared memory is quicker than a pickle
 
 
 class Pool(dict[str, Any], AbstractContextManager["Pool"]):
@@ -283,13 +43,21 @@ class Pool(dict[str, Any], AbstractContextManager["Pool"]):
     """
 
     def __init__(
-        self, model: SentenceTransformer, workers: Workers | None, runtime: Runtime, engine: Engine | None = None
+        self, model: SentenceTransformer, workers: WorkerGroup | None, runtime: Runtime, engine: Engine | None = None
     ) -> None:
-        self.workers, self.runtime, self.engine = workers, runtime, engine
-        processes = [ThisProcess()] if workers is None else workers.processes
-        new_engine = partial(in_process, model, runtime) if workers is None else partial(OnWorkers, workers, model)
-        pool_of = partial(Pool, model, None, runtime)
-        self._input = InputQueue(model, new_engine if engine is None else lambda: engine, pool_of, len(processes))
+        self.workers = workers
+        self.runtime = runtime
+        self.engine = engine
+        processes: Sequence[Worker | ThisProcess] = [ThisProcess()] if workers is None else workers.processes
+
+        # This function must not refer to `self`: without a cycle, a pool that is dropped ends its workers at once.
+        def create_engine() -> Engine:
+            if engine is not None:
+                return engine
+            return in_process(model, runtime) if workers is None else PoolEngine(workers, model)
+
+        lend_engine: Callable[[Engine], Pool] = partial(Pool, model, None, runtime)
+        self._input = InputQueue(model, create_engine, lend_engine, threads=len(processes))
         super().__init__(input=self._input, output=self._input.output, processes=processes)
 
     def stop(self) -> None:
@@ -301,14 +69,15 @@ class Pool(dict[str, Any], AbstractContextManager["Pool"]):
         self.stop()
 
 
-def devices_for(target_devices: Iterable[Any] | None, runtime: Runtime) -> list[str]:
+def devices_for(target_devices: Iterable[Device] | None, runtime: Runtime) -> list[str]:
     """Check the workers' devices. The default is every GPU, or else one single-threaded worker for each core."""
     if target_devices is None:
         kind = get_device_name().split(":")[0]
         if kind in ("cuda", "npu", "xpu") and runtime.is_torch:
             return [f"{kind}:{index}" for index in range(torch.get_device_module(kind).device_count())]
         return ["cpu"] * usable_cores()
-    if isinstance(target_devices, str) or not (devices := [torch.device(device) for device in target_devices]):
+    devices = [] if isinstance(target_devices, str) else [torch.device(device) for device in target_devices]
+    if not devices:
         raise ValueError(f"target_devices must be a list such as ['cuda:0', 'cuda:1'], got {target_devices!r}.")
     for device in devices:
         if device.type != "cpu" and not runtime.is_torch:
@@ -316,3 +85,178 @@ def devices_for(target_devices: Iterable[Any] | None, runtime: Runtime) -> list[
         if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
             raise ValueError(f"There is no device {device}: torch sees {torch.cuda.device_count()} CUDA devices.")
     return ["cpu" if device.type == "cpu" else str(device) for device in devices]
+
+
+class WorkerGroup:
+    """A pool's worker processes, one for each device, which take chunks from one work queue."""
+
+    def __init__(self, model: SentenceTransformer, devices: list[str], runtime: Runtime) -> None:
+        if is_dispatched(model):
+            raise ValueError("A model spread over devices by `device_map` cannot go to workers. Load it on one device.")
+        self.runtime = runtime
+        self._model = model
+        self._owner_pid = os.getpid()
+        self._home: torch.device | None = None  # where the model was, while it makes room for a worker
+        shares_device = model.device.type != "cpu" and any(_is_same_device(model.device, name) for name in devices)
+        if shares_device:
+            _release_cached_memory(model.device)
+        try:
+            self._start(devices)
+            return
+        except Exception as error:
+            if not (shares_device and is_out_of_memory(error)):
+                raise
+        self._move_model_to_cpu()
+        self._start(devices)
+
+    def _move_model_to_cpu(self) -> None:
+        home = self._model.device
+        logger.warning(f"{home} has no room for a second copy, so the model waits on the CPU until the pool stops.")
+        self._home = home
+        _move_model(self._model, torch.device("cpu"))
+        _release_cached_memory(home)
+
+    def _start(self, devices: list[str]) -> None:
+        self._tasks: queue.SimpleQueue[ChunkTask | None] = queue.SimpleQueue()
+        self._stopped = threading.Event()
+        self._submitting = threading.Lock()
+        snapshot = ModelSnapshot.take(self._model, self.runtime)
+        warned: set[str] = set()
+        thread_counts = _divide_cores(len(devices))
+        self.processes = [Worker(device, threads, warned) for device, threads in zip(devices, thread_counts)]
+        supervisors = [WorkerSupervisor(worker, self._tasks, self._stopped, snapshot) for worker in self.processes]
+        self._end_processes = weakref.finalize(
+            self, _end_workers, supervisors, self._tasks, self._stopped, self._submitting, self._owner_pid
+        )
+        try:
+            for supervisor in supervisors:
+                supervisor.ready.result()
+        except BaseException:
+            self.stop()
+            raise
+
+    def submit(self, request: WindowRequest, chunk: list[int]) -> Future[list[Encoded]]:
+        if os.getpid() != self._owner_pid:
+            raise RuntimeError("A pool works only in the process that started it.")
+        future: Future[list[Encoded]] = Future()
+        with self._submitting:
+            if self._stopped.is_set():
+                raise RuntimeError(POOL_STOPPED)
+            self._tasks.put(ChunkTask(future, request, np.array(chunk)))
+        return future
+
+    def stop(self) -> None:
+        """End the workers, and bring the model back to its device if it had to make room."""
+        self._end_processes()
+        home = self._home
+        self._home = None
+        if home is not None and self._model.device.type == "cpu" and os.getpid() == self._owner_pid:
+            _move_model(self._model, home)
+
+
+def _divide_cores(workers: int) -> list[int]:
+    """Return each worker's thread count. The ranks on this machine share its cores."""
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    cores = max(1, usable_cores() // ranks)
+    return [max(1, (cores + index) // workers) for index in range(workers)]
+
+
+def _is_same_device(device: torch.device, name: str) -> bool:
+    other = torch.device(name)
+    return device.type == other.type and (device.index or 0) == (other.index or 0)
+
+
+def _release_cached_memory(device: torch.device) -> None:
+    """Free the blocks that this process's allocator has cached, so that a worker can use the memory."""
+    module = torch.get_device_module(device)
+    if hasattr(module, "empty_cache"):
+        module.empty_cache()
+
+
+@torch.inference_mode(False)
+def _move_model(model: SentenceTransformer, device: torch.device) -> None:
+    model.to(device)
+
+
+def _end_workers(
+    supervisors: list[WorkerSupervisor],
+    tasks: queue.SimpleQueue[ChunkTask | None],
+    stopped: threading.Event,
+    submitting: threading.Lock,
+    owner_pid: int,
+) -> None:
+    """End a group's workers and threads. As the group's finalizer, this must not refer to the group itself."""
+    if os.getpid() != owner_pid:
+        return
+    with submitting:
+        stopped.set()
+        for _ in supervisors:
+            tasks.put(None)
+    for supervisor in supervisors:
+        while supervisor.thread.is_alive() and supervisor.thread is not threading.current_thread():
+            supervisor.worker.kill()
+            supervisor.thread.join(0.05)
+
+
+class _PendingWindow(NamedTuple):
+    request: WindowRequest
+    chunks: list[list[int]]
+    futures: list[Future[list[Encoded]]]
+
+
+class PoolEngine:
+    """The engine that sends chunks to workers. Up to two windows are under way, so that no worker runs dry."""
+
+    def __init__(self, workers: WorkerGroup, model: SentenceTransformer) -> None:
+        self.workers = workers
+        self._snapshot = ModelSnapshot.take(model, workers.runtime)
+
+    def run(self, windows: Iterable[Window], job: Job) -> Results:
+        processes = self.workers.processes
+        on_gpus = all(worker.device != "cpu" for worker in processes) and processes[0].padding is Padding.INERT
+        pending: deque[_PendingWindow] = deque()
+        try:
+            unread = iter(windows)
+            while True:
+                try:
+                    window = next(unread, None)
+                except Exception:  # what was read before the input failed is still delivered
+                    if pending:
+                        yield _finish_oldest(pending)
+                    raise
+                if window is None:
+                    break
+                self._submit(window, job, on_gpus, pending)
+                if len(pending) > 1:
+                    yield _finish_oldest(pending)
+            while pending:
+                yield _finish_oldest(pending)
+        finally:
+            for unfinished in pending:
+                for future in unfinished.futures:
+                    future.cancel()
+
+    def _submit(self, window: Window, job: Job, on_gpus: bool, pending: deque[_PendingWindow]) -> None:
+        processes = self.workers.processes
+        chunks = job.plan_chunks(window, len(processes), processes[0].padding, on_gpus)
+        shares_rows = len(window.texts) >= _FEWEST_SHARED_ROWS and job.options.gives_matrix and can_share_rows()
+        request = WindowRequest(self._snapshot, window, job, SharedRows() if shares_rows else None)
+        # The window is pending from its first chunk on, so that an interrupt cancels all that were submitted.
+        futures: list[Future[list[Encoded]]] = []
+        pending.append(_PendingWindow(request, chunks, futures))
+        for chunk in chunks:
+            futures.append(self.workers.submit(request, chunk))
+
+
+def _finish_oldest(pending: deque[_PendingWindow]) -> tuple[Window, Encoded]:
+    """Wait for the oldest window's chunks. The window stays pending until all have succeeded."""
+    request, chunks, futures = pending[0]
+    answers = []
+    for chunk, future in zip(chunks, futures):
+        answers.append(future.result())
+        request.job.on_done(len(chunk))
+    pending.popleft()
+    if request.shared is None:
+        return request.window, restore_order(chunks, [concatenate(parts) for parts in answers])
+    layouts = {layout for parts in answers for layout in parts}
+    return request.window, request.shared.read_vectors(layouts)

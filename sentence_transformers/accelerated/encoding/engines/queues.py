@@ -8,7 +8,7 @@ import queue
 import threading
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +17,8 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from ...utils.compat import INFERENCE_METHOD, stock_class
 from ...utils.torch_settings import TorchSettings
 from ..batching import Window
-from ..encoder import VECTOR_OPTIONS, Options, in_models_dtype
+from ..options import VECTOR_OPTIONS, Options
+from ..outputs import Encoded, to_tensor
 from .local import Engine, Job
 
 
@@ -30,32 +31,47 @@ class OutputQueue(queue.Queue[Any]):
     join_thread = cancel_join_thread = close
 
 
+class _QueuedChunk(NamedTuple):
+    engine: Engine
+    chunk_id: object
+    inputs: list[object]
+    arguments: dict[str, Any]
+    settings: TorchSettings
+
+
 class InputQueue(OutputQueue):
     """Answers each `[id, inputs, keyword arguments]` with `[id, embeddings or the exception]` on `output`."""
 
     def __init__(
-        self, model: SentenceTransformer, engine: Callable[[], Engine], pool_of: Callable[[Engine], Any], threads: int
+        self,
+        model: SentenceTransformer,
+        create_engine: Callable[[], Engine],
+        lend_engine: Callable[[Engine], object],
+        threads: int,
     ) -> None:
         super().__init__()
         self.output = OutputQueue()
         self._model = model
-        self._new_engine, self._pool_of = engine, pool_of
+        self._create_engine = create_engine
+        self._lend_engine = lend_engine  # returns a pool that stands for the engine
         self._engine: Engine | None = None  # kept while there is work, since making one hashes the weights
         self._unanswered = 0
         self._spare_threads = threads
         self._lock = threading.Lock()
-        self._owner = os.getpid()
+        self._owner_pid = os.getpid()
         self._closed = False
 
-    def put(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
-        if self._closed or os.getpid() != self._owner:
+    def put(self, item: object, block: bool = True, timeout: float | None = None) -> None:
+        if self._closed or os.getpid() != self._owner_pid:
             raise ValueError("A pool's queues work until it is stopped, and only in the process that started it.")
         if not (isinstance(item, list | tuple) and len(item) == 3):
             raise ValueError(f"A pool's input takes [chunk id, inputs, keyword arguments], got {item!r:.80}.")
+        chunk_id, inputs, arguments = item
         with self._lock:
-            self._engine = self._engine or self._new_engine()
+            if self._engine is None:
+                self._engine = self._create_engine()
             self._unanswered += 1
-            super().put((self._engine, item[0], list(item[1]), item[2], TorchSettings.current()))
+            super().put(_QueuedChunk(self._engine, chunk_id, list(inputs), arguments, TorchSettings.current()))
             if self._spare_threads:
                 self._spare_threads -= 1
                 threading.Thread(target=self._drain, daemon=True, name="encoding-queue").start()
@@ -64,36 +80,39 @@ class InputQueue(OutputQueue):
         self._closed = True
 
     def _drain(self) -> None:
+        """Answer chunks until the queue is empty."""
         while True:
             with self._lock:
                 if self.empty():
                     self._spare_threads += 1
                     return
-                engine, name, inputs, arguments, settings = self.get()
+                chunk: _QueuedChunk = self.get()
             try:
-                with settings.in_thread():
-                    answer = self._encode(engine, inputs, arguments)
+                with chunk.settings.in_thread():
+                    answer = self._encode(chunk.engine, chunk.inputs, chunk.arguments)
             except Exception as error:
                 answer = error
             with self._lock:
                 self._unanswered -= 1
-                self._engine = self._engine if self._unanswered else None
-            self.output.put([name, answer])
+                if self._unanswered == 0:
+                    self._engine = None
+            self.output.put([chunk.chunk_id, answer])
 
-    def _encode(self, engine: Engine, inputs: list[Any], arguments: dict[str, Any]) -> Any:
+    def _encode(self, engine: Engine, inputs: list[object], arguments: dict[str, Any]) -> Encoded:
         if not hasattr(stock_class(self._model), INFERENCE_METHOD):  # in 6.0, the arguments are the public method's
-            method: Any = self._model.predict if isinstance(self._model, CrossEncoder) else self._model.encode
-            return method(inputs, pool=self._pool_of(engine), **arguments)
-        options = self._options(inputs, arguments)
+            method = self._model.predict if isinstance(self._model, CrossEncoder) else self._model.encode
+            return method(inputs, pool=self._lend_engine(engine), **arguments)
+        options = self._parse_options(inputs, arguments)
         if not inputs:
-            return torch.tensor([]) if options.output_value == "sentence_embedding" else []
-        ((_, result),) = engine.run([Window(0, inputs)], Job(options, chunk_size=len(inputs)))
+            return torch.tensor([]) if options.gives_matrix else []
+        [(_, result)] = engine.run([Window(0, inputs)], Job(options, chunk_size=len(inputs)))
         if not isinstance(result, np.ndarray):
             return result
-        vectors = torch.from_numpy(np.require(result, requirements="O"))  # not a pool's shared memory
-        return in_models_dtype(vectors, self._model)
+        owned = np.require(result, requirements="O")  # not a pool's shared memory
+        return to_tensor(owned, self._model)
 
-    def _options(self, inputs: list[Any], arguments: dict[str, Any]) -> Options:
+    def _parse_options(self, inputs: list[object], arguments: dict[str, Any]) -> Options:
+        """Read the arguments of stock's `_inference`, and raise the TypeError that it would for wrong ones."""
         signature = inspect.signature(getattr(stock_class(self._model), INFERENCE_METHOD))
         given = signature.bind(self._model, inputs, **arguments).arguments
         options = Options(given["prompt"], given["batch_size"], extra=given.get("kwargs", {}))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from functools import cache
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from sentence_transformers import SentenceTransformer
 
@@ -13,116 +13,150 @@ from ...digests import digest_items
 from ...distributed import launcher
 from ...distributed.process_group import SINGLE_PROCESS, ProcessGroup, world_group
 from ...distributed.rendezvous import Rendezvous, idle_seconds, patience
-from ...modeling.probe import Padding
 from ...utils.fingerprint import model_digest
 from ...utils.logging import logger
+from ...utils.torch_settings import TorchSettings
 from ..batching import Window
-from ..encoder import Encoder
-from .local import Finished, InProcess, Job, Results, encode_together
+from ..encoder import Encoder, StockEncoder, create_encoder_for_runtime
+from ..options import Options
+from ..outputs import Encoded
+from ..runtime import Runtime
+from .local import FinishedChunks, InProcess, Job, Results, encode_together
 
 T = TypeVar("T")
 
 
-class OnRanks:
+class RanksEngine:
     """The engine that divides each window among the ranks, for as long as all of them bring the same window.
 
     From the first window on which the ranks differ, each rank encodes its own texts alone.
     """
 
-    def __init__(self, model: SentenceTransformer, encoder: Encoder, quantization: str | None) -> None:
-        self._model, self._encoder, self._quantization = model, encoder, quantization
+    def __init__(self, model: SentenceTransformer, runtime: Runtime) -> None:
+        self._model = model
+        self._encoder = create_encoder_for_runtime(model, runtime)
+        self._quantization = runtime.quantization()
 
     def run(self, windows: Iterable[Window], job: Job) -> Results:
         call = [model_digest(self._model), job.options.description(), str(self._quantization), job.settings.precision()]
         group: ProcessGroup | None = None
         for window in windows:
-            finished: Finished = {}
+            finished: FinishedChunks = {}
             if group is not SINGLE_PROCESS:
                 rendezvous = Rendezvous(digest_items([*call, window.digest]))
-                try:
-                    rendezvous.wait(idle_seconds(window.last) if group is None else patience())
-                    # Begin alone. Ranks that arrive before the window is done divide what is left of it.
-                    for chunk in job.chunks(window, launcher.world_size(), self._encoder.padding, self._encoder.on_gpu):
-                        if rendezvous.is_over():
-                            break
-                        finished[tuple(chunk)] = self._encoder.encode(window.at(chunk), job.options)
-                except BaseException:
-                    arrived = SINGLE_PROCESS if rendezvous.leave() else _all_ranks()
-                    with arrived.guard():  # the ranks that arrived must hear of the error
-                        raise
-                if obstacle := rendezvous.leave():
-                    logger.warning(f"Rank {launcher.rank()} encodes its texts alone: {obstacle}.")
-                group = SINGLE_PROCESS if obstacle else _all_ranks()
+                finished = self._encode_until_all_arrive(rendezvous, window, job, have_met=group is not None)
+                group = _leave_rendezvous(rendezvous)
             with group.guard():
                 vectors = encode_together(self._encoder, window, job, group, finished)
             yield window, vectors
 
+    def _encode_until_all_arrive(
+        self, rendezvous: Rendezvous, window: Window, job: Job, have_met: bool
+    ) -> FinishedChunks:
+        """Wait for the other ranks, and then begin alone. Ranks that arrive later divide what is left of the window."""
+        encoder = self._encoder
+        finished: FinishedChunks = {}
+        try:
+            rendezvous.wait(patience() if have_met else idle_seconds(window.last))
+            for chunk in job.plan_chunks(window, launcher.world_size(), encoder.padding, encoder.on_gpu):
+                if rendezvous.is_over():
+                    break
+                finished[tuple(chunk)] = encoder.encode(window.at(chunk), job.options)
+        except BaseException:
+            obstacle = rendezvous.leave()
+            arrived = SINGLE_PROCESS if obstacle else _join_all_ranks()
+            with arrived.guard():  # the ranks that arrived must hear of the error
+                raise
+        return finished
 
-def _all_ranks() -> ProcessGroup:
+
+def _leave_rendezvous(rendezvous: Rendezvous) -> ProcessGroup:
+    """Return the ranks that share the window: all of them, or this one alone."""
+    obstacle = rendezvous.leave()
+    if obstacle:
+        logger.warning(f"Rank {launcher.rank()} encodes its texts alone: {obstacle}.")
+        return SINGLE_PROCESS
+    return _join_all_ranks()
+
+
+def _join_all_ranks() -> ProcessGroup:
     launcher.join_process_group()
     return world_group()
 
 
-class _StockEncoder(Encoder):
-    """An encoder that always takes stock's path through the model, and so needs no probe."""
+class _EvaluatorRequest(NamedTuple):
+    """What the main process sends to the waiting ranks for each window."""
 
-    def __init__(self, model: SentenceTransformer) -> None:
-        self._model = model
-        self.padding = Padding.MATTERS
+    window: Window
+    options: Options
+    chunk_size: int | None
+    settings: TorchSettings
 
 
-class Service:
-    """The engine with which the main process hands windows to the waiting ranks.
+class EvaluatorEngine:
+    """The engine with which the main process hands an evaluator's windows to the waiting ranks.
 
     An evaluator may change the main process's model. While the ranks' models differ, the main process encodes alone.
     """
 
     def __init__(self, model: SentenceTransformer, group: ProcessGroup) -> None:
-        self.model, self._group, self._encoder = model, group, Encoder(model)
-        self._digests = set(group.all_gather_object(model_digest(model)))
+        self.model = model
         self.failure: BaseException | None = None
+        self._group = group
+        self._encoder = Encoder(model)
+        self._digests = set(group.all_gather_object(model_digest(model)))
 
     def run(self, windows: Iterable[Window], job: Job) -> Results:
-        unchanged = cache(lambda: self._digests == {model_digest(self.model)})
+        models_agree = cache(self._models_agree)  # the weights are hashed at most once a call
         for window in windows:
             if self.failure is not None:
                 raise self.failure
-            if len(window.texts) <= job.options.batch_size or not unchanged():  # one batch is not worth the hashing
-                yield from InProcess(_StockEncoder(self.model)).run([window], job)
-                continue
-            try:
-                with self._group.guard():
-                    self._group.broadcast_object(lambda: (window, job.options, job.chunk_size, job.settings))  # noqa: B023
-                    vectors = encode_together(self._encoder, window, job, self._group)
-            except BaseException as error:
-                # The other ranks have left, even if the caller catches this.
-                self.failure = error if self._group.size > 1 else None
-                raise
-            yield window, vectors
+            is_one_batch = len(window.texts) <= job.options.batch_size  # which is not worth the hashing
+            if is_one_batch or not models_agree():
+                yield from InProcess(StockEncoder(self.model)).run([window], job)
+            else:
+                yield window, self._share_window(window, job)
 
-    def wait_for_work(self) -> None:
-        while (request := self._group.broadcast_object(lambda: None)) is not None:
-            window, options, chunk_size, settings = request
-            with settings.in_process():  # the evaluator may have changed them, on the main process alone
-                encode_together(self._encoder, window, Job(options, chunk_size), self._group)
+    def _models_agree(self) -> bool:
+        return self._digests == {model_digest(self.model)}
+
+    def _share_window(self, window: Window, job: Job) -> Encoded:
+        request = _EvaluatorRequest(window, job.options, job.chunk_size, job.settings)
+        try:
+            with self._group.guard():
+                self._group.broadcast_object(lambda: request)
+                return encode_together(self._encoder, window, job, self._group)
+        except BaseException as error:
+            # The other ranks have left, even if the caller catches this.
+            self.failure = error if self._group.size > 1 else None
+            raise
+
+    def serve_main_process(self) -> None:
+        """Take a share of each window that the main process sends, until it sends None."""
+        while True:
+            request: _EvaluatorRequest | None = self._group.broadcast_object(lambda: None)
+            if request is None:
+                return
+            with request.settings.in_process():  # the evaluator may have changed them, on the main process alone
+                encode_together(self._encoder, request.window, Job(request.options, request.chunk_size), self._group)
             self._group.sync()
 
 
-current_service: ContextVar[Service | None] = ContextVar("current_service", default=None)
+current_evaluator_engine: ContextVar[EvaluatorEngine | None] = ContextVar("current_evaluator_engine", default=None)
 
 
 def with_shared_encoding(model: SentenceTransformer, group: ProcessGroup, work: Callable[[], T]) -> T:
     """Run `work` on the main process, with its `model.encode` calls divided among the ranks. All get its result."""
-    service = Service(model, group)
+    engine = EvaluatorEngine(model, group)
     if not group.is_main:
-        service.wait_for_work()
+        engine.serve_main_process()
         return group.broadcast_object(work)
-    token = current_service.set(service)
+    token = current_evaluator_engine.set(engine)
     try:
         result = work()
     finally:
-        current_service.reset(token)
-        if service.failure is not None:
-            raise service.failure
+        current_evaluator_engine.reset(token)
+        if engine.failure is not None:
+            raise engine.failure
     group.broadcast_object(lambda: None)
     return group.broadcast_object(lambda: result)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any
@@ -12,37 +12,44 @@ from weakref import proxy
 
 from sentence_transformers.base.model import BaseModel
 
-from ...utils.compat import stock_start_pool
+from ...utils.compat import stock_start_pool, stock_stop_pool
 from ...utils.torch_settings import TorchSettings
 
 _thread_settings = ExitStack()  # in a worker, those of the latest chunk
 
 
+class StockPool(dict[str, Any], AbstractContextManager["StockPool"]):
+    """Stock's pool, as a context manager."""
+
+    def __exit__(self, *error: object) -> None:
+        stock_stop_pool(self)
+
+
 @wraps(stock_start_pool)
-def start_stock_pool(self: BaseModel, *args: Any, **kwargs: Any) -> Any:
+def start_stock_pool(self: BaseModel, *args: object, **kwargs: object) -> dict[str, Any]:
     pool = stock_start_pool(self, *args, **kwargs)
     queue = pool["input"]
-    queue.put = partial(_put, type(queue).put, proxy(queue))
+    queue.put = partial(_put_with_settings, type(queue).put, proxy(queue))
     return pool
 
 
-def _put(put: Callable[..., None], queue: Any, obj: Any, *args: Any, **kwargs: Any) -> None:
+def _put_with_settings(put: Callable[..., None], queue: object, obj: object, *args: object, **kwargs: object) -> None:
     put(queue, _Message(obj, TorchSettings.current()), *args, **kwargs)
 
 
 @dataclass(frozen=True)
 class _Message:
-    """Arrives as its content alone, and applies the settings on arrival. So any worker function follows them."""
+    """A message that unpickles to its content alone and applies the settings, so any worker function follows them."""
 
-    content: Any
+    content: object
     settings: TorchSettings
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (self.content, self.settings, os.getpid())
+    def __reduce__(self) -> tuple[object, ...]:
+        return _unpack_message, (self.content, self.settings, os.getpid())
 
 
-def _arrive(content: Any, settings: TorchSettings, sender: int) -> Any:
-    if os.getpid() != sender:  # which may empty its own queue
+def _unpack_message(content: object, settings: TorchSettings, sender_pid: int) -> object:
+    if os.getpid() != sender_pid:  # the sender may empty its own queue
         _thread_settings.close()
         settings.apply_to_process()
         _thread_settings.enter_context(settings.in_thread())

@@ -35,7 +35,7 @@ from ...utils.model_settings import is_pool
 _INTERFACES = (AttentionInterface, AttentionMaskInterface)
 
 
-class Parcel:
+class ModelPickle:
     """A model's pickle, shared by the workers that start together and freed when the last has received it."""
 
     def __init__(self, model: SentenceTransformer) -> None:
@@ -55,13 +55,12 @@ class Parcel:
 class _Pickler(cloudpickle.Pickler):
     """cloudpickle also carries classes defined in a script or notebook, which the worker cannot import."""
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> Any:
         # A hook that is pickled by value brings copies of its globals. These must stay the worker's own.
         if is_context_variable(obj):
-            for module_name, module in list(sys.modules.items()):
-                for name, value in list(getattr(module, "__dict__", {}).items()):
-                    if value is obj and module_name != "__main__":
-                        return _imported, (module_name, name)
+            location = _find_global(obj)
+            if location is not None:
+                return _import_global, location
         if is_pool(obj):  # a model may hold its own
             return type(None), ()
         if isinstance(obj, torch.nn.Module) and has_hub_kernel(obj):
@@ -69,7 +68,16 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(obj)
 
 
-def _imported(module: str, name: str) -> Any:
+def _find_global(obj: object) -> tuple[str, str] | None:
+    """Return the module and the name under which a worker can import this very object."""
+    for module_name, module in list(sys.modules.items()):
+        for name, value in list(getattr(module, "__dict__", {}).items()):
+            if value is obj and module_name != "__main__":
+                return module_name, name
+    return None
+
+
+def _import_global(module: str, name: str) -> object:
     return getattr(importlib.import_module(module), name)
 
 
@@ -78,12 +86,17 @@ def _networks(model: SentenceTransformer) -> list[PreTrainedModel]:
 
 
 def _attention_names(model: SentenceTransformer) -> set[str]:
-    return {name for network in _networks(model) if (name := attention_implementation(network.config))}
+    names = {attention_implementation(network.config) for network in _networks(model)}
+    return {name for name in names if name}
 
 
 def _dump(model: SentenceTransformer) -> memoryview:
+    """Pickle the model, its attention functions from each of `_INTERFACES`, and its networks that use hub kernels."""
     names = [name for name in _attention_names(model) if not is_kernel(name)]
-    attention = [{name: interface()[name] for name in names if name in interface()} for interface in _INTERFACES]
+    attention = []
+    for interface in _INTERFACES:
+        registered = interface()
+        attention.append({name: registered[name] for name in names if name in registered})
     kernelized = [network for network in _networks(model) if uses_hub_kernels(network)]
     buffer = io.BytesIO()
     pickler = SimpleNamespace(__name__="cloudpickle", Pickler=_Pickler, dump=cloudpickle.dump)
@@ -97,7 +110,7 @@ def _dump(model: SentenceTransformer) -> memoryview:
 
 
 def load_model(data: bytes, device: str) -> SentenceTransformer:
-    """Rebuild the model on `device`. Only for what the parent process sent over its private channel."""
+    """Rebuild the model on `device`. The data must come from the parent process, over its private channel."""
     model, attention, kernelized = torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
     model.to(device)
     for interface, functions in zip(_INTERFACES, attention):

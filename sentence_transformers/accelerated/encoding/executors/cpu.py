@@ -1,4 +1,8 @@
-"""Dividing one plain `encode` or `predict` between two streams on the CPU."""
+"""The executor for CPUs, where small batches of like length are fastest.
+
+A pool's worker or a rank has its share of the cores, and runs a chunk's micro-batches one after another. An in-process
+call has all cores, and divides its batches between two streams.
+"""
 
 from __future__ import annotations
 
@@ -13,57 +17,134 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from ...modeling.cpu.streams import Streams
+from ...modeling.features import Features, padded_rows, take, to_device
 from ...modeling.hooks import has_user_hooks
+from ...modeling.packing.microbatch import MicroBatchCosts
 from ...modeling.tokenizing.batch import tokenize
 from ...utils.compat import INFERENCE_METHOD, input_length
+from ..batching import longest_read_characters
+from ..options import Options
+from ..outputs import to_array
+from .base import run_within_memory
 
-_SMALLEST_CHUNK, _LARGEST_CHUNK = 1000, 8192  # in characters, like all sizes here
+# These sizes are in characters.
+_SMALLEST_CHUNK = 1000
+_LARGEST_CHUNK = 8192
 # Each stream has a heap of its own. Together they need about the memory of one padded batch of this size.
 _FEWEST_CHARACTERS = 20_000
-_ELEMENTWISE = (nn.Identity, nn.Sigmoid, nn.Tanh)
+
+_ELEMENTWISE_ACTIVATIONS = (nn.Identity, nn.Sigmoid, nn.Tanh)
 
 
-def use_streams(fast: BaseModel, model: BaseModel, streams: Streams) -> None:
-    """Make a shallow copy of a model, whose padding is inert, run its batches on the streams."""
-    if (stock := getattr(fast, INFERENCE_METHOD, None)) is not None:
-        longest = 5 * (fast.max_seq_length or np.inf)  # about the characters that truncation leaves
-        vars(fast)[INFERENCE_METHOD] = partial(_inference, stock, streams, longest)
-        vars(fast)["preprocess"] = partial(tokenize, model)
+class CpuExecutor:
+    """Runs a model on the CPU."""
+
+    on_gpu = False
+
+    def __init__(
+        self,
+        model: BaseModel,
+        optimized: BaseModel,
+        costs: MicroBatchCosts,
+        packs: bool,
+        streams: Streams | None = None,
+    ) -> None:
+        self.optimized = optimized
+        self._model = model
+        self._costs = costs
+        self._packs = packs
+        self._streams = streams
+
+    def embed(self, texts: list[str], options: Options) -> np.ndarray | None:
+        """Tokenise the chunk once, and run it in micro-batches of like length."""
+        features = self._tokenize(texts, options)
+        if not padded_rows(features):
+            return None
+        costs = self._costs.within(options.max_batch_tokens)
+        parts = []
+        order = []
+        for rows, tokens in costs.split(features, options.batch_size, self._packs):
+            parts += run_within_memory(partial(self._embed_rows, features, tokens, options), rows)
+            order += rows
+        return np.concatenate(parts)[np.argsort(order)]
+
+    def _embed_rows(self, features: Features, tokens: slice, options: Options, rows: Sequence[int]) -> np.ndarray:
+        return self._embed_features(take(features, rows, tokens), options)
+
+    def _embed_features(self, features: Features, options: Options) -> np.ndarray:
+        return to_array(options.truncate_and_normalize(self._forward(features, options)))
+
+    def _tokenize(self, texts: Sequence[object], options: Options) -> Features:
+        return tokenize(self._model, texts, options.prompt, **options.extra)
+
+    def _forward(self, features: Features, options: Options) -> Tensor:
+        return self.optimized(to_device(features, self._model.device), **options.extra)["sentence_embedding"]
+
+    def replace_batch_loop(self) -> None:
+        """Divide the batches of stock's loop between the streams, if there are any."""
+        stock_loop = getattr(self.optimized, INFERENCE_METHOD, None)
+        if stock_loop is None or self._streams is None:
+            return
+        longest = longest_read_characters(self._model)
+        vars(self.optimized)[INFERENCE_METHOD] = partial(_run_on_streams, stock_loop, self._streams, longest)
+        vars(self.optimized)["preprocess"] = partial(tokenize, self._model)
 
 
-def _inference(stock: Callable[..., Any], streams: Streams, longest: float, inputs: list[Any], **options: Any) -> Any:
+def _run_on_streams(
+    stock_loop: Callable[..., Any], streams: Streams, longest: float, inputs: list[object], **arguments: Any
+) -> Tensor | list[object]:
+    """Stand in for stock's `_inference`, and call it for each of the streams' chunks."""
     lengths = [int(max(1, min(input_length(item), longest))) for item in inputs]
-    stocks_largest = min(len(inputs), options["batch_size"]) * max(lengths, default=0)
-    if stocks_largest < _FEWEST_CHARACTERS or not _may_be_regrouped(inputs, options.get("activation_fn")):
-        return stock(inputs, **options)
-    chunks, rows = chunks_for_streams(lengths, options["batch_size"]), [None] * len(inputs)
+    largest_stock_batch = min(len(inputs), arguments["batch_size"]) * max(lengths, default=0)
+    if largest_stock_batch < _FEWEST_CHARACTERS or not _may_be_regrouped(inputs, arguments.get("activation_fn")):
+        return stock_loop(inputs, **arguments)
 
-    def run(chunk: list[int]) -> Any:
-        own = {"batch_size": len(chunk), "show_progress_bar": False}
-        return stock([inputs[row] for row in chunk], **options | own)
+    def run_as_one_batch(chunk: list[int]) -> Tensor | list[object]:
+        chunk_arguments = {**arguments, "batch_size": len(chunk), "show_progress_bar": False}
+        return stock_loop([inputs[row] for row in chunk], **chunk_arguments)
 
-    parts = zip(chunks, streams.map(run, chunks))
-    for chunk, part in tqdm(parts, "Batches", len(chunks), disable=not options["show_progress_bar"]):
-        for row, item in zip(chunk, part, strict=True):
-            rows[row] = item
-    return torch.stack(rows) if isinstance(part, Tensor) else rows  # type: ignore[arg-type]
+    chunks = chunks_for_streams(lengths, arguments["batch_size"])
+    finished = zip(chunks, streams.map(run_as_one_batch, chunks))
+    outputs: list[Any] = [None] * len(inputs)
+    is_matrix = False
+    for chunk, part in tqdm(finished, desc="Batches", total=len(chunks), disable=not arguments["show_progress_bar"]):
+        is_matrix = isinstance(part, Tensor)
+        for row, output in zip(chunk, part, strict=True):
+            outputs[row] = output
+    return torch.stack(outputs) if is_matrix else outputs
 
 
-def _may_be_regrouped(inputs: list[Any], activation: Any) -> bool:
-    """Dicts may name routes that cannot share a batch, and an activation may be a softmax over the documents."""
-    if activation is not None and (type(activation) not in _ELEMENTWISE or has_user_hooks(nn.Sequential(activation))):
+def _may_be_regrouped(inputs: list[object], activation: nn.Module | None) -> bool:
+    """Whether the inputs give the same results in other batches than stock's.
+
+    Dicts may name routes that cannot share a batch, and an activation may be a softmax over the documents.
+    """
+    if activation is not None and not _is_elementwise(activation):
         return False
-    if all(isinstance(item, str) for item in inputs):
-        return True
-    return all(isinstance(item, list | tuple) and all(isinstance(text, str) for text in item) for item in inputs)
+    return _are_texts(inputs) or all(isinstance(item, list | tuple) and _are_texts(item) for item in inputs)
+
+
+def _is_elementwise(activation: nn.Module) -> bool:
+    return type(activation) in _ELEMENTWISE_ACTIVATIONS and not has_user_hooks(nn.Sequential(activation))
+
+
+def _are_texts(items: Sequence[object]) -> bool:
+    return all(isinstance(item, str) for item in items)
 
 
 def chunks_for_streams(lengths: Sequence[int], batch_size: int) -> list[list[int]]:
     """Cut the rows, longest first, into chunks that are no larger with their padding than stock's first batch."""
     order = sorted(range(len(lengths)), key=lambda row: -lengths[row])
-    most, left, start, chunks = min(_LARGEST_CHUNK, batch_size * max(lengths)), sum(lengths), 0, []
+    largest = min(_LARGEST_CHUNK, batch_size * max(lengths))
+    characters_left = sum(lengths)
+    chunks = []
+    start = 0
     while start < len(order):
-        size = min(most, max(_SMALLEST_CHUNK, left // 3))  # small ones last, so that the streams end together
-        chunks.append(order[start : start + max(1, size // lengths[order[start]])])
-        start, left = start + len(chunks[-1]), left - sum(lengths[row] for row in chunks[-1])
+        # The chunks shrink towards the end, so that the streams finish together.
+        characters = min(largest, max(_SMALLEST_CHUNK, characters_left // 3))
+        rows = max(1, characters // lengths[order[start]])
+        chunk = order[start : start + rows]
+        chunks.append(chunk)
+        start += len(chunk)
+        characters_left -= sum(lengths[row] for row in chunk)
     return chunks

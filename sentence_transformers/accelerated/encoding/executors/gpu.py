@@ -1,4 +1,4 @@
-"""Encoding texts on a GPU so that the host stays ahead of it.
+"""The executor for GPUs, which keeps the host ahead of the device.
 
 A thread tokenises and pins the next batches, the vectors come back asynchronously, and the host waits for the device
 once for thousands of texts.
@@ -6,170 +6,218 @@ once for thousands of texts.
 
 from __future__ import annotations
 
+import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.base.model import BaseModel
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from ...modeling.branches import hidden_size
-from ...modeling.features import Features, padded_rows, pinned, put_rows, real_span, take, to_device
+from ...modeling.features import Features, padded_rows, pinned, put_rows, real_span, sent, take, to_device
 from ...modeling.tokenizing.batch import tokenize
-from ...utils.checks import is_out_of_memory
 from ...utils.compat import INFERENCE_METHOD
 from ...utils.switches import default_max_batch_tokens
-from ..stock_arguments import is_default
+from ..batching import longest_read_characters
+from ..options import Options
+from ..outputs import to_array
+from ..stock_arguments import is_default_batch_size
+from .base import run_within_memory
 
-_VALUES = 1 << 25  # in a batch's hidden states, which fill a large GPU and need about 1 GB with the layers' own
-_FIRST_BLOCK, _LARGEST_BLOCK = 1 << 16, 1 << 19  # characters that are tokenised at a time
+# A batch with so many values in its hidden states fills a large GPU, and needs about 1 GB with the layers' own.
+_HIDDEN_VALUES = 1 << 25
+# A block is the texts that are tokenised at a time. These sizes are in characters.
+_FIRST_BLOCK = 1 << 16
+_LARGEST_BLOCK = 1 << 19
+
 _ROWS_TO_COPY = 8192
 
 
-@dataclass(frozen=True)
-class Pipeline:
-    """One call's way through a model whose padding is inert."""
+class GpuExecutor:
+    """Encodes texts on a GPU, tokenising the next batches while the device works."""
 
-    model: Any  # tokenises
-    fast: Any  # its copy with the speed-ups
-    batch_size: int
-    max_tokens: int | None
-    prompt: str | None
-    truncate_dim: int | None
-    normalize: bool
-    extra: dict[str, Any]
+    on_gpu = True
 
-    def run(self, texts: Sequence[str], to_host: bool, show_progress_bar: bool = False) -> Tensor:
-        """Return the sentence embeddings, on the CPU or on the model's device."""
+    def __init__(self, model: BaseModel, optimized: BaseModel, max_batch_tokens: int | None) -> None:
+        self.optimized = optimized
+        self._model = model
+        self._max_batch_tokens = max_batch_tokens  # for stock's loop, which has no such argument
+
+    def embed(self, texts: list[str], options: Options) -> np.ndarray:
+        return to_array(self._embed(texts, options, to_host=True, show_progress_bar=False))
+
+    def replace_batch_loop(self) -> None:
+        """Take over the sentence embeddings of texts from stock's loop, which keeps all other work."""
+        stock_loop = getattr(self.optimized, INFERENCE_METHOD, None)
+        if stock_loop is not None and isinstance(self._model, SentenceTransformer):
+            vars(self.optimized)[INFERENCE_METHOD] = partial(self._inference, stock_loop)
+
+    def _inference(self, stock_loop: Callable[..., Tensor], inputs: list[Any], **arguments: Any) -> Tensor:
+        if arguments["output_value"] != "sentence_embedding" or not all(isinstance(text, str) for text in inputs):
+            return stock_loop(inputs, **arguments)
+        arguments.pop("device", None)
+        to_host = arguments.pop("save_to_cpu")
+        show_progress_bar = arguments.pop("show_progress_bar")
+        options = Options(
+            prompt=arguments.pop("prompt"),
+            batch_size=arguments.pop("batch_size"),
+            output_value=arguments.pop("output_value"),
+            normalize_embeddings=arguments.pop("normalize_embeddings"),
+            truncate_dim=arguments.pop("truncate_dim"),
+            extra=arguments,
+            max_batch_tokens=self._max_batch_tokens,
+        )
+        return self._embed(inputs, options, to_host, show_progress_bar)
+
+    def _embed(self, texts: list[str], options: Options, to_host: bool, show_progress_bar: bool) -> Tensor:
+        """Return the sentence embeddings, on the host or on the model's device."""
+        device = self._model.device
         lengths = np.fromiter(map(len, texts), np.int64, len(texts))
         order = np.argsort(-lengths, kind="stable")
-        result, device = _Result(order, to_host), self.model.device
-        blocks = [[texts[row] for row in rows] for rows in self._blocks(order, lengths)]
+        blocks = [[texts[row] for row in rows] for rows in self._plan_blocks(order, lengths, options.batch_size)]
+        tokenize_block = partial(self._tokenize_block, options=options, device=device)
+        collector = _VectorCollector(order, to_host)
         bar = tqdm(total=len(texts), desc="Encoding", unit="text", disable=not show_progress_bar)
         with bar, ThreadPoolExecutor(1, "tokenize") as thread:
-            batches = self._batches(blocks[0], device)
-            for block, following in pairwise([*blocks, []]):
-                # At interpreter shutdown an executor refuses work.
-                ahead = (
-                    following and threading.main_thread().is_alive() and thread.submit(self._batches, following, device)
-                )
+            for block, batches in zip(blocks, _tokenize_ahead(tokenize_block, blocks, thread)):
                 for batch in batches:
-                    result.add(self._within_memory(batch, device))
+                    collector.add(self._embed_batch(batch, options, device))
                 bar.update(len(block))
-                batches = ahead.result() if ahead else self._batches(following, device) if following else []
-        return result.finished()
+        return collector.finish()
 
-    def _blocks(self, order: np.ndarray, lengths: np.ndarray) -> Iterator[list[int]]:
+    def _plan_blocks(self, order: np.ndarray, lengths: np.ndarray, batch_size: int) -> Iterator[list[int]]:
         """Cut the rows into blocks that start small, so that the device soon has work."""
-        longest, start, size = 5 * (self.model.max_seq_length or np.inf), 0, _FIRST_BLOCK
-        unit = 1 if is_default(self.batch_size) else self.batch_size
+        longest = longest_read_characters(self._model)
+        multiple = 1 if is_default_batch_size(batch_size) else batch_size
+        characters = _FIRST_BLOCK
+        start = 0
         while start < len(order):
-            rows = size // int(min(longest, max(16, lengths[order[start]])))
-            yield order[start : (start := start + max(1, rows // unit) * unit)].tolist()
-            size = min(2 * size, _LARGEST_BLOCK)
+            row_length = int(min(longest, max(16, lengths[order[start]])))
+            fitting = characters // row_length
+            end = start + max(1, fitting // multiple) * multiple
+            yield order[start:end].tolist()
+            start = end
+            characters = min(2 * characters, _LARGEST_BLOCK)
 
-    def _batches(self, texts: list[str], device: torch.device) -> list[Features]:
-        features = tokenize(self.model, texts, self.prompt, **self.extra)
+    def _tokenize_block(self, texts: list[str], options: Options, device: torch.device) -> list[Features]:
+        """Tokenise a block, and cut it into batches in pinned memory."""
+        features = tokenize(self._model, texts, options.prompt, **options.extra)
         if not padded_rows(features):  # as from a router's static embeddings
-            pieces = (texts[start : start + self.batch_size] for start in range(0, len(texts), self.batch_size))
-            return [tokenize(self.model, piece, self.prompt, **self.extra) for piece in pieces]
-        rows, mask = len(texts) if is_default(self.batch_size) else self.batch_size, features["attention_mask"]
-        budget = self.max_tokens or default_max_batch_tokens()
-        if budget or is_default(self.batch_size):
-            rows = min(rows, max(1, (budget or _VALUES // hidden_size(self.model)) // mask.shape[1]))
-        if is_default(self.batch_size):
-            rows = -(-len(texts) // -(-len(texts) // rows))  # of equal size
-        parts = (slice(start, start + rows) for start in range(0, len(texts), rows))
-        return [pinned(_rows_of(features, part), device) for part in parts]
+            size = options.batch_size
+            batches = [texts[start : start + size] for start in range(0, len(texts), size)]
+            return [tokenize(self._model, batch, options.prompt, **options.extra) for batch in batches]
+        size = self._rows_per_batch(len(texts), features["attention_mask"].shape[1], options)
+        slices = [slice(start, start + size) for start in range(0, len(texts), size)]
+        return [pinned(_slice_rows(features, rows), device) for rows in slices]
 
-    def _within_memory(self, batch: Features, device: torch.device) -> Tensor:
-        """Run a batch, and halve it for as long as it runs out of memory."""
-        rows = padded_rows(batch) or 1
-        try:
-            vectors = self.fast(to_device(dict(batch), device), **self.extra)["sentence_embedding"]
-            vectors = vectors[..., : self.truncate_dim]
-            return F.normalize(vectors, dim=1) if self.normalize else vectors
-        except Exception as error:
-            if rows == 1 or not is_out_of_memory(error):
-                raise
-        # Outside the `except` block, whose traceback still holds the failed pass's tensors.
-        halves = (take(batch, half) for half in (range(rows // 2), range(rows // 2, rows)))
-        return torch.cat([self._within_memory(half, device) for half in halves])
+    def _rows_per_batch(self, rows: int, tokens_per_row: int, options: Options) -> int:
+        """Follow the user's batch size and token budget. Without a batch size, make large batches of equal size."""
+        budget = options.max_batch_tokens or default_max_batch_tokens()
+        if not is_default_batch_size(options.batch_size):
+            if not budget:
+                return options.batch_size
+            return min(options.batch_size, max(1, budget // tokens_per_row))
+        if not budget:
+            budget = _HIDDEN_VALUES // hidden_size(self._model)
+        batches = math.ceil(rows / max(1, budget // tokens_per_row))
+        return math.ceil(rows / batches)
+
+    def _embed_batch(self, batch: Features, options: Options, device: torch.device) -> Tensor:
+        all_rows = range(padded_rows(batch) or 1)
+
+        def embed_rows(rows: Sequence[int]) -> Tensor:
+            features = dict(batch) if rows is all_rows else take(batch, rows)
+            outputs = self.optimized(to_device(features, device), **options.extra)
+            return options.truncate_and_normalize(outputs["sentence_embedding"])
+
+        parts = run_within_memory(embed_rows, all_rows)
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
-def _rows_of(features: Features, rows: slice) -> Features:
-    span = real_span(features["attention_mask"][rows])
+def _tokenize_ahead(
+    tokenize_block: Callable[[list[str]], list[Features]], blocks: list[list[str]], thread: ThreadPoolExecutor
+) -> Iterator[list[Features]]:
+    """Yield the batches of each block, while the thread tokenises the next block."""
+    batches = tokenize_block(blocks[0])
+    for next_block in blocks[1:]:
+        if threading.main_thread().is_alive():
+            next_batches = thread.submit(tokenize_block, next_block)
+            yield batches
+            batches = next_batches.result()
+        else:  # at interpreter shutdown, a thread pool refuses work
+            yield batches
+            batches = tokenize_block(next_block)
+    yield batches
+
+
+def _slice_rows(features: Features, rows: slice) -> Features:
+    """Take these rows, without the positions that are padding in all of them."""
+    tokens = real_span(features["attention_mask"][rows])
     return {
-        key: value[rows, span].contiguous() if isinstance(value, Tensor) else value for key, value in features.items()
+        key: value[rows, tokens].contiguous() if isinstance(value, Tensor) else value for key, value in features.items()
     }
 
 
-class _Result:
+class _PendingCopy(NamedTuple):
+    vectors: Tensor
+    arrived: torch.cuda.Event
+
+
+class _VectorCollector:
     """Puts vectors in their rows. One copy to the host is under way while the device works on the next vectors."""
 
     def __init__(self, order: np.ndarray, to_host: bool) -> None:
-        self._order, self._to_host = torch.from_numpy(order), to_host
-        self._vectors: Tensor | None = None
-        self._parts: list[Tensor] = []
-        self._held = self._placed = 0
-        self._copy: tuple[Tensor, Any] | None = None
+        self._order = torch.from_numpy(order)
+        self._to_host = to_host
+        self._unsent: list[Tensor] = []
+        self._unsent_rows = 0
+        self._copy: _PendingCopy | None = None
+        self._result: Tensor | None = None
+        self._placed_rows = 0
 
     def add(self, vectors: Tensor) -> None:
-        self._parts.append(vectors)
-        self._held += len(vectors)
-        if self._held >= _ROWS_TO_COPY:
+        self._unsent.append(vectors)
+        self._unsent_rows += len(vectors)
+        if self._unsent_rows >= _ROWS_TO_COPY:
             self._send()
 
-    def _send(self) -> None:
-        vectors, self._parts, self._held = torch.cat(self._parts), [], 0
+    def finish(self) -> Tensor:
+        if self._unsent:
+            self._send()
         self._receive()
-        if self._to_host and vectors.is_cuda:
-            self._copy = vectors.to("cpu", non_blocking=True), torch.cuda.current_stream(vectors.device).record_event()
+        assert self._result is not None
+        return self._result
+
+    def _send(self) -> None:
+        vectors = torch.cat(self._unsent)
+        self._unsent = []
+        self._unsent_rows = 0
+        self._receive()
+        if not self._to_host:
+            self._place(vectors)
+        elif vectors.is_cuda:
+            on_host = vectors.to("cpu", non_blocking=True)
+            self._copy = _PendingCopy(on_host, torch.cuda.current_stream(vectors.device).record_event())
         else:
-            self._place(vectors.cpu() if self._to_host else vectors)
+            self._place(vectors.cpu())
 
     def _receive(self) -> None:
         if self._copy is not None:
-            (vectors, arrived), self._copy = self._copy, None
-            arrived.synchronize()
-            self._place(vectors)
+            self._copy.arrived.synchronize()
+            self._place(self._copy.vectors)
+            self._copy = None
 
     def _place(self, vectors: Tensor) -> None:
-        if self._vectors is None:
-            self._vectors = torch.empty(
-                len(self._order), *vectors.shape[1:], dtype=vectors.dtype, device=vectors.device
-            )
-        rows = {"rows": self._order[self._placed : self._placed + len(vectors)]}
-        put_rows(self._vectors, to_device(rows, vectors.device)["rows"], vectors)
-        self._placed += len(vectors)
-
-    def finished(self) -> Tensor:
-        if self._parts:
-            self._send()
-        self._receive()
-        assert self._vectors is not None
-        return self._vectors
-
-
-def use_pipeline(fast: Any, model: Any, max_tokens: int | None) -> None:
-    """Make a shallow copy of a SentenceTransformer send plain texts through a `Pipeline`."""
-    if (stock := getattr(fast, INFERENCE_METHOD, None)) is None:
-        return
-
-    def inference(inputs: list[Any], **options: Any) -> Any:
-        if options["output_value"] != "sentence_embedding" or not all(isinstance(text, str) for text in inputs):
-            return stock(inputs, **options)
-        names = ("prompt", "truncate_dim", "normalize_embeddings", "batch_size", "save_to_cpu", "show_progress_bar")
-        prompt, width, normalize, batch_size, to_host, shown = (options.pop(name) for name in names)
-        extra = {name: value for name, value in options.items() if name not in ("output_value", "device")}
-        return Pipeline(model, fast, batch_size, max_tokens, prompt, width, normalize, extra).run(
-            inputs, to_host, shown
-        )
-
-    vars(fast)[INFERENCE_METHOD] = inference
+        if self._result is None:
+            shape = (len(self._order), *vectors.shape[1:])
+            self._result = torch.empty(shape, dtype=vectors.dtype, device=vectors.device)
+        rows = self._order[self._placed_rows : self._placed_rows + len(vectors)]
+        put_rows(self._result, sent(rows, vectors.device), vectors)
+        self._placed_rows += len(vectors)

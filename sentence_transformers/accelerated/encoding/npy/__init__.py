@@ -1,1 +1,1 @@
-"""Output formats on disk. Today there is one, the resumable `.npy` file."""
+"""The resumable `.npy` file that `output_path` names."""

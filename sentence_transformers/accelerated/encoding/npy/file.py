@@ -21,15 +21,19 @@ import numpy as np
 from ...digests import digest_bytes, digest_items
 from ...utils.io import flush, when_unused
 from ..batching import Window
-from ..quantization import checked_calibration, quantized, ranges_of, widened
-from .record import Record, record_path
+from ..quantization import check_ranges, quantized, ranges_of, widen_ranges
+from .record import FinishedFile, Record, record_path
 
 HEADER_BYTES = 128
+_NPY_MAGIC = b"\x93NUMPY\x01\x00"
+_HEADER_LENGTH = struct.Struct("<H")
 _ENTRY = struct.Struct("<QQ16s16s")
 _DAMAGED_BITS = 24  # of 128; the hashes of different texts are this close less than once in 10**12
 
 
-class Entry(NamedTuple):
+class WindowEntry(NamedTuple):
+    """The progress file's entry for a window whose rows are on disk."""
+
     first: int
     rows: int
     input_digest: str
@@ -40,40 +44,47 @@ class Entry(NamedTuple):
 
     def is_of_other_texts(self, window: Window) -> bool:
         """Tell changed texts, whose hash differs in about half of its bits, from a damaged hash."""
-        return (int(self.input_digest, 16) ^ int(window.digest, 16)).bit_count() > _DAMAGED_BITS
+        differing_bits = int(self.input_digest, 16) ^ int(window.digest, 16)
+        return differing_bits.bit_count() > _DAMAGED_BITS
 
 
-class Store:
+class EmbeddingFile:
+    """An embedding file, together with its record and the files that hold its unfinished rows."""
+
     def __init__(self, path: Path) -> None:
-        self.path, self._record = path, record_path(path)
-        self._partial, self._progress = (path.with_name(f"{path.name}.{end}") for end in ("partial", "progress"))
+        self.path = path
+        self._record = record_path(path)
+        self._partial = path.with_name(f"{path.name}.partial")
+        self._progress = path.with_name(f"{path.name}.progress")
         self._quantized = path.with_name(f"{path.name}.partial.quantized")
 
-    def refuse(self, what: Iterable[str]) -> ValueError:
+    def mismatch_error(self, *changes: str) -> ValueError:
+        """Return the error for a call that differs from the file's in these ways."""
         return ValueError(
-            f"{str(self.path)!r} belongs to another call. Changed: {'; '.join(what)}. Repeat that call, choose "
+            f"{str(self.path)!r} belongs to another call. Changed: {'; '.join(changes)}. Repeat that call, choose "
             f"another output_path, or delete {self.path.name}* to start anew."
         )
 
-    def existing(self) -> Record | None:
-        """Return the record of an earlier call for this path, if any. Refuse files that this package did not write."""
-        record = Record.read(self._record) if self._record.exists() else None
-        if record is not None and record.finished and not self.path.exists() and self._partial.exists():
-            self._publish()  # the last run ended between its last two steps
-        ours = [] if record is None else [self.path] if record.finished else [self._partial]
-        for path in (self.path, self._partial, *([self._progress] if record is None else [])):
-            if os.path.lexists(path) and path not in ours:
-                raise FileExistsError(
-                    f"{str(path)!r} exists and is not this job's. Move it, or choose another output_path."
-                )
-        if record is None or not ours[0].exists():
+    def find_earlier_record(self) -> Record | None:
+        """Return the record of an earlier call that has left rows. Refuse files that this package did not write."""
+        if not self._record.exists():
+            _refuse_foreign_files(self.path, self._partial, self._progress)
             return None
-        return record if record.finished or (self._progress.exists() and self._progress.stat().st_size) else None
+        record = self.read_record()
+        if record.finished:
+            if not self.path.exists() and self._partial.exists():
+                self._publish()  # the last run ended between its last two steps
+            _refuse_foreign_files(self._partial)
+            return record if self.path.exists() else None
+        _refuse_foreign_files(self.path)
+        has_progress = self._partial.exists() and self._progress.exists() and self._progress.stat().st_size > 0
+        return record if has_progress else None
 
-    def record(self) -> Record:
+    def read_record(self) -> Record:
         return Record.read(self._record)
 
     def create(self, record: Record) -> None:
+        """Begin the file anew, without any rows."""
         self._progress.unlink(missing_ok=True)
         self._quantized.unlink(missing_ok=True)
         record.write(self._record)
@@ -81,63 +92,74 @@ class Store:
         self._progress.touch()
         flush(self.path.parent)
 
-    def entries(self) -> dict[int, Entry]:
+    def read_entries(self) -> dict[int, WindowEntry]:
         """Return the entries of the finished windows, by window index."""
         try:
             data = self._progress.read_bytes()
         except FileNotFoundError:  # another rank has just finished the file
             return {}
-        unpacked = _ENTRY.iter_unpack(data[: len(data) - len(data) % _ENTRY.size])
-        entries = (Entry(first, rows, texts.hex(), vectors.hex()) for first, rows, texts, vectors in unpacked)
-        return {index: entry for index, entry in enumerate(entries) if entry.rows}
+        whole_entries = data[: len(data) - len(data) % _ENTRY.size]
+        entries = {}
+        for index, (first, rows, input_digest, vector_digest) in enumerate(_ENTRY.iter_unpack(whole_entries)):
+            if rows > 0:
+                entries[index] = WindowEntry(first, rows, input_digest.hex(), vector_digest.hex())
+        return entries
 
     def keep_intact_windows(self, record: Record) -> None:
         """Forget each window whose entry does not describe rows as they were written."""
         stored_rows = (self._partial.stat().st_size - HEADER_BYTES) // record.row_bytes
-        for index, entry in self.entries().items():
+        for index, entry in self.read_entries().items():
             possible = entry.rows <= max(record.window_rows) and entry.first + entry.rows <= stored_rows
-            if not possible or self._digest(self._partial, record, entry.first, entry.rows) != entry.vector_digest:
+            if not possible or _digest_rows(self._partial, record, entry.first, entry.rows) != entry.vector_digest:
                 _write_at(self._progress, index * _ENTRY.size, bytes(_ENTRY.size))
 
-    def write(self, record: Record, index: int, window: Window, vectors: np.ndarray) -> None:
+    def write_window(self, record: Record, index: int, window: Window, vectors: np.ndarray) -> None:
+        """Write a window's rows durably, and only then its entry in the progress file."""
         if vectors.shape != record.shape(len(window.texts)) or vectors.dtype != record.dtype:
             raise RuntimeError(f"The vectors of {window} are {vectors.dtype}{vectors.shape}, unlike the file's.")
         data = np.ascontiguousarray(vectors).data.cast("B")
         _write_at(self._partial, HEADER_BYTES + window.first * record.row_bytes, data)
-        digests = (bytes.fromhex(window.digest), bytes.fromhex(digest_bytes(data)))
-        _write_at(self._progress, index * _ENTRY.size, _ENTRY.pack(window.first, len(vectors), *digests))
+        input_digest = bytes.fromhex(window.digest)
+        vector_digest = bytes.fromhex(digest_bytes(data))
+        entry = _ENTRY.pack(window.first, len(vectors), input_digest, vector_digest)
+        _write_at(self._progress, index * _ENTRY.size, entry)
 
     def finish(self, record: Record, input_digests: list[str]) -> None:
-        entries = list(self.entries().values())
+        """Check that every window is there, and give the file its header and its name."""
+        entries = list(self.read_entries().values())
         if [entry.input_digest for entry in entries] != input_digests:
-            raise self.refuse(["input texts"])
+            raise self.mismatch_error("input texts")
         rows = sum(entry.rows for entry in entries)
         if record.awaits_ranges and entries:
-            whole, vector_digests = self._quantized, self._quantize(record, entries)
+            whole = self._quantized
+            vector_digests = self._quantize(record, entries)
         else:
-            whole, vector_digests = self._partial, [entry.vector_digest for entry in entries]
+            whole = self._partial
+            vector_digests = [entry.vector_digest for entry in entries]
         os.truncate(whole, HEADER_BYTES + rows * record.row_bytes)
-        _write_at(whole, 0, _header(record, rows))
-        vectors = digest_items(vector_digests)
-        record.finished = {"rows": rows, "input": digest_items(input_digests), "vectors": vectors}
+        _write_at(whole, 0, _build_header(record, rows))
+        record.finished = FinishedFile(
+            rows=rows, input=digest_items(input_digests), vectors=digest_items(vector_digests)
+        )
         record.write(self._record)
         self._publish()
 
-    def _quantize(self, record: Record, entries: list[Entry]) -> list[str]:
+    def _quantize(self, record: Record, entries: list[WindowEntry]) -> list[str]:
         """Quantise the floats with the ranges of them all, and note those ranges. Return each window's digest."""
-        floats, precision = record.of_partial_file(), record.options["precision"]
+        floats = record.of_partial_file()
+        precision = record.options["precision"]
 
-        def vectors_of(entry: Entry) -> np.ndarray:
-            data = _read(self._partial, floats, entry.first, entry.rows)
+        def read_vectors(entry: WindowEntry) -> np.ndarray:
+            data = _read_rows(self._partial, floats, entry.first, entry.rows)
             if digest_bytes(data) != entry.vector_digest:
                 raise RuntimeError(f"{str(self._partial)!r} was damaged during the job. The same call repairs it.")
             return np.frombuffer(data, floats.dtype).reshape(entry.rows, -1)
 
-        ranges = ranges_of(vectors_of(entries[0]))
+        ranges = ranges_of(read_vectors(entries[0]))
         for entry in entries[1:]:
-            ranges = widened(ranges, vectors_of(entry))
+            ranges = widen_ranges(ranges, read_vectors(entry))
         try:
-            checked_calibration(ranges, sum(entry.rows for entry in entries), precision)
+            check_ranges(ranges, sum(entry.rows for entry in entries), precision)
         except ValueError:  # the rows are copies of one vector, and would stand in the way of a call with ranges=
             for path in (self._partial, self._progress, self._record):
                 when_unused(os.unlink, path)
@@ -145,7 +167,7 @@ class Store:
         self._quantized.write_bytes(b"")
         digests = []
         for entry in entries:
-            data = quantized(vectors_of(entry), precision, ranges).tobytes()
+            data = quantized(read_vectors(entry), precision, ranges).tobytes()
             _write_at(self._quantized, HEADER_BYTES + entry.first * record.row_bytes, data)
             digests.append(digest_bytes(data))
         record.ranges = ranges.tolist()
@@ -163,43 +185,58 @@ class Store:
     def check_finished(self, record: Record, windows: Iterable[Window]) -> None:
         """Refuse a finished file that was made from other input, or that has changed since it was written."""
         assert record.finished is not None
-        digests = [(each.digest, self._digest(self.path, record, each.first, len(each.texts))) for each in windows]
-        if digest_items(texts for texts, _ in digests) != record.finished["input"]:
-            raise self.refuse(["input texts"])
+        input_digests = []
+        vector_digests = []
+        for window in windows:
+            input_digests.append(window.digest)
+            vector_digests.append(_digest_rows(self.path, record, window.first, len(window.texts)))
+        if digest_items(input_digests) != record.finished["input"]:
+            raise self.mismatch_error("input texts")
         with self.path.open("rb") as file:
-            same_header = file.read(HEADER_BYTES) == _header(record, record.finished["rows"])
-        if not same_header or digest_items(vectors for _, vectors in digests) != record.finished["vectors"]:
+            same_header = file.read(HEADER_BYTES) == _build_header(record, record.finished["rows"])
+        if not same_header or digest_items(vector_digests) != record.finished["vectors"]:
             raise FileExistsError(
                 f"{str(self.path)!r} has changed since it was written. Move or delete it to encode anew."
             )
 
-    @staticmethod
-    def _digest(path: Path, record: Record, first: int, rows: int) -> str:
-        return digest_bytes(_read(path, record, first, rows))
+
+def _refuse_foreign_files(*paths: Path) -> None:
+    for path in paths:
+        if os.path.lexists(path):
+            raise FileExistsError(
+                f"{str(path)!r} exists and is not this job's. Move it, or choose another output_path."
+            )
 
 
-def _read(path: Path, record: Record, first: int, rows: int) -> bytes:
+def _digest_rows(path: Path, record: Record, first: int, rows: int) -> str:
+    return digest_bytes(_read_rows(path, record, first, rows))
+
+
+def _read_rows(path: Path, record: Record, first: int, rows: int) -> bytes:
     with path.open("rb") as file:
         file.seek(HEADER_BYTES + first * record.row_bytes)
         return file.read(rows * record.row_bytes)
 
 
-def _header(record: Record, rows: int) -> bytes:
+def _build_header(record: Record, rows: int) -> bytes:
     """Build a `.npy` 1.0 header of fixed size, so that rows can be placed before their number is known."""
     text = repr({"descr": record.dtype, "fortran_order": False, "shape": record.shape(rows)})
-    body = text.ljust(HEADER_BYTES - 11).encode("ascii") + b"\n"
-    return b"\x93NUMPY\x01\x00" + struct.pack("<H", len(body)) + body
+    body_bytes = HEADER_BYTES - len(_NPY_MAGIC) - _HEADER_LENGTH.size
+    body = text.ljust(body_bytes - 1).encode("ascii") + b"\n"
+    return _NPY_MAGIC + _HEADER_LENGTH.pack(len(body)) + body
 
 
 def _write_at(path: Path, offset: int, data: bytes | memoryview) -> None:
     """Write durably at an offset. O_DSYNC also keeps NFS from widening the write into another machine's rows."""
     synchronous = getattr(os, "O_DSYNC", 0)  # Windows lacks it
+    binary = getattr(os, "O_BINARY", 0)  # only Windows has it
     try:
-        with io.FileIO(os.open(path, os.O_WRONLY | synchronous | getattr(os, "O_BINARY", 0)), "w") as file:
+        with io.FileIO(os.open(path, os.O_WRONLY | synchronous | binary), "w") as file:
             file.seek(offset)
             rest = memoryview(data)
             while rest:
-                rest = rest[file.write(rest) :]
+                written = file.write(rest)
+                rest = rest[written:]
             if not synchronous:
                 os.fsync(file.fileno())
     except OSError as error:

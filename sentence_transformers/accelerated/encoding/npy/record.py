@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 from sentence_transformers import SentenceTransformer
@@ -15,22 +15,33 @@ from sentence_transformers import SentenceTransformer
 from ...digests import digest_batches
 from ...utils.fingerprint import differing_parts, format1_vocabulary_digest, parameters_digest, stored_fingerprint
 from ...utils.io import write_json
+from ...utils.stored_format import StoredFormat
 from ..batching import WINDOW_ROWS
 from ..call import Call
 from ..engines.local import Engine
 from ..quantization import needs_ranges, quantized
 from ..streaming import encode_now
 
-FORMAT = "sentence-transformers-accelerated embeddings"
 # Format 1 hashed unused weights too, and neither the tokenizer nor the configuration. Formats 1 and 2 took int8 ranges
-# from a sample, and bounded a window by its plain texts alone.
-VERSION = 3
+# from a sample, and bounded a window by its strings alone. No record is migrated: a file keeps the format in which it
+# was begun, and the code asks for its `version`.
+FORMAT = StoredFormat("embeddings", version=3)
 # This text's vector stands for what a stored fingerprint cannot cover: hooks, and the code of the modules.
 _PROBE = "Which MODEL made these 1,024 vectors? Ünïcode, CamelCase and punctuation (too) tell it apart."
 
 
+class FinishedFile(TypedDict):
+    """A finished file's row count, and the digests of its input and of its vectors."""
+
+    rows: int
+    input: str
+    vectors: str
+
+
 @dataclass
 class Record:
+    """Which model, options and input a set of vectors belongs to. The fields are stored under these names."""
+
     model: dict[str, Any]
     options: dict[str, Any]
     probe: list[float]
@@ -39,54 +50,49 @@ class Record:
     dtype: str
     width: int | None  # None for one score a row
     ranges: list[list[float]] | None = None
-    finished: dict[str, Any] | None = None  # rows, and digests of the input and the vectors
-    version: int = 2  # a file keeps the format in which it was begun; the fields are the same in 2 and 3
+    finished: FinishedFile | None = None
+    version: int = 2  # the fields are the same in formats 2 and 3
 
     @classmethod
-    def of(cls, call: Call, engine: Engine, texts: Iterable[Any], first_input: Any = None) -> Record:
-        model, options = call.model, call.options
-        if options.output_value != "sentence_embedding" or not model.supports("text"):
+    def of(cls, call: Call, engine: Engine, texts: Iterable[object], first_input: object = None) -> Record:
+        """Describe a call. The engine encodes the probe text, or `first_input` if the model takes no texts."""
+        if not call.options.gives_matrix or not call.model.supports("text"):
             raise ValueError("output_path takes sentence embeddings only, from a model that can encode text.")
-        probe = _probe_vector(call, engine, first_input)
+        probe = _encode_probe(call, engine, first_input)
         if call.ranges is not None and call.ranges.shape[1] != probe.shape[1]:
             raise ValueError(f"ranges has {call.ranges.shape[1]} dimensions, and the vectors have {probe.shape[1]}.")
-        stored = quantized(probe, call.precision, np.zeros((2, *probe.shape[1:])))
-        in_memory = is_in_memory(texts)
+        stored_row = quantized(probe, call.precision, np.zeros((2, *probe.shape[1:])))
+        input_digest = None
+        if is_in_memory(texts):
+            input_digest = digest_batches(window.texts for window in call.windows(texts))
         return cls(
-            model=stored_fingerprint(model),
-            options={
-                "prompt": options.prompt or "",
-                "normalize_embeddings": bool(options.normalize_embeddings),
-                "truncate_dim": options.truncate_dim and int(options.truncate_dim),
-                "precision": call.precision,
-                "runtime": call.runtime.quantization(),
-                **options.scoring_description(),
-                **json.loads(json.dumps({"task": None, **options.extra}, default=repr)),  # as they are read back
-            },
+            model=stored_fingerprint(call.model),
+            options=_describe_options(call),
             probe=probe.ravel().tolist(),
-            input_digest=digest_batches(window.texts for window in call.windows(texts)) if in_memory else None,
+            input_digest=input_digest,
             window_rows=[call.first_window_rows, WINDOW_ROWS],
-            dtype=stored.dtype.str,
-            width=stored.shape[1] if stored.ndim > 1 else None,
+            dtype=stored_row.dtype.str,
+            width=stored_row.shape[1] if stored_row.ndim > 1 else None,
             ranges=None if call.ranges is None else call.ranges.tolist(),
         )
 
     def differences(self, wanted: Record, model: SentenceTransformer) -> list[str]:
         """List how the call that `wanted` describes differs from the call that made this stored record."""
-        now = wanted.model
+        fingerprint = dict(wanted.model)
         if self.version == 1:
-            now = now | {"weights": parameters_digest(model), "vocabulary": format1_vocabulary_digest(model)}
-        found = [f"model ({name})" for name in differing_parts(self.model, now)]
-        found += [
-            f"{name} (was {self.options.get(name)!r:.80}, now {wanted.options.get(name)!r:.80})"
-            for name in sorted(self.options.keys() | wanted.options.keys())
-            if self.options.get(name) != wanted.options.get(name)
-        ]
-        if not found and not _alike(np.array(self.probe), np.array(wanted.probe)):
+            fingerprint.update(weights=parameters_digest(model), vocabulary=format1_vocabulary_digest(model))
+        found = [f"model ({name})" for name in differing_parts(self.model, fingerprint)]
+        for name in sorted(self.options.keys() | wanted.options.keys()):
+            before = self.options.get(name)
+            now = wanted.options.get(name)
+            if before != now:
+                found.append(f"{name} (was {before!r:.80}, now {now!r:.80})")
+        if not found and not _probes_agree(np.array(self.probe), np.array(wanted.probe)):
             found.append("model (same weights, but other vectors: its pooling, modules or tokenizer)")
         if wanted.ranges is not None and wanted.ranges != self.ranges:
             found.append("ranges")
-        if None not in (self.input_digest, wanted.input_digest) and self.input_digest != wanted.input_digest:
+        knows_both_inputs = self.input_digest is not None and wanted.input_digest is not None
+        if knows_both_inputs and self.input_digest != wanted.input_digest:
             found.append("input texts")
         return found
 
@@ -110,41 +116,60 @@ class Record:
         return None if self.ranges is None else np.array(self.ranges, np.float32)
 
     def write(self, path: Path) -> None:
-        write_json(path, {"format": FORMAT, **asdict(self)})
+        write_json(path, {"format": FORMAT.name, **asdict(self)})
 
     @classmethod
     def read(cls, path: Path) -> Record:
+        """Read a record. Refuse a file that is damaged, is something else, or comes from a later release."""
+        damaged = FileExistsError(
+            f"{str(path)!r} is damaged or is not an embedding record. Move it, or choose another output_path."
+        )
         try:
             content = json.loads(path.read_text(encoding="utf-8"))
-            if content.pop("format") != FORMAT:
-                raise KeyError("format")
-            if (version := content["version"]) <= VERSION:
-                return cls(**content)
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise FileExistsError(
-                f"{str(path)!r} is damaged or is not an embedding record. Move it, or choose another output_path."
-            ) from None
-        raise ValueError(
-            f"{str(path)!r} has format {version}, and this release reads up to {VERSION}. "
-            "Upgrade sentence-transformers-accelerated."
-        )
+        except ValueError:
+            raise damaged from None
+        if not FORMAT.is_format_of(content) or not isinstance(content.get("version"), int):
+            raise damaged
+        FORMAT.check_version(content["version"], repr(str(path)))
+        del content["format"]
+        try:
+            return cls(**content)
+        except TypeError:
+            raise damaged from None
 
 
-def is_in_memory(texts: Iterable[Any]) -> bool:
+def _describe_options(call: Call) -> dict[str, object]:
+    """Return the options that decide the vectors, in the JSON values as which they are read back."""
+    options = call.options
+    extra_as_json = json.dumps({"task": None, **options.extra}, default=repr)
+    return {
+        "prompt": options.prompt or "",
+        "normalize_embeddings": bool(options.normalize_embeddings),
+        "truncate_dim": None if options.truncate_dim is None else int(options.truncate_dim),
+        "precision": call.precision,
+        "runtime": call.runtime.quantization(),
+        **options.scoring_description(),
+        **json.loads(extra_as_json),
+    }
+
+
+def is_in_memory(texts: Iterable[object]) -> bool:
+    """Whether the input can be read twice at little cost, as a list, an array or a pandas column can."""
     return isinstance(texts, list | tuple | np.ndarray) or hasattr(texts, "iloc")
 
 
-def _probe_vector(call: Call, engine: Engine, first_input: Any) -> np.ndarray:
+def _encode_probe(call: Call, engine: Engine, first_input: object) -> np.ndarray:
     """Encode the probe text or, where the user's own code takes no texts but records or the like, the first input."""
+    probe = _PROBE if call.options.scoring is None else (_PROBE, _PROBE)
     try:
-        return encode_now(call, engine, [_PROBE if call.options.scoring is None else (_PROBE, _PROBE)])
+        return encode_now(call, engine, [probe])
     except Exception:
         if first_input is None or isinstance(first_input, str):
             raise
     return encode_now(call, engine, [first_input])
 
 
-def _alike(first: np.ndarray, second: np.ndarray) -> bool:
+def _probes_agree(first: np.ndarray, second: np.ndarray) -> bool:
     """Compare two probe vectors, loosely enough for half precision on another device."""
     return first.shape == second.shape and bool(np.linalg.norm(first - second) <= 0.02 * np.linalg.norm(first))
 
@@ -158,6 +183,7 @@ def load_ranges(output_path: str | os.PathLike[str]) -> np.ndarray:
     record = Record.read(record_path(Path(output_path)))
     if record.awaits_ranges:
         raise ValueError(f"{os.fspath(output_path)!r} has no ranges until it is finished. Repeat its call.")
-    if (ranges := record.calibration()) is None:
+    ranges = record.calibration()
+    if ranges is None:
         raise ValueError(f"{os.fspath(output_path)!r} has precision {record.options['precision']}, and so no ranges.")
     return ranges
