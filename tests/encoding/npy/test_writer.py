@@ -17,10 +17,10 @@ from sentence_transformers import quantize_embeddings
 from sentence_transformers.accelerated.encoding import load_ranges
 from sentence_transformers.accelerated.encoding.npy.file import EmbeddingFile
 
-from ..support import models
-from ..support.ranks import logged, rank
-from .test_pool import assert_close
-from .test_ranks import counting
+from ...support import models
+from ...support.ranks import logged, rank
+from ..engines.test_ranks import counting
+from ..test_pool import assert_close
 
 TEXTS = models.texts(2000, longest=10)  # windows begin at rows 0, 256, 768 and 1792
 
@@ -166,7 +166,7 @@ def test_any_other_name_works(model, tmp_path, name):
 
 
 def test_a_stored_file_with_another_formats_suffix_still_opens(tmp_path):
-    model, stored = models.by_formula(), Path(__file__).parents[1] / "stored" / "embeddings-1"
+    model, stored = models.by_formula(), Path(__file__).parents[2] / "stored" / "embeddings-1"
     for end in ("", ".json"):
         shutil.copy(stored / f"finished{end}", tmp_path / f"x.parquet{end}")
     assert_close(np.array(model.encode(TEXTS[:20], output_path=tmp_path / "x.parquet")), model.encode(TEXTS[:20]))
@@ -403,7 +403,7 @@ def test_a_rank_that_joins_just_before_the_file_gets_its_name(two, zoo, model, p
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_stored_record_of_each_format_is_resumed(tmp_path, version):
     model = models.by_formula()
-    shutil.copytree(Path(__file__).parents[1] / "stored" / f"embeddings-{version}", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(Path(__file__).parents[2] / "stored" / f"embeddings-{version}", tmp_path, dirs_exist_ok=True)
     rows = counting(model)
     vectors = model.encode(TEXTS[:20], output_path=tmp_path / "unfinished", accelerator=Accelerator())
     assert len(rows) > 1
@@ -423,7 +423,7 @@ def test_equal_pairs_are_the_same_input(model, path):
 @pytest.mark.parametrize("version", [2, 3])
 def test_a_stored_int8_file_of_each_format_is_resumed(tmp_path, version):
     model, path = models.by_formula(), tmp_path / "unfinished"
-    shutil.copytree(Path(__file__).parents[1] / "stored" / f"embeddings-{version}-int8", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(Path(__file__).parents[2] / "stored" / f"embeddings-{version}-int8", tmp_path, dirs_exist_ok=True)
     rows = []
     model.register_forward_hook(lambda _, __, output: rows.append(len(output["sentence_embedding"])))
     vectors = model.encode(TEXTS[:20], output_path=path, precision="int8", accelerator=Accelerator())

@@ -12,9 +12,9 @@ import pytest
 import torch
 from sentence_transformers.accelerated.modeling.tokenizing.preprocessing import shortened_inputs
 
-from ..support import models
-from ..support.stock import unpatched
-from .test_pool import TEXTS, assert_close
+from ...support import models
+from ...support.stock import unpatched
+from ..test_pool import TEXTS, assert_close
 
 POISON = "lop lop lop lop lop"
 

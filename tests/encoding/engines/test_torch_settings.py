@@ -17,7 +17,7 @@ from sentence_transformers.accelerated.modeling.cpu.streams import open_streams
 from sentence_transformers.accelerated.utils.torch_settings import TorchSettings
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..support import models
+from ...support import models
 
 
 def observed():

@@ -8,9 +8,9 @@ import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.accelerated.utils.compat import stock_encode
 
-from ..support import models
-from ..support.stock import AFTER_6_0
-from .test_pool import TEXTS, assert_close
+from ...support import models
+from ...support.stock import AFTER_6_0
+from ..test_pool import TEXTS, assert_close
 from .test_subclasses import chunks, load
 
 ARGUMENTS = {

@@ -8,9 +8,9 @@ from accelerate import Accelerator
 from sentence_transformers import CrossEncoder, SentenceTransformer, quantize_embeddings
 from sentence_transformers.sentence_transformer import modules
 
-from ..support import models
-from ..support.stock import AFTER_6_0, unpatched
-from .test_pool import assert_close
+from ...support import models
+from ...support.stock import AFTER_6_0, unpatched
+from ..test_pool import assert_close
 
 TEXTS = models.texts(300, longest=8)
 

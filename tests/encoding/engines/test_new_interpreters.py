@@ -16,10 +16,10 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.accelerated.encoding.engines import transfer
 from sentence_transformers.sentence_transformer import modules
 
-from ..support import flash_stub, models, standin
-from ..support.ranks import ROOT
+from ...support import flash_stub, models, standin
+from ...support.ranks import ROOT
+from ..test_pool import TEXTS, assert_close
 from .test_faults import POISON, on_poison
-from .test_pool import TEXTS, assert_close
 
 
 @pytest.fixture(autouse=True)

@@ -9,9 +9,9 @@ import psutil
 import pytest
 from accelerate import Accelerator
 
-from ..support import models
-from ..support.ranks import ROOT, environment, free_port, logged, rank
-from .test_pool import TEXTS, assert_close
+from ...support import models
+from ...support.ranks import ROOT, environment, free_port, logged, rank
+from ..test_pool import TEXTS, assert_close
 
 WAYS = {
     "accelerator": lambda model, texts: model.encode_multi_process(texts, accelerator=Accelerator()),
