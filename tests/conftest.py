@@ -1,3 +1,5 @@
+"""The fixtures that all tests share: tiny models, running ranks and the command."""
+
 import gc
 import math
 import os
@@ -29,14 +31,14 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True)
-def plain_encode_is_the_reference(monkeypatch):
-    """Keep plain `encode` and `predict` on stock's path, unless a test asks for `speedups`."""
+def in_process_encode_is_the_reference(monkeypatch):
+    """Keep in-process `encode` and `predict` on stock's path, unless a test asks for `speedups`."""
     monkeypatch.setattr(in_process, "_FEWEST_ON_CPU", math.inf)
 
 
 @pytest.fixture
-def speedups(monkeypatch, plain_encode_is_the_reference):
-    """Speed up plain calls of any size, on two streams, in micro-batches that suit a tiny model."""
+def speedups(monkeypatch, in_process_encode_is_the_reference):
+    """Speed up in-process calls of any size, on two streams, in micro-batches that suit a tiny model."""
     monkeypatch.setattr(in_process, "_FEWEST_ON_CPU", 1)
     monkeypatch.setattr(in_process, "_FEWEST_ON_GPU", 1)
     monkeypatch.setattr(cpu, "_FEWEST_CHARACTERS", 1)
@@ -51,6 +53,7 @@ def speedups(monkeypatch, plain_encode_is_the_reference):
 
 @pytest.fixture(scope="session")
 def zoo(tmp_path_factory):
+    """A folder with one tiny model of each kind."""
     folder = tmp_path_factory.mktemp("models")
     for kind in models.KINDS:
         models.build(folder, kind)
@@ -62,7 +65,7 @@ def model(zoo):
     return models.load(zoo)
 
 
-def _ranks(size, machines=1):
+def _ranks_fixture(size, machines=1):
     @pytest.fixture(scope="session")
     def fixture():
         ranks = Ranks(size, machines)
@@ -72,10 +75,14 @@ def _ranks(size, machines=1):
     return fixture
 
 
-two, three, two_machines = _ranks(2), _ranks(3), _ranks(2, machines=2)
+two = _ranks_fixture(2)
+three = _ranks_fixture(3)
+two_machines = _ranks_fixture(2, machines=2)
 
 
 class _ThisProcess:
+    """Stands in for `Ranks` where one process is enough."""
+
     size = 1
 
     def run(self, function):
@@ -87,13 +94,14 @@ def one():
     return _ThisProcess()
 
 
-@pytest.fixture(params=["one", "two", "three"])
+@pytest.fixture(params=["one", "two", pytest.param("three", marks=pytest.mark.slow)])
 def ranks(request):
     return request.getfixturevalue(request.param)
 
 
 @pytest.fixture
 def command(monkeypatch, capsys):
+    """Run `st-accelerated` in this process, and return its exit code, its output and its error output."""
     from sentence_transformers.accelerated import cli
 
     def run(*arguments):

@@ -1,3 +1,5 @@
+"""The patch installs and uninstalls cleanly, and the private names that it relies on still exist."""
+
 import inspect
 import re
 from functools import reduce
@@ -38,9 +40,8 @@ def test_install_is_idempotent_and_uninstall_restores_stock(stock):
 @pytest.mark.parametrize("name", METHODS)
 def test_stocks_arguments_keep_their_name_position_and_default(stock, name):
     accelerated.install()
-    theirs, ours = (
-        list(inspect.signature(f).parameters.values()) for f in (stock[name], getattr(SentenceTransformer, name))
-    )
+    theirs = list(inspect.signature(stock[name]).parameters.values())
+    ours = list(inspect.signature(getattr(SentenceTransformer, name)).parameters.values())
     assert [each.name for each in ours[: len(theirs)]] == [each.name for each in theirs]
     assert all(old.default in (old.empty, new.default) for old, new in zip(theirs, ours))
     assert all(each.kind is each.KEYWORD_ONLY or each.name == "runtime" for each in ours[len(theirs) :])
@@ -102,6 +103,8 @@ def test_other_encoders_keep_stocks_other_methods(kind, names):
         "accelerate.state:GradientState._shared_state",
         "accelerate.state:PartialState._shared_state",
         "torch.distributed.distributed_c10d:_get_default_store",
+        "torch.distributed.distributed_c10d:_rank_not_in_group",
+        "torch:_C.DisableTorchFunctionSubclass",
         "torch.nn.modules.module:_global_forward_hooks",
         "torch.nn.modules.module:_global_forward_pre_hooks",
         "torch.nn.modules.module:_global_backward_hooks",
@@ -142,6 +145,7 @@ IN_SOURCE = {
     "torch/_dynamo/eval_frame.py": ["_orig_mod", "_torchdynamo_orig_callable"],
     "torch/amp/grad_scaler.py": ["_growth_tracker"],
     "torch/distributed/fsdp/_common_utils.py": ["_fsdp_flattened"],
+    "torch/distributed/_functional_collectives.py": ["_resolve_group(_name)?"],  # older releases: _resolve_group_name
     "accelerate/hooks.py": ["_hf_hook"],
     "datasets/arrow_dataset.py": ["_indices", "_fingerprint"],
     "datasets/iterable_dataset.py": ["_distributed"],
@@ -167,6 +171,8 @@ def test_private_attributes_that_the_package_uses_are_still_set(place):
 
 
 def test_every_private_name_in_compat_is_guarded():
-    used = set(re.findall(r"""(?<=[."])_[A-Za-z]\w*[^_\W]\b""", inspect.getsource(compat)))
+    source = "".join(path.read_text(encoding="utf-8") for path in Path(compat.__file__).parent.glob("*.py"))
+    used = set(re.findall(r"""(?<=[."])_[A-Za-z]\w*[^_\W]\b""", source))
+    assert used
     guards = Path(__file__).read_text(encoding="utf-8")
     assert {name for name in used if not re.search(rf"\b{name}", guards)} == set()

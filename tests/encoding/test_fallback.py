@@ -29,8 +29,9 @@ def broken(stage):
 
 
 @pytest.mark.parametrize("stage", STAGES)
-def test_plain_calls(zoo, model, tmp_path, stage):
-    reranker, sparse = models.cross_encoder(zoo, tmp_path / "reranker"), models.splade(zoo, tmp_path / "sparse")
+def test_in_process_calls(zoo, model, tmp_path, stage):
+    reranker = models.cross_encoder(zoo, tmp_path / "reranker")
+    sparse = models.splade(zoo, tmp_path / "sparse")
     with broken(stage), logged() as messages:
         for _ in range(2):
             assert_as_stock(lambda: model.encode_document(TEXTS))

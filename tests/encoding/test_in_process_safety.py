@@ -1,4 +1,4 @@
-"""When plain `encode` and `predict` take stock's path, and that they leave model and process as they were."""
+"""When in-process `encode` and `predict` take stock's path, and that they leave model and process as they were."""
 
 import copy
 import gc
@@ -44,7 +44,8 @@ def subclassed(name):
 
 
 def dense(model, activation=None):
-    model.append(head := modules.Dense(WIDTH, 8, activation_function=activation))
+    head = modules.Dense(WIDTH, 8, activation_function=activation)
+    model.append(head)
     return head
 
 
@@ -52,16 +53,23 @@ def scripted(owner, name="dense"):
     setattr(owner, name, torch.jit.script(getattr(owner, name)))
 
 
+def wrap_preprocess(model):
+    preprocess = model[0].preprocess
+    model[0].preprocess = lambda *args, **kwargs: preprocess(*args, **kwargs)
+
+
+def ask_for_attentions(model):
+    model[0].model.set_attn_implementation("eager")
+    model[0].config.output_attentions = True
+
+
 OWN = {
     **HOOKS,
     **{f"own {name}": subclassed(name) for name in ("forward", "preprocess", "__call__")},
     "pre-hook on the model": lambda model: model.register_forward_pre_hook(lambda *_: None),
     "own layer": lambda model: setattr(model[0].model.encoder.layer[0].output.dense, "__class__", Centred),
-    "own tokenising": lambda model: setattr(model[0], "preprocess", lambda *a, f=model[0].preprocess, **k: f(*a, **k)),
-    "output_attentions": lambda model: [
-        model[0].model.set_attn_implementation("eager"),
-        setattr(model[0].config, "output_attentions", True),
-    ],
+    "own tokenising": wrap_preprocess,
+    "output_attentions": ask_for_attentions,
     "TorchScript layer": lambda model: scripted(model[0].model.encoder.layer[0].output),
     "TorchScript head": lambda model: scripted(dense(model), "linear"),
     "quantised head": lambda model: torch.ao.quantization.quantize_dynamic(dense(model), inplace=True),
@@ -86,9 +94,11 @@ def test_a_change_after_the_first_call_leads_to_stocks_path(model, speedups, cha
 
 def test_inputs_and_activations_that_need_stocks_batches(zoo, tmp_path):
     router = modules.Router.for_query_document(list(models.load(zoo, "mpnet")), list(models.load(zoo)))
-    model, mixed = SentenceTransformer(modules=[router]), [{key: t} for t in TEXTS for key in ("query", "document")]
+    model = SentenceTransformer(modules=[router])
+    mixed = [{key: t} for t in TEXTS for key in ("query", "document")]
     assert_as_stock(lambda: model.encode(mixed, batch_size=1))
-    reranker, hooked = models.cross_encoder(zoo, tmp_path), torch.nn.Sigmoid()
+    reranker = models.cross_encoder(zoo, tmp_path)
+    hooked = torch.nn.Sigmoid()
     hooked.register_forward_hook(lambda _, __, scores: scores - scores.mean())
     assert_as_stock(lambda: reranker.predict(PAIRS, activation_fn=hooked))
 
@@ -171,7 +181,8 @@ def test_the_model_is_left_as_it_was(model, tmp_path):
 
     with unpatched():
         expected = model.encode(TEXTS)
-    before, random_state = state(), torch.get_rng_state()
+    before = state()
+    random_state = torch.get_rng_state()
     model.train().encode(TEXTS)
     assert state() == before
     assert torch.equal(torch.get_rng_state(), random_state)

@@ -1,4 +1,4 @@
-"""Plain `encode` and `predict` skip the padding and give stock's results, for every model, input and output."""
+"""In-process `encode` and `predict` skip the padding and give stock's results, for every model and input."""
 
 import copy
 
@@ -111,7 +111,8 @@ def test_onednn_gets_few_shapes_on_any_processor(zoo, tmp_path, speedups, monkey
     for module in (matmul, optimize):
         monkeypatch.setattr(module, "prefers_onednn", lambda: True)
     dense = models.of_architecture(zoo, tmp_path / "dense", name, "cls")
-    cross, splade = models.cross_encoder(zoo, tmp_path / "cross", name), models.splade(zoo, tmp_path / "splade", name)
+    cross = models.cross_encoder(zoo, tmp_path / "cross", name)
+    splade = models.splade(zoo, tmp_path / "splade", name)
     assert_packed_as_stock(speedups, cross, lambda: cross.predict(PAIRS))
     assert_packed_as_stock(speedups, splade, lambda: splade.encode(TEXTS))
     dense[0].config.output_hidden_states = True
@@ -138,15 +139,16 @@ def test_texts_of_one_token(zoo, tmp_path, speedups):
     assert_as_stock(lambda: model.encode([*["bap dap " * 100] * 3, "", " "]))  # the last two get a chunk of their own
 
 
-@pytest.mark.parametrize("change", [lambda model: model, with_lora], ids=["plain", "LoRA"])
+@pytest.mark.parametrize("change", [lambda model: model, with_lora], ids=["unmodified", "LoRA"])
 @pytest.mark.parametrize("query_side", ["another network", "the same network", "static"])
 def test_the_routes_of_a_router(zoo, speedups, query_side, change):
     documents = list(change(models.load(zoo)))
-    queries = {
-        "another network": lambda: list(change(models.load(zoo, "mpnet"))),
-        "the same network": lambda: [documents[0], modules.Pooling(WIDTH, "cls")],
-        "static": lambda: list(models.by_formula()),
-    }[query_side]()
+    if query_side == "another network":
+        queries = list(change(models.load(zoo, "mpnet")))
+    elif query_side == "the same network":
+        queries = [documents[0], modules.Pooling(WIDTH, "cls")]
+    else:
+        queries = list(models.by_formula())
     model = SentenceTransformer(modules=[modules.Router.for_query_document(queries, documents), modules.Normalize()])
     assert_packed_as_stock(speedups, model, lambda: model.encode_document(TEXTS))
     assert_as_stock(lambda: model.encode_query(TEXTS))
@@ -188,7 +190,8 @@ def test_a_head_that_reads_padding_keeps_it_though_it_began_at_zero(zoo, tmp_pat
     model = models.cross_encoder(zoo, tmp_path, name, **options)
     trained = copy.deepcopy(model.state_dict())
     for key, weight in model.named_parameters():
-        weight.data *= not any(part in key for part in ("classifier", "score"))
+        if "classifier" in key or "score" in key:
+            weight.data.zero_()
     assert explain_speedups(model).path == "stock"
     model.load_state_dict(trained)
     assert_as_stock(lambda: model.predict(PAIRS))

@@ -1,3 +1,5 @@
+"""A pool of workers gives stock's vectors, for every way in and every option."""
+
 import contextlib
 import io
 import os
@@ -10,14 +12,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from ..support import models
-
-TEXTS = [*models.texts(150, longest=100), "", "bap", "bap"]
-
-
-def assert_close(actual, expected):
-    assert type(actual) is type(expected)
-    assert actual.dtype == expected.dtype
-    np.testing.assert_allclose(actual, expected, atol=1e-5, rtol=0)
+from .common import TEXTS, assert_close
 
 
 @pytest.fixture
@@ -57,20 +52,20 @@ def test_options_equal_stock(model, pool, options):
 
 def test_int8_has_stocks_calibration_over_all_windows(model, pool):
     texts = models.texts(9000, longest=4)
-    ours, stock = (
-        model.encode(texts, pool=pool, precision="int8"),
-        model.encode(texts, precision="int8", batch_size=512),
-    )
+    ours = model.encode(texts, pool=pool, precision="int8")
+    stock = model.encode(texts, precision="int8", batch_size=512)
     assert ours.dtype == np.int8
     assert np.abs(ours.astype(int) - stock).max() <= 1
     assert np.mean(ours != stock) < 0.001
 
 
 def test_other_output_values_equal_stock(model, pool):
-    ours, stock = (model.encode(TEXTS, output_value="token_embeddings", pool=each) for each in (pool, None))
+    ours = model.encode(TEXTS, output_value="token_embeddings", pool=pool)
+    stock = model.encode(TEXTS, output_value="token_embeddings")
     for mine, theirs in zip(ours, stock, strict=True):
         assert_close(mine, theirs)
-    ours, stock = (model.encode(TEXTS[:3], output_value=None, pool=each) for each in (pool, None))
+    ours = model.encode(TEXTS[:3], output_value=None, pool=pool)
+    stock = model.encode(TEXTS[:3], output_value=None)
     assert_close(ours[1]["sentence_embedding"], stock[1]["sentence_embedding"])
 
 
@@ -131,19 +126,21 @@ def test_bad_options_are_named(model, options, message):
 
 
 def test_a_default_timeout_for_sockets_does_not_reach_the_workers(model):
+    expected = model.encode(TEXTS * 20)
     socket.setdefaulttimeout(30)
     try:
         with model.start_multi_process_pool(["cpu"]) as pool:
             first = pool["processes"][0].pid
             for _ in range(3):
-                assert_close(model.encode(TEXTS * 20, pool=pool), model.encode(TEXTS * 20))
+                assert_close(model.encode(TEXTS * 20, pool=pool), expected)
             assert pool["processes"][0].pid == first
     finally:
         socket.setdefaulttimeout(None)
 
 
 def test_half_and_mixed_precision_keep_stocks_types(zoo):
-    halved, mixed = models.load(zoo).bfloat16(), models.load(zoo).bfloat16()
+    halved = models.load(zoo).bfloat16()
+    mixed = models.load(zoo).bfloat16()
     mixed[1].register_forward_hook(
         lambda _, __, out: {**out, "sentence_embedding": out["sentence_embedding"].float() / 3}
     )

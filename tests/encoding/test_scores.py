@@ -13,6 +13,7 @@ from sentence_transformers import CrossEncoder
 
 from ..support import models
 from ..support.stock import unpatched
+from .common import record_batch_sizes
 
 PAIRS = list(zip(models.texts(300, seed=1, longest=6), models.texts(300, longest=60)))
 
@@ -47,6 +48,7 @@ def test_rank_survives_a_killed_worker(reranker):
     torch.testing.assert_close(found, reranker.rank("bap", documents, top_k=5), atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_new_interpreter_scores_alike(reranker, monkeypatch):
     monkeypatch.setenv("SENTENCE_TRANSFORMERS_ACCELERATED_FORK", "0")
     assert reranker.predict(PAIRS, device=["cpu"]) == pytest.approx(reranker.predict(PAIRS), abs=1e-5)
@@ -54,7 +56,8 @@ def test_a_new_interpreter_scores_alike(reranker, monkeypatch):
 
 @pytest.mark.parametrize("labels", [1, 3])
 def test_a_file_resumes_and_refuses_another_call(zoo, tmp_path, labels):
-    model, path = models.cross_encoder(zoo, tmp_path / "model", num_labels=labels), tmp_path / "scores.npy"
+    model = models.cross_encoder(zoo, tmp_path / "model", num_labels=labels)
+    path = tmp_path / "scores.npy"
 
     def interrupted():
         yield from PAIRS[:280]
@@ -90,8 +93,8 @@ def test_a_stored_file_of_scores_opens(reranker, tmp_path):
 
 def test_ranks_divide_the_pairs(two, reranker, tmp_path):
     def run():
-        model, rows = CrossEncoder(str(tmp_path / "model"), device="cpu"), []
-        model.register_forward_pre_hook(lambda _, call: rows.append(len(call[0]["input_ids"])))
+        model = CrossEncoder(str(tmp_path / "model"), device="cpu")
+        rows = record_batch_sizes(model)
         shared = model.predict(PAIRS, accelerator=Accelerator(cpu=True), activation_fn=lambda scores: scores.sigmoid())
         return sum(rows), shared, np.array(model.predict(PAIRS, output_path=tmp_path / "scores.npy"))
 

@@ -1,3 +1,5 @@
+"""Pools, ranks, the chunk encoder and compression on a GPU give the CPU's results."""
+
 import os
 import signal
 
@@ -5,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 from sentence_transformers.accelerated.compression import export_onnx, fake_quantize, shrink
-from sentence_transformers.accelerated.encoding.encoder import Encoder, Options
+from sentence_transformers.accelerated.encoding.encoder import Encoder
+from sentence_transformers.accelerated.encoding.options import Options
 from sentence_transformers.sentence_transformer.losses import LayerwiseDistillationLoss
 from torch.utils.data import DataLoader
 
@@ -17,6 +20,7 @@ from ..support.reference import SGD, weights
 from .test_training import accelerator, fit, packing
 
 TEXTS = [*models.texts(700 if GPU == "cuda" else 150, longest=150), ""]
+LEAST_COSINE = {torch.float32: 1 - 1e-6, torch.float16: 0.9999, torch.bfloat16: 0.99}
 
 
 def assert_close(found, expected):
@@ -52,7 +56,8 @@ def test_a_model_on_a_gpu_stays_there_and_serves_any_workers(model):
 def test_ranks(gpus, zoo, kind):
     def on_rank():
         with accelerator() as made:
-            vectors = (model := models.load(zoo, kind)).encode_multi_process(TEXTS, accelerator=made)
+            model = models.load(zoo, kind)
+            vectors = model.encode_multi_process(TEXTS, accelerator=made)
         assert model.device.type == GPU
         return vectors
 
@@ -76,12 +81,12 @@ def test_packed_batches(zoo, kind, dtype):
     with packing() as run:
         vectors = encoder.encode(TEXTS, Options(batch_size=32))
     assert run.call_count > 3
-    least = {torch.float32: 1 - 1e-6, torch.float16: 0.9999, torch.bfloat16: 0.99}[dtype]
-    assert cosines(vectors.astype(np.float64), models.load(zoo, kind).encode(TEXTS)).min() > least
+    assert cosines(vectors.astype(np.float64), models.load(zoo, kind).encode(TEXTS)).min() > LEAST_COSINE[dtype]
 
 
 def test_a_batch_that_does_not_fit_is_halved(model):
-    expected, sizes = model.encode(TEXTS), []
+    expected = model.encode(TEXTS)
+    sizes = []
 
     def hungry(_, call):
         sizes.append(len(call[0]["input_ids"]))
@@ -107,7 +112,8 @@ def test_shrinking_gives_the_cpus_student(gpus, zoo, model, sizes):
 
 
 def test_int8_training_mirrors_the_export(zoo, model, tmp_path):
-    student, texts = fake_quantize(models.load(zoo).to(GPU)), models.texts(60, longest=8)
+    student = fake_quantize(models.load(zoo).to(GPU))
+    texts = models.texts(60, longest=8)
     loader = DataLoader(models.examples(16, 1), 8)
     fit(student, [(loader, LayerwiseDistillationLoss(student, model))], learning_rates={"_scale": 30}, **SGD)
     exported = encode(student, export_onnx(student, tmp_path, int8=True), texts)

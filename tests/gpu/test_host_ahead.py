@@ -61,7 +61,8 @@ def test_a_step_of_the_trainer_does_not_wait(zoo):
 
 @pytest.mark.parametrize("way", ["encode", "encode_document", "on a rank"])
 def test_encoding_waits_once_for_many_texts(zoo, speedups, way):
-    model, texts = models.load(zoo).to(GPU, HALF), models.texts(320)
+    model = models.load(zoo).to(GPU, HALF)
+    texts = models.texts(320)
 
     def encode():
         if way != "on a rank":
@@ -78,7 +79,8 @@ def test_encoding_waits_once_for_many_texts(zoo, speedups, way):
 
 @pytest.mark.parametrize(("options", "passes"), [({"batch_size": 32}, 10), ({"max_batch_tokens": 26 * 80}, 4)])
 def test_a_users_batch_size_and_token_budget_hold(model, speedups, options, passes):
-    expected = model.encode(texts := models.texts(320), normalize_embeddings=True, truncate_dim=8, prompt="")
+    texts = models.texts(320)
+    expected = model.encode(texts, normalize_embeddings=True, truncate_dim=8, prompt="")
     model.to(GPU).encode(texts)
     with counted() as counts:
         vectors = model.encode(texts, normalize_embeddings=True, truncate_dim=8, convert_to_tensor=True, **options)
@@ -87,7 +89,8 @@ def test_a_users_batch_size_and_token_budget_hold(model, speedups, options, pass
 
 
 def test_many_blocks_come_back_in_order(model, speedups, monkeypatch):
-    expected = model.encode(texts := models.texts(300) * 2)
+    texts = models.texts(300) * 2
+    expected = model.encode(texts)
     for name, value in {"_FIRST_BLOCK": 500, "_LARGEST_BLOCK": 4000, "_ROWS_TO_COPY": 70}.items():
         monkeypatch.setattr(f"sentence_transformers.accelerated.encoding.executors.gpu.{name}", value)
     np.testing.assert_allclose(model.to(GPU).encode(texts), expected, atol=1e-4)
@@ -96,8 +99,9 @@ def test_many_blocks_come_back_in_order(model, speedups, monkeypatch):
 @pytest.mark.parametrize("name", ["modernbert", "qwen3", "mistral"])
 @pytest.mark.parametrize("precision", ["no", "fp16"])
 def test_sliding_windows_and_grouped_queries_train_as_on_a_cpu(zoo, tmp_path, name, precision):
-    model, plain = (models.of_architecture(zoo, tmp_path, name) for _ in range(2))
-    expected = reference.train(plain, L.TripletLoss(plain), batches(ROWS, 12))
+    model = models.of_architecture(zoo, tmp_path, name)
+    on_cpu = models.of_architecture(zoo, tmp_path, name)
+    expected = reference.train(on_cpu, L.TripletLoss(on_cpu), batches(ROWS, 12))
     with logged() as messages:
         found = fit(model, [(DataLoader(ROWS, 12), L.TripletLoss(model))], {"mixed_precision": precision}, **SGD)
     assert_same_training([found], expected, tolerance=2e-3 if precision == "no" else 0.03)
@@ -121,7 +125,8 @@ FLASH = varlen.flash_attention
 
 @pytest.mark.parametrize("broken", [_ignores_the_texts, _wrong_backward, _missing])
 def test_a_wrong_kernel_is_found_before_its_first_use(broken):
-    lengths, draws = Lengths([40, 9, 3], torch.device(GPU, 0)), torch.Generator().manual_seed(0)
+    lengths = Lengths([40, 9, 3], torch.device(GPU, 0))
+    draws = torch.Generator().manual_seed(0)
     on_cpu = [torch.randn(1, 2, 52, 16, generator=draws, requires_grad=True) for _ in range(3)]
     on_gpu = [each.detach().to(GPU, HALF).requires_grad_() for each in on_cpu]
     for function in (varlen.checked_kernel, varlen._warn_once):
@@ -134,8 +139,10 @@ def test_a_wrong_kernel_is_found_before_its_first_use(broken):
     torch.testing.assert_close(on_gpu[1].grad.float().cpu(), on_cpu[1].grad, atol=0.15, rtol=0.05)
 
 
-def test_without_a_kernel_only_a_plain_call_lets_a_measurement_decide(zoo, speedups):
-    model, texts, run = models.load(zoo, "mpnet"), models.texts(100), speedups
+def test_without_a_kernel_only_an_in_process_call_lets_a_measurement_decide(zoo, speedups):
+    model = models.load(zoo, "mpnet")
+    texts = models.texts(100)
+    run = speedups
     expected = model.encode(texts)
     assert 0 <= optimize.least_padding_to_pack(torch.device(GPU, 0), torch.float32, 32) < float("inf")
     model.to(GPU).encode(texts)
@@ -151,7 +158,8 @@ def test_without_a_kernel_only_a_plain_call_lets_a_measurement_decide(zoo, speed
 
 
 def test_a_pass_with_dropout_and_its_replay_take_the_same_kernel():
-    lengths, outputs = Lengths([40, 9, 3], torch.device(GPU, 0)), []
+    lengths = Lengths([40, 9, 3], torch.device(GPU, 0))
+    outputs = []
     inputs = [torch.randn(1, 2, 52, 16).to(GPU, HALF).requires_grad_() for _ in range(3)]
     varlen.checked_kernel.cache_clear()
     with mock.patch.object(varlen, "flash_attention", _wrong_backward):

@@ -1,4 +1,9 @@
+"""A pool on ONNX Runtime gives torch's vectors, caches its graph, and refuses what it cannot export."""
+
+from unittest import mock
+
 import numpy as np
+import onnx
 import pytest
 import torch
 from sentence_transformers.accelerated.onnx import export
@@ -20,12 +25,11 @@ def cosines(first, second):
 
 
 @pytest.fixture
-def cache(tmp_path, monkeypatch):
-    """The exports that were made."""
-    made, real = [], export.trace_model
+def trace(tmp_path, monkeypatch):
+    """Start with an empty cache, and count the exports."""
     monkeypatch.setenv("SENTENCE_TRANSFORMERS_ACCELERATED_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(export, "trace_model", lambda *given: made.append(1) or real(*given))
-    return made
+    with mock.patch.object(export, "trace_model", wraps=export.trace_model) as trace_model:
+        yield trace_model
 
 
 @pytest.mark.parametrize("kind", ["bert", "roberta", "mpnet", "llama", "gpt2"])
@@ -48,23 +52,23 @@ def test_int8_is_close_and_does_not_depend_on_the_batch(model):
     assert np.median(np.abs(alone - found).max(axis=1)) < 1e-5  # rounding can tip a value over to the next integer
 
 
-def test_the_cache_goes_by_content_and_survives_damage(zoo, model, cache, tmp_path):
+def test_the_cache_goes_by_content_and_survives_damage(zoo, model, trace, tmp_path):
     expected = encode(model, "onnx")
     encode(models.load(zoo), "onnx")
-    assert len(cache) == 1
+    assert trace.call_count == 1
     (path,) = (tmp_path / "cache").iterdir()
     path.write_bytes(path.read_bytes()[:-9])
-    assert np.array_equal(encode(model, "onnx"), expected) and len(cache) == 2
+    assert np.array_equal(encode(model, "onnx"), expected) and trace.call_count == 2
 
 
-def test_a_running_pool_follows_the_weights_and_needs_no_cache(model, cache, tmp_path):
+def test_a_running_pool_follows_the_weights_and_needs_no_cache(model, trace, tmp_path):
     (tmp_path / "cache").write_text("a file is in the way")
     with logged() as messages, model.start_multi_process_pool(["cpu"], "onnx") as pool:
         model.transformers_model.get_input_embeddings().weight.data.mul_(2)
         np.testing.assert_allclose(model.encode(TEXTS, pool=pool), model.encode(TEXTS), atol=1e-4)
         pool["processes"][0].kill()
         np.testing.assert_allclose(model.encode(TEXTS, pool=pool), model.encode(TEXTS), atol=1e-4)
-    assert len(cache) == 2 and "not cached" in messages[0]
+    assert trace.call_count == 2 and "not cached" in messages[0]
 
 
 def test_ranks_share_the_work_on_a_runtime(two, zoo, model):
@@ -84,12 +88,18 @@ def test_int8_rows_are_never_added_to_a_file_of_exact_ones(model, tmp_path):
         encode(model, "onnx-int8", output_path=tmp_path / "x.npy")
 
 
+def test_a_graph_from_a_later_release_is_refused(model, tmp_path):
+    graph = onnx.load_from_string(export.graph_of(model, int8=False))
+    onnx.helper.set_model_props(graph, {"sentence-transformers-accelerated": '{"version": 99}'})
+    onnx.save(graph, tmp_path / "model.onnx")
+    with pytest.raises(ValueError, match=r"has format 99.*Upgrade"):
+        encode(model, tmp_path / "model.onnx")
+
+
 class Branching(torch.nn.Module):
     def forward(self, features):
-        return {
-            **features,
-            "sentence_embedding": features["sentence_embedding"] * (1 + (len(features["input_ids"]) > 2)),
-        }
+        factor = 2 if len(features["input_ids"]) > 2 else 1
+        return {**features, "sentence_embedding": features["sentence_embedding"] * factor}
 
 
 def test_a_model_with_a_route_for_queries_is_refused(model):

@@ -1,3 +1,5 @@
+"""A pool copes with odd input, dying workers, interrupts and a model that changes."""
+
 import os
 import signal
 import subprocess
@@ -14,7 +16,7 @@ from sentence_transformers.accelerated.modeling.tokenizing.preprocessing import 
 
 from ...support import models
 from ...support.stock import unpatched
-from ..test_pool import TEXTS, assert_close
+from ..common import TEXTS, assert_close
 
 POISON = "lop lop lop lop lop"
 
@@ -81,7 +83,8 @@ def test_threads_on_one_pool_each_get_their_own(model):
 
 
 def test_ctrl_c_leaves_the_pool_usable_and_the_next_call_gets_its_own(model):
-    expected, parent = model.encode(TEXTS), os.getpid()
+    expected = model.encode(TEXTS)
+    parent = os.getpid()
 
     def interrupt():  # as a terminal does: the worker gets the signal too
         for pid in (os.getpid(), parent):
@@ -103,7 +106,13 @@ def test_ctrl_c_leaves_the_pool_usable_and_the_next_call_gets_its_own(model):
 
 def test_a_killed_worker_is_replaced_and_its_chunk_redone(model, tmp_path):
     expected = model.encode([*TEXTS, POISON])
-    on_poison(model, lambda: (tmp_path / "died").exists() or ((tmp_path / "died").touch(), die()))
+
+    def die_once():
+        if not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            die()
+
+    on_poison(model, die_once)
     with model.start_multi_process_pool(["cpu"] * 2) as pool:
         os.kill(pool["processes"][0].pid, signal.SIGKILL)
         assert_close(model.encode([*TEXTS, POISON], pool=pool), expected)
@@ -165,12 +174,14 @@ def test_workers_follow_changes_to_the_model(model, change):
         model.encode(TEXTS, pool=pool)
         assert [process.pid for process in pool["processes"]] == pids
         change(model)
-        assert_close(after := model.encode(TEXTS, pool=pool), model.encode(TEXTS))
+        after = model.encode(TEXTS, pool=pool)
+        assert_close(after, model.encode(TEXTS))
     assert np.abs(after - before).max() > 0.01
 
 
 def test_a_dropped_pool_leaves_no_process_or_thread(model):
-    threads, children = threading.active_count(), set(psutil.Process().children())
+    threads = threading.active_count()
+    children = set(psutil.Process().children())
     model.encode(TEXTS, pool=model.start_multi_process_pool())
     assert set(psutil.Process().children()) <= children
     assert threading.active_count() <= threads
@@ -204,6 +215,7 @@ time.sleep(120)
 """
 
 
+@pytest.mark.slow
 def test_forked_and_new_workers_serve_a_bare_script_and_end_with_it(zoo, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     with subprocess.Popen([sys.executable, tmp_path / "script.py", zoo / "bert"], stdout=subprocess.PIPE) as parent:
@@ -216,7 +228,9 @@ def test_forked_and_new_workers_serve_a_bare_script_and_end_with_it(zoo, tmp_pat
 
 def test_workers_keep_no_default_that_the_model_has_dropped(zoo):
     model = models.load(zoo, "gpt2")
-    model.prompts["query"], model.default_prompt_name, model.truncate_dim = "bap ", "query", 8
+    model.prompts["query"] = "bap "
+    model.default_prompt_name = "query"
+    model.truncate_dim = 8
     with model.start_multi_process_pool() as pool:
         assert_close(model.encode(TEXTS, pool=pool), model.encode(TEXTS))
         model.default_prompt_name = model.truncate_dim = None

@@ -18,7 +18,7 @@ from sentence_transformers.sentence_transformer import modules
 
 from ...support import flash_stub, models, standin
 from ...support.ranks import ROOT
-from ..test_pool import TEXTS, assert_close
+from ..common import TEXTS, assert_close
 from .test_faults import POISON, on_poison
 
 
@@ -80,9 +80,9 @@ def test_what_transformers_keeps_outside_the_model_reaches_the_workers(zoo):
     }
     if importlib.util.find_spec("kernels"):
         llama = models.load(zoo, "llama")
-        plain = llama.encode("bap")
+        without_kernel = llama.encode("bap")
         routes["kernel"] = list(with_hub_kernel(llama))
-        assert np.abs(llama.encode("bap") - plain).max() > 0.01
+        assert np.abs(llama.encode("bap") - without_kernel).max() > 0.01
     model = SentenceTransformer(modules=[modules.Router(routes)], device="cpu")
     expected = {route: model.encode(TEXTS[:40], task=route) for route in routes}
     assert np.abs(expected["every layer"] - models.load(zoo).encode(TEXTS[:40])).max() > 0.01
@@ -97,19 +97,20 @@ def test_what_transformers_keeps_outside_the_model_reaches_the_workers(zoo):
 
 def test_a_hub_kernel_stays_in_the_parent_and_out_of_the_pickle(zoo):
     model = models.load(zoo, "llama")
-    plain = model.encode(TEXTS[:5])
+    without_kernel = model.encode(TEXTS[:5])
     activation = model.transformers_model.layers[0].mlp.act_fn
     activation.forward = types.MethodType(KernelRepository().load().forward, activation)
     activation._kernel_repo = KernelRepository()
     data = transfer.ModelPickle(model).data()
     del sys.modules["kernel_3f2a"]
-    assert_close(transfer.load_model(bytes(data), "cpu").encode(TEXTS[:5]), plain)
-    assert np.abs(model.encode(TEXTS[:5]) - plain).max() > 0.01
+    assert_close(transfer.load_model(bytes(data), "cpu").encode(TEXTS[:5]), without_kernel)
+    assert np.abs(model.encode(TEXTS[:5]) - without_kernel).max() > 0.01
 
 
 def test_a_model_that_holds_its_pool_keeps_its_workers_and_can_be_sent(model, monkeypatch):
     monkeypatch.delenv("SENTENCE_TRANSFORMERS_ACCELERATED_FORK")
-    expected, model.pool = model.encode(TEXTS), None
+    expected = model.encode(TEXTS)
+    model.pool = None
     with model.start_multi_process_pool(["cpu"]) as model.pool:
         (worker,) = model.pool["processes"]
         pid = worker.pid
@@ -153,7 +154,8 @@ def crowded_device(folder):
             return (int if model.device.type == "cpu" else run_out_of_memory), ()
 
     model = SentenceTransformer(folder, device=standin.NAME)
-    expected, parameters = model.encode(TEXTS), list(model.parameters())
+    expected = model.encode(TEXTS)
+    parameters = list(model.parameters())
     model[1].room = Room()
     with model.start_multi_process_pool([f"{standin.NAME}:0"]) as pool:
         assert model.device.type == "cpu"

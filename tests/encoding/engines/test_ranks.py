@@ -1,3 +1,5 @@
+"""A launcher's ranks divide a call that all of them make, and never wait long for one that only some make."""
+
 import os
 import subprocess
 import sys
@@ -11,7 +13,7 @@ from accelerate import Accelerator
 
 from ...support import models
 from ...support.ranks import ROOT, environment, free_port, logged, rank
-from ..test_pool import TEXTS, assert_close
+from ..common import TEXTS, assert_close, record_batch_sizes
 
 WAYS = {
     "accelerator": lambda model, texts: model.encode_multi_process(texts, accelerator=Accelerator()),
@@ -20,18 +22,13 @@ WAYS = {
 }
 
 
-def counting(model):
-    rows = []
-    model.register_forward_pre_hook(lambda _, call: rows.append(len(call[0]["input_ids"])))
-    return rows
-
-
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("group", ["two", "three"])
+@pytest.mark.parametrize("group", ["two", pytest.param("three", marks=pytest.mark.slow)])
 def test_the_ranks_share_the_texts_and_each_gets_all_vectors(request, zoo, model, group, way):
     def encode():
         model = models.load(zoo)
-        rows, children = counting(model), set(psutil.Process().children())
+        rows = record_batch_sizes(model)
+        children = set(psutil.Process().children())
         return WAYS[way](model, TEXTS), sum(rows), set(psutil.Process().children()) <= children
 
     results, shares, no_workers = zip(*request.getfixturevalue(group).run(encode))
@@ -51,13 +48,15 @@ def test_fewer_texts_than_ranks(two, zoo, model, count):
 @pytest.mark.parametrize("difference", ["texts", "one text in a later window", "weights", "tokenizer", "options"])
 def test_ranks_that_differ_each_get_their_own_rows(two, zoo, difference):
     def encode():
-        model, texts = models.load(zoo), TEXTS
+        model = models.load(zoo)
+        texts = TEXTS
         if difference == "texts":
             texts = TEXTS[rank() :: 2]
         elif difference == "one text in a later window":
             texts = ["bap"] * 8200 + [models.WORDS[rank()]]
         elif difference == "tokenizer":
-            model.max_seq_length, model.tokenizer.truncation_side = 8, ["left", "right"][rank()]
+            model.max_seq_length = 8
+            model.tokenizer.truncation_side = "left" if rank() == 0 else "right"
         elif difference == "weights":
             next(model.parameters()).data.mul_(1 + rank())
         options = {"normalize_embeddings": difference == "options" and rank() == 1, "batch_size": 512}
@@ -76,7 +75,8 @@ def test_a_call_by_one_rank_does_not_hang_or_disturb_the_next(two, zoo, model, c
             return models.load(zoo).encode_multi_process(TEXTS) if rank() == caller else None
 
     def encode_together():
-        rows = counting(model := models.load(zoo))
+        model = models.load(zoo)
+        rows = record_batch_sizes(model)
         model.encode_multi_process(TEXTS)
         return sum(rows)
 
@@ -84,18 +84,29 @@ def test_a_call_by_one_rank_does_not_hang_or_disturb_the_next(two, zoo, model, c
     assert sum(two.run(encode_together)) == len(set(TEXTS))
 
 
+@pytest.mark.slow
 def test_calls_by_one_rank_soon_stop_waiting_and_a_late_rank_still_shares(two, zoo, model, tmp_path):
     def encode_alone():
-        model, seconds = models.load(zoo), []
-        for _ in range(4 * (rank() == 0)):
+        if rank() != 0:
+            return []
+        model = models.load(zoo)
+        seconds = []
+        for _ in range(4):
             start = time.monotonic()
             assert_close(model.encode(TEXTS[:4], pool=model.start_multi_process_pool()), model.encode(TEXTS[:4]))
             seconds.append(time.monotonic() - start)
         return seconds
 
     def arrive_late():
-        rows, begun = counting(model := models.load(zoo)), tmp_path / "begun"
-        model.register_forward_pre_hook(lambda *_: begun.touch() or time.sleep(0.3))
+        model = models.load(zoo)
+        rows = record_batch_sizes(model)
+        begun = tmp_path / "begun"
+
+        def begin_slowly(*_):
+            begun.touch()
+            time.sleep(0.3)
+
+        model.register_forward_pre_hook(begin_slowly)
         while rank() == 1 and not begun.exists():
             time.sleep(0.01)
         return model.encode_multi_process(TEXTS), sum(rows)
@@ -120,7 +131,8 @@ def test_a_rank_that_fails_while_it_waits_does_not_disturb_the_next_call(two, zo
                 model.encode_multi_process(TEXTS)
 
     def encode_together():
-        rows = counting(model := models.load(zoo))
+        model = models.load(zoo)
+        rows = record_batch_sizes(model)
         model.encode_multi_process(TEXTS)
         return sum(rows)
 
@@ -130,12 +142,14 @@ def test_a_rank_that_fails_while_it_waits_does_not_disturb_the_next_call(two, zo
 
 def without_a_launchers_store(zoo):
     """Rank 0 encodes alone while rank 1 has not even connected, and then both encode together."""
-    rows, done = counting(model := models.load(zoo)), zoo / f"alone-{os.environ['MASTER_PORT']}"
+    model = models.load(zoo)
+    rows = record_batch_sizes(model)
+    done = zoo / f"alone-{os.environ['MASTER_PORT']}"
     if rank() == 0:
         start = time.monotonic()
         model.encode_multi_process(TEXTS[:4])
         assert time.monotonic() - start < 15
-    (done.with_suffix(f".{rank()}")).touch()
+    done.with_suffix(f".{rank()}").touch()
     while not done.with_suffix(f".{1 - rank()}").exists():
         time.sleep(0.01)
     rows.clear()

@@ -10,17 +10,23 @@ from sentence_transformers.accelerated.utils.compat import stock_encode
 
 from ...support import models
 from ...support.stock import AFTER_6_0
-from ..test_pool import TEXTS, assert_close
+from ..common import TEXTS, assert_close
 from .test_subclasses import chunks, load
 
 ARGUMENTS = {
-    **{"prompt": "bap ", "batch_size": 8, "show_progress_bar": False, "output_value": "sentence_embedding"},
-    **{"save_to_cpu": True, "normalize_embeddings": True, "truncate_dim": 8},
+    "prompt": "bap ",
+    "batch_size": 8,
+    "show_progress_bar": False,
+    "output_value": "sentence_embedding",
+    "save_to_cpu": True,
+    "normalize_embeddings": True,
+    "truncate_dim": 8,
 }
 
 
 def test_a_pool_built_by_hand_serves_every_way_in(model, tmp_path):
-    expected, context = model.encode(TEXTS, prompt="bap "), multiprocessing.get_context("fork")
+    expected = model.encode(TEXTS, prompt="bap ")
+    context = multiprocessing.get_context("fork")
     queues = {"input": context.Queue(), "output": context.Queue()}
     worker = context.Process(target=model._multi_process_worker, args=("cpu", model, *queues.values()), daemon=True)
     worker.start()
@@ -76,12 +82,13 @@ def test_a_ranks_default_pool_has_queues_too(two, zoo):
     def use_queues():
         model = models.load(zoo)
         with model.start_multi_process_pool() as pool:
-            return answers(model, pool) and len(pool["processes"])
+            assert answers(model, pool)
+            return len(pool["processes"])
 
     assert two.run(use_queues) == [1, 1]
 
 
-def test_a_plain_copy_of_our_pool_works_in_stocks_code(model):
+def test_a_dict_copy_of_our_pool_works_in_stocks_code(model):
     pool = dict(model.start_multi_process_pool(["cpu"] * 2))
     assert_close(model.encode(TEXTS, pool=pool), model.encode(TEXTS))
     tokens = model.encode(TEXTS[:3], pool=pool, output_value="token_embeddings")
@@ -100,7 +107,8 @@ class OwnWorker(SentenceTransformer):
 
 @AFTER_6_0
 def test_a_subclass_with_its_own_worker_gets_stocks_pool(zoo, monkeypatch):
-    model, fork = load(zoo, OwnWorker), multiprocessing.get_context("fork")
+    model = load(zoo, OwnWorker)
+    fork = multiprocessing.get_context("fork")
     monkeypatch.setattr("torch.multiprocessing.get_context", lambda method: fork)  # it starts sooner
     expected = 2 * model.encode(TEXTS)
     with model.start_multi_process_pool(["cpu"]) as pool:

@@ -1,3 +1,5 @@
+"""Pools, ranks, chunks and files give what a subclass's own methods give."""
+
 import inspect
 
 import dill
@@ -10,7 +12,7 @@ from sentence_transformers.sentence_transformer import modules
 
 from ...support import models
 from ...support.stock import AFTER_6_0, unpatched
-from ..test_pool import assert_close
+from ..common import assert_close
 
 TEXTS = models.texts(300, longest=8)
 
@@ -49,7 +51,8 @@ def test_a_subclass_encodes_once_in_the_parent_and_the_workers_do_the_work(zoo, 
 
 
 def test_chunks_and_files_hold_what_a_subclass_returns(zoo, expected, tmp_path):
-    model, path = load(zoo), tmp_path / "x.npy"
+    model = load(zoo)
+    path = tmp_path / "x.npy"
     assert_close(chunks(model, iter(TEXTS)), expected)
     model.encode_multi_process(TEXTS, output_path=path)
     assert_close(np.load(path), expected)
@@ -75,7 +78,8 @@ class Mixed(Doubling, SentenceTransformer):
 def test_a_file_holds_a_subclasss_last_step(zoo, kind, method, tmp_path):
     model = load(zoo, kind)
     model.prompts.update(query="dap ", document="fit ")
-    encode, expected = getattr(model, method), getattr(model, method)(TEXTS)
+    encode = getattr(model, method)
+    expected = getattr(model, method)(TEXTS)
     for _ in range(2):
         found = encode(iter(TEXTS), output_path=tmp_path / "x.npy", accelerator=Accelerator())
         assert isinstance(found, np.memmap)
@@ -83,7 +87,8 @@ def test_a_file_holds_a_subclasss_last_step(zoo, kind, method, tmp_path):
 
 
 def test_a_subclasss_own_options_reach_it_and_belong_to_the_file(zoo, model, tmp_path):
-    own, path = load(zoo, Mixed), tmp_path / "x.npy"
+    own = load(zoo, Mixed)
+    path = tmp_path / "x.npy"
     found = own.encode(TEXTS, "bap ", factor=3, output_path=path, convert_to_tensor=True)
     assert_close(found.numpy(), 3 * model.encode(TEXTS, prompt="bap "))
     with pytest.raises(ValueError, match="other vectors"):
@@ -92,7 +97,8 @@ def test_a_subclasss_own_options_reach_it_and_belong_to_the_file(zoo, model, tmp
 
 class Shortening(SentenceTransformer):
     def encode(self, inputs, **options):
-        usual, self.max_seq_length = self.max_seq_length, 4
+        usual = self.max_seq_length
+        self.max_seq_length = 4
         try:
             return super().encode(inputs, **options)
         finally:
@@ -116,7 +122,8 @@ class Binary(SentenceTransformer):
 
 @pytest.mark.parametrize("kind", [Shortening, WithSecondModel, Quiet, Binary])
 def test_workers_give_what_an_override_gives_alone(zoo, kind, tmp_path):
-    model, options = load(zoo, kind), {"precision": "float32"}
+    model = load(zoo, kind)
+    options = {"precision": "float32"}
     model.others = [models.load(zoo, "roberta")]
     expected = model.encode(TEXTS, **options)
     assert_close(np.array(model.encode(TEXTS, output_path=tmp_path / "x.npy", device=["cpu"], **options)), expected)
@@ -133,7 +140,8 @@ def test_an_override_gets_the_inputs_and_types_that_the_caller_chose(zoo, tmp_pa
         def encode(self, inputs, **options):
             return super().encode([each["body"] for each in inputs], **options).tanh()
 
-    model, records = load(zoo, OfRecords), [{"body": text} for text in TEXTS]
+    model = load(zoo, OfRecords)
+    records = [{"body": text} for text in TEXTS]
     options = {"convert_to_tensor": True, "output_path": tmp_path / "x.npy", "accelerator": Accelerator()}
     for inputs in (iter(records), records):
         torch.testing.assert_close(model.encode(inputs, **options), model.encode(records, convert_to_tensor=True))
@@ -156,9 +164,10 @@ def test_a_file_holds_a_cross_encoders_last_step(zoo, tmp_path):
         def predict(self, pairs, **options):
             return -super().predict(pairs, **options)
 
-    plain, pairs = models.cross_encoder(zoo, tmp_path / "model"), list(zip(TEXTS, TEXTS[::-1]))
+    unmodified = models.cross_encoder(zoo, tmp_path / "model")
+    pairs = list(zip(TEXTS, TEXTS[::-1]))
     Negated(str(tmp_path / "model"), device="cpu").predict(pairs=pairs, output_path=tmp_path / "x.npy")
-    assert_close(np.load(tmp_path / "x.npy"), -plain.predict(pairs))
+    assert_close(np.load(tmp_path / "x.npy"), -unmodified.predict(pairs))
 
 
 class Naming(SentenceTransformer):
@@ -167,8 +176,8 @@ class Naming(SentenceTransformer):
 
 
 def test_a_file_that_would_lack_the_last_step_is_refused(zoo, model, tmp_path):
-    plain = model.encode
-    model.encode = lambda texts, **options: 2 * plain(texts, **options)
+    inherited = model.encode
+    model.encode = lambda texts, **options: 2 * inherited(texts, **options)
     for own in (model, load(zoo, Naming)):
         with pytest.raises(ValueError, match="own encode: the file would lack"):
             own.encode(TEXTS, output_path=tmp_path / "x.npy")
@@ -191,7 +200,8 @@ def test_a_last_step_over_all_texts_is_not_taken_window_by_window(zoo, tmp_path)
             vectors = super().encode(inputs, **options)
             return vectors - vectors.mean(axis=0)
 
-    model, options = load(zoo, Centring), {"accelerator": Accelerator()}
+    model = load(zoo, Centring)
+    options = {"accelerator": Accelerator()}
     assert_close(
         np.array(model.encode(TEXTS[:9], output_path=tmp_path / "few.npy", **options)), model.encode(TEXTS[:9])
     )
@@ -210,7 +220,8 @@ def test_a_method_gets_the_calls_that_stock_makes(model, speedups, name):
     model.__class__ = type("Own", (SentenceTransformer,), {name: method, "calls": ()})
     with unpatched():
         model.encode(TEXTS[:40])
-    expected, model.calls = model.calls, ()
+    expected = model.calls
+    model.calls = ()
     model.encode(TEXTS[:40])
     assert model.calls == expected != ()
 
@@ -246,7 +257,8 @@ def test_a_call_that_needs_a_pool_starts_and_stops_it_through_the_subclass(zoo, 
 
 def test_a_subclass_on_ranks(two, zoo, expected, tmp_path):
     def encode():
-        model, accelerator = load(zoo), Accelerator()
+        model = load(zoo)
+        accelerator = Accelerator()
         on_disk = model.encode_multi_process(TEXTS, accelerator=accelerator, output_path=tmp_path / "x.npy")
         return np.array(on_disk), model.encode_multi_process(TEXTS), chunks(model, TEXTS)
 
@@ -256,8 +268,8 @@ def test_a_subclass_on_ranks(two, zoo, expected, tmp_path):
 
 
 def test_an_instance_attribute_counts_as_a_subclass(model, expected):
-    plain = model.encode
-    model.encode = lambda texts, **options: 2 * plain([f"bap {text}" for text in texts], **options)
+    inherited = model.encode
+    model.encode = lambda texts, **options: 2 * inherited([f"bap {text}" for text in texts], **options)
     assert_close(model.encode_multi_process(TEXTS), expected)
     assert_close(chunks(model, TEXTS), expected)
 
@@ -305,7 +317,8 @@ def test_a_result_that_is_no_matrix_is_refused_in_chunks(model):
 def test_chunks_get_the_prompt_and_route_of_queries_and_documents(zoo, prompts):
     router = modules.Router.for_query_document(list(models.load(zoo)), list(models.load(zoo, "roberta")))
     model = SentenceTransformer(modules=[router], device="cpu")
-    model.prompts, texts = prompts, TEXTS[:9]
+    model.prompts = prompts
+    texts = TEXTS[:9]
     with model.start_multi_process_pool(["cpu"]) as pool:
         for options in ({}, {"prompt": "lop "}):
             assert_close(chunks(model, texts, pool, encode_as="query", **options), model.encode_query(texts, **options))

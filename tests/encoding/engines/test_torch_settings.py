@@ -11,7 +11,9 @@ import pytest
 import torch
 from sentence_transformers import SentenceTransformer, SparseEncoder
 from sentence_transformers.accelerated.distributed.process_group import world_group
+from sentence_transformers.accelerated.encoding.engines.pool import devices_for
 from sentence_transformers.accelerated.encoding.engines.ranks import with_shared_encoding
+from sentence_transformers.accelerated.encoding.runtime import Runtime
 from sentence_transformers.accelerated.modeling.cpu import matmul
 from sentence_transformers.accelerated.modeling.cpu.streams import open_streams
 from sentence_transformers.accelerated.utils.torch_settings import TorchSettings
@@ -65,7 +67,8 @@ CHANGES = [
 
 
 def test_a_running_worker_follows_each_setting_and_its_end():
-    model, usual = models.by_formula().append(Observing()), observed()
+    model = models.by_formula().append(Observing())
+    usual = observed()
     with model.start_multi_process_pool(["cpu"]) as pool:
         for change in CHANGES:
             with restored():
@@ -92,7 +95,8 @@ class WithOwnPool(SentenceTransformer):
 def test_stocks_workers_follow_the_settings_too(kind, monkeypatch):
     fork = multiprocessing.get_context("fork")
     monkeypatch.setattr("torch.multiprocessing.get_context", lambda method: fork)  # it starts sooner
-    model, usual = kind(modules=[*models.by_formula(), Observing()], device="cpu"), observed()
+    model = kind(modules=[*models.by_formula(), Observing()], device="cpu")
+    usual = observed()
     pool = model.start_multi_process_pool(["cpu"])
 
     def in_worker():
@@ -112,7 +116,8 @@ def test_ranks_that_serve_an_evaluator_take_its_settings(two):
         from accelerate import Accelerator
 
         Accelerator()
-        model, usual = models.by_formula().append(Observing()), observed()
+        model = models.by_formula().append(Observing())
+        usual = observed()
 
         def evaluate():
             with restored(), torch.autocast("cpu"):
@@ -148,9 +153,6 @@ def test_our_matmul_steps_aside_for_bf16_products(monkeypatch):
     ids=["cgroup v2", "cgroup v1"],
 )
 def test_a_containers_quota_bounds_the_default_pool(files, tmp_path, monkeypatch):
-    from sentence_transformers.accelerated.encoding.encoder import Runtime
-    from sentence_transformers.accelerated.encoding.engines.pool import devices_for
-
     context = sys.modules[joblib.externals.loky.cpu_count.__module__]
     files = {f"/sys/fs/cgroup/{name}": content for name, content in files.items()}
     with monkeypatch.context() as patch:

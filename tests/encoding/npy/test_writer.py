@@ -1,3 +1,5 @@
+"""`output_path` writes a standard file, resumes it after any fault, and never mixes two calls in it."""
+
 import json
 import multiprocessing
 import os
@@ -19,9 +21,9 @@ from sentence_transformers.accelerated.encoding.npy.file import EmbeddingFile
 
 from ...support import models
 from ...support.ranks import logged, rank
-from ..engines.test_ranks import counting
-from ..test_pool import assert_close
+from ..common import assert_close, record_batch_sizes
 
+STORED = Path(__file__).parents[2] / "stored"
 TEXTS = models.texts(2000, longest=10)  # windows begin at rows 0, 256, 768 and 1792
 
 
@@ -42,7 +44,7 @@ def interrupt(model, path, row=1000, **options):
 
 
 def rows_encoded_to_finish(model, path):
-    rows = counting(model)
+    rows = record_batch_sizes(model)
     model.encode_multi_process(TEXTS, output_path=path, accelerator=Accelerator())
     return sum(rows) - 1  # the record's probe
 
@@ -76,12 +78,18 @@ def test_an_unfinished_file_does_not_load_and_is_resumed(zoo, model, path):
 
 @pytest.mark.parametrize("fault", ["kill", "ctrl-c", "full disk"])
 def test_a_process_that_dies_loses_only_the_rows_under_way(zoo, model, path, fault):
+    def send_signal():
+        if fault == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        elif fault == "ctrl-c":
+            os.kill(os.getpid(), signal.SIGINT)
+
     def job():
         signal.signal(signal.SIGINT, signal.default_int_handler)
         if fault == "full disk":
-            resource.setrlimit(resource.RLIMIT_FSIZE, (1000 * models.WIDTH * 4,) * 2)
-        stop = {"kill": signal.SIGKILL, "ctrl-c": signal.SIGINT}.get(fault)
-        model.encode_multi_process(stopping_at(1900, lambda: stop and os.kill(os.getpid(), stop)), output_path=path)
+            limit = 1000 * models.WIDTH * 4
+            resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+        model.encode_multi_process(stopping_at(1900, send_signal), output_path=path)
 
     process = multiprocessing.get_context("fork").Process(target=job)
     process.start()
@@ -106,14 +114,17 @@ FIELDS = {"first row": range(8), "row count": range(8, 16), "input hash": range(
 
 @pytest.mark.parametrize("field", FIELDS)
 def test_a_flipped_bit_in_the_progress_file_costs_only_its_window(tmp_path, field):
-    model, rng = models.by_formula(), random.Random(field)
+    model = models.by_formula()
+    rng = random.Random(field)
     options = {"accelerator": Accelerator(), "chunk_size": 4}  # windows of 4, 8, 16 and 32 rows
-    texts, rows = TEXTS[:40], []
+    texts = TEXTS[:40]
+    rows = []
     model.register_forward_hook(lambda _, __, output: rows.append(len(output["sentence_embedding"])))
     interrupt(model, tmp_path / "begun" / "x.npy", 30, **options)
     whole = np.array(model.encode_multi_process(texts, output_path=tmp_path / "whole.npy", **options))
     for place in FIELDS[field]:
-        window, path = rng.randrange(3), shutil.copytree(tmp_path / "begun", tmp_path / str(place)) / "x.npy"
+        window = rng.randrange(3)
+        path = shutil.copytree(tmp_path / "begun", tmp_path / str(place)) / "x.npy"
         progress = bytearray(Path(f"{path}.progress").read_bytes())
         progress[48 * window + place] ^= 1 << rng.randrange(8)
         Path(f"{path}.progress").write_bytes(progress)
@@ -166,7 +177,8 @@ def test_any_other_name_works(model, tmp_path, name):
 
 
 def test_a_stored_file_with_another_formats_suffix_still_opens(tmp_path):
-    model, stored = models.by_formula(), Path(__file__).parents[2] / "stored" / "embeddings-1"
+    model = models.by_formula()
+    stored = STORED / "embeddings-1"
     for end in ("", ".json"):
         shutil.copy(stored / f"finished{end}", tmp_path / f"x.parquet{end}")
     assert_close(np.array(model.encode(TEXTS[:20], output_path=tmp_path / "x.parquet")), model.encode(TEXTS[:20]))
@@ -207,13 +219,17 @@ CHANGES = {
 @pytest.mark.parametrize("finished", [False, True])
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_changed_call_is_refused_by_name(model, path, name, finished):
-    model.encode_multi_process(TEXTS, output_path=path) if finished else interrupt(model, path)
+    if finished:
+        model.encode_multi_process(TEXTS, output_path=path)
+    else:
+        interrupt(model, path)
     before = {file: file.read_bytes() for file in path.parent.iterdir()}
+    arguments = {"sentences": TEXTS, "output_path": path}
     changed = CHANGES[name](model)
+    if isinstance(changed, dict):  # the others change the model itself
+        arguments.update(changed)
     with pytest.raises(ValueError, match=f"Changed: .*{name}"):
-        model.encode_multi_process(
-            **{"sentences": TEXTS, **(changed if isinstance(changed, dict) else {})}, output_path=path
-        )
+        model.encode_multi_process(**arguments)
     assert {file: file.read_bytes() for file in path.parent.iterdir()} == before
 
 
@@ -280,7 +296,7 @@ def test_int8_has_the_ranges_of_all_rows_across_a_resume_and_for_queries(model, 
     interrupt(model, path, precision="int8")
     with pytest.raises(ValueError, match="until it is finished"):
         load_ranges(path)
-    rows = counting(model)
+    rows = record_batch_sizes(model)
     for _ in range(2):
         vectors = model.encode_multi_process(iter(TEXTS), output_path=path, precision="int8", accelerator=Accelerator())
     assert sum(rows) == 2 + 2000 - 768  # with two probes
@@ -292,7 +308,8 @@ def test_int8_has_the_ranges_of_all_rows_across_a_resume_and_for_queries(model, 
 
 @pytest.mark.parametrize("wrap", [list, iter])
 def test_int8_clips_no_late_or_rare_row(path, wrap):
-    model, texts = models.by_formula(), ["bap dar", "bap bap dar"] * 9000
+    model = models.by_formula()
+    texts = ["bap dar", "bap bap dar"] * 9000
     texts[-2:] = "fit", "gut"
     options = {"precision": "int8", "accelerator": Accelerator(), "batch_size": 512}
     assert_as_stocks_int8(model.encode(wrap(texts), output_path=path, **options), model, texts)
@@ -306,7 +323,7 @@ def test_an_int8_file_survives_a_failure_in_its_last_steps(model, path, step):
     options = {"output_path": path, "precision": "int8", "accelerator": Accelerator()}
     with mock.patch(f"sentence_transformers.accelerated.{step}", side_effect=OSError), pytest.raises(OSError):
         model.encode(TEXTS[:300], **options)
-    rows = counting(model)
+    rows = record_batch_sizes(model)
     found = model.encode(TEXTS[:300], **options)
     assert sum(rows) == 1 and sorted(os.listdir(path.parent)) == ["x.npy", "x.npy.json"]
     assert_as_stocks_int8(found, model, TEXTS[:300])
@@ -331,7 +348,13 @@ def test_a_calibration_that_does_not_fit_is_reported(model, path):
 
 def test_chunks_come_in_order_and_the_input_is_read_lazily(model):
     read = []
-    chunks = model.encode_chunks(read.append(text) or text for text in TEXTS)
+
+    def texts():
+        for text in TEXTS:
+            read.append(text)
+            yield text
+
+    chunks = model.encode_chunks(texts())
     results = [next(chunks)]
     assert len(read) == 768
     results += chunks
@@ -347,16 +370,17 @@ def test_int8_chunks_share_a_calibration(model):
 
 def on_ranks(zoo, path, texts=lambda: iter(TEXTS)):
     def encode():
-        model, accelerator = models.load(zoo), Accelerator()
+        model = models.load(zoo)
+        accelerator = Accelerator()
         model.register_forward_pre_hook(lambda *_: time.sleep(0.02))  # so that no rank is done before another begins
-        rows = counting(model)
+        rows = record_batch_sizes(model)
         accelerator.wait_for_everyone()
         return np.array(model.encode_multi_process(texts(), accelerator=accelerator, output_path=path)), sum(rows) - 1
 
     return encode
 
 
-@pytest.mark.parametrize("group", ["two", "two_machines"])
+@pytest.mark.parametrize("group", ["two", pytest.param("two_machines", marks=pytest.mark.slow)])
 def test_ranks_share_one_file(request, zoo, path, group):
     results, shares = zip(*request.getfixturevalue(group).run(on_ranks(zoo, path)))
     assert sum(shares) == 2000
@@ -365,35 +389,51 @@ def test_ranks_share_one_file(request, zoo, path, group):
     assert_as_uninterrupted(zoo, path)
 
 
+@pytest.mark.slow
 def test_two_ranks_are_resumed_by_three(two, three, zoo, path):
-    two.errors(on_ranks(zoo, path, lambda: stopping_at(1900, lambda: (time.sleep(1), 1 / 0))))
+    def fail_after_a_second():
+        time.sleep(1)
+        raise ZeroDivisionError
+
+    two.errors(on_ranks(zoo, path, lambda: stopping_at(1900, fail_after_a_second)))
     assert sum(share for _, share in three.run(on_ranks(zoo, path))) <= 2000 - 768
     assert_as_uninterrupted(zoo, path)
 
 
 @pytest.mark.parametrize("wrap", [list, iter])
 def test_ranks_with_different_texts_never_mix_them(two, zoo, model, path, wrap):
-    outcomes = two.outcomes(on_ranks(zoo, path, lambda: wrap(TEXTS[:: 1 - 2 * rank()])))
+    texts_by_rank = [TEXTS, TEXTS[::-1]]
+    outcomes = two.outcomes(on_ranks(zoo, path, lambda: wrap(texts_by_rank[rank()])))
     assert any("input texts" in str(error) for _, error in outcomes)
     for number, (result, error) in enumerate(outcomes):
         if error is None:
-            assert_close(result[0], model.encode(TEXTS[:: 1 - 2 * number]))
+            assert_close(result[0], model.encode(texts_by_rank[number]))
 
 
 def test_one_rank_alone_writes_the_whole_file(two, zoo, path):
-    two.run(lambda: rank() == 1 and len(models.load(zoo).encode_multi_process(TEXTS, output_path=path)))
+    def encode():
+        if rank() == 1:
+            models.load(zoo).encode_multi_process(TEXTS, output_path=path)
+
+    two.run(encode)
     assert_as_uninterrupted(zoo, path)
 
 
 def test_a_rank_that_joins_just_before_the_file_gets_its_name(two, zoo, model, path):
     def encode():
-        model, publish, finishing = models.load(zoo), EmbeddingFile._publish, path.with_name("finishing")
+        model = models.load(zoo)
+        publish = EmbeddingFile._publish
+        finishing = path.with_name("finishing")
+
+        def publish_slowly(file):
+            finishing.touch()
+            time.sleep(2)
+            publish(file)
+
         deadline = time.monotonic() + 60
         while rank() == 1 and not finishing.exists() and time.monotonic() < deadline:
             time.sleep(0.01)
-        with mock.patch.object(
-            EmbeddingFile, "_publish", lambda store: (finishing.touch(), time.sleep(2), publish(store))
-        ):
+        with mock.patch.object(EmbeddingFile, "_publish", publish_slowly):
             return np.array(model.encode_multi_process(TEXTS[:20], output_path=path))
 
     for result in two.run(encode):
@@ -403,8 +443,8 @@ def test_a_rank_that_joins_just_before_the_file_gets_its_name(two, zoo, model, p
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_stored_record_of_each_format_is_resumed(tmp_path, version):
     model = models.by_formula()
-    shutil.copytree(Path(__file__).parents[2] / "stored" / f"embeddings-{version}", tmp_path, dirs_exist_ok=True)
-    rows = counting(model)
+    shutil.copytree(STORED / f"embeddings-{version}", tmp_path, dirs_exist_ok=True)
+    rows = record_batch_sizes(model)
     vectors = model.encode(TEXTS[:20], output_path=tmp_path / "unfinished", accelerator=Accelerator())
     assert len(rows) > 1
     assert_close(np.array(vectors), model.encode(TEXTS[:20]))
@@ -422,13 +462,12 @@ def test_equal_pairs_are_the_same_input(model, path):
 
 @pytest.mark.parametrize("version", [2, 3])
 def test_a_stored_int8_file_of_each_format_is_resumed(tmp_path, version):
-    model, path = models.by_formula(), tmp_path / "unfinished"
-    shutil.copytree(Path(__file__).parents[2] / "stored" / f"embeddings-{version}-int8", tmp_path, dirs_exist_ok=True)
+    model = models.by_formula()
+    path = tmp_path / "unfinished"
+    shutil.copytree(STORED / f"embeddings-{version}-int8", tmp_path, dirs_exist_ok=True)
     rows = []
     model.register_forward_hook(lambda _, __, output: rows.append(len(output["sentence_embedding"])))
     vectors = model.encode(TEXTS[:20], output_path=path, precision="int8", accelerator=Accelerator())
     assert sum(rows) == 1 + 8
-    assert (
-        np.abs(vectors - quantize_embeddings(model.encode(TEXTS[:20]), "int8", load_ranges(path)).astype(int)).max()
-        <= 1
-    )
+    expected = quantize_embeddings(model.encode(TEXTS[:20]), "int8", load_ranges(path))
+    assert np.abs(vectors - expected.astype(int)).max() <= 1
