@@ -2,9 +2,11 @@
 
 import bz2
 import gzip
+import io
 import json
 import lzma
 from dataclasses import replace
+from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,6 +19,7 @@ from sentence_transformers.accelerated.readers.options import ReadOptions
 from sentence_transformers.accelerated.readers.rows import as_list, refuse
 from sentence_transformers.accelerated.readers.shards import find_shards
 from sentence_transformers.accelerated.readers.tables import TableReader
+from sentence_transformers.accelerated.storage.folder import UnreachableError
 
 from ..support import models
 from ..support.corpora import assert_holds, shard, write
@@ -34,7 +37,8 @@ def test_json_arrays_in_a_folder(job, model, rows, inputs, output):
 
 
 def test_ms_marcos_collection(command, zoo, model, rows, tmp_path, output):
-    (path := tmp_path / "collection.tsv").write_text("".join(f"{row['id']}\t{row['text']}\n" for row in rows))
+    path = tmp_path / "collection.tsv"
+    path.write_text("".join(f"{row['id']}\t{row['text']}\n" for row in rows))
     assert command("encode", zoo / "bert", path, output, "--id", "id")[0].endswith("pass --no-header.")
     assert command("encode", zoo / "bert", path, output, "--no-header", "--device", "cpu")[0] == 0
     assert_holds(output, model, rows)
@@ -91,14 +95,16 @@ def test_columns_without_names_are_not_guessed(tmp_path, content):
 def test_a_reader_tells_all_column_names(tmp_path, suffix):
     (found,) = find_shards(write(tmp_path / f"a.{suffix}", [{"q": "a", "p": "b", "n": "c"}]))
     assert TableReader(["absent"]).column_names(found) == ["q", "p", "n"]
-    list(TableReader(["p"]).batches(found, refuse, seen := Seen()))
+    seen = Seen()
+    list(TableReader(["p"]).batches(found, refuse, seen))
     assert list(seen.columns) == ["q", "p", "n"]
 
 
 def test_a_passage_is_its_title_and_text(tmp_path):
     values = [{"title": "a", "text": "b"}, [{"docid": "7", "title": "", "text": "c"}], {"contents": "d"}]
     values += [[{"text": "e"}, {"docid": "8", "text": "f"}], [{"title": "g", "text": 1.5}], [{"text": "\ud83d"}], []]
-    path, faults = write(tmp_path / "a.jsonl", [{"id": i, "text": each} for i, each in enumerate(values)]), []
+    path = write(tmp_path / "a.jsonl", [{"id": i, "text": each} for i, each in enumerate(values)])
+    faults = []
     assert read(path, on_fault=faults.append) == [(0, "a b"), (1, "c"), (2, "d")]
     causes = ["holds 2 passages", "'text.text' is 1.5", "not valid Unicode", "in place of a text"]
     assert len(faults) == 4 and all(cause in fault.reason for cause, fault in zip(causes, faults))
@@ -124,7 +130,8 @@ def test_tevatrons_passages_become_documents(job, model, tmp_path, output, suffi
 
 
 def test_views_work_as_ids_texts_and_carried_columns(job, model, rows, tmp_path, output):
-    view, texts = pa.string_view(), [row["text"] for row in rows]
+    view = pa.string_view()
+    texts = [row["text"] for row in rows]
     lists = [None if row % 7 == 0 else texts[row : row + row % 3] for row in range(90)]
     columns = {
         "id": pa.array([row["id"] for row in rows], view),
@@ -136,7 +143,8 @@ def test_views_work_as_ids_texts_and_carried_columns(job, model, rows, tmp_path,
         "struct": pa.array([{"a": each} if each else None for each in lists], pa.struct({"a": pa.list_(view)})),
         "map": pa.array([[(text, text)] for text in texts], pa.map_(view, view)),
     }
-    table, kept = pa.table(columns), list(columns)[1:]
+    table = pa.table(columns)
+    kept = list(columns)[1:]
     for first in (0, 3):
         pq.write_table(pa.Table.from_pylist(table[first:].to_pylist(), table.schema), tmp_path / "a.parquet")
         for task in range(2):
@@ -164,16 +172,21 @@ def test_a_parquet_row_with_invalid_values_spoils_no_other(tmp_path):
     assert [fault.row for fault in faults] == [1]
 
 
-SQUEEZE = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress}
-SQUEEZE |= {"zst": lambda data: pa.compress(data, "zstd", asbytes=True)}
-SQUEEZE |= {"lz4": lambda data: pa.compress(data, "lz4", asbytes=True)}
+COMPRESSORS = {
+    "gz": gzip.compress,
+    "bz2": bz2.compress,
+    "xz": lzma.compress,
+    "zst": lambda data: pa.compress(data, "zstd", asbytes=True),
+    "lz4": lambda data: pa.compress(data, "lz4", asbytes=True),
+}
 
 
-@pytest.mark.parametrize("codec", SQUEEZE)
+@pytest.mark.parametrize("codec", COMPRESSORS)
 @pytest.mark.parametrize("suffix", ["jsonl", "json", "csv", "parquet"])
 def test_a_cut_archive_is_damaged_wherever_it_ends(tmp_path, rows, suffix, codec):
-    whole = SQUEEZE[codec](write(tmp_path / f"a.{suffix}", rows).read_bytes())
-    (path := tmp_path / f"a.{suffix}.{codec}").write_bytes(whole)
+    whole = COMPRESSORS[codec](write(tmp_path / f"a.{suffix}", rows).read_bytes())
+    path = tmp_path / f"a.{suffix}.{codec}"
+    path.write_bytes(whole)
     assert len(read(path)) == 90
     for size in (0, 1, 5, len(whole) // 2, len(whole) - 1):
         path.write_bytes(whole[:size])
@@ -183,11 +196,28 @@ def test_a_cut_archive_is_damaged_wherever_it_ends(tmp_path, rows, suffix, codec
 
 @pytest.mark.parametrize("codec", ["gz", "bz2", "xz", "zst"])
 def test_a_garbled_archive_is_damaged_whichever_library_unpacks_it(tmp_path, rows, codec):
-    whole = SQUEEZE[codec](write(tmp_path / "a.jsonl", rows).read_bytes())
+    whole = COMPRESSORS[codec](write(tmp_path / "a.jsonl", rows).read_bytes())
     path = tmp_path / f"a.jsonl.{codec}"
     path.write_bytes(whole[:10] + b"\xff" * 16 + whole[26:])
     (found,) = find_shards(path)
     assert TableReader(()).damage(found).kind == "damaged file"
+
+
+@pytest.mark.parametrize("codec", COMPRESSORS)
+def test_a_store_that_fails_within_an_archive_is_not_taken_for_damage(tmp_path, rows, codec):
+    path = tmp_path / f"a.jsonl.{codec}"
+    path.write_bytes(COMPRESSORS[codec](write(tmp_path / "a.jsonl", rows).read_bytes()))
+
+    class CutOff(io.BytesIO):
+        def readinto(self, buffer):
+            if self.tell():
+                raise ConnectionResetError
+            return super().readinto(memoryview(buffer)[:100])
+
+    (found,) = find_shards(path)
+    store = mock.Mock(open=lambda *_, **__: CutOff(path.read_bytes()))
+    with pytest.raises(UnreachableError):
+        list(TableReader(["text"]).parts(replace(found, system=store)))
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "json", "parquet", "data set", "transform"])

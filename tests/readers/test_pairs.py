@@ -172,7 +172,7 @@ def test_tevatrons_and_dprs_rows(tmp_path, suffix, names):
     rows = [["q", [passage(1), passage(2, "")], [passage(3)]], ["r", [], [passage(4)]]]
     records = [dict(zip(names, row), answer="short") for row in rows]
     path = tmp_path / f"rows.{suffix}"
-    path.write_text(json.dumps(records, indent=1)) if suffix == "json" else write(path, records)
+    write(path, records)
     pairs = Pairs(path, ReadOptions())
     assert list(pairs.read(True)) == [Pair("q", text, ["Title text 3"]) for text in ("Title text 1", "text 2")]
     assert pairs.columns == (names[0], "positive") and "1 rows without a positive" in pairs.notes()[-1]
@@ -200,12 +200,14 @@ def test_passages_as_datasets_stores_them():
     ],
 )
 def test_a_table_without_a_header(tmp_path, content, named, expected):
-    (path := tmp_path / "pairs.tsv").write_text(content)
+    path = tmp_path / "pairs.tsv"
+    path.write_text(content)
     assert list(Pairs(path, NO_HEADER, NamedColumns(**named)).read(True)) == expected
 
 
 def test_a_missing_header_or_a_column_of_ids_is_named(tmp_path):
-    (path := tmp_path / "pairs.tsv").write_text("".join(f"{n}\tq {n}\n" for n in range(12)))
+    path = tmp_path / "pairs.tsv"
+    path.write_text("".join(f"{n}\tq {n}\n" for n in range(12)))
     for reading, advice in [(ReadOptions(), "--no-header"), (NO_HEADER, "`query_column` to '2'")]:
         with pytest.raises(ValueError, match=advice):
             list(Pairs(path, reading).read(True))
@@ -215,11 +217,14 @@ def test_a_missing_header_or_a_column_of_ids_is_named(tmp_path):
 
 
 def test_an_encoding_for_the_pairs_leaves_a_json_corpus_alone(tmp_path):
-    (path := tmp_path / "pairs.csv").write_bytes("Export\n\nQuery;Answer\nwo?;café\n".encode("cp1252"))
-    (corpus := tmp_path / "c.jsonl").write_bytes('{"text": "naïve"}\n{"text": " ", "url": ""}\n'.encode())
+    path = tmp_path / "pairs.csv"
+    path.write_bytes("Export\n\nQuery;Answer\nwo?;café\n".encode("cp1252"))
+    corpus = tmp_path / "c.jsonl"
+    corpus.write_bytes('{"text": "naïve"}\n{"text": " ", "url": ""}\n'.encode())
     reading = ReadOptions(encoding="cp1252")
     assert list(Pairs(path, reading).read(True)) == [Pair("wo?", "café", [])]
-    assert list(passages := Passages(corpus, reading, [])) == ["naïve"]
+    passages = Passages(corpus, reading, [])
+    assert list(passages) == ["naïve"]
     assert passages.notes() == [
         "Corpus: passages from 'text'. Left out: 'url'.",
         "Read 1 passages. Dropped 1 blank passages.",
@@ -233,10 +238,12 @@ def test_string_views_and_deep_json(tmp_path):
         "positive": pa.array(["p"], view),
         "neg": pa.array([["x"]], pa.list_(view)),
     }
-    pq.write_table(pa.table(table), path := tmp_path / "pairs.parquet")
+    path = tmp_path / "pairs.parquet"
+    pq.write_table(pa.table(table), path)
     assert list(Pairs(path, ReadOptions()).read(True)) == [Pair("q", "p", ["x"])]
     for depth in (400, 2000):
-        (path := tmp_path / "pairs.jsonl").write_text(f'{{"query": "q", "positive": {"[" * depth}{"]" * depth}}}\n')
+        path = tmp_path / "pairs.jsonl"
+        path.write_text(f'{{"query": "q", "positive": {"[" * depth}{"]" * depth}}}\n')
         with pytest.raises(ValueError, match="row 0"):
             list(Pairs(path, ReadOptions()).read(True))
 

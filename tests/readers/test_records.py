@@ -1,6 +1,7 @@
 import gzip
 import io
 import json
+import os
 from unittest import mock
 
 import pytest
@@ -54,6 +55,16 @@ def test_files_as_people_save_them(tmp_path, name, saved):
 def test_gzip_is_known_by_the_content(tmp_path, name, saved):
     (tmp_path / name).write_bytes(SAVED[saved](CSV))
     assert list(read_texts(tmp_path / name)) == TEXTS
+
+
+@pytest.mark.skipif(not os.path.isdir("/dev/fd"), reason="needs a path for a pipe")
+@pytest.mark.parametrize("saved", ["plain", "UTF-16", "gzip"])
+def test_a_pipe_is_read_like_a_file(saved):
+    reading_end, writing_end = os.pipe()
+    with open(writing_end, "wb") as pipe:
+        pipe.write(SAVED[saved](CSV))
+    with open(reading_end, "rb"):
+        assert list(read_texts(f"/dev/fd/{reading_end}", format="csv")) == TEXTS
 
 
 @pytest.mark.parametrize("zipped", [False, True])
@@ -143,7 +154,8 @@ def test_a_column_whose_name_holds_the_delimiter_loses_no_row(tmp_path, rows):
 
 
 def test_a_table_without_a_header(tmp_path):
-    (path := tmp_path / "a.tsv").write_text('a, b\tc\n"d, e"\tf\n')
+    path = tmp_path / "a.tsv"
+    path.write_text('a, b\tc\n"d, e"\tf\n')
     assert list(read_records(path, ["x", "y"], header=False, quoted=True)) == [["a, b", "c"], ["d, e", "f"]]
     with pytest.raises(ValueError, match="line 2 looks quoted"):
         list(read_records(path, ["x", "y"], header=False))

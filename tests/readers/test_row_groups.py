@@ -54,7 +54,7 @@ def test_the_readers_of_a_file_fetch_it_about_once(tmp_path):
     assert sum(server.sent) < 1.2 * shards[0].size
 
 
-@pytest.mark.parametrize("tasks", [1, 2, 4])
+@pytest.mark.parametrize("tasks", [1, 2, pytest.param(4, marks=pytest.mark.slow)])
 def test_a_damaged_row_group_costs_the_same_rows_with_any_number_of_tasks(job, model, tmp_path, output, tasks):
     rows = documents(150)
     path = write(tmp_path / "a.parquet", rows)

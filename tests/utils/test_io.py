@@ -42,7 +42,8 @@ def test_an_exclusive_file_replaces_no_other(tmp_path, monkeypatch, has_hard_lin
 
 
 def test_a_file_that_windows_holds_open_is_tried_again():
-    in_use, denied = PermissionError(), PermissionError()
+    in_use = PermissionError()
+    denied = PermissionError()
     in_use.winerror = 32
     change = mock.Mock(side_effect=[in_use, in_use, None, denied])
     when_unused(change, "a", "b")
