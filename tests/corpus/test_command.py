@@ -39,6 +39,15 @@ def test_errors_speak_of_flags(command, zoo, inputs, output):
     assert "--encoding must name" in command("encode", zoo / "bert", inputs, output, "--encoding", "excel")[0]
 
 
+def test_a_refusal_of_other_options_names_their_flags(command, job, zoo, inputs, output):
+    job(prompt="dip ")
+    error = command("encode", zoo / "bert", inputs, output, "--id", "id", "--keep", "text", "--normalize")[0]
+    assert error.endswith(
+        "with another --normalize (was False, now True); --keep (was [], now ['text']). Name another output, or "
+        "replace it with --overwrite. To keep the output's prompt then, set --prompt to 'dip '."
+    )
+
+
 def test_help_has_examples(command):
     code, out, _ = command("encode", "--help")
     assert code == 0 and "\n    st-accelerated encode MODEL s3://" in out
@@ -62,7 +71,8 @@ def test_the_installed_command_gives_one_line_for_bad_input(zoo, inputs, output)
     write(inputs / "3.jsonl", [{"id": "x", "text": None}])
     command = [Path(sys.executable).with_name("st-accelerated"), "encode", zoo / "bert", inputs, output]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (1, "error: 3.jsonl, row 0 (line 1): 'text' is null.\n")
+    advice = "Correct this, or leave out bad rows with --on-error skip."
+    assert (done.returncode, done.stderr) == (1, f"error: 3.jsonl, row 0 (line 1): 'text' is null. {advice}\n")
 
 
 @pytest.mark.slow

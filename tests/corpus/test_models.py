@@ -104,7 +104,7 @@ def test_an_empty_prompt_hides_no_other(prompts, default, expected):
 
 def test_advice_to_overwrite_names_the_prompt_that_would_be_lost(job):
     job(prompt="dip ")
-    with pytest.raises(ValueError, match=r"--overwrite.*add --prompt 'dip '"):
+    with pytest.raises(ValueError, match=r"--overwrite.*set `prompt` to 'dip '"):
         job(keep_columns="text")
     with pytest.raises(ValueError, match=r"\(overwrite=True\)\.$"):
         job(keep_columns="text", prompt="dip ")

@@ -1,3 +1,4 @@
+import os
 import random
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -95,6 +96,13 @@ def test_tasks_on_different_datasets_do_not_complete_each_other(job, rows):
     changed = [{**row, "text": row["text"] + " bap"} for row in rows]
     job(inputs=Dataset.from_list(rows), task="0/2")
     assert not job(inputs=Dataset.from_list(changed), task="1/2").complete
+
+
+def test_the_digest_by_which_tasks_know_their_job_is_that_of_earlier_releases(job, rows, tmp_path, output):
+    path = write(tmp_path / "a.jsonl", rows)
+    os.utime(path, (1_000_000_000, 1_000_000_000))
+    job(inputs=path, keep_columns="text")
+    assert manifest(output)["run"]["input"] == "aa85dffaaa37a7098116105bede3a77c"
 
 
 def test_a_job_that_another_overtakes_leaves_no_repeated_ids(job, model, rows, output, monkeypatch):

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from sentence_transformers.accelerated import encode_corpus
-from sentence_transformers.accelerated.corpus import load_ranges, parts
+from sentence_transformers.accelerated.corpus import database, load_ranges, parts
 from sentence_transformers.accelerated.storage.folder import Folder
 
 from ..support import corpora, models
@@ -64,7 +64,7 @@ def test_other_files_of_changes(job, rows, inputs, tmp_path, suffix):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_any_series_of_edits_gives_the_fresh_result(job, model, inputs, tmp_path, output, monkeypatch, seed):
-    monkeypatch.setattr(parts, "_BYTES", 1000)
+    monkeypatch.setattr(parts, "_PART_BYTES", 1000)
     rng, texts, before = random.Random(seed), models.texts(25), {}
     for _ in range(5):
         now = {name: value for name, value in before.items() if rng.random() < 0.8}
@@ -179,12 +179,10 @@ def test_a_harmed_output_is_made_whole(job, model, rows, output, harm):
 
 
 def test_a_join_that_cannot_spill_gets_more_memory(job, model, rows, output, monkeypatch):
-    from sentence_transformers.accelerated.corpus import index
-
-    monkeypatch.setattr(index, "_LEAST_MEMORY", 1 << 20)
-    monkeypatch.setattr(index, "_MEMORY_A_THREAD", 1 << 20)
+    monkeypatch.setattr(database, "_LEAST_MEMORY", 1 << 20)
+    monkeypatch.setattr(database, "_MEMORY_PER_THREAD", 1 << 20)
     with monkeypatch.context() as patch, pytest.raises(OSError, match="more memory"):
-        patch.setattr(index, "_MOST_DOUBLINGS", 0)
+        patch.setattr(database, "_MOST_DOUBLINGS", 0)
         job()
     job()
     assert_holds(output, model, rows)

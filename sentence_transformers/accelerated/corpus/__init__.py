@@ -4,9 +4,9 @@ from ..utils.checks import require
 
 require("corpus", "pyarrow", "fsspec", "duckdb")
 
+from .api import encode_corpus  # noqa: E402
 from .embedder import Embedder  # noqa: E402
-from .job import encode_corpus  # noqa: E402
-from .report import Report  # noqa: E402
-from .state import load_ranges  # noqa: E402
+from .report import CorpusReport  # noqa: E402
+from .revisions import load_ranges  # noqa: E402
 
-__all__ = ["Embedder", "Report", "encode_corpus", "load_ranges"]
+__all__ = ["CorpusReport", "Embedder", "encode_corpus", "load_ranges"]

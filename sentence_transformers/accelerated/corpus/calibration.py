@@ -1,4 +1,4 @@
-"""The int8 ranges of a corpus: from a sample of all its documents, however they are sorted and divided."""
+"""Calibrating int8 on a sample of all of a corpus's documents, however they are sorted and divided."""
 
 from __future__ import annotations
 
@@ -14,38 +14,43 @@ from ..readers.column_types import FINGERPRINT
 from ..readers.documents import DocumentReader, Documents
 from ..readers.shards import Shard
 
-_LONGEST, _CHARACTERS = 1 << 14, 1 << 25  # of a text in the sample, and of all
-_SHARDS = 64  # that a task reads for a sample of the other tasks' documents
+_TEXT_HASH_DIGITS = 32  # at the start of a fingerprint
+_ABOVE_EVERY_HASH = "g"  # sorts after each hex digit
+_LONGEST_TEXT = 1 << 14  # characters
+_MOST_CHARACTERS = 1 << 25  # of all texts in the sample
+_SAMPLED_SHARDS = 64  # that a task reads for a sample of the other tasks' documents
 _CHECKED_ROWS = 256
 _LARGE_ERROR = 0.14  # of a vector's length, which is a cosine of 0.99 to the vector before clipping
-_MOST_MISFITS = 0.05
+_TOLERATED_SHARE = 0.05  # of vectors with a large error
 
 
-class Sample:
+class CalibrationSample:
     """The texts with the lowest hashes, which are the same in whichever order and shares the documents come."""
 
     def __init__(self) -> None:
-        self._texts: dict[str, str] = {}
-        self._bound = "g"  # the lowest hash that has been dropped
+        self._texts: dict[str, str] = {}  # by their hash
+        self._lowest_dropped_hash = _ABOVE_EVERY_HASH
         self._characters = 0
 
     def add(self, documents: Documents) -> None:
         for fingerprint, text in zip(documents.table[FINGERPRINT].to_pylist(), documents.texts):
-            if fingerprint < self._bound:
-                self._texts[fingerprint[:32]] = text[:_LONGEST]
-                self._characters += min(len(text), _LONGEST)
-        if len(self._texts) > 2 * CALIBRATION_ROWS or self._characters > _CHARACTERS + _CHARACTERS // 4:
+            if fingerprint < self._lowest_dropped_hash:
+                self._texts[fingerprint[:_TEXT_HASH_DIGITS]] = text[:_LONGEST_TEXT]
+                self._characters += min(len(text), _LONGEST_TEXT)
+        # Trimming sorts the sample, so the sample may outgrow its limits for a while.
+        if len(self._texts) > 2 * CALIBRATION_ROWS or self._characters > 1.25 * _MOST_CHARACTERS:
             self._trim()
 
     def _trim(self) -> None:
+        candidates = sorted(text_hash for text_hash in self._texts if text_hash < self._lowest_dropped_hash)
         kept: dict[str, str] = {}
         self._characters = 0
-        for key in sorted(key for key in self._texts if key < self._bound):
-            if len(kept) == CALIBRATION_ROWS or self._characters >= _CHARACTERS:
-                self._bound = key
+        for text_hash in candidates:
+            if len(kept) == CALIBRATION_ROWS or self._characters >= _MOST_CHARACTERS:
+                self._lowest_dropped_hash = text_hash
                 break
-            kept[key] = self._texts[key]
-            self._characters += len(kept[key])
+            kept[text_hash] = self._texts[text_hash]
+            self._characters += len(kept[text_hash])
         self._texts = kept
 
     def texts(self) -> list[str]:
@@ -53,38 +58,53 @@ class Sample:
         return list(self._texts.values())
 
     @classmethod
-    def merged(cls, samples: Iterable[Sample]) -> Sample:
-        whole = cls()
+    def merge(cls, samples: Iterable[CalibrationSample]) -> CalibrationSample:
+        """Return the sample that one reader would have drawn from the documents of all `samples`."""
+        merged = cls()
         for sample in samples:
-            whole._texts |= sample._texts
-            whole._bound = min(whole._bound, sample._bound)
-        whole._trim()
-        return whole
+            merged._texts.update(sample._texts)
+            merged._lowest_dropped_hash = min(merged._lowest_dropped_hash, sample._lowest_dropped_hash)
+        merged._trim()
+        return merged
 
     @classmethod
-    def of_shards(cls, shards: Sequence[Shard], reader: DocumentReader) -> Sample:
-        """Read shards all over the corpus, the first and the last among them. Their own tasks report the faults."""
-        count = len(shards) if shards[0].is_dataset else min(len(shards), _SHARDS)
-        chosen = set(np.linspace(0, len(shards) - 1, count).round().astype(int).tolist())
-        others = np.random.default_rng(0).permutation(sorted(set(range(len(shards))) - chosen)).tolist()
+    def from_shards(cls, shards: Sequence[Shard], reader: DocumentReader) -> CalibrationSample:
+        """Sample shards from all over the corpus, the first and the last among them."""
+        count = len(shards) if shards[0].is_dataset else min(len(shards), _SAMPLED_SHARDS)
+        spread = set(np.linspace(0, len(shards) - 1, count).round().astype(int).tolist())
         sample = cls()
-        for number in (*chosen, *others):
-            if number in chosen or len(sample._texts) < CALIBRATION_ROWS:  # many small shards
-                for documents in reader.documents(shards[number], lambda _: None):
-                    sample.add(documents)
+        for number in spread:
+            sample._add_shard(shards[number], reader)
+
+        # Small shards may not have filled the sample.
+        others = [number for number in range(len(shards)) if number not in spread]
+        for number in np.random.default_rng(0).permutation(others).tolist():
+            if len(sample._texts) >= CALIBRATION_ROWS:
+                break
+            sample._add_shard(shards[number], reader)
         return sample
 
+    def _add_shard(self, shard: Shard, reader: DocumentReader) -> None:
+        for documents in reader.documents(shard, lambda fault: None):  # the shard's own task reports its faults
+            self.add(documents)
 
-def calibrated(call: Call, engine: Engine, sample: Sample) -> np.ndarray:
+
+def calibrate_ranges(call: Call, engine: Engine, sample: CalibrationSample) -> np.ndarray:
+    """Encode the sample, and return the lowest and the highest value of each dimension."""
     ranges = ranges_of(encode_now(call, engine, sample.texts()))
-    if np.max(ranges[1] - ranges[0]) <= 1e-5 * np.max(np.abs(ranges)):
-        advice = "Give it more documents, or use --dtype float16 (dtype='float16')."
-        raise ValueError(f"Cannot compute {call.precision} ranges from a single embedding, or copies of one. {advice}")
+    lowest, highest = ranges
+    if np.max(highest - lowest) <= 1e-5 * np.max(np.abs(ranges)):
+        raise ValueError(
+            f"Cannot compute {call.precision} ranges from a single embedding, or copies of one. "
+            "Give the job more documents, or use --dtype float16 (dtype='float16')."
+        )
     return ranges
 
 
-def ranges_fit(call: Call, engine: Engine, sample: Sample, ranges: np.ndarray) -> bool:
-    """Whether clipping to the ranges leaves nearly all of a corpus's vectors as good as unchanged."""
+def ranges_fit(call: Call, engine: Engine, sample: CalibrationSample, ranges: np.ndarray) -> bool:
+    """Whether clipping to the ranges leaves nearly all of the sample's vectors as good as unchanged."""
     vectors = encode_now(call, engine, sample.texts()[:_CHECKED_ROWS]).astype(np.float32)
-    errors = np.linalg.norm(vectors - np.clip(vectors, *ranges), axis=1)
-    return bool(np.mean(errors > _LARGE_ERROR * np.linalg.norm(vectors, axis=1)) <= _MOST_MISFITS)
+    lowest, highest = ranges
+    errors = np.linalg.norm(vectors - np.clip(vectors, lowest, highest), axis=1)
+    has_large_error = errors > _LARGE_ERROR * np.linalg.norm(vectors, axis=1)
+    return bool(np.mean(has_large_error) <= _TOLERATED_SHARE)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -15,11 +15,18 @@ from ..encoding.engines.local import Job
 from ..encoding.engines.pool import Pool, in_process
 from ..encoding.quantization import needs_ranges
 from ..jobs.loading import load_model
+from ..jobs.options import options_from
 from ..readers.column_types import EMBEDDING, embedding_column
 from ..readers.documents import joined_text, names_of
 from ..readers.formats.source import places_of
 from ..storage.folder import Location
-from .vectors import Converter, precision_of, prompted_call
+from .options import VectorOptions, text_column_names
+from .vectors import VectorConverter, build_call
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    Batch: TypeAlias = Mapping[str, np.ndarray] | pa.Table | pa.RecordBatch | pd.DataFrame
 
 
 class Embedder:
@@ -47,52 +54,67 @@ class Embedder:
         batch_size: int | None = None,
         trust_remote_code: bool = False,
     ) -> None:
-        self._texts = names_of("text_columns", text_columns) or ["text"]
-        self._kept = None if keep_columns is None else names_of("keep_columns", keep_columns)
-        if needs_ranges(precision := precision_of(dtype)) and ranges is None:
-            raise ValueError(f"dtype {dtype} needs ranges=, so that all actors quantise alike.")
-        chosen = Runtime(runtime)
-        encoder = load_model(model, trust_remote_code, device=device if chosen.is_torch else "cpu")
-        encoder = encoder if device is None else encoder.to(device)
-        options: dict[str, Any] = {"precision": precision, "ranges": ranges, "truncate_dim": truncate_dim}
-        options |= {"prompt": prompt, "prompt_name": prompt_name, "normalize_embeddings": normalize_embeddings}
-        options |= {} if batch_size is None else {"batch_size": batch_size}
-        self._call = prompted_call(
-            encoder, Pool(encoder, None, chosen, in_process(encoder, chosen)), encode_as, options
-        )
-        self._convert, self._dtype = Converter(dtype, self._call.ranges), dtype
+        options = options_from(VectorOptions, locals())
+        if needs_ranges(options.precision) and ranges is None:
+            raise ValueError(
+                f"`dtype` {dtype} needs `ranges`, so that all actors quantise alike. "
+                "Pass ranges=load_ranges(output), with an output of encode_corpus."
+            )
+        self._text_columns = text_column_names(text_columns)
+        self._keep_columns = None if keep_columns is None else names_of("keep_columns", keep_columns)
+        self._dtype = dtype
 
-    def __call__(self, batch: Any) -> Any:
-        is_arrow = isinstance(batch, pa.Table | pa.RecordBatch)
-        names = list(batch.column_names if is_arrow else batch)
+        chosen_runtime = Runtime(runtime)
+        encoder = load_model(model, trust_remote_code, device=device if chosen_runtime.is_torch else "cpu")
+        if device is not None:
+            encoder = encoder.to(device)
+        pool = Pool(encoder, None, chosen_runtime, in_process(encoder, chosen_runtime))
+        self._call = build_call(encoder, pool, options)
+        self._convert = VectorConverter(dtype, self._call.ranges)
 
-        def found(columns: Sequence[str]) -> list[str]:
-            return [names[place or 0] for place in places_of(names, columns, (), "The batch")]
+    def __call__(self, batch: Batch) -> Batch:
+        """Return a batch of the same kind, with the `embedding` column."""
+        names = list(batch.column_names if isinstance(batch, pa.Table | pa.RecordBatch) else batch)
+        text_columns = [_as_list(batch[name]) for name in _find_columns(names, self._text_columns)]
+        vectors = self._encode(self._join_texts(text_columns))
 
-        vectors = self._encode([_values(batch[name]) for name in found(self._texts)])
-        kept = [name for name in (names if self._kept is None else found(self._kept)) if name != EMBEDDING]
-        if is_arrow:
+        if self._keep_columns is not None:
+            names = _find_columns(names, self._keep_columns)
+        kept = [name for name in names if name != EMBEDDING]
+        if isinstance(batch, pa.Table | pa.RecordBatch):
             return batch.select(kept).append_column(EMBEDDING, embedding_column(vectors))
         if isinstance(batch, Mapping):
-            return {**{name: batch[name] for name in kept}, EMBEDDING: vectors}
+            columns = {name: batch[name] for name in kept}
+            columns[EMBEDDING] = vectors
+            return columns
         return batch[kept].assign(**{EMBEDDING: list(vectors)})
 
-    def _encode(self, columns: list[list[Any]]) -> np.ndarray:
-        texts: list[str] = []
-        try:
-            for parts in zip(*columns):
-                texts.append(joined_text(parts, self._texts))
-        except ValueError as error:
-            raise ValueError(f"In row {len(texts)} of the batch, {error}") from None
+    def _join_texts(self, columns: list[list[object]]) -> list[str]:
+        texts = []
+        for row, cells in enumerate(zip(*columns)):
+            try:
+                texts.append(joined_text(cells, self._text_columns))
+            except ValueError as error:
+                raise ValueError(f"In row {row} of the batch, {error}") from None
+        return texts
+
+    def _encode(self, texts: list[str]) -> np.ndarray:
         if not texts:
-            return self._call.no_rows().astype(np.float16) if self._dtype == "float16" else self._call.no_rows()
+            no_rows = self._call.no_rows()
+            return no_rows.astype(np.float16) if self._dtype == "float16" else no_rows
         with self._call.engine() as engine:
             results = engine.run(windows_of(texts), Job(self._call.options))
             return np.concatenate([self._convert(window, vectors) for window, vectors in results])
 
 
-def _values(column: Any) -> list[Any]:
-    """Return Python values, with None for pandas' ways of writing null."""
+def _find_columns(names: list[str], wanted: Sequence[str]) -> list[str]:
+    """Return the batch's own spelling of each wanted column. Refuse a batch that lacks one."""
+    places = places_of(names, wanted, (), "The batch")
+    return [names[place] for place in places if place is not None]
+
+
+def _as_list(column: np.ndarray | pa.Array | pa.ChunkedArray | pd.Series) -> list[object]:
+    """Return a column's Python values, with None for pandas' ways of writing null."""
     if isinstance(column, pa.Array | pa.ChunkedArray):
         return column.to_pylist()
     try:

@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+_LONGEST_LIST = 1000  # characters
+
 
 @dataclass(frozen=True)
-class Report:
-    """What a run did, in documents. A task counts `encoded` and `reused` in its own shards.
+class CorpusReport:
+    """What a run of `encode_corpus` did, counted in documents.
 
-    The other counts are those of the whole corpus, and are 0 until the job is complete.
+    A task counts `encoded` and `reused` in its own shards. The other counts are those of the whole corpus, and are 0
+    until the job is complete.
     """
 
     encoded: int
@@ -21,7 +24,7 @@ class Report:
     documents: int = 0
     waiting: tuple[int, ...] = ()  # the tasks that have not ended, from 0
     revision: int | None = None  # of the complete output, for a later `changes_since`
-    model: str = ""  # its kind
+    model: str = ""  # the kind of model
     prompt: str = ""
     columns: tuple[str, ...] = ()  # how the shards were read, once for each way
     left_out: tuple[str, ...] = ()  # the input's other columns
@@ -33,26 +36,37 @@ class Report:
         return not self.waiting
 
     def __str__(self) -> str:
-        own = f"{self.encoded:,} encoded, {self.reused:,} reused"
+        work = f"{self.encoded:,} encoded, {self.reused:,} reused"
         if self.waiting:
-            first = self.waiting[0] or "0 (or the last, if they count from 1)"
-            more = f" and {len(self.waiting) - 1} more" if len(self.waiting) > 1 else ""
-            lacking = f"it lacks task {first}{more}, with this input and these options"
-            return f"{own} in this task. The output is not complete: {lacking}."
-        rest = f"{self.removed:,} removed, {self.truncated:,} truncated, {self.rejected:,} rejected"
-        return f"{self.documents:,} documents; {own}, {rest}."
+            return (
+                f"{work} in this task. The output is not complete: it lacks {self._describe_waiting()}, "
+                "with this input and these options."
+            )
+        losses = f"{self.removed:,} removed, {self.truncated:,} truncated, {self.rejected:,} rejected"
+        return f"{self.documents:,} documents; {work}, {losses}."
+
+    def _describe_waiting(self) -> str:
+        first, *others = self.waiting
+        text = f"task {first}"
+        if first == 0:
+            text += " (or the last, if they count from 1)"
+        if others:
+            text += f" and {len(others)} more"
+        return text
 
     def details(self) -> str:
         """Say in a few lines which model, prompt and columns the run used, and what it left out."""
+        left_out = ", ".join(repr(name) for name in self.left_out)
+        dropped = ", ".join(f"{count:,} ({reason})" for reason, count in self.dropped.items())
+        if not dropped and self.revision is not None:
+            dropped = "no row"
         lines = {
             "Model": self.model,
             "Prompt": repr(self.prompt) if self.prompt else "none",
             "Columns": "; ".join(self.columns),
-            "Left out": f"{', '.join(map(repr, self.left_out)):.1000}" or "no column",
-            "Dropped": ", ".join(f"{count:,} ({reason})" for reason, count in self.dropped.items()),
+            "Left out": left_out[:_LONGEST_LIST] if left_out else "no column",
+            "Dropped": dropped,
             "Revision": self.revision,
             "Changes": self.changes,
         }
-        if self.revision is not None:
-            lines["Dropped"] = lines["Dropped"] or "no row"
         return "\n".join(f"  {title}: {value}" for title, value in lines.items() if value)

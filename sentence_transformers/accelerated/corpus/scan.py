@@ -1,13 +1,18 @@
-"""The first pass over the input: it checks every row, and notes each document's keys without its text."""
+"""The first pass over a rank's shards, which checks every row and notes each document's keys without its text.
+
+A document's keys are its id, its carried columns and its fingerprint.
+"""
 
 from __future__ import annotations
 
 import json
 import shutil
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple, NoReturn
 
 import numpy as np
 import pyarrow as pa
@@ -17,150 +22,230 @@ from ..digests import digest_file, digest_items
 from ..readers.documents import DocumentReader, Documents
 from ..readers.formats.source import Seen, folded
 from ..readers.shards import Shard
-from ..readers.tables import Fault, TableReader, refuse
+from ..readers.tables import Fault, TableReader
 from ..storage.folder import Folder, token
-from .calibration import Sample
+from .calibration import CalibrationSample
 from .parts import WORK
 
-POSITION, LINE = "accelerated.position", "accelerated.line"
-_BYTES, _BYTES_A_BATCH = 16 << 20, 4096
-_MOST_LEFT_OUT = 256
-_Keys = tuple[pa.Table, np.ndarray, np.ndarray]  # with their positions and lines
+# The columns that a key file has besides the keys.
+POSITION = "accelerated.position"
+LINE = "accelerated.line"
+
+_KEY_FILE_BYTES = 16 << 20
+_BYTES_PER_ROW = 16  # for its position and its line
+_BYTES_PER_BATCH = 4096  # for the objects that hold it
+_MOST_LEFT_OUT = 256  # columns that a report names
 
 
 @dataclass(frozen=True)
-class Scan:
-    """What one reader found. Its files are in its own scratch folder, or once shared, in the output's."""
+class RankScan:
+    """What one rank found in its shards. The notes of tasks store these fields under their names.
 
-    keys: list[str] = field(default_factory=list)
-    rejected: str | None = None
-    digest: str = ""
+    The files are in the rank's scratch folder or, once they are shared, in the output's work folder.
+    """
+
+    keys: list[str] = field(default_factory=list)  # the names of the key files
+    rejected: str | None = None  # the name of the file of rejected rows, if there are any
+    digest: str = ""  # of those files
     columns: list[str] = field(default_factory=list)  # as a report words them
     left_out: list[str] = field(default_factory=list)
     blank: int = 0
     may_repeat: bool = False  # whether a document that comes twice is no fault
 
-    def shared(self, scratch: Folder, output: Folder) -> Scan:
-        names = {name: f"{WORK}/{name}" for name in filter(None, (*self.keys, self.rejected))}
-        for name, target in names.items():
-            with scratch.open(name) as source, output.writing(target) as file:
-                shutil.copyfileobj(source, file)
-        return replace(self, keys=[names[name] for name in self.keys], rejected=self.rejected and names[self.rejected])
+    def share(self, scratch: Folder, output: Folder) -> RankScan:
+        """Copy the files to the output's work folder, where other ranks and tasks can read them."""
+        keys = [_copy_to_work_folder(name, scratch, output) for name in self.keys]
+        rejected = None if self.rejected is None else _copy_to_work_folder(self.rejected, scratch, output)
+        return replace(self, keys=keys, rejected=rejected)
 
 
-def rejection(fault: Fault) -> bytes:
-    return json.dumps({name: value for name, value in fault._asdict().items() if value is not None}).encode() + b"\n"
+def _copy_to_work_folder(name: str, scratch: Folder, output: Folder) -> str:
+    target = f"{WORK}/{name}"
+    with scratch.open(name) as source, output.writing(target) as file:
+        shutil.copyfileobj(source, file)
+    return target
 
 
-class _KeyFiles:
-    """Collects documents' keys into files of one schema each. What came after a `mark` can be taken back."""
+def refuse_fault(fault: Fault) -> NoReturn:
+    """End a job that does not skip bad rows."""
+    raise ValueError(f"{fault} Correct this, or leave out bad rows with --on-error skip (on_error='skip').")
+
+
+def serialize_fault(fault: Fault) -> bytes:
+    """Return a fault as a line of `_rejected.jsonl`."""
+    entries = {name: value for name, value in fault._asdict().items() if value is not None}
+    return json.dumps(entries).encode() + b"\n"
+
+
+def parse_fault(line: bytes) -> Fault:
+    """Return the fault that `serialize_fault` has made a line of."""
+    entries = json.loads(line)
+    entries.setdefault("line", None)
+    return Fault(**entries)
+
+
+def read_rejected_lines(folder: Folder, scans: Sequence[RankScan]) -> Iterator[bytes]:
+    """Yield the serialised fault of each row that the scans have rejected."""
+    for scan in scans:
+        if scan.rejected is not None:
+            with folder.open(scan.rejected) as file:
+                yield from file
+
+
+class _KeyBatch(NamedTuple):
+    table: pa.Table
+    positions: np.ndarray
+    lines: np.ndarray
+
+
+class _Savepoint(NamedTuple):
+    """How far a `_KeyWriter` had come."""
+
+    batches: list[_KeyBatch]  # the writer's own list, which may have grown since
+    batch_count: int
+    size: int
+    file_count: int
+
+
+class _KeyWriter:
+    """Collects documents' keys into files of one schema each. What came after a savepoint can be taken back."""
 
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
-        self._held: list[_Keys] = []
-        self._bytes = 0
+        self._batches: list[_KeyBatch] = []
+        self._size = 0
         self.paths: list[Path] = []
 
     def add(self, documents: Documents) -> None:
-        if self._bytes >= _BYTES:
+        if self._size >= _KEY_FILE_BYTES:
             self.flush()
-        self._held.append((documents.table, documents.positions, np.asarray(documents.lines, np.int64)))
-        self._bytes += documents.table.nbytes + 16 * len(documents.texts) + _BYTES_A_BATCH
+        self._batches.append(_KeyBatch(documents.table, documents.positions, np.asarray(documents.lines, np.int64)))
+        self._size += documents.table.nbytes + _BYTES_PER_ROW * len(documents.texts) + _BYTES_PER_BATCH
 
     def flush(self) -> None:
-        by_schema: dict[tuple[str, ...], list[_Keys]] = {}
-        for keys in self._held:
-            by_schema.setdefault(tuple(map(str, keys[0].schema.types)), []).append(keys)
-        for alike in by_schema.values():
-            tables, positions, lines = zip(*alike)
-            table = pa.concat_tables(tables).combine_chunks()
-            table = table.append_column(POSITION, pa.array(np.concatenate(positions)))
-            table = table.append_column(LINE, pa.array(np.concatenate(lines)))
-            self.paths.append(self._scratch / f"{token()}.keys")
-            pq.write_table(table, self.paths[-1], row_group_size=1 << 16, use_dictionary=False)
-        self._held = []
-        self._bytes = 0
+        by_types = defaultdict(list)
+        for batch in self._batches:
+            types = tuple(str(kind) for kind in batch.table.schema.types)
+            by_types[types].append(batch)
+        for batches in by_types.values():
+            self._write_file(batches)
+        self._batches = []
+        self._size = 0
 
-    def mark(self) -> Callable[[], None]:
-        """Return a function that takes back all that is added from now on."""
-        held, count, size, files = self._held, len(self._held), self._bytes, len(self.paths)
+    def _write_file(self, batches: list[_KeyBatch]) -> None:
+        table = pa.concat_tables([batch.table for batch in batches]).combine_chunks()
+        positions = np.concatenate([batch.positions for batch in batches])
+        lines = np.concatenate([batch.lines for batch in batches])
+        table = table.append_column(POSITION, pa.array(positions)).append_column(LINE, pa.array(lines))
+        path = self._scratch / f"{token()}.keys"
+        pq.write_table(table, path, row_group_size=1 << 16, use_dictionary=False)
+        self.paths.append(path)
 
-        def take_back() -> None:
-            self._held = held[:count]
-            self._bytes = size
-            del self.paths[files:]
+    def savepoint(self) -> _Savepoint:
+        return _Savepoint(self._batches, len(self._batches), self._size, len(self.paths))
 
-        return take_back
+    def roll_back(self, savepoint: _Savepoint) -> None:
+        self._batches = savepoint.batches[: savepoint.batch_count]
+        self._size = savepoint.size
+        del self.paths[savepoint.file_count :]
 
 
 class _Scanner:
+    """Reads shard after shard into key files, and notes which columns it used."""
+
     def __init__(
-        self, reader: DocumentReader, keys: _KeyFiles, faults: IO[bytes] | None, sample: Sample | None
+        self,
+        reader: DocumentReader,
+        keys: _KeyWriter,
+        rejected: IO[bytes],
+        skips_bad_rows: bool,
+        sample: CalibrationSample | None,
     ) -> None:
-        self._reader, self._keys, self._faults, self._sample = reader, keys, faults, sample
-        self.columns: dict[str, None] = {}
-        self.left_out: dict[str, None] = {}
+        self._reader = reader
+        self._keys = keys
+        self._rejected = rejected
+        self._skips_bad_rows = skips_bad_rows
+        self._sample = sample
+        self.columns: list[str] = []
+        self.left_out: list[str] = []
         self.blank = 0
         self.may_repeat = False
 
-    def read(self, shard: Shard, on_batch: Callable[[], object]) -> None:
+    def scan_shard(self, shard: Shard, advance: Callable[[int], object]) -> None:
         seen = Seen()
-        take_back = self._keys.mark()
-        start = 0 if self._faults is None else self._faults.tell()
-
-        def reject(fault: Fault) -> None:
-            if self._faults is None:
-                return refuse(fault)
-            if fault.rest and (damage := TableReader(()).damage(shard)):  # which may have garbled any earlier row
-                fault = damage
-                take_back()
-                self._faults.seek(start)
-                self._faults.truncate()
-            if not fault.rest or shard.first == 0:  # each reader of a shard meets its damage
-                self._faults.write(rejection(fault))
-
+        reject = partial(self._reject, shard, self._keys.savepoint(), self._rejected.tell())
         for documents in self._reader.documents(shard, reject, seen):
             self._keys.add(documents)
-            self.may_repeat |= documents.may_repeat
+            if documents.may_repeat:
+                self.may_repeat = True
             if self._sample is not None:
                 self._sample.add(documents)
-            on_batch()
+            advance(0)  # which raises if another rank has failed
         self._note_columns(shard, seen)
+        self.blank += seen.blank
+        advance(shard.size)
+
+    def _reject(self, shard: Shard, keys_before: _Savepoint, rejected_before: int, fault: Fault) -> None:
+        if not self._skips_bad_rows:
+            refuse_fault(fault)
+        if fault.rest:
+            damage = TableReader(()).damage(shard)
+            if damage is not None:  # which may have garbled any earlier row of the shard
+                fault = damage
+                self._keys.roll_back(keys_before)
+                self._rejected.seek(rejected_before)
+                self._rejected.truncate()
+            if shard.first != 0:  # each reader of a shard meets its damage, and the first reports it
+                return
+        self._rejected.write(serialize_fault(fault))
 
     def _note_columns(self, shard: Shard, seen: Seen) -> None:
-        ids, texts, kept, _ = self._reader.columns_of(shard)
-        words = [f"id {ids[0]!r}" if ids else "the row as id" if shard.is_dataset else "file:row as id"]
-        words += ["whole lines as text" if shard.format == "lines" else f"text {' + '.join(map(repr, texts))}"]
-        words += [f"kept {name!r}" for name in kept]
-        self.columns[", ".join(words)] = None
-        used = set(map(folded, (*ids, *texts, *kept)))
+        columns = self._reader.columns_of(shard)
+        description = _describe_columns(shard, columns.ids, columns.texts, columns.kept)
+        if description not in self.columns:
+            self.columns.append(description)
         if len(self.left_out) < _MOST_LEFT_OUT:
-            self.left_out |= dict.fromkeys(name for name in seen.columns if folded(name) not in used)
-        self.blank += seen.blank
+            used = {folded(name) for name in columns.ids + columns.texts + columns.kept}
+            unused = [name for name in seen.columns if folded(name) not in used]
+            self.left_out = list(dict.fromkeys(self.left_out + unused))
 
 
-def scan(
+def _describe_columns(shard: Shard, ids: list[str], texts: list[str], kept: list[str]) -> str:
+    """Say how a shard is read, such as "id 'id', text 'title' + 'body', kept 'url'"."""
+    if ids:
+        id_source = f"id {ids[0]!r}"
+    elif shard.is_dataset:
+        id_source = "the row as id"
+    else:
+        id_source = "file:row as id"
+    joined = " + ".join(repr(name) for name in texts)
+    text_source = "whole lines as text" if shard.format == "lines" else f"text {joined}"
+    kept_columns = [f"kept {name!r}" for name in kept]
+    return ", ".join([id_source, text_source, *kept_columns])
+
+
+def scan_shards(
     shards: Sequence[Shard],
     reader: DocumentReader,
-    skip: bool,
+    skips_bad_rows: bool,
     scratch: Path,
-    on_read: Callable[[int], object],
-    sample: Sample | None = None,
-) -> Scan:
-    keys = _KeyFiles(scratch)
-    rejected = scratch / f"{token()}.rejected"
-    with rejected.open("wb") as faults:
-        scanner = _Scanner(reader, keys, faults if skip else None, sample)
+    advance: Callable[[int], object],
+    sample: CalibrationSample | None = None,
+) -> RankScan:
+    """Write the shards' keys and rejected rows to `scratch`, and add their texts to the `sample`, if there is one."""
+    keys = _KeyWriter(scratch)
+    rejected_path = scratch / f"{token()}.rejected"
+    with rejected_path.open("wb") as rejected:
+        scanner = _Scanner(reader, keys, rejected, skips_bad_rows, sample)
         for shard in shards:
-            scanner.read(shard, lambda: on_read(0))
-            on_read(shard.size)
+            scanner.scan_shard(shard, advance)
     keys.flush()
-    return Scan(
-        [path.name for path in keys.paths],
-        rejected.name if rejected.stat().st_size else None,
-        digest_items(map(digest_file, (*keys.paths, rejected))),
-        list(scanner.columns),
-        list(scanner.left_out),
-        scanner.blank,
-        scanner.may_repeat,
+    return RankScan(
+        keys=[path.name for path in keys.paths],
+        rejected=rejected_path.name if rejected_path.stat().st_size else None,
+        digest=digest_items(digest_file(path) for path in [*keys.paths, rejected_path]),
+        columns=scanner.columns,
+        left_out=scanner.left_out,
+        blank=scanner.blank,
+        may_repeat=scanner.may_repeat,
     )

@@ -1,138 +1,76 @@
-"""Encoding the documents that lack a vector, in the output's type."""
+"""What the corpus job and `Embedder` share: the encoding call with its prompt, and the vectors' output type."""
 
 from __future__ import annotations
 
-import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
+from accelerate import Accelerator
 from sentence_transformers import SentenceTransformer
 
 from ..encoding.api import streaming_call
 from ..encoding.batching import Window
 from ..encoding.call import Call
-from ..encoding.engines.local import Engine, Job
 from ..encoding.quantization import quantized
 from ..encoding.streaming import Quantizer
 from ..jobs.loading import default_prompt
-from ..modeling.tokenizing.batch import are_truncated
-from ..readers.column_types import embedding_column
-from ..readers.documents import DocumentReader, Documents
-from ..readers.shards import Shard
-from .index import Index
-from .parts import PartWriter, with_vectors
-
-DTYPES = ("float32", "float16", "int8", "uint8", "binary", "ubinary")
-_WINDOW_SECONDS, _WINDOW_CHARACTERS = 20, 1 << 25
+from .options import VectorOptions, precision_of
 
 
-def precision_of(dtype: str) -> str:
-    """Return upstream's `precision` for an output type."""
-    if dtype not in DTYPES:
-        raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, got {dtype!r}.")
-    return "float32" if dtype == "float16" else dtype
-
-
-def prompted_call(
-    model: SentenceTransformer, pool: Any, encode_as: str, options: dict[str, Any], recorded: str | None = None
+def build_call(
+    model: SentenceTransformer,
+    pool: dict[str, Any],
+    options: VectorOptions,
+    accelerator: Accelerator | None = None,
+    stored_prompt: str | None = None,
 ) -> Call:
-    """Return the encoding call. Unless `options` name a prompt, it has the `recorded` one, or else the model's."""
-    call = streaming_call(model, pool, encode_as, options)
-    if options["prompt"] is not None or options["prompt_name"] is not None or encode_as is None:
+    """Return the encoding call. Unless `options` name a prompt, the call has `stored_prompt`, or else the model's."""
+    arguments: dict[str, object] = {
+        "precision": options.precision,
+        "ranges": options.ranges,
+        "truncate_dim": options.truncate_dim,
+        "prompt": options.prompt,
+        "prompt_name": options.prompt_name,
+        "normalize_embeddings": options.normalize_embeddings,
+        "accelerator": accelerator,
+    }
+    if options.batch_size is not None:
+        arguments["batch_size"] = options.batch_size
+    call = streaming_call(model, pool, options.encode_as, arguments)
+    if not options.leaves_prompt_open:
         return call
-    prompt = default_prompt(model, encode_as) if recorded is None else recorded
-    if prompt == (call.options.prompt or ""):  # a subclass's method may have its own default for a prompt of None
+
+    prompt = default_prompt(model, options.encode_as) if stored_prompt is None else stored_prompt
+    if prompt == prompt_of(call):  # a subclass's method may have its own default for a prompt of None
         return call
-    return streaming_call(model, pool, encode_as, options | {"prompt": prompt})
+    return streaming_call(model, pool, options.encode_as, {**arguments, "prompt": prompt})
 
 
-class Converter:
-    """Turns a window's vectors into the output's type, and refuses any that is not finite.
+def prompt_of(call: Call) -> str:
+    """Return the call's prompt, or "" for none."""
+    return call.options.prompt or ""
 
-    It warns of clipping, unless the ranges are `checked` against the corpus in another way.
-    """
 
-    def __init__(self, dtype: str, ranges: np.ndarray | None, checked: bool = False) -> None:
-        self._dtype, self._ranges = dtype, ranges
-        self._quantize = None if checked else Quantizer(precision_of(dtype), ranges)
+class VectorConverter:
+    """Turns a window's vectors into the output's type, and refuses a vector that is not finite."""
+
+    def __init__(self, dtype: str, ranges: np.ndarray | None, warns_of_clipping: bool = True) -> None:
+        self._float_type = np.float16 if dtype == "float16" else np.float32
+        self._precision = precision_of(dtype)
+        self._ranges = ranges
+        self._quantizer = Quantizer(self._precision, ranges) if warns_of_clipping else None
 
     def __call__(self, window: Window, vectors: np.ndarray) -> np.ndarray:
         with np.errstate(over="ignore"):
-            vectors = vectors.astype(np.float16 if self._dtype == "float16" else np.float32)  # and never shared memory
-        if not (finite := np.isfinite(vectors).all(axis=1)).all():
-            text = window.texts[int(finite.argmin())]
-            raise ValueError(f"The vector of the text {text!r:.80} is not finite in {vectors.dtype}.")
-        if self._quantize is None:
-            return quantized(vectors, precision_of(self._dtype), self._ranges)
-        return self._quantize(window, vectors)
-
-
-def missing_documents(index: Index, rank: int, shards: Sequence[Shard], reader: DocumentReader) -> Iterator[Documents]:
-    """Read again the shards that have texts to encode, up to the last such text. The scan has reported the faults."""
-    missing = index.missing_rows(rank)
-    for shard in (shard for shard in shards if shard.number in missing):
-        wanted = missing[shard.number]
-        with closing(reader.documents(shard, lambda _: None, is_needed=wanted.may_have_any)) as batches:
-            for documents in batches:
-                rows = np.flatnonzero(wanted.has(documents.positions))
-                if len(rows):
-                    yield documents if len(rows) == len(documents.texts) else documents.take(rows)
-                if documents.positions[-1] >= wanted.last:
-                    break
-
-
-class _Windows:
-    """Cuts documents into windows, which start small and grow for as long as a kill would cost little."""
-
-    def __init__(self, call: Call) -> None:
-        self._rows, self._most = call.first_window_rows, call.window_rows
-        self.pending: deque[list[tuple[int, pa.Table]]] = deque()  # each window's keys, with their first positions
-
-    def of(self, batches: Iterable[Documents]) -> Iterator[Window]:
-        window, keys, characters, began = Window(0, []), [], 0, time.monotonic()
-        for documents in batches:
-            start = 0
-            while start < len(documents.texts):
-                texts = documents.texts[start : start + max(1, self._rows - len(window.texts))]
-                keys.append((int(documents.positions[start]), documents.table[start : start + len(texts)]))
-                window.texts.extend(texts)
-                start += len(texts)
-                characters += sum(map(len, texts)) + keys[-1][1].nbytes
-                if len(window.texts) >= self._rows or characters >= _WINDOW_CHARACTERS:
-                    self.pending.append(keys)
-                    yield window
-                    if time.monotonic() - began < _WINDOW_SECONDS / 4:
-                        self._rows = min(2 * self._rows, self._most)
-                    window, keys = Window(window.first + len(window.texts), []), []
-                    characters, began = 0, time.monotonic()
-        if keys:
-            self.pending.append(keys)
-            yield window
-
-
-def encode_documents(
-    call: Call,
-    engine: Engine,
-    batches: Iterable[Documents],
-    convert: Converter,
-    writer: PartWriter,
-    on_done: Callable[[int], Any],
-) -> None:
-    windows, options = _Windows(call), call.options
-    try:
-        with closing(engine.run(windows.of(batches), Job(options, call.chunk_size, on_done))) as results:
-            for window, vectors in results:
-                embedding, start = embedding_column(convert(window, vectors)), 0
-                truncated = pa.array(are_truncated(call.model, window.texts, options.prompt, options.extra))
-                keys = windows.pending.popleft()
-                tables = []
-                for _, table in keys:
-                    rows = slice(start, start := start + len(table))
-                    tables.append(with_vectors(table, embedding[rows], truncated[rows]))
-                writer.add(tables, keys[0][0])
-    finally:  # also after an error or Ctrl-C
-        writer.flush()
+            vectors = vectors.astype(self._float_type)  # always a copy, since a pool reuses its shared memory
+        is_finite = np.isfinite(vectors).all(axis=1)
+        if not is_finite.all():
+            text = window.texts[int(is_finite.argmin())]
+            if vectors.dtype == np.float16:
+                advice = "Use --dtype float32 (dtype='float32')."
+            else:
+                advice = "Remove the text, or use another model."
+            raise ValueError(f"The vector of the text {text!r:.80} is not finite in {vectors.dtype}. {advice}")
+        if self._quantizer is None:
+            return quantized(vectors, self._precision, self._ranges)
+        return self._quantizer(window, vectors)

@@ -1,0 +1,170 @@
+"""The setup stage: find the input, claim the output and start the model, refusing mistakes before any long work."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+from sentence_transformers import SentenceTransformer
+
+from ...digests import digest_items
+from ...distributed.process_group import ProcessGroup
+from ...encoding.call import Call
+from ...encoding.engines.local import Engine
+from ...encoding.npy.record import Record
+from ...jobs.context import JobContext
+from ...jobs.loading import default_prompt
+from ...readers.documents import DocumentReader, names_of
+from ...readers.listing import is_hidden, name_within, would_be_listed
+from ...readers.options import ReadOptions
+from ...readers.shards import Shard, find_shards
+from ...storage.folder import Folder, Location, token
+from ...storage.places import Places, is_within
+from ...utils.logging import logger
+from ..database import open_database
+from ..folder import CorpusFolder
+from ..history import read_steps_since
+from ..index import CorpusIndex
+from ..job import CorpusJob
+from ..options import CorpusOptions, VectorOptions, text_column_names
+from ..revisions import EMPTY_REVISION, REJECTED, CorpusState, StoredOptions, read_latest_state
+from ..vectors import build_call
+from .prepare import compare_settings
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+
+def set_up_job(
+    context: JobContext,
+    model: SentenceTransformer | Location,
+    inputs: Location | Sequence[Location] | Dataset,
+    output: Location,
+    options: CorpusOptions,
+    vector_options: VectorOptions,
+    read_options: ReadOptions,
+) -> CorpusJob:
+    """Return the job, whose workers and database stay open until the context ends."""
+    group = context.group
+    reader = _build_reader(options, read_options)
+    folder = Folder(output, options.storage_options)
+    shards = find_shards(inputs, read_options.format, options.storage_options, folder)
+    CorpusFolder(folder).claim(options.overwrite)
+    changes_file = None
+    if options.changes is not None:
+        changes_file = Folder(options.changes, options.storage_options)
+        is_in_input = would_be_listed(changes_file, inputs, options.storage_options)
+        _check_changes_file(changes_file, folder, shards, is_in_input)
+    _check_shards(group, shards, reader)
+
+    encoder = context.load_model(model)
+    pool = context.enter(context.start_workers(encoder))
+    stored_prompt = None if options.overwrite else group.broadcast_object(partial(_read_stored_prompt, folder))
+    call = build_call(encoder, pool, vector_options, context.accelerator, stored_prompt)
+    engine = context.enter(call.engine(shared=False))
+    settings = _describe_settings(_model_name(model), call, engine, reader, vector_options.dtype)
+    _check_ranks_agree(group, settings, encoder)
+
+    job = CorpusJob(
+        context=context,
+        options=options,
+        shards=shards,
+        reader=reader,
+        output=folder,
+        changes_file=changes_file,
+        call=call,
+        engine=engine,
+        index=CorpusIndex(context.enter(open_database(context.scratch))),
+        settings=settings,
+        inherits_prompt=_inherits_prompt(encoder, vector_options, stored_prompt),
+    )
+    return replace(job, initial_state=group.broadcast_object(partial(_check_output, job)))
+
+
+def _build_reader(options: CorpusOptions, read_options: ReadOptions) -> DocumentReader:
+    id_columns = names_of("id_column", options.id_column)
+    return DocumentReader(
+        id_column=id_columns[0] if id_columns else None,
+        text_columns=text_column_names(options.text_columns),
+        keep_columns=names_of("keep_columns", options.keep_columns),
+        options=read_options,
+    )
+
+
+def _check_changes_file(file: Folder, output: Folder, shards: Sequence[Shard], is_in_input: bool) -> None:
+    """Refuse a file of changes that would replace an input or a file of the job, or would later be read as either."""
+    if is_within(file, output):
+        name = "/".join(name_within(file, output.root))
+        if name.lower() == REJECTED:
+            raise ValueError(f"The job writes its rejected rows to {file.location}. Give `changes` another name.")
+        if not is_hidden(name):
+            raise ValueError(
+                f"In the output folder, {name or file.location} would be read as vectors. "
+                f"Call it _{name}, or give `changes` a path outside that folder."
+            )
+    else:
+        place = Places([file])
+        if is_in_input or any(place.hold(shard.system, shard.path) for shard in shards):
+            raise ValueError(f"`changes` names {file.location}, which is among the input files. Put it elsewhere.")
+    file.check_writable(is_file=True)
+
+
+def _check_shards(group: ProcessGroup, shards: Sequence[Shard], reader: DocumentReader) -> None:
+    line_files = [shard.name for shard in shards if shard.format == "lines"]
+    if line_files and reader.id_column is not None and group.is_main:
+        logger.warning(f"Files of lines have no id column, so their ids are file:row: {line_files!r:.200}.")
+    digest = digest_items(f"{shard.name} {shard.size}" for shard in shards)
+    if len(set(group.all_gather_object(digest))) > 1:
+        raise ValueError("The ranks find different input files. Give each machine the same ones.")
+
+
+def _read_stored_prompt(output: Folder) -> str | None:
+    state = read_latest_state(output)
+    return None if state is None else state.record.options["prompt"]
+
+
+def _inherits_prompt(model: SentenceTransformer, options: VectorOptions, stored_prompt: str | None) -> bool:
+    if stored_prompt is None or not options.leaves_prompt_open:
+        return False
+    return stored_prompt != default_prompt(model, options.encode_as)
+
+
+def _model_name(model: SentenceTransformer | Location) -> str | None:
+    """Return the name or path that the model is loaded from, if that is known."""
+    if isinstance(model, str | os.PathLike):
+        return os.fspath(model)
+    config = getattr(model[0], "config", None)
+    name = getattr(config, "name_or_path", None)
+    return name if name else None
+
+
+def _describe_settings(name: str | None, call: Call, engine: Engine, reader: DocumentReader, dtype: str) -> CorpusState:
+    """Return the first revision that a new output would get."""
+    record = Record.of(call, engine, iter(()))
+    if not np.isfinite(record.probe).all():
+        raise ValueError("The model gives vectors that are not finite. Check its weights, or load it in float32.")
+    options = StoredOptions(
+        dtype=dtype, id_column=reader.id_column, text_columns=reader.text_columns, keep_columns=reader.keep_columns
+    )
+    return CorpusState(revision=EMPTY_REVISION, model=name, options=options, record=record, tag=token(), oldest=0)
+
+
+def _check_ranks_agree(group: ProcessGroup, settings: CorpusState, model: SentenceTransformer) -> None:
+    main_settings = group.broadcast_object(lambda: settings)
+    differences = settings.vector_differences(main_settings, model)
+    if any(group.all_gather_object(differences)):
+        raise ValueError("The ranks have different models or options. Give each machine the same ones.")
+
+
+def _check_output(job: CorpusJob) -> CorpusState | None:
+    """Return the output's state. Refuse an output of other settings, or one whose changes cannot be listed."""
+    state = read_latest_state(job.output)
+    if state is not None:
+        compare_settings(job, state)
+    if job.changes_file is not None:
+        read_steps_since(job.output, state or job.settings, job.changes_since())
+    return state
