@@ -17,6 +17,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -65,8 +66,13 @@ def pool(inputs: Path, _: Path) -> None:
     st.SentenceTransformer(MODEL).encode_multi_process(pq.read_table(inputs)["text"].to_pylist())
 
 
-WAYS: dict[str, Callable[[Path, Path], None]] = {"the pool": pool, "the job": ours, "Embedder, Ray": ours_under_ray}
-WAYS |= {f"stock, Ray, batch {size}": partial(stock_under_ray, batch_size=size) for size in (4, 32)}
+WAYS: dict[str, Callable[[Path, Path], None]] = {
+    "the pool": pool,
+    "the job": ours,
+    "Embedder, Ray": ours_under_ray,
+    "stock, Ray, batch 4": partial(stock_under_ray, batch_size=4),
+    "stock, Ray, batch 32": partial(stock_under_ray, batch_size=32),
+}
 
 
 def timed(way: str, inputs: Path) -> None:
@@ -97,6 +103,7 @@ def write(folder: Path, ids: np.ndarray, text_of: Callable[[int], str], rows: in
 
 
 def compare(texts: list[str], ways: list[str], folder: Path, rounds: int) -> None:
+    """Print how fast the job, which is the first of the `ways`, is beside each other one."""
     inputs = write(folder / "speed", np.arange(len(texts)), texts.__getitem__, rows=1024)
     rates = in_turns({way: partial(measure, __file__, ["speed", way, inputs], "stock" in way) for way in ways}, rounds)
     for way in ways[1:]:
@@ -107,28 +114,36 @@ def update(texts: list[str], count: int, folder: Path) -> None:
     """Fill an output with random vectors under the real model's name, then change 1%, shuffle, and cut other shards."""
     from sentence_transformers.accelerated.encoding.encoder import Encoder
 
-    def text_of(row: int, changed: bool = False) -> str:
-        return f"{texts[row % len(texts)]} {row}" + " again" * (changed and row % 100 == 0)
+    model = st.SentenceTransformer(MODEL)
+    real_encode = Encoder.encode
+    rng = np.random.default_rng(0)
 
-    def seconds(inputs: Path, output: str) -> float:
+    def text_of(row: int, changed: bool = False) -> str:
+        text = f"{texts[row % len(texts)]} {row}"
+        return f"{text} again" if changed and row % 100 == 0 else text
+
+    def time_job(inputs: Path, output: str) -> float:
         began = time.perf_counter()
         print(st.accelerated.encode_corpus(model, inputs, folder / output, "id"))
         return time.perf_counter() - began
 
-    def made_up(encoder: Any, chunk: list[str], *more: Any) -> Any:
-        return real(encoder, chunk, *more) if len(chunk) == 1 else np.random.rand(len(chunk), 384).astype(np.float32)
+    def random_encode(encoder: Encoder, chunk: list[str], *more: Any) -> np.ndarray:
+        if len(chunk) == 1:  # the probe, by which the job knows the model
+            return real_encode(encoder, chunk, *more)
+        return np.random.rand(len(chunk), 384).astype(np.float32)
 
-    model, real, rng = st.SentenceTransformer(MODEL), Encoder.encode, np.random.default_rng(0)
     sample = rng.choice(count, count // 50, replace=False)
-    first = seconds(write(folder / "in", sample, text_of), "sample") * 50
-    Encoder.encode = made_up
-    seconds(write(folder / "in", np.arange(count), text_of), "out")
-    Encoder.encode = real
-    second = seconds(write(folder / "in", rng.permutation(count), partial(text_of, changed=True), 77_777), "out")
+    first = 50 * time_job(write(folder / "in", sample, text_of), "sample")
+    with mock.patch.object(Encoder, "encode", random_encode):
+        time_job(write(folder / "in", np.arange(count), text_of), "out")
+    edited = write(folder / "in", rng.permutation(count), partial(text_of, changed=True), rows=77_777)
+    second = time_job(edited, "out")
     print(f"First run, extrapolated from 2%: {first:.0f} s. Update: {second:.1f} s, or {second / first:.1%}.")
 
 
 class Narrow(Constant):
+    """A model that costs nothing, and whose vectors are short."""
+
     def forward(self, features: dict[str, torch.Tensor], **_: Any) -> dict[str, torch.Tensor]:
         return {**features, "sentence_embedding": torch.ones(len(features["input_ids"]), 32)}
 
@@ -137,16 +152,22 @@ class Narrow(Constant):
 
 
 def free_run(inputs: Path, output: Path) -> None:
-    model, began = st.SentenceTransformer(modules=[Narrow()], device="cpu"), time.perf_counter()
+    """Report the memory and the time of the job itself, with a model that costs nothing."""
+    model = st.SentenceTransformer(modules=[Narrow()], device="cpu")
+    began = time.perf_counter()
     loaded = peak_memory()
     st.accelerated.encode_corpus(model, inputs, output, "id", batch_size=512)
     report(MB=peak_memory(), **{"MB before the job": loaded}, seconds=time.perf_counter() - began)
 
 
+def short_text(row: int, changed: bool) -> str:
+    return f"Document {row} again" if changed and row % 100 == 0 else f"Document {row}"
+
+
 def memory(count: int, folder: Path) -> None:
     for size in (count, 10 * count):
-        for step, mark in (("first run", ""), ("update", " again")):
-            write(folder / "in", np.arange(size), lambda row, mark=mark: f"Document {row}{mark * (row % 100 == 0)}")
+        for step, changed in (("first run", False), ("update", True)):
+            write(folder / "in", np.arange(size), partial(short_text, changed=changed))
             in_turns({f"{size:,}, {step}": partial(measure, __file__, ["memory", folder / "in", folder / "free"])}, 1)
         shutil.rmtree(folder / "free")
 
@@ -154,7 +175,8 @@ def memory(count: int, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--only", nargs="+", choices=(parts := ["pool", "ray", "update", "memory"]), default=parts)
+    parts = ["pool", "ray", "update", "memory"]
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--texts", type=int, default=16_384)
     parser.add_argument("--documents", type=int, default=1_000_000)
     parser.add_argument("--rounds", type=int, default=3)

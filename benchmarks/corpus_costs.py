@@ -38,23 +38,26 @@ class Store(BaseHTTPRequestHandler):
     folder = Path()
     sent = 0
 
-    def log_message(self, *_: Any) -> None:
+    def log_message(self, *_: object) -> None:
         pass
 
     def answer(self) -> None:
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
         path = self.folder / self.path.partition("?")[0].lstrip("/")
-        status, body = 404, b"<Error><Code>NoSuchBucket</Code><Message>No such bucket</Message></Error>"
+        status = 404
+        body = b"<Error><Code>NoSuchBucket</Code><Message>No such bucket</Message></Error>"
         size = len(body)
         if path.is_file():
-            status, size = 200, path.stat().st_size
+            status = 200
+            size = path.stat().st_size
             if self.command == "GET":
                 asked = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", f"bytes=0-{size}"))
                 first, last = map(int, asked.groups())
                 with path.open("rb") as file:
                     file.seek(first)
                     body = file.read(last + 1 - first)
-                status, size = 206, len(body)
+                status = 206
+                size = len(body)
                 Store.sent += size
         self.send_response(status)
         self.send_header("Content-Length", str(size))
@@ -83,7 +86,7 @@ def free_model() -> st.SentenceTransformer:
     return st.SentenceTransformer(modules=[Narrow()], device="cpu")
 
 
-def write(path: Path, ids: list[Any], texts: list[str], **options: Any) -> Path:
+def write(path: Path, ids: list[int] | list[str], texts: list[str], **options: Any) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     records = ({"id": each, "text": text} for each, text in zip(ids, texts))
     if path.suffix == ".parquet":
@@ -111,8 +114,10 @@ def missing_bucket(folder: Path) -> None:
 
 
 def one_row_group(folder: Path, megabytes: int) -> None:
-    random, rows = np.random.default_rng(0), int(megabytes * MEGABYTE / 1100)
-    ids, texts = ([random.bytes(size).hex() for _ in range(rows)] for size in (50, 500))
+    random = np.random.default_rng(0)
+    rows = int(megabytes * MEGABYTE / 1100)
+    ids = [random.bytes(50).hex() for _ in range(rows)]
+    texts = [random.bytes(500).hex() for _ in range(rows)]
     size = write(folder / "bucket" / "a.parquet", ids, texts, row_group_size=rows).stat().st_size
     with store(folder) as options:
         for name, passes in (("first run", 2), ("run without changes", 1)):
@@ -123,7 +128,8 @@ def one_row_group(folder: Path, megabytes: int) -> None:
 
 
 def many_shards(folder: Path, rounds: int, count: int = 400) -> None:
-    model, texts = free_model(), [f"Document {row}" for row in range(count)]
+    model = free_model()
+    texts = [f"Document {row}" for row in range(count)]
     with model.start_multi_process_pool(["cpu"]) as pool:
 
         def update(name: str) -> dict[str, float]:
@@ -132,7 +138,8 @@ def many_shards(folder: Path, rounds: int, count: int = 400) -> None:
             return {"CPU seconds": time.process_time() - began}
 
         for suffix in ("parquet", "jsonl"):
-            one, many = f"1 {suffix} shard", f"{count} {suffix} shards"
+            one = f"1 {suffix} shard"
+            many = f"{count} {suffix} shards"
             write(folder / one / f"all.{suffix}", list(range(count)), texts)
             for row, text in enumerate(texts):
                 write(folder / many / f"{row}.{suffix}", [row], [text])
@@ -176,9 +183,14 @@ def main() -> None:
     parser.add_argument("--megabytes", type=int, default=224)
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    parts = [long_document, partial(wide_rows, megabytes=args.megabytes), missing_bucket]
-    parts += [partial(one_row_group, megabytes=args.megabytes), partial(many_shards, rounds=args.rounds)]
-    for name, part in zip(names, parts):
+    parts = {
+        "document": long_document,
+        "wide": partial(wide_rows, megabytes=args.megabytes),
+        "bucket": missing_bucket,
+        "group": partial(one_row_group, megabytes=args.megabytes),
+        "shards": partial(many_shards, rounds=args.rounds),
+    }
+    for name, part in parts.items():
         if name in args.only:
             with tempfile.TemporaryDirectory() as folder:
                 part(Path(folder))

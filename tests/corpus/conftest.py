@@ -1,3 +1,5 @@
+"""A corpus of 90 documents in three shards, and the job that encodes it."""
+
 from functools import partial
 
 import pytest

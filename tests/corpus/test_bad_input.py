@@ -1,3 +1,5 @@
+"""Bad rows, shards and options are named, and cost no vector."""
+
 import gzip
 import json
 
@@ -79,11 +81,12 @@ def test_a_later_format_is_refused(job, output):
 
 
 @pytest.mark.parametrize(
-    "options", [{"dtype": "int4"}, {"task": "4/3"}, {"on_error": "ignore"}, {"changes": "a.xlsx"}, {"format": "xml"}]
+    ("name", "value"),
+    [("dtype", "int4"), ("task", "4/3"), ("on_error", "ignore"), ("changes", "a.xlsx"), ("format", "xml")],
 )
-def test_a_bad_option_is_named(job, output, options):
-    with pytest.raises(ValueError, match=next(iter(options))):
-        job(**options)
+def test_a_bad_option_is_named(job, output, name, value):
+    with pytest.raises(ValueError, match=name):
+        job(**{name: value})
     assert not output.exists()
 
 

@@ -1,3 +1,5 @@
+"""`st-accelerated encode`: what it prints, and how it is launched."""
+
 import json
 import shutil
 import subprocess
@@ -19,7 +21,8 @@ def test_encode_reports_and_shows_the_time_left(command, zoo, model, rows, input
 
 
 def test_encode_says_what_it_used_and_what_it_left_out(command, zoo, tmp_path, output):
-    (path := tmp_path / "a.csv").write_text("id,title,text,url\n1,a,bap,x\n,,,\n1,b,bar,y\n,c,bas,z\n2,d\n")
+    path = tmp_path / "a.csv"
+    path.write_text("id,title,text,url\n1,a,bap,x\n,,,\n1,b,bar,y\n,c,bas,z\n2,d\n")
     flags = ["--id", "id", "--keep", "url", "--prompt", "dip ", "--on-error", "skip", "--device", "cpu"]
     out = command("encode", zoo / "bert", path, output, *flags, "--changes", tmp_path / "changes.csv")[1]
     assert [line.strip() for line in out.splitlines()[1:]] == [
@@ -59,7 +62,8 @@ def test_remote_code_needs_the_flag(command, zoo, inputs, tmp_path, output):
     source += "class OwnConfig(transformers.BertConfig): model_type = 'own'\nOwn.config_class = OwnConfig\n"
     (folder / "own.py").write_text(source)
     config = json.loads((folder / "config.json").read_text())
-    config |= {"model_type": "own", "auto_map": {"AutoConfig": "own.OwnConfig", "AutoModel": "own.Own"}}
+    config["model_type"] = "own"
+    config["auto_map"] = {"AutoConfig": "own.OwnConfig", "AutoModel": "own.Own"}
     (folder / "config.json").write_text(json.dumps(config))
     assert "--trust-remote-code" in command("encode", folder, inputs, output)[0]
     assert not (tmp_path / "ran").exists()

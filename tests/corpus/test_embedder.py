@@ -1,3 +1,5 @@
+"""`Embedder`, called as Ray Data calls it."""
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -17,7 +19,8 @@ KINDS = {
 @pytest.mark.parametrize("batch_of", KINDS.values(), ids=KINDS)
 def test_each_kind_of_batch_comes_back_in_kind(zoo, model, rows, batch_of):
     embed = Embedder(str(zoo / "bert"), prompt="bap ", truncate_dim=8)
-    result = embed(batch := batch_of(rows))
+    batch = batch_of(rows)
+    result = embed(batch)
     assert type(result) is type(batch)
     result = result.to_pydict() if isinstance(result, pa.Table) else result
     assert_holds(dict(zip(result["id"], result["embedding"])), model, rows, prompt="bap ", truncate_dim=8)
@@ -37,4 +40,9 @@ def test_int8_takes_the_ranges_of_a_job(job, model, rows, output):
 def test_onnx(model, rows):
     result = Embedder(model, runtime="onnx", keep_columns="id")(KINDS["numpy"](rows))
     assert list(result) == ["id", "embedding"]
-    assert_holds(dict(zip(*result.values())), model, rows)
+    assert_holds(dict(zip(result["id"], result["embedding"])), model, rows)
+
+
+def test_an_embedder_takes_a_column_of_texts_and_integers(model):
+    found = Embedder(model, ["title", "text"])({"title": ["bap", 7, float("nan")], "text": ["dip"] * 3})
+    np.testing.assert_allclose(found["embedding"], model.encode(["bap dip", "7 dip", "dip"]), atol=1e-5)

@@ -27,17 +27,22 @@ def test_a_folder_of_mixed_shards(model, rows, tmp_path, output):
     suffixes = ("parquet", "jsonl", "jsonl.gz", "csv", "csv.gz", "tsv", "tsv.gz")
     inputs = corpora.shard(tmp_path / "in" / "deep", rows, suffixes).parent
     for hidden in ("_SUCCESS", ".DS_Store", "_old/0.jsonl"):
-        write(inputs / "x.jsonl", rows).rename((inputs / hidden).parent.mkdir(exist_ok=True) or inputs / hidden)
+        (inputs / hidden).parent.mkdir(exist_ok=True)
+        write(inputs / "x.jsonl", rows).rename(inputs / hidden)
     assert counts(encode_corpus(model, inputs, output, "id")) == (90, 0, 0)
     assert_holds(output, model, rows)
     assert pq.read_table(output).schema.field("embedding").type == pa.list_(pa.float32(), models.WIDTH)
     assert manifest(output)["version"] == 2 and manifest(output)["model"].endswith("bert")
 
 
-@pytest.mark.parametrize("codec", ["bz2", "xz", "zst"])
-def test_other_compressions(job, model, rows, tmp_path, output, codec):
-    squeeze = {"bz2": bz2.compress, "xz": lzma.compress, "zst": lambda data: pa.compress(data, "zstd", asbytes=True)}
-    (path := tmp_path / f"a.jsonl.{codec}").write_bytes(squeeze[codec](write(tmp_path / "a.jsonl", rows).read_bytes()))
+COMPRESSORS = {"bz2": bz2.compress, "xz": lzma.compress, "zst": lambda data: pa.compress(data, "zstd", asbytes=True)}
+
+
+@pytest.mark.parametrize(("suffix", "compress"), COMPRESSORS.items(), ids=COMPRESSORS)
+def test_other_compressions(job, model, rows, tmp_path, output, suffix, compress):
+    content = write(tmp_path / "a.jsonl", rows).read_bytes()
+    path = tmp_path / f"a.jsonl.{suffix}"
+    path.write_bytes(compress(content))
     job(inputs=path)
     assert_holds(output, model, rows)
 
@@ -101,11 +106,14 @@ def test_carried_columns_keep_their_types_through_an_update(job, tmp_path, outpu
         "half": pa.array(np.array([1, 2, 3], np.float16)),
         "nothing": [None] * 3,
     }
-    table, path, kept = pa.table(columns), tmp_path / "a.parquet", list(columns)[2:]
+    table = pa.table(columns)
+    path = tmp_path / "a.parquet"
+    kept = list(columns)[2:]
     for source in (table, table.take([2, 0])):
         pq.write_table(source, path)
         job(inputs=path, keep_columns=kept)
-        found, expected = pq.read_table(output).sort_by("id"), pq.read_table(path).sort_by("id")
+        found = pq.read_table(output).sort_by("id")
+        expected = pq.read_table(path).sort_by("id")
         for name in ["id", *kept]:
             assert found[name].equals(expected[name].cast(found[name].type)), name
             assert found[name].type == expected[name].type or pa.types.is_dictionary(expected[name].type)
@@ -177,13 +185,15 @@ def test_a_subclass_encodes_in_its_own_way(zoo, rows, inputs, output):
         def encode_document(self, *args, **kwargs):
             return 2 * super().encode_document(*args, **kwargs)
 
-    encode_corpus(model := Doubling(str(zoo / "bert")), inputs, output, "id")
+    model = Doubling(str(zoo / "bert"))
+    encode_corpus(model, inputs, output, "id")
     assert_holds(output, model, rows)
 
 
 def test_an_output_of_format_1_is_updated(tmp_path, output):
     shutil.copytree(Path(__file__).parents[1] / "stored" / "corpus-1", output)
-    model, rows = models.by_formula(), corpora.documents(7)[1:]
+    model = models.by_formula()
+    rows = corpora.documents(7)[1:]
     path = write(tmp_path / "a.jsonl", rows)
     assert counts(encode_corpus(model, path, output, "id", devices=["cpu"])) == (1, 5, 1)
     assert_holds(output, model, rows)

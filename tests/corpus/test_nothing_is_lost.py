@@ -14,8 +14,7 @@ from sentence_transformers.accelerated import encode_corpus
 from sentence_transformers.accelerated.corpus import calibration, load_ranges
 
 from ..support import corpora, models
-from ..support.corpora import assert_holds, changes, counts, manifest, shard, vectors, write
-from .test_updates import EDITS, edited
+from ..support.corpora import EDITS, assert_holds, changes, counts, edited, manifest, shard, vectors, write
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -68,7 +67,8 @@ def test_a_fifth_or_a_handful_may_go_unasked(job, rows, inputs, tmp_path):
     with pytest.raises(ValueError, match="remove 19 of"):
         job(inputs=shard(inputs, rows[19:]))
     assert job(inputs=shard(inputs, rows[18:])).removed == 18
-    assert [job(inputs=shard(inputs, rows[:size]), output=tmp_path / "small").removed for size in (13, 3)] == [0, 10]
+    assert job(inputs=shard(inputs, rows[:13]), output=tmp_path / "small").removed == 0
+    assert job(inputs=shard(inputs, rows[:3]), output=tmp_path / "small").removed == 10
 
 
 def test_rejected_documents_and_other_columns_are_guarded_too(job, model, rows, inputs, output):
@@ -99,15 +99,18 @@ def test_a_retry_keeps_the_list_of_changes(job, rows, inputs, tmp_path, listed):
     assert changes(tmp_path / "next.jsonl") == {}
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_changes_since_any_revision_are_the_rows_that_differ(job, inputs, output, listed, seed):
-    rng, texts = random.Random(seed), models.texts(3)
-    known, options = {0: {}}, {"keep_columns": "tag", "overwrite": True, "prompt": ""}
+@pytest.mark.parametrize(("seed", "turns_without_prompt"), [(0, 3), (1, 6)])
+def test_changes_since_any_revision_are_the_rows_that_differ(job, inputs, output, listed, seed, turns_without_prompt):
+    rng = random.Random(seed)
+    texts = models.texts(3)
+    known = {0: {}}
+    options = {"keep_columns": "tag", "overwrite": True, "prompt": ""}
     for turn in range(6):
-        options["prompt"] = "bap " if turn >= 3 + 3 * seed else ""
+        options["prompt"] = "bap " if turn >= turns_without_prompt else ""
         now = {name: (rng.choice(texts), rng.choice("aab"), options["prompt"]) for name in rng.sample(range(14), 10)}
         write(inputs / "a.jsonl", [{"id": name, "text": text, "tag": tag} for name, (text, tag, _) in now.items()])
-        known[job(inputs=inputs / "a.jsonl", **options).revision] = now
+        report = job(inputs=inputs / "a.jsonl", **options)
+        known[report.revision] = now
     for revision, before in known.items():
         job(inputs=inputs / "a.jsonl", changes=listed, changes_since=revision, **options)
         differing = {name for name, _ in now.items() ^ before.items()}
@@ -120,7 +123,10 @@ def test_changes_since_any_revision_are_the_rows_that_differ(job, inputs, output
 def test_an_id_that_left_while_its_part_was_damaged_is_listed(job, rows, inputs, output, listed, harm):
     job()
     (part,) = output.glob("*.parquet")
-    part.unlink() if harm == "deleted" else part.write_bytes(part.read_bytes()[:-20])
+    if harm == "deleted":
+        part.unlink()
+    else:
+        part.write_bytes(part.read_bytes()[:-20])
     assert job(inputs=shard(inputs, rows[1:]), changes=listed).removed == 1
     assert changes(listed) == {row["id"]: "changed" for row in rows} | {"000": "removed"}
 
@@ -150,7 +156,8 @@ def test_a_flipped_bit_is_found_and_mended(job, model, rows, output, tasks):
 
 
 def test_a_part_in_a_store_is_checked_when_it_is_read(job, model, rows, inputs, tmp_path):
-    system, root = fsspec.filesystem("memory"), f"/{tmp_path.name}"
+    system = fsspec.filesystem("memory")
+    root = f"/{tmp_path.name}"
     job(output=f"memory://{root}")
     (part,) = system.glob(f"{root}/*.parquet")
     system.pipe_file(part, with_a_flipped_bit(system.cat_file(part), vectors(root, filesystem=system)["007"]))
@@ -163,8 +170,12 @@ def test_a_part_in_a_store_is_checked_when_it_is_read(job, model, rows, inputs, 
 @pytest.mark.parametrize("content", [b"", b"[]", b'{"format": "sentence-transformers-accelerated corpus"}', None])
 def test_a_lost_record_is_made_again(job, model, rows, inputs, output, listed, name, content):
     job()
-    (output / name).unlink() if content is None else (output / name).write_bytes(content)
-    shard(inputs, rows := edited(rows))
+    if content is None:
+        (output / name).unlink()
+    else:
+        (output / name).write_bytes(content)
+    rows = edited(rows)
+    shard(inputs, rows)
     assert counts(job(changes=listed)) == (6, 85, 3)
     assert changes(listed) == EDITS
     assert_holds(output, model, rows)

@@ -18,10 +18,9 @@ from sentence_transformers.accelerated import Embedder
 from sentence_transformers.accelerated.storage.folder import Folder
 
 from ..support import corpora, models
-from ..support.corpora import assert_holds, counts, shard, vectors
+from ..support.corpora import EDITS, assert_holds, counts, edited, shard, vectors
 from ..support.ranks import ROOT
 from ..test_examples import example
-from .test_updates import EDITS, edited
 
 pytestmark = pytest.mark.slow
 UNSHARE = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]  # its servers end with the test
@@ -61,7 +60,8 @@ def s3_server(folder):
     subprocess.Popen(
         ["weed", "server", *options, "-volume.max=30", "-master.peers=none"], cwd=folder, stderr=subprocess.DEVNULL
     )
-    system, deadline = s3fs.S3FileSystem(), time.monotonic() + 120
+    system = s3fs.S3FileSystem()
+    deadline = time.monotonic() + 120
     while True:
         try:
             with suppress(FileExistsError):
@@ -86,7 +86,9 @@ def test_s3_in_and_out(job, zoo, model, rows, inputs, tmp_path):
     assert counts(job(**places)) == (90, 0, 0)
     assert_holds(vectors("bucket/out", filesystem=system), model, rows)
 
-    system.put(f"{shard(inputs, rows := edited(rows))}/", "bucket/in/", recursive=True)
+    rows = edited(rows)
+    shard(inputs, rows)
+    system.put(f"{inputs}/", "bucket/in/", recursive=True)
     copies = [models.load(zoo) for _ in range(3)]
     pools = [each.start_multi_process_pool(["cpu"]) for each in copies]
     with ThreadPoolExecutor(3) as threads:
@@ -117,7 +119,8 @@ def test_ray_with_two_actors_of_which_one_is_killed(zoo, model, tmp_path):
                 os.kill(os.getpid(), signal.SIGKILL)
             return super().__call__(batch)
 
-    inputs = shard(tmp_path / "in", rows := corpora.documents(600), ["parquet"] * 12)
+    rows = corpora.documents(600)
+    inputs = shard(tmp_path / "in", rows, ["parquet"] * 12)
     ray.init(num_cpus=4, include_dashboard=False, _node_ip_address="127.0.0.1", object_store_memory=200 << 20)
     options = {"fn_constructor_args": (str(zoo / "bert"),), "fn_constructor_kwargs": {"text_columns": ["text"]}}
     actors = ray.data.ActorPoolStrategy(size=2)

@@ -1,3 +1,6 @@
+"""Independent tasks, and a launcher's ranks, make the output that one process makes."""
+
+import itertools
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -14,17 +17,18 @@ from sentence_transformers.accelerated.readers import tables
 from sentence_transformers.accelerated.readers.shards import Shard, share_of
 
 from ..support import models
-from ..support.corpora import assert_holds, changes, counts, manifest, shard, vectors, write
-from .test_updates import EDITS, edited
+from ..support.corpora import EDITS, assert_holds, changes, counts, edited, manifest, shard, vectors, write
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(some.lists(some.integers(0, 1000), min_size=1, max_size=6), some.integers(1, 5), some.integers(1, 3))
 def test_each_row_has_one_reader(sizes, tasks, ranks):
     shards = [Shard(str(number), size, "", "csv", None, number=number) for number, size in enumerate(sizes)]
-    shares = [share_of(share_of(shards, task, tasks), rank, ranks) for task in range(tasks) for rank in range(ranks)]
-    taken = sorted((each.number, row) for share in shares for each in share for row in range(40) if each.takes(row))
-    assert taken == [(number, row) for number in range(len(sizes)) for row in range(40)]
+    taken = []
+    for task, rank in itertools.product(range(tasks), range(ranks)):
+        for piece in share_of(share_of(shards, task, tasks), rank, ranks):
+            taken += [(piece.number, row) for row in range(40) if piece.takes(row)]
+    assert sorted(taken) == [(number, row) for number in range(len(sizes)) for row in range(40)]
 
 
 @pytest.mark.parametrize(("count", "first"), [(2, 0), (5, 1)])
@@ -50,9 +54,11 @@ def test_tasks_at_the_same_time(job, zoo, rows, inputs, tmp_path, output, dtype)
         shard(inputs, corpus)
         with ThreadPoolExecutor(4) as threads:
             runs = [threads.submit(job, model=copies[i], pool=pools[i], task=(i, 4), dtype=dtype) for i in range(4)]
-        assert any([run.result().complete for run in runs]) and manifest(output)["complete"]  # noqa: C419
+        reports = [run.result() for run in runs]
+        assert any(report.complete for report in reports) and manifest(output)["complete"]
         job(output=tmp_path / "alone", dtype=dtype)
-        found, expected = vectors(output), vectors(tmp_path / "alone")
+        found = vectors(output)
+        expected = vectors(tmp_path / "alone")
         assert found.keys() == expected.keys()
         for name, vector in expected.items():
             np.testing.assert_allclose(found[name], vector.astype(float), atol=1 if dtype == "int8" else 1e-5)
@@ -80,7 +86,8 @@ def test_ranks_divide_the_input(two, zoo, model, rows, inputs, output, layout):
         shard(inputs, corpus, ["jsonl"] * (4 if layout == "shards" else 1))
         (first, mine), (second, theirs) = two.run(lambda corpus=corpus: run(corpus))
         assert first == second == expected
-        assert layout != "shards" or (len(mine), len(theirs), mine & theirs) == (2, 2, set())
+        if layout == "shards":
+            assert (len(mine), len(theirs), mine & theirs) == (2, 2, set())
         assert_holds(output, model, corpus)
 
 

@@ -17,18 +17,7 @@ from sentence_transformers.accelerated.corpus import database, load_ranges, part
 from sentence_transformers.accelerated.storage.folder import Folder
 
 from ..support import corpora, models
-from ..support.corpora import assert_holds, changes, counts, manifest, shard, vectors, write
-
-
-def edited(rows):
-    """Three documents removed, two changed and four added, in another order."""
-    rows = [{**row, "text": row["text"] + " bap"} if row["id"] in ("010", "080") else row for row in rows[3:]]
-    rows += corpora.documents(4, seed=1, first=100)
-    return random.Random(0).sample(rows, len(rows))
-
-
-EDITS = dict.fromkeys(["000", "001", "002"], "removed") | dict.fromkeys(["010", "080"], "changed")
-EDITS |= dict.fromkeys(["100", "101", "102", "103"], "changed")
+from ..support.corpora import EDITS, assert_holds, changes, counts, edited, manifest, shard, vectors, write
 
 
 def test_an_unchanged_corpus_touches_no_part(job, output):
@@ -41,8 +30,10 @@ def test_an_unchanged_corpus_touches_no_part(job, output):
 @pytest.mark.parametrize("dtype", ["float32", "int8"])
 def test_only_new_and_changed_texts_are_encoded(job, model, rows, inputs, tmp_path, output, dtype):
     job(dtype=dtype)
-    before, ranges = vectors(output), manifest(output)["record"]["ranges"]
-    shard(inputs, rows := edited(rows), ("tsv", "jsonl.gz", "parquet", "parquet", "csv"))
+    before = vectors(output)
+    ranges = manifest(output)["record"]["ranges"]
+    rows = edited(rows)
+    shard(inputs, rows, ("tsv", "jsonl.gz", "parquet", "parquet", "csv"))
     assert counts(job(dtype=dtype, changes=tmp_path / "changes.jsonl")) == (6, 85, 3)
     assert changes(tmp_path / "changes.jsonl") == EDITS
     after = vectors(output)
@@ -57,7 +48,8 @@ def test_only_new_and_changed_texts_are_encoded(job, model, rows, inputs, tmp_pa
 def test_other_files_of_changes(job, rows, inputs, tmp_path, suffix):
     job()
     shard(inputs, edited(rows))
-    job(changes=(path := tmp_path / f"changes.{suffix}"))
+    path = tmp_path / f"changes.{suffix}"
+    job(changes=path)
     frame = pd.read_csv(path, dtype=str) if suffix == "csv" else pd.read_parquet(path)
     assert dict(zip(frame["id"], frame["change"])) == EDITS
 
@@ -65,7 +57,9 @@ def test_other_files_of_changes(job, rows, inputs, tmp_path, suffix):
 @pytest.mark.parametrize("seed", range(3))
 def test_any_series_of_edits_gives_the_fresh_result(job, model, inputs, tmp_path, output, monkeypatch, seed):
     monkeypatch.setattr(parts, "_PART_BYTES", 1000)
-    rng, texts, before = random.Random(seed), models.texts(25), {}
+    rng = random.Random(seed)
+    texts = models.texts(25)
+    before = {}
     for _ in range(5):
         now = {name: value for name, value in before.items() if rng.random() < 0.8}
         now |= {str(rng.randrange(40)): (rng.choice(texts), rng.choice("ab")) for _ in range(rng.randint(4, 20))}
@@ -74,7 +68,8 @@ def test_any_series_of_edits_gives_the_fresh_result(job, model, inputs, tmp_path
         report = job(keep_columns="tag", changes=tmp_path / "changes.jsonl")
         assert_holds(output, model, rows)
         assert dict(pd.read_parquet(output)[["id", "tag"]].values) == {name: tag for name, (_, tag) in now.items()}
-        new = sum(text not in {text for text, _ in before.values()} for text, _ in now.values())
+        known_texts = {text for text, _ in before.values()}
+        new = len([text for text, _ in now.values() if text not in known_texts])
         assert counts(report) == (new, len(now) - new, len(before.keys() - now.keys()))
         expected = {name: "changed" if name in now else "removed" for name, _ in now.items() ^ before.items()}
         assert changes(tmp_path / "changes.jsonl") == expected
@@ -83,7 +78,8 @@ def test_any_series_of_edits_gives_the_fresh_result(job, model, inputs, tmp_path
 
 def killed(run, names, at):
     """Run in a child that gets SIGKILL at its `at`-th call of these methods of `Folder`. Return whether it did."""
-    if (pid := os.fork()) == 0:
+    pid = os.fork()
+    if pid == 0:
         calls = itertools.count(1)
 
         def deadly(method):
@@ -107,7 +103,8 @@ def killed(run, names, at):
 
 
 def test_a_kill_keeps_the_finished_part_of_one_large_file(job, model, tmp_path, output):
-    path = write(tmp_path / "large.jsonl.gz", rows := corpora.documents(4000))
+    rows = corpora.documents(4000)
+    path = write(tmp_path / "large.jsonl.gz", rows)
     assert killed(lambda: job(inputs=path, pool=None, devices=["cpu"]), ["writing"], at=6)
     kept = len(vectors(output))
     assert 500 < kept < 4000 and not manifest(output)["complete"]
@@ -117,9 +114,11 @@ def test_a_kill_keeps_the_finished_part_of_one_large_file(job, model, tmp_path, 
 
 def test_a_kill_at_any_step_of_an_update_loses_no_vector_and_no_change(job, model, rows, inputs, tmp_path, output):
     job()
-    before, listed = vectors(output), tmp_path / "changes.jsonl"
+    before = vectors(output)
+    listed = tmp_path / "changes.jsonl"
     shutil.copytree(output, tmp_path / "before")
-    shard(inputs, rows := edited(rows))
+    rows = edited(rows)
+    shard(inputs, rows)
     for at in itertools.count(1):
         shutil.rmtree(output)
         shutil.copytree(tmp_path / "before", output)
@@ -172,8 +171,10 @@ def test_a_harmed_output_is_made_whole(job, model, rows, output, harm):
     part = next(output.glob("*.parquet"))
     if harm == "no log":
         shutil.rmtree(output / "_job")
+    elif harm == "deleted part":
+        part.unlink()
     else:
-        part.unlink() if harm == "deleted part" else part.write_bytes(part.read_bytes()[:-20])
+        part.write_bytes(part.read_bytes()[:-20])
     assert (job().encoded == 0) == (harm == "no log")
     assert_holds(output, model, rows)
 
@@ -207,3 +208,11 @@ def test_ids_that_become_text_are_listed_as_changed(job, tmp_path):
         path = write(tmp_path / "ids.jsonl", [{"id": each, "text": "bap"} for each in ids])
         job(inputs=path, changes=tmp_path / "changes.jsonl")
     assert changes(tmp_path / "changes.jsonl") == dict.fromkeys(["1", "2", "x"], "changed")
+
+
+def test_advice_to_overwrite_names_the_prompt_that_would_be_lost(job):
+    job(prompt="dip ")
+    with pytest.raises(ValueError, match=r"--overwrite.*set `prompt` to 'dip '"):
+        job(keep_columns="text")
+    with pytest.raises(ValueError, match=r"\(overwrite=True\)\.$"):
+        job(keep_columns="text", prompt="dip ")

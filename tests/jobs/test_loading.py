@@ -3,7 +3,6 @@
 import json
 import shutil
 
-import numpy as np
 import pytest
 import transformers
 from sentence_transformers import CrossEncoder, MultiVectorEncoder, SentenceTransformer
@@ -13,8 +12,14 @@ from sentence_transformers.accelerated.jobs.loading import default_prompt, descr
 from ..support import models
 from ..support.corpora import assert_holds
 
-BARE_SPLADE = ["splade-v2", "tuned", "tagged", "weighted", "splade-run/checkpoint-5"]
-BARE_SPLADE += [f"models--naver--splade/snapshots/{'a' * 40}"]
+BARE_SPLADE = [
+    "splade-v2",
+    "tuned",
+    "tagged",
+    "weighted",
+    "splade-run/checkpoint-5",
+    f"models--naver--splade/snapshots/{'a' * 40}",
+]
 
 
 def edit_json(path, edit):
@@ -44,9 +49,11 @@ def saved(zoo, tmp_path_factory):
     return folder
 
 
-KINDS = dict.fromkeys(["sparse", *BARE_SPLADE], "is a sparse model")
-KINDS |= dict.fromkeys(["cross", "classifier"], "is a cross-encoder")
-KINDS |= dict.fromkeys(["multi", "stanford", "pylate", "early-pylate"], "is a multi-vector model")
+KINDS = {
+    **dict.fromkeys(["sparse", *BARE_SPLADE], "is a sparse model"),
+    **dict.fromkeys(["cross", "classifier"], "is a cross-encoder"),
+    **dict.fromkeys(["multi", "stanford", "pylate", "early-pylate"], "is a multi-vector model"),
+}
 
 
 @pytest.mark.parametrize(("name", "kind"), KINDS.items())
@@ -100,19 +107,6 @@ def test_an_empty_prompt_hides_no_other(prompts, default, expected):
     model.prompts |= prompts
     model.default_prompt_name = default
     assert (default_prompt(model, "query"), default_prompt(model, "document")) == expected
-
-
-def test_advice_to_overwrite_names_the_prompt_that_would_be_lost(job):
-    job(prompt="dip ")
-    with pytest.raises(ValueError, match=r"--overwrite.*set `prompt` to 'dip '"):
-        job(keep_columns="text")
-    with pytest.raises(ValueError, match=r"\(overwrite=True\)\.$"):
-        job(keep_columns="text", prompt="dip ")
-
-
-def test_an_embedder_takes_a_column_of_texts_and_integers(model):
-    found = Embedder(model, ["title", "text"])({"title": ["bap", 7, float("nan")], "text": ["dip"] * 3})
-    np.testing.assert_allclose(found["embedding"], model.encode(["bap dip", "7 dip", "dip"]), atol=1e-5)
 
 
 def test_documents_get_the_passage_prompt_but_an_output_keeps_its_own(job, model, rows, output):

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import random
 
 import numpy as np
 import pyarrow as pa
@@ -13,11 +14,30 @@ from . import models
 
 
 def documents(count, seed=0, first=0):
+    """Return rows with distinct texts, and ids such as "007"."""
     texts = models.texts(count, seed)
     return [{"id": f"{row:03d}", "text": f"{text} {row}"} for row, text in enumerate(texts, first)]
 
 
+def edited(rows):
+    """Return the rows with three documents removed, two changed and four added, in another order."""
+    result = []
+    for row in rows[3:]:
+        is_changed = row["id"] in ("010", "080")
+        result.append({**row, "text": row["text"] + " bap"} if is_changed else row)
+    result += documents(4, seed=1, first=100)
+    return random.Random(0).sample(result, len(result))
+
+
+# What a file of changes lists after `edited`.
+EDITS = {
+    **dict.fromkeys(["000", "001", "002"], "removed"),
+    **dict.fromkeys(["010", "080", "100", "101", "102", "103"], "changed"),
+}
+
+
 def write(path, rows):
+    """Write the rows in the format that the file's name says."""
     path.parent.mkdir(parents=True, exist_ok=True)
     kind = path.name.removesuffix(".gz").rpartition(".")[2]
     if kind == "parquet":
@@ -42,12 +62,14 @@ def shard(folder, rows, suffixes=("parquet", "jsonl", "csv.gz")):
     for old in folder.glob("*"):
         old.unlink()
     for number, suffix in enumerate(suffixes):
-        run = rows[len(rows) * number // len(suffixes) : len(rows) * (number + 1) // len(suffixes)]
-        write(folder / f"{number}.{suffix}", run)
+        start = len(rows) * number // len(suffixes)
+        stop = len(rows) * (number + 1) // len(suffixes)
+        write(folder / f"{number}.{suffix}", rows[start:stop])
     return folder
 
 
 def vectors(output, **options):
+    """Return an output's vectors by their id."""
     table = pq.read_table(output, **options)
     found = dict(zip(table["id"].to_pylist(), table["embedding"].to_numpy()))
     assert len(found) == len(table), "an id is repeated"
@@ -59,15 +81,19 @@ def manifest(output):
 
 
 def assert_holds(output, model, rows, **options):
+    """Check that a complete output, or a dict of vectors by id, has the model's vectors for just these rows."""
     found = output if isinstance(output, dict) else vectors(output)
     assert found.keys() == {row["id"] for row in rows}
     expected = model.encode_document([row["text"] for row in rows], **options)
     np.testing.assert_allclose(np.stack([found[row["id"]] for row in rows]), expected, atol=1e-5, rtol=0)
-    assert isinstance(output, dict) or manifest(output)["complete"]
+    if not isinstance(output, dict):
+        assert manifest(output)["complete"]
 
 
 def changes(path):
-    return {row["id"]: row["change"] for row in map(json.loads, path.read_text().splitlines())}
+    """Return what a .jsonl file of changes says of each id."""
+    rows = [json.loads(line) for line in path.read_text().splitlines()]
+    return {row["id"]: row["change"] for row in rows}
 
 
 def counts(report):
