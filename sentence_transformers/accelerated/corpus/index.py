@@ -15,8 +15,8 @@ import pyarrow.parquet as pq
 
 from ..readers.column_types import EMBEDDING, FINGERPRINT, ID, TRUNCATED, common_schema
 from ..readers.documents import ROW_BITS
+from ..readers.rows import Fault, place
 from ..readers.shards import Shard
-from ..readers.tables import Fault, place
 from ..storage.folder import Folder, UnreachableError
 from .database import Database
 from .parts import damage_note_name, is_part, list_files, open_part, tag_of, warn_of_damage

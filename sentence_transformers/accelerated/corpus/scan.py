@@ -21,8 +21,9 @@ import pyarrow.parquet as pq
 from ..digests import digest_file, digest_items
 from ..readers.documents import DocumentReader, Documents
 from ..readers.formats.source import Seen, folded
+from ..readers.rows import Fault
 from ..readers.shards import Shard
-from ..readers.tables import Fault, TableReader
+from ..readers.tables import TableReader
 from ..storage.folder import Folder, token
 from .calibration import CalibrationSample
 from .parts import WORK
