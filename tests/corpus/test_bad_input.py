@@ -6,6 +6,7 @@ import json
 import pytest
 from sentence_transformers.accelerated.readers import documents
 
+from ..support import models
 from ..support.corpora import assert_holds, manifest, write
 
 BAD = {
@@ -19,6 +20,12 @@ BAD = {
     "half a character": (b'{"id": "y", "text": "\\ud83d"}', "z.jsonl, row 1 .*not valid Unicode"),
     "a long text": (b'{"id": "y", "text": "%s"}' % (b"a" * 201), "z.jsonl, row 1 .*the limit is 200"),
 }
+
+
+@pytest.fixture
+def model():
+    """These tests are not about the model, and this one costs nothing to start."""
+    return models.by_formula()
 
 
 @pytest.mark.parametrize(("line", "message"), BAD.values(), ids=BAD)

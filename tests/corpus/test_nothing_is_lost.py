@@ -21,6 +21,7 @@ STORED = Path(__file__).parents[1] / "stored"
 
 @pytest.fixture
 def model():
+    """The model of the stored outputs, which also costs nothing to start."""
     return models.by_formula()
 
 

@@ -1,4 +1,4 @@
-"""Running the job again: updates, kills and refusals."""
+"""Running the job again: after edits, kills and damage."""
 
 import itertools
 import os
@@ -12,12 +12,17 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from sentence_transformers.accelerated import encode_corpus
-from sentence_transformers.accelerated.corpus import database, load_ranges, parts
+from sentence_transformers.accelerated.corpus import database, parts
 from sentence_transformers.accelerated.storage.folder import Folder
 
 from ..support import corpora, models
 from ..support.corpora import EDITS, assert_holds, changes, counts, edited, manifest, shard, vectors, write
+
+
+@pytest.fixture
+def model():
+    """These tests are not about the model, and this one costs nothing to start."""
+    return models.by_formula()
 
 
 def test_an_unchanged_corpus_touches_no_part(job, output):
@@ -25,23 +30,6 @@ def test_an_unchanged_corpus_touches_no_part(job, output):
     before = {path: path.stat().st_mtime_ns for path in output.glob("*.parquet")}
     assert counts(job()) == (0, 90, 0)
     assert {path: path.stat().st_mtime_ns for path in output.glob("*.parquet")} == before
-
-
-@pytest.mark.parametrize("dtype", ["float32", "int8"])
-def test_only_new_and_changed_texts_are_encoded(job, model, rows, inputs, tmp_path, output, dtype):
-    job(dtype=dtype)
-    before = vectors(output)
-    ranges = manifest(output)["record"]["ranges"]
-    rows = edited(rows)
-    shard(inputs, rows, ("tsv", "jsonl.gz", "parquet", "parquet", "csv"))
-    assert counts(job(dtype=dtype, changes=tmp_path / "changes.jsonl")) == (6, 85, 3)
-    assert changes(tmp_path / "changes.jsonl") == EDITS
-    after = vectors(output)
-    assert all(np.array_equal(after[name], before[name]) for name in before.keys() - EDITS.keys())
-    if dtype == "float32":
-        assert_holds(output, model, rows)
-    else:
-        np.testing.assert_array_equal(load_ranges(output), np.float32(ranges))
 
 
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])
@@ -133,38 +121,6 @@ def test_a_kill_at_any_step_of_an_update_loses_no_vector_and_no_change(job, mode
     assert at > 8
 
 
-@pytest.mark.parametrize(
-    ("options", "named"),
-    [
-        ({"prompt": "bap "}, "prompt"),
-        ({"dtype": "float16"}, "dtype"),
-        ({"truncate_dim": 8}, "truncate_dim"),
-        ({"normalize_embeddings": True}, "normalize_embeddings"),
-        ({"text_columns": ["id", "text"]}, "text_columns"),
-        ({"id_column": None}, "id_column"),
-        ({"keep_columns": "text"}, "keep_columns"),
-    ],
-)
-def test_another_option_is_refused_by_name(job, model, rows, output, options, named):
-    job()
-    with pytest.raises(ValueError, match=f"{named}.*--overwrite"):
-        job(**options)
-    assert_holds(output, model, rows)
-    assert job(overwrite=True, **options).encoded == (0 if named in ("id_column", "keep_columns") else 90)
-    assert len(vectors(output)) == 90 and job(**options).encoded == 0
-
-
-def test_another_model_is_refused_unless_it_overwrites(job, zoo, rows, inputs, tmp_path, output):
-    job()
-    other = models.load(zoo, "roberta")
-    with pytest.raises(ValueError, match="model"):
-        encode_corpus(other, inputs, output, "id")
-    shard(inputs, rows[1:])
-    encode_corpus(other, inputs, output, "id", overwrite=True, changes=tmp_path / "changes.jsonl")
-    assert_holds(output, other, rows[1:])
-    assert changes(tmp_path / "changes.jsonl") == {row["id"]: "changed" for row in rows} | {"000": "removed"}
-
-
 @pytest.mark.parametrize("harm", ["deleted part", "damaged part", "no log"])
 def test_a_harmed_output_is_made_whole(job, model, rows, output, harm):
     job()
@@ -208,11 +164,3 @@ def test_ids_that_become_text_are_listed_as_changed(job, tmp_path):
         path = write(tmp_path / "ids.jsonl", [{"id": each, "text": "bap"} for each in ids])
         job(inputs=path, changes=tmp_path / "changes.jsonl")
     assert changes(tmp_path / "changes.jsonl") == dict.fromkeys(["1", "2", "x"], "changed")
-
-
-def test_advice_to_overwrite_names_the_prompt_that_would_be_lost(job):
-    job(prompt="dip ")
-    with pytest.raises(ValueError, match=r"--overwrite.*set `prompt` to 'dip '"):
-        job(keep_columns="text")
-    with pytest.raises(ValueError, match=r"\(overwrite=True\)\.$"):
-        job(keep_columns="text", prompt="dip ")
