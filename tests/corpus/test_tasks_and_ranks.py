@@ -46,7 +46,7 @@ def test_tasks_in_any_order_make_and_update_one_output(job, model, rows, inputs,
     assert_holds(output, model, corpus)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "int8"])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("int8", marks=pytest.mark.slow)])
 def test_tasks_at_the_same_time(job, zoo, rows, inputs, tmp_path, output, dtype):
     copies = [models.load(zoo) for _ in range(4)]
     pools = [each.start_multi_process_pool(["cpu"]) for each in copies]

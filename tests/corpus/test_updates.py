@@ -100,6 +100,7 @@ def test_a_kill_keeps_the_finished_part_of_one_large_file(job, model, tmp_path, 
     assert_holds(output, model, rows)
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_step_of_an_update_loses_no_vector_and_no_change(job, model, rows, inputs, tmp_path, output):
     job()
     before = vectors(output)
