@@ -9,11 +9,12 @@ import numpy as np
 from ..encoding.call import Call
 from ..encoding.engines.local import Engine
 from ..encoding.quantization import ranges_of
-from ..encoding.streaming import CALIBRATION_ROWS, encode_now
+from ..encoding.streaming import encode_now
 from ..readers.column_types import FINGERPRINT
 from ..readers.documents import DocumentReader, Documents
 from ..readers.shards import Shard
 
+CALIBRATION_ROWS = 8192  # the most texts in the sample
 _TEXT_HASH_DIGITS = 32  # at the start of a fingerprint
 _ABOVE_EVERY_HASH = "g"  # sorts after each hex digit
 _LONGEST_TEXT = 1 << 14  # characters
