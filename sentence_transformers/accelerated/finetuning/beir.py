@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -13,7 +12,8 @@ from ..readers.documents import joined_text
 from ..readers.options import DEFAULT_OPTIONS, ReadOptions
 from ..readers.pairs.cells import is_number
 from ..readers.pairs.reading import input_shards
-from ..readers.tables import Batch, Fault, TableReader, as_list, refuse
+from ..readers.rows import Fault, refuse
+from ..readers.tables import TableReader
 from .retrieval import RetrievalSet
 
 RowT = TypeVar("RowT")
@@ -83,11 +83,10 @@ def _find_numbered_columns(qrels_file: Path) -> list[str] | None:
     if len(numbers) not in (3, 4):
         return None
     columns = [numbers[0], numbers[-2], numbers[-1]]
-    with closing(TableReader(columns, options=_NO_HEADER).parts(shard)) as parts:
-        first_part = next(parts)
-    if not isinstance(first_part, Batch):
+    first_batch = TableReader(columns, options=_NO_HEADER).first_batch(shard)
+    if first_batch is None:
         return None
-    first_gain = first_part.columns[-1][0]
+    first_gain = first_batch.columns[-1][0]
     return columns if is_number(first_gain) else None
 
 
@@ -110,8 +109,7 @@ def _read_rows(
     (shard,) = input_shards(path, columns)
     reader = TableReader(columns, optional=optional, options=options)
     for batch in reader.batches(shard, refuse):
-        column_values = [as_list(column) for column in batch.columns]
-        for row, line, *values in zip(batch.rows, batch.lines, *column_values):
+        for row, line, values in batch.by_row():
             try:
                 parsed = parse(*values)
             except ValueError as error:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..utils.checks import require
-from ..utils.io import flush, when_unused
+from ..utils.io import atomic_file
 from .embedding import StoredVectors, join_blocks
 from .similarity import CUSTOM
 
@@ -62,11 +61,9 @@ class FaissSettings:
             self._train(index, passages)
         for block in passages.read_blocks():
             index.add_with_ids(block.vectors, block.ids)
-        draft = path.with_suffix(".draft")
-        with draft.open("wb") as file:  # FAISS cannot open every path on Windows
+        # FAISS cannot open every path on Windows, so it gets an open file.
+        with atomic_file(path, f"{path.stem}.draft") as draft, draft.open("wb") as file:
             faiss.write_index(index, faiss.PyCallbackIOWriter(file.write))  # type: ignore[attr-defined]
-        flush(draft)
-        when_unused(os.replace, draft, path)
 
     def read_index(self, path: Path) -> Index:
         import faiss

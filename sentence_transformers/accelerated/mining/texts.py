@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sqlite3
 from collections.abc import Iterable, Mapping
 from contextlib import closing
@@ -18,7 +17,7 @@ from ..jobs.arrow_files import build_table
 from ..readers.batches import in_batches
 from ..readers.pairs.forms import form_key, parts_of, without_prompt
 from ..readers.pairs.inputs import Pair
-from ..utils.io import when_unused
+from ..utils.io import atomic_file
 from .database import create_database, open_database
 
 _DATABASE_FILE = "texts.sqlite"
@@ -119,8 +118,10 @@ def store_texts(
     folder: Path, pairs: Iterable[Pair], passages: Iterable[str], prompts: Mapping[str, str]
 ) -> TextSummary:
     """Write the file anew, and the shards `queries/` and `passages/` for the corpus job, which adds the prompts."""
-    draft = folder / f"{_DATABASE_FILE}.draft"
-    with closing(create_database(draft, _TABLES)) as database:
+    with (
+        atomic_file(folder / _DATABASE_FILE, f"{_DATABASE_FILE}.draft") as draft,
+        closing(create_database(draft, _TABLES)) as database,
+    ):
         writer = _TextWriter(database)
         for pair in pairs:
             writer.add_pair(pair)
@@ -130,9 +131,7 @@ def store_texts(
         database.commit()
         _write_shards(database, folder, "queries", prompts["query"])
         _write_shards(database, folder, "passages", prompts["document"])
-        summary = writer.summarize()
-    when_unused(os.replace, draft, folder / _DATABASE_FILE)
-    return summary
+        return writer.summarize()
 
 
 def list_shards(folder: Path, table: str) -> list[Path]:
