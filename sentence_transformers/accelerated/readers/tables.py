@@ -19,8 +19,6 @@ from .options import DEFAULT_OPTIONS, ReadOptions
 from .parquet_shards import read_parquet_shard
 from .records import read_numbered_records
 from .rows import READ_ERRORS, Batch, Fault, IsNeeded, OnFault, refuse
-from .rows import as_list as as_list
-from .rows import place as place
 from .shards import Shard, file_name_of
 
 MOST_CHARACTERS = 1 << 24  # in a document
