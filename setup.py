@@ -44,6 +44,8 @@ setup(
         "typer>=0.20",
         "joblib>=1.2",
         "filelock>=3.12",
+        "xopen>=2.1",
+        "charset-normalizer>=3",
     ],
     extras_require={
         "corpus": ["pyarrow>=19", "fsspec[http]>=2024.12", "duckdb>=1.5"],
