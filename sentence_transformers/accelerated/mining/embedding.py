@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from sentence_transformers import SentenceTransformer
 
 from ..corpus import encode_corpus
-from ..corpus.state import latest
+from ..corpus.revisions import read_latest_state
 from ..jobs.context import JobContext
 from ..jobs.loading import default_prompt
 from ..readers.column_types import EMBEDDING, ID, vectors_of
@@ -47,7 +47,7 @@ class StoredVectors:
     """Reads the complete output of a corpus job."""
 
     def __init__(self, folder: Path) -> None:
-        state = latest(Folder(folder))
+        state = read_latest_state(Folder(folder))
         assert state is not None and state.record.width
         self._files = [folder / name for name in sorted(state.files)]
         self.tag = state.tag  # changes with the model and its options
@@ -107,7 +107,7 @@ class EmbeddingStage:
         return queries, passages
 
     def _stored_options(self, role: Role) -> dict[str, Any]:
-        state = latest(Folder(self.work / _VECTOR_FOLDERS[role]))
+        state = read_latest_state(Folder(self.work / _VECTOR_FOLDERS[role]))
         return {} if state is None else state.record.options
 
     def _embed(self, role: Role, prompt: str, pool: dict[str, Any]) -> StoredVectors:
