@@ -28,15 +28,14 @@ def stop_after_training(scores_before):
     return mock.patch.object(RetrievalScorer, "score_queries", side_effect=[scores_before, Stop])
 
 
-@pytest.mark.parametrize("group", ["two", pytest.param("three", marks=pytest.mark.slow)])
-def test_ranks_train_the_model_of_one_process(request, group, zoo, model, saved_teacher, tmp_path):
+def test_ranks_train_the_model_of_one_process(ranks, zoo, model, saved_teacher, tmp_path):
     def train(name):
         trained = models.load(zoo)
         recipe = Recipe(epochs=1, batch_size=8, num_negatives=2, learning_rate=1e-3)
         fine_tune(trained, PAIRS, tmp_path / name, recipe, teacher=saved_teacher)
         return weights(trained)
 
-    on_ranks = request.getfixturevalue(group).run(lambda: train("ranks"))
+    on_ranks = ranks.run(lambda: train("ranks"))
     assert_same_training(on_ranks, (weights(model), train("one")), tolerance=0.05)  # Adam magnifies rounding
 
 
