@@ -16,7 +16,6 @@ from .engines.local import Engine, Job, Results
 from .outputs import Encoded, concatenate_lazily
 from .quantization import Calibration, Quantizer, quantized
 
-CALIBRATION_ROWS = 8192
 _LONG_STREAM = 50_000  # rows, after which an input may be endless
 
 
