@@ -11,6 +11,7 @@ from accelerate import Accelerator, FullyShardedDataParallelPlugin
 from datasets import Dataset
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.accelerated.finetuning import Recipe
+from sentence_transformers.accelerated.finetuning.training import train_model
 from sentence_transformers.sentence_transformer import losses as L
 from torch.utils.data import DataLoader
 
@@ -119,7 +120,7 @@ def test_the_recipe_of_the_train_command_keeps_its_two_rates(two, zoo, back_end)
         model = models.load(zoo)
         before = models.load(zoo).state_dict()
         with sharding(back_end, None) as made:
-            Recipe().fit(model, rows, False, made, show_progress_bar=False)
+            train_model(Recipe(), model, rows, made, show_progress_bar=False)
         return {name: float((each - before[name]).abs().max()) for name, each in model.state_dict().items()}
 
     for found in two.run(moves):
