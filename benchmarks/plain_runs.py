@@ -33,7 +33,7 @@ def encode(texts: list[str], sizes: list[int], model: str = MODEL) -> None:
 
 def queries(texts: list[str]) -> None:
     """Stock and ours take turns on each query, since the difference is far smaller than the machine's drift."""
-    from sentence_transformers.accelerated.utils.compat import stock_encode
+    from sentence_transformers.accelerated.utils.compat.upstream import stock_encode
 
     network = load(MODEL)
     ways = {"stock": partial(stock_encode, network), "ours": network.encode}

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from .onnx.test_runtimes import encode
 from .support import models
 from .support.reference import SGD, assert_same_training
-from .training import test_sharded as sharded
+from .training.backends import test_sharded as sharded
 
 TEXTS = models.texts(30)
 

@@ -18,7 +18,7 @@ from .digests import item_id
 from .modeling.autocast import at_least_fp32
 from .modeling.variants import Variant
 from .utils.checks import checked_count
-from .utils.compat import set_attention_implementation
+from .utils.compat.hf_transformers import set_attention_implementation
 from .utils.stored_format import StoredFormat
 
 if TYPE_CHECKING:

@@ -19,7 +19,7 @@ from ..support import models, reference
 from ..support.ranks import logged, rank
 from ..support.reference import SGD, assert_same_training, batches, loss_value, weights
 from ..support.spy import Spy, all_rows, numbered, watch
-from ..training.test_fit import accelerator
+from ..training.fit.test_fit import accelerator
 
 ROWS = numbered(48)
 SHARED = [

@@ -18,7 +18,7 @@ from ..support import models, reference
 from ..support.accelerators import fresh_state
 from ..support.ranks import rank
 from ..support.reference import SGD, assert_same_training, weights
-from ..training import test_sharded as sharded
+from ..training.backends import test_sharded as sharded
 
 ROWS = models.examples(12)
 TEXTS = models.texts(60)

@@ -23,7 +23,7 @@ from ..modeling.test_hooks import HOOKS, centred
 from ..support import models
 from ..support.models import WIDTH
 from ..support.stock import assert_as_stock, unpatched
-from .test_plain import PAIRS, TEXTS
+from .test_in_process import PAIRS, TEXTS
 
 pytestmark = pytest.mark.usefixtures("speedups")
 

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 import torch
 from sentence_transformers import SentenceTransformer
-from sentence_transformers.accelerated.encoding.encoder import Encoder, Options, Runtime
+from sentence_transformers.accelerated.encoding.encoder import Encoder
 from sentence_transformers.accelerated.encoding.engines.local import InProcess
 from sentence_transformers.accelerated.encoding.engines.pool import Pool
+from sentence_transformers.accelerated.encoding.options import Options
+from sentence_transformers.accelerated.encoding.runtime import Runtime
 from sentence_transformers.accelerated.modeling.packing import break_even as tuning
 from sentence_transformers.accelerated.modeling.packing import varlen
 from sentence_transformers.sentence_transformer import losses, modules

@@ -6,7 +6,8 @@ import copy
 import numpy as np
 import pytest
 import torch
-from sentence_transformers.accelerated.encoding.encoder import Encoder, Options
+from sentence_transformers.accelerated.encoding.encoder import Encoder
+from sentence_transformers.accelerated.encoding.options import Options
 from sentence_transformers.accelerated.modeling.packing.packer import Packer
 from sentence_transformers.accelerated.modeling.probe import Padding, padding_of
 from torch.utils.data import DataLoader

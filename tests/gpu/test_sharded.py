@@ -16,7 +16,7 @@ from ..support.models import examples
 from ..support.ranks import rank
 from ..support.reference import SGD, assert_same_training, weights
 from ..support.sharding import BACK_ENDS, sharding
-from ..training.test_sharded import CLIPPED_SGD, DECAYING_ADAM, MAIN, expected, train
+from ..training.backends.test_sharded import CLIPPED_SGD, DECAYING_ADAM, MAIN, expected, train
 from .test_training import ROWS, expected_in_batch
 
 

@@ -22,9 +22,9 @@ from ..support.devices import GPU, needs_cuda, needs_standin
 from ..support.models import examples
 from ..support.ranks import logged, rank
 from ..support.reference import SGD, assert_same_training, batches, contrastive, weights
+from ..training.checkpoint.test_checkpoints import ADAM, two_objectives
 from ..training.fit.test_bad_batches import with_nan
 from ..training.step import test_upstream_losses as upstream
-from ..training.test_checkpoints import ADAM, two_objectives
 from ..training.trainer.test_trainer import building
 
 ROWS = examples(24, 3)

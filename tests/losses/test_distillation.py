@@ -11,8 +11,8 @@ from ..support import models, reference
 from ..support.models import examples
 from ..support.ranks import logged
 from ..support.reference import SGD, assert_same_training, batches, contrastive, weights
-from ..training import test_sharded as sharded
-from ..training.test_checkpoints import run
+from ..training.backends import test_sharded as sharded
+from ..training.checkpoint.test_checkpoints import run
 
 Distil = L.LayerwiseDistillationLoss
 ROWS = examples(13, lambda row: 1 + row % 2)

@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader
 from ..support import models, reference
 from ..support.models import WIDTH, examples
 from ..support.reference import SGD, assert_same_training, batches, contrastive, weights
-from ..training import test_sharded as sharded
+from ..training.backends import test_sharded as sharded
 from .test_contrastive import BOTH, CASES, RAGGED
 from .test_distillation import BACK_ENDS
 

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 from ..support import models, reference
 from ..support.models import examples
 from ..support.reference import SGD, assert_same_training, batches, weights
-from ..training import test_sharded as sharded
+from ..training.backends import test_sharded as sharded
 from .test_distillation import BACK_ENDS
 
 ROWS = examples(13)

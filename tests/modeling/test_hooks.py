@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from sentence_transformers.accelerated.encoding.encoder import Encoder, Options
+from sentence_transformers.accelerated.encoding.encoder import Encoder
+from sentence_transformers.accelerated.encoding.options import Options
 from sentence_transformers.accelerated.modeling.probe import Padding, padding_of
 from sentence_transformers.sentence_transformer import losses as L
 from torch import nn

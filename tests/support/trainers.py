@@ -8,7 +8,7 @@ import torch
 from datasets import Dataset
 from sentence_transformers.accelerated import SentenceTransformerTrainer
 from sentence_transformers.accelerated.distributed.launcher import world_size
-from sentence_transformers.accelerated.utils.compat import accelerate_state_kept
+from sentence_transformers.accelerated.utils.compat.distributed import accelerate_state_kept
 
 from .accelerators import fresh_state
 from .ranks import rank

@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from ..modeling.probe import SAMPLE
 from ..modeling.tokenizing.batch import has_plain_preprocessing
 from ..modeling.tokenizing.preprocessing import UNLIMITED, tokenizer_lock
-from ..utils.compat import padded_inputs, resolve_prompt
+from ..utils.compat.upstream import padded_inputs, resolve_prompt
 
 # A template's tokens can merge with a text's first or last characters, so these begin and end in many ways.
 PROBES = [*SAMPLE, "", " Why? ", "\n\nA title\n", "\t(1, 2)", "'s ok", "7", "Ünïcode 漢字", "lower case", "  x  "]

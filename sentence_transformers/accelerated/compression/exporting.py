@@ -13,7 +13,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from ..modeling.probe import SAMPLE
 from ..onnx.export import graph_of, labelled
 from ..utils.checks import check_is_model
-from ..utils.compat import INFERENCE_METHOD, overrides, stock_class
+from ..utils.compat.upstream import INFERENCE_METHOD, overrides, stock_class
 from ..utils.io import atomic_write, require_writable
 from .export_tokenizer import PROBES, tokenizer_for_export
 

@@ -16,7 +16,7 @@ from ..digests import item_id
 from ..distributed.process_group import ProcessGroup
 from ..modeling.features import Features, to_device
 from ..modeling.tokenizing.batch import tokenize
-from ..utils.compat import padded_inputs, resolve_prompt
+from ..utils.compat.upstream import padded_inputs, resolve_prompt
 
 _BATCH = 8
 

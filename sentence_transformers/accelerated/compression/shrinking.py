@@ -17,7 +17,7 @@ from ..distributed.process_group import ProcessGroup, world_group
 from ..modeling.autocast import copy_in_fp32
 from ..modeling.features import Features
 from ..utils.checks import check_is_model, checked_count, class_path
-from ..utils.compat import forget_model_card
+from ..utils.compat.upstream import forget_model_card
 from ..utils.fingerprint import stored_fingerprint
 from ..utils.patching import evaluating
 from . import pruning

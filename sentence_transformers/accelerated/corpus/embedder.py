@@ -10,10 +10,10 @@ import pyarrow as pa
 from sentence_transformers import SentenceTransformer
 
 from ..encoding.batching import windows_of
-from ..encoding.encoder import Runtime
-from ..encoding.engines.local import Job
-from ..encoding.engines.pool import Pool, in_process
+from ..encoding.engines.local import Job, in_process
+from ..encoding.engines.pool import Pool
 from ..encoding.quantization import needs_ranges
+from ..encoding.runtime import Runtime
 from ..jobs.loading import load_model
 from ..jobs.options import options_from
 from ..readers.column_types import EMBEDDING, embedding_column

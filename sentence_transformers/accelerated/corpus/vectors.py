@@ -11,8 +11,7 @@ from sentence_transformers import SentenceTransformer
 from ..encoding.api import streaming_call
 from ..encoding.batching import Window
 from ..encoding.call import Call
-from ..encoding.quantization import quantized
-from ..encoding.streaming import Quantizer
+from ..encoding.quantization import Quantizer, quantized
 from ..jobs.loading import default_prompt
 from .options import VectorOptions, precision_of
 

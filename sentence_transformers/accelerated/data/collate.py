@@ -17,8 +17,6 @@ from torch import Tensor
 from ..digests import item_id
 from ..modeling.features import Column, Features
 from ..modeling.tokenizing.batch import has_own_lengths, tokenize
-
-from .rows import Batch, RowNeeds, with_drawn_negatives  # noqa: F401  (moved)  # isort: skip
 from .rows import Row, as_row
 from .teacher_scores import TeacherScores, is_list, padded_scores
 

@@ -19,8 +19,6 @@ from ..distributed.process_group import ProcessGroup
 from ..utils.compat.data_loading import selection_start, table_rows
 from ..utils.rng import RandomState
 from .arrow import describe_sampled_rows
-
-from .row_hashes import SAMPLED_ROWS  # noqa: F401  (moved)  # isort: skip
 from .row_hashes import RowHashes, combine_hashes, row_id
 
 if TYPE_CHECKING:

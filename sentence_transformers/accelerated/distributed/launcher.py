@@ -16,7 +16,7 @@ from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlu
 from sentence_transformers.util import get_device_name
 
 from ..utils.checks import require
-from ..utils.compat import accelerate_state_kept
+from ..utils.compat.distributed import accelerate_state_kept
 
 _REJOIN_PATIENCE = timedelta(minutes=10)  # as NCCL's for a collective: the main process may still be saving
 _rejoins = itertools.count()

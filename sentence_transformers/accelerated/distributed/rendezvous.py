@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from ..utils.compat import default_store
+from ..utils.compat.distributed import default_store
 from . import launcher
 
 _PREFIX = "sentence_transformers_accelerated"

@@ -15,7 +15,8 @@ from sentence_transformers.base.model import BaseModel
 from sentence_transformers.base.modules import Module
 
 from ..digests import digest_items
-from ..utils.compat import default_store, is_sharded, stock_save
+from ..utils.compat.distributed import default_store, is_sharded
+from ..utils.compat.upstream import stock_save
 from ..utils.frozen_weights import saving_as_fp32
 from ..utils.io import atomic_write, file_lock, files_under
 from ..utils.model_settings import is_from_library

@@ -20,7 +20,7 @@ from sentence_transformers.base.model import BaseModel
 
 from ..distributed import launcher
 from ..utils.checks import length_of
-from ..utils.compat import (
+from ..utils.compat.upstream import (
     POOL_LIFETIME,
     POOL_METHODS,
     overrides,

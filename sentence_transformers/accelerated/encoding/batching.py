@@ -15,7 +15,7 @@ from sentence_transformers.base.model import BaseModel
 from torch import Tensor
 
 from ..digests import digest_batches
-from ..utils.compat import input_length, overrides
+from ..utils.compat.upstream import input_length, overrides
 
 WINDOW_ROWS = 8192
 _WINDOW_CHARACTERS = 1 << 25

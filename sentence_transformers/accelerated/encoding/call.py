@@ -19,16 +19,9 @@ from tqdm.auto import tqdm
 
 from ..distributed import launcher
 from ..modeling.tokenizing.batch import has_plain_preprocessing
-from ..utils.compat import (
-    POOL_LIFETIME,
-    POOL_METHODS,
-    is_dispatched,
-    overrides,
-    resolve_prompt,
-    shallow_copy,
-    stock_encode,
-    stock_predict,
-)
+from ..utils.compat.distributed import is_dispatched
+from ..utils.compat.torch_modules import shallow_copy
+from ..utils.compat.upstream import POOL_LIFETIME, POOL_METHODS, overrides, resolve_prompt, stock_encode, stock_predict
 from ..utils.logging import logger
 from ..utils.model_settings import is_pool
 from .batching import WINDOW_ROWS, Window, windows_of

@@ -24,14 +24,14 @@ from ..modeling.optimize import ModelOptimizations, optimize
 from ..modeling.packing.microbatch import MicroBatchCosts
 from ..modeling.probe import Padding
 from ..modeling.tokenizing.batch import has_plain_preprocessing, tokenize
-from ..utils.compat import (
+from ..utils.compat.torch_modules import shallow_copy
+from ..utils.compat.upstream import (
     INFERENCE_METHOD,
     INFERENCE_STEPS,
     LOCAL_INFERENCE,
     overrides,
     padded_inputs,
     place_modules,
-    shallow_copy,
     stock_encode,
     stock_predict,
 )

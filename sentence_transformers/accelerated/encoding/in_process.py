@@ -15,7 +15,7 @@ from ..modeling.fallback import FASTER_PATH, or_stock
 from ..modeling.optimize import optimize
 from ..modeling.stock_path import stock_reason
 from ..utils.checks import checked_count
-from ..utils.compat import CALL_STEPS, input_length, is_served_by_ranks, overrides, place_modules
+from ..utils.compat.upstream import CALL_STEPS, input_length, is_served_by_ranks, overrides, place_modules
 from ..utils.switches import default_max_batch_tokens
 from .encoder import Encoder, create_executor
 from .outputs import Encoded

@@ -20,7 +20,7 @@ from typing import Any
 from sentence_transformers import CrossEncoder
 from sentence_transformers.base.model import BaseModel
 
-from ..utils.compat import overrides, stock_class
+from ..utils.compat.upstream import overrides, stock_class
 from ..utils.patching import override
 from .batching import is_single_input
 from .call import Call

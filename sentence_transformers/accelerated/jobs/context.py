@@ -15,8 +15,8 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from ..distributed import launcher
 from ..distributed.process_group import SINGLE_PROCESS, ProcessGroup, world_group
-from ..encoding.encoder import Runtime
 from ..encoding.engines.pool import Pool
+from ..encoding.runtime import Runtime
 from ..storage.folder import Location
 from ..utils.logging import logger
 from .loading import load_model

@@ -7,9 +7,9 @@ from dataclasses import asdict
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from ..encoding.call import Call
-from ..encoding.encoder import Runtime
-from ..encoding.engines.pool import in_process
+from ..encoding.engines.local import in_process
 from ..encoding.npy.record import Record
+from ..encoding.runtime import Runtime
 from ..utils.stored_format import Content
 
 

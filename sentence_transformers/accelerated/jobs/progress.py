@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 from tqdm.auto import tqdm
 
@@ -92,15 +91,3 @@ class _SharedCounter:
                 if _FAILED in statuses or _WORKING not in statuses:
                     break
         self._has_ended.set()
-
-
-# TO DELETE once the jobs use `JobContext`.
-progress = progress_bar
-
-
-def alone(group: ProcessGroup, work: Callable[[], Any]) -> Any:
-    if group.size == 1:
-        return work()
-    with progress(group, False):
-        result = work() if group.is_main else None
-    return group.broadcast_object(lambda: result)

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from ..digests import digest_bytes, digest_items
 from ..distributed import launcher
-from ..encoding.encoder import Runtime
 from ..encoding.engines.pool import devices_for
+from ..encoding.runtime import Runtime
 from ..jobs.context import JobContext
 from .candidates import Candidates, CandidateStore
 from .embedding import StoredVectors, VectorBlock

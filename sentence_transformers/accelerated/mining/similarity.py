@@ -8,7 +8,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Normalize
 from torch import Tensor
 
-from ..utils.compat import overrides
+from ..utils.compat.upstream import overrides
 
 CUSTOM = "custom"  # the name of a subclass's own `similarity` method
 _CUSTOM_BLOCK_ROWS = 64

@@ -16,15 +16,16 @@ from torch import nn
 
 from ..distributed import launcher
 from ..encoding.call import Call
-from ..encoding.encoder import Runtime
-from ..encoding.engines.pool import Pool, in_process
+from ..encoding.engines.local import in_process
+from ..encoding.engines.pool import Pool
+from ..encoding.runtime import Runtime
 from ..encoding.streaming import encode_now
 from ..jobs.context import JobContext
 from ..jobs.model_record import compare_records, record_model
 from ..jobs.progress import Advance
 from ..readers.batches import in_batches
 from ..storage.folder import Folder
-from ..utils.compat import resolve_prompt
+from ..utils.compat.upstream import resolve_prompt
 from ..utils.fingerprint import lasting_digest
 from ..utils.model_settings import is_from_library, settings_of
 from ..utils.stored_format import Content

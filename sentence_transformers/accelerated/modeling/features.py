@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..utils.compat import changes_of
+from ..utils.compat.torch_ops import changes_of
 
 Features = dict[str, Any]  # what `preprocess` returns: mostly tensors, but an input module may add anything
 _ORIGINAL = "original_on_host"

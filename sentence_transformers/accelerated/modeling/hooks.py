@@ -8,7 +8,7 @@ from types import MethodType
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..utils.compat import backward_hooks, class_forward, forward_hooks, global_hooks, uncompiled
+from ..utils.compat.torch_modules import backward_hooks, class_forward, forward_hooks, global_hooks, uncompiled
 
 OUTPUT_CAPTURE = "transformers.utils.output_capturing"
 # The hooks and wrappers of these modules collect hidden states, cast, move or gather tensors, and work at any shape.

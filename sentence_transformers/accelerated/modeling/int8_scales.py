@@ -11,7 +11,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ..utils.checks import class_path
-from ..utils.compat import commit_hash
+from ..utils.compat.hf_transformers import commit_hash
 from ..utils.stored_format import StoredFormat
 from .fake_quant import Int8Embedding, Int8Linear
 

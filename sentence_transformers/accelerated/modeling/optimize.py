@@ -31,7 +31,8 @@ from sentence_transformers.base.modules import Transformer
 from torch import Tensor, nn
 
 from ..utils.checks import is_out_of_memory
-from ..utils.compat import attention_implementation, class_forward, copy_replacing, is_compiled
+from ..utils.compat.hf_transformers import attention_implementation
+from ..utils.compat.torch_modules import class_forward, copy_replacing, is_compiled
 from ..utils.model_settings import describe
 from ..utils.patching import override
 from ..utils.switches import speedups_enabled

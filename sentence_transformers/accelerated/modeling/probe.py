@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from ..utils.checks import is_out_of_memory
-from ..utils.compat import stock_class
+from ..utils.compat.upstream import stock_class
 from ..utils.logging import logger
 from ..utils.model_settings import is_from_library
 from ..utils.patching import evaluating

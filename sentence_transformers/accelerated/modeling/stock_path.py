@@ -10,16 +10,9 @@ from sentence_transformers.base.model import BaseModel
 from torch import nn
 
 from ..utils.checks import check_is_model
-from ..utils.compat import (
-    CALL_STEPS,
-    INFERENCE_STEPS,
-    class_forward,
-    forward_hooks,
-    is_compiled,
-    is_dispatched,
-    is_sharded,
-    overrides,
-)
+from ..utils.compat.distributed import is_dispatched, is_sharded
+from ..utils.compat.torch_modules import class_forward, forward_hooks, is_compiled
+from ..utils.compat.upstream import CALL_STEPS, INFERENCE_STEPS, overrides
 from ..utils.model_settings import is_from_library
 from ..utils.switches import SPEEDUPS, speedups_enabled
 from .branches import Branch, branches_of

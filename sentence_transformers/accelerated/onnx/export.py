@@ -22,7 +22,8 @@ from ..modeling.features import padded_rows
 from ..modeling.int8_scales import add_fake_quantization, was_trained_for_int8
 from ..modeling.probe import SAMPLE
 from ..utils.checks import require
-from ..utils.compat import padded_inputs, shallow_copy
+from ..utils.compat.torch_modules import shallow_copy
+from ..utils.compat.upstream import padded_inputs
 from ..utils.fingerprint import lasting_digest, model_digest
 from ..utils.stored_format import StoredFormat
 from .cache import add_to_cache, read_from_cache

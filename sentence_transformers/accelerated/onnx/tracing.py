@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..modeling.features import Features
-from ..utils.compat import shallow_copy
+from ..utils.compat.torch_modules import shallow_copy
 from ..utils.patching import evaluating
 from .session import PROMPT_LENGTH
 

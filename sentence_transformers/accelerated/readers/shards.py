@@ -16,7 +16,7 @@ from fsspec import AbstractFileSystem
 
 from ..storage.folder import WEB_PREFIXES, Folder
 from ..storage.web import WebFiles
-from ..utils.compat import dataset_fingerprint
+from ..utils.compat.data_loading import dataset_fingerprint
 from .formats.files import format_suffix
 from .listing import InputFile, list_inputs
 from .records import FORMAT_NAMES, FORMAT_OF_SUFFIX

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from sentence_transformers import SentenceTransformer
-from sentence_transformers.accelerated.utils.compat import stock_encode
+from sentence_transformers.accelerated.utils.compat.upstream import stock_encode
 
 from ...support import models
 from ...support.stock import AFTER_6_0

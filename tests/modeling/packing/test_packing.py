@@ -3,7 +3,8 @@ from unittest import mock
 import pytest
 import torch
 from sentence_transformers import InputExample
-from sentence_transformers.accelerated.encoding.encoder import Encoder, Options
+from sentence_transformers.accelerated.encoding.encoder import Encoder
+from sentence_transformers.accelerated.encoding.options import Options
 from sentence_transformers.accelerated.modeling.architectures import PACKABLE
 from sentence_transformers.accelerated.modeling.packing import attention
 from sentence_transformers.accelerated.modeling.packing.attention import PackedMask
@@ -16,7 +17,7 @@ from torch.utils.data import DataLoader
 from ...support import models, reference
 from ...support.models import of_architecture
 from ...support.ranks import logged
-from ...training.test_fit import accelerator
+from ...training.fit.test_fit import accelerator
 
 TEXTS = [*models.texts(20, longest=100), "bap [PAD] dap", "bap", "dap"]
 

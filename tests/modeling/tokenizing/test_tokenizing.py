@@ -16,7 +16,7 @@ from sentence_transformers.accelerated.modeling.tokenizing.token_arrays import t
 from sentence_transformers.sentence_transformer import modules
 from tokenizers.pre_tokenizers import ByteLevel
 
-from ...encoding.test_pool import assert_close
+from ...encoding.common import assert_close
 from ...support import models
 from ...support.stock import assert_as_stock, unpatched
 

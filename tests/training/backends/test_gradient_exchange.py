@@ -15,7 +15,7 @@ from ...support import models, reference
 from ...support.models import WIDTH, examples
 from ...support.ranks import rank
 from ...support.reference import SGD, assert_same_training, batches, weights
-from ..test_fit import accelerator
+from ..fit.test_fit import accelerator
 
 ROWS = examples(19, label=lambda row: row % 2)  # the last batch of six leaves ranks empty
 

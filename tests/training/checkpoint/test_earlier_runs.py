@@ -18,7 +18,7 @@ from ...support.models import examples
 from ...support.ranks import rank
 from ...support.reference import SGD, assert_same_training, weights
 from ...support.trainers import dataset_of
-from ..test_evaluation import Scripted
+from ..fit.test_evaluation import Scripted
 from ..trainer.test_trainer import building
 
 ROWS = examples(40)

@@ -12,7 +12,7 @@ from ...support import models, reference
 from ...support.models import WIDTH, examples
 from ...support.ranks import logged, rank
 from ...support.reference import SGD, assert_same_training, batches, weights
-from ..test_fit import accelerator, expected_cosine, train_cosine
+from .test_fit import accelerator, expected_cosine, train_cosine
 
 ROWS = examples(32)
 

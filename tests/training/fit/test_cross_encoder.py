@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
 from sentence_transformers import CrossEncoder
-from sentence_transformers.accelerated.utils.compat import accelerate_state_kept
+from sentence_transformers.accelerated.utils.compat.distributed import accelerate_state_kept
 from sentence_transformers.cross_encoder.evaluation import CrossEncoderCorrelationEvaluator
 from torch import nn
 from torch.utils.data import DataLoader

@@ -14,7 +14,7 @@ from ...support import models
 from ...support.models import examples
 from ...support.reference import SGD, batches, contrastive, weights
 from ...support.sharding import sharding
-from ..test_fit import accelerator
+from .test_fit import accelerator
 
 DATA = {"qa/a": examples(12, 3), "qa/b": examples(12, 3, seed=1), "classes": examples(12, 3, seed=2)}
 HELD_OUT = {"qa/a": examples(13, 3, seed=3), "classes": examples(7, 3, seed=4)}

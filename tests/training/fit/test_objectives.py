@@ -13,8 +13,8 @@ from ...support import models, reference
 from ...support.models import examples
 from ...support.reference import LR, SGD, assert_same_training, batches, contrastive, weights
 from ...support.spy import Spy, all_rows, numbered, watch
-from ..test_checkpoints import run
-from ..test_fit import accelerator
+from ..checkpoint.test_checkpoints import run
+from .test_fit import accelerator
 
 SIZES = {"big/a": 41, "big/b": 20, "small": 5}
 

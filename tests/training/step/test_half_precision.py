@@ -18,7 +18,7 @@ from ...support.models import WIDTH, examples, texts
 from ...support.reference import SGD, assert_same_training, batches, weights
 from ...support.reference import train as plain_training
 from ...support.sharding import sharding
-from ..test_evaluation import Scripted
+from ..fit.test_evaluation import Scripted
 from ..trainer.test_trainer import ALL
 
 ROWS = examples(12, label=lambda row: row % 3)

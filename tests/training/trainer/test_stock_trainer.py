@@ -11,13 +11,13 @@ import torch
 from datasets import Dataset
 from sentence_transformers.accelerated import explain_speedups
 from sentence_transformers.accelerated.modeling.packing.packer import Packer
-from sentence_transformers.accelerated.utils.compat import accelerate_state_kept
+from sentence_transformers.accelerated.utils.compat.distributed import accelerate_state_kept
 from sentence_transformers.cross_encoder import losses as cross
 from sentence_transformers.sentence_transformer import losses as L
 from sentence_transformers.sentence_transformer import modules
 from sentence_transformers.sparse_encoder import losses as sparse
 
-from ...encoding.test_plain import BIDIRECTIONAL, with_lora
+from ...encoding.test_in_process import BIDIRECTIONAL, with_lora
 from ...support import models
 from ...support.reference import assert_same_training, weights
 from ...support.stock import unpatched

@@ -13,7 +13,7 @@ from ...distributed import launcher
 from ...distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from ...distributed.sharding import balanced_shares
 from ...modeling.probe import Padding
-from ...utils.compat import input_length
+from ...utils.compat.upstream import input_length
 from ...utils.torch_settings import TorchSettings
 from ..batching import Window, chunks_of
 from ..encoder import Encoder, create_encoder_for_runtime

@@ -21,7 +21,7 @@ from sentence_transformers.util import get_device_name
 from ...distributed.launcher import usable_cores
 from ...modeling.probe import Padding
 from ...utils.checks import is_out_of_memory
-from ...utils.compat import is_dispatched
+from ...utils.compat.distributed import is_dispatched
 from ...utils.logging import logger
 from ..batching import Window
 from ..outputs import Encoded, concatenate, restore_order

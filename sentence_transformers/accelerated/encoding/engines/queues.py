@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
-from ...utils.compat import INFERENCE_METHOD, stock_class
+from ...utils.compat.upstream import INFERENCE_METHOD, stock_class
 from ...utils.torch_settings import TorchSettings
 from ..batching import Window
 from ..options import VECTOR_OPTIONS, Options

@@ -12,7 +12,7 @@ from weakref import proxy
 
 from sentence_transformers.base.model import BaseModel
 
-from ...utils.compat import stock_start_pool, stock_stop_pool
+from ...utils.compat.upstream import stock_start_pool, stock_stop_pool
 from ...utils.torch_settings import TorchSettings
 
 _thread_settings = ExitStack()  # in a worker, those of the latest chunk

@@ -16,7 +16,7 @@ import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.base.model import BaseModel
 
-from ...utils.compat import input_length
+from ...utils.compat.upstream import input_length
 from ...utils.fingerprint import model_digest
 from ...utils.model_settings import is_from_library
 from ..batching import Window

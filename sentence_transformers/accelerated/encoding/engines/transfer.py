@@ -21,7 +21,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.hub_kernels import is_kernel
 from transformers.modeling_flash_attention_utils import lazy_import_flash_attention
 
-from ...utils.compat import (
+from ...utils.compat.hf_transformers import (
     attention_implementation,
     has_hub_kernel,
     is_context_variable,

@@ -21,7 +21,7 @@ from ...modeling.features import Features, padded_rows, take, to_device
 from ...modeling.hooks import has_user_hooks
 from ...modeling.packing.microbatch import MicroBatchCosts
 from ...modeling.tokenizing.batch import tokenize
-from ...utils.compat import INFERENCE_METHOD, input_length
+from ...utils.compat.upstream import INFERENCE_METHOD, input_length
 from ..batching import longest_read_characters
 from ..options import Options
 from ..outputs import to_array

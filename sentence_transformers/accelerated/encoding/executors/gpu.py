@@ -23,7 +23,7 @@ from tqdm.auto import tqdm
 from ...modeling.branches import hidden_size
 from ...modeling.features import Features, padded_rows, pinned, put_rows, real_span, sent, take, to_device
 from ...modeling.tokenizing.batch import tokenize
-from ...utils.compat import INFERENCE_METHOD
+from ...utils.compat.upstream import INFERENCE_METHOD
 from ...utils.switches import default_max_batch_tokens
 from ..batching import longest_read_characters
 from ..options import Options

@@ -13,7 +13,7 @@ from ...modeling.branches import hidden_size
 from ...modeling.features import Features, padded_rows
 from ...modeling.packing.microbatch import MicroBatchCosts
 from ...onnx.session import OnnxSession
-from ...utils.compat import padded_inputs
+from ...utils.compat.upstream import padded_inputs
 from ..options import Options
 from .cpu import CpuExecutor
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ...utils.compat import has_gradient_hooks
+from ...utils.compat.torch_modules import has_gradient_hooks
 from ..packing.attention import PackedMask
 from .dropout import attention, dropout
 from .matmul import linear

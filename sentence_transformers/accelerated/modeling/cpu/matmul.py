@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from ...utils.compat import onednn_linear
+from ...utils.compat.torch_ops import onednn_linear
 from ...utils.switches import speedups_enabled
 
 _FEWEST_MULTIPLICATIONS = 1 << 23  # oneDNN prepares a kernel for each new shape

@@ -17,7 +17,7 @@ from typing import TypeVar
 
 import torch
 
-from ...utils.compat import is_thread_observed
+from ...utils.compat.torch_ops import is_thread_observed
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

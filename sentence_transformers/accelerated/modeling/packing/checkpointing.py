@@ -10,7 +10,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from ...utils.compat import CHECKPOINT_FUNCTION, checkpoint_replays_rng
+from ...utils.compat.hf_transformers import CHECKPOINT_FUNCTION
+from ...utils.compat.torch_ops import checkpoint_replays_rng
 from ...utils.patching import override
 from .attention import PackedMask
 

@@ -13,7 +13,7 @@ from types import ModuleType
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
-from ...utils.compat import embed_columns as stock_embed_columns
+from ...utils.compat.upstream import embed_columns as stock_embed_columns
 from ..features import Features, padded_rows, tensor_keys
 
 _UPSTREAM_LOSSES = "sentence_transformers.sentence_transformer.losses."

@@ -15,7 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from ...utils.compat import mark_dynamic, set_attention_implementation
+from ...utils.compat.hf_transformers import set_attention_implementation
+from ...utils.compat.torch_ops import mark_dynamic
 from .attention import PackedMask, attention_dtype
 from .varlen import Kernel, PackedTexts, Use, kernel_for
 

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from transformers.activations import GELUActivation
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from ...utils.compat import backward_hooks, class_forward, forward_hooks
+from ...utils.compat.torch_modules import backward_hooks, class_forward, forward_hooks
 from ...utils.model_settings import is_from_library
 from ..architectures import ENCODER_LAYOUTS, EncoderLayout
 from ..cpu.dropout import attention

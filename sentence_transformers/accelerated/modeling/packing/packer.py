@@ -13,7 +13,8 @@ from transformers.models.mpnet.modeling_mpnet import create_position_ids_from_in
 from transformers.utils import ModelOutput
 
 from ...utils.checks import is_out_of_memory
-from ...utils.compat import attention_implementation, shallow_copy
+from ...utils.compat.hf_transformers import attention_implementation
+from ...utils.compat.torch_modules import shallow_copy
 from ..architectures import MASK_PER_LAYER_TYPE, ONE_WINDOW, PACKABLE
 from ..branches import Branch, branches_of
 from ..features import Features, tensor_keys

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...utils.checks import is_out_of_memory
-from ...utils.compat import efficient_attention, flash_attention
+from ...utils.compat.torch_ops import efficient_attention, flash_attention
 from ...utils.logging import logger
 
 MOST_TEXTS = 65_535  # CUDA's limit for the dimension of the grid that counts them

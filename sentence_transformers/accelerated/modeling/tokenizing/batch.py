@@ -14,7 +14,7 @@ from sentence_transformers.base.modules import InputModule
 from sentence_transformers.sentence_transformer.modules import Router, Transformer
 from torch import Tensor
 
-from ...utils.compat import padded_inputs, text_route
+from ...utils.compat.upstream import padded_inputs, text_route
 from ...utils.model_settings import is_from_library
 from ..fallback import or_stock
 from ..features import Features

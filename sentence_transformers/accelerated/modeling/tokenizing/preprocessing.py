@@ -16,7 +16,8 @@ from sentence_transformers.sentence_transformer.modules import Transformer
 from sentence_transformers.sparse_encoder.modules import SparseStaticEmbedding
 from transformers import PreTrainedTokenizerBase
 
-from ...utils.compat import TOKENIZER_METHODS, input_length, stock_preprocess, stock_static_preprocess
+from ...utils.compat.hf_transformers import TOKENIZER_METHODS
+from ...utils.compat.upstream import input_length, stock_preprocess, stock_static_preprocess
 from ...utils.model_settings import is_from_library
 from ...utils.switches import speedups_enabled
 from ..fallback import or_stock

@@ -12,7 +12,7 @@ from sentence_transformers.base.model import BaseModel
 from tokenizers import Encoding, Tokenizer
 from torch import Tensor
 
-from ...utils.compat import TOKENIZER_METHODS
+from ...utils.compat.hf_transformers import TOKENIZER_METHODS
 from ..features import Features, tensor_keys
 from ..variants import is_standard_transformer
 from .preprocessing import tokenizer_lock

@@ -14,7 +14,7 @@ from torch import Tensor
 from xxhash import xxh3_128_digest
 
 from ...modeling.tokenizing.batch import tokenize
-from ...utils.compat import padded_inputs
+from ...utils.compat.upstream import padded_inputs
 from ..batches import in_batches
 
 _COMPARED_CHARACTERS = 20_000  # at the start of a text, whose form is looked at

@@ -16,7 +16,8 @@ from torch.optim import Optimizer
 from ...distributed.launcher import accumulation_of
 from ...distributed.process_group import ProcessGroup
 from ...modeling.features import to_device
-from ...utils.compat import GROWTH_TRACKER, forget_deepspeeds_ended_group, link_zero_state, zero3_flat_tensor
+from ...utils.compat.distributed import forget_deepspeeds_ended_group, link_zero_state, zero3_flat_tensor
+from ...utils.compat.torch_ops import GROWTH_TRACKER
 from ...utils.patching import evaluating
 from ..step.master_weights import parameter_ids
 from ..step.precision import HALF_TYPES_BY_NAME, Precision

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy, fully_sh
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from ...distributed.process_group import ProcessGroup
-from ...utils.compat import layer_class_names
+from ...utils.compat.hf_transformers import layer_class_names
 from ..step.precision import Precision
 from ..step.weights import Weights
 from .optimizer import OptimizerOptions

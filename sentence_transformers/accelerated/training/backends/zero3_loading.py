@@ -13,9 +13,9 @@ from sentence_transformers.base.model import BaseModel
 from torch import Tensor, nn
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from ...utils.compat import stock_class
+from ...utils.compat.hf_transformers import commit_hash
+from ...utils.compat.upstream import stock_class
 from ...utils.frozen_weights import HALF_TYPES
-from ...utils.trainer_compat import hub_revision
 from ..step.master_weights import adapter_parameter_ids
 
 
@@ -58,7 +58,7 @@ def _restore_stored_values(model: BaseModel) -> None:
         stored = stock_class(model)(
             network.name_or_path,
             device="cpu",
-            revision=hub_revision(network.config),
+            revision=commit_hash(network.config),
             trust_remote_code=model.trust_remote_code,
         )
     except (OSError, ValueError, AttributeError) as error:

@@ -11,7 +11,7 @@ from sentence_transformers.sentence_transformer.modules import Transformer
 from torch import Tensor, nn
 
 from ...digests import digest_tensors
-from ...utils.compat import changes_of
+from ...utils.compat.torch_ops import changes_of
 from ...utils.errors import CannotResumeError
 from ...utils.fingerprint import vocabulary_digest
 from ..step.master_weights import adapter_parameter_ids, in_fp32

@@ -16,7 +16,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 
 from ...distributed.process_group import ProcessGroup
 from ...distributed.saving import has_own_save
-from ...utils.compat import CHECKPOINT_WRITERS
+from ...utils.compat.hf_transformers import CHECKPOINT_WRITERS
 from ...utils.io import files_under, flush, flush_tree, when_unused, write_json
 from ...utils.logging import logger
 from ...utils.model_settings import is_from_library

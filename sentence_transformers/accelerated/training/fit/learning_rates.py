@@ -12,7 +12,7 @@ from sentence_transformers.base.model import BaseModel
 from torch import nn
 from torch.optim import Optimizer
 
-from ...utils.compat import make_scheduler
+from ...utils.compat.upstream import make_scheduler
 from ..backends.optimizer import find_rate_pattern
 from .arguments import FitArguments
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from sentence_transformers.base.model import BaseModel
 
 from ...data.collate import Roles
-from ...utils.compat import resolve_prompt
+from ...utils.compat.upstream import resolve_prompt
 from ..step.objective import Objective
 from .arguments import FitArguments
 

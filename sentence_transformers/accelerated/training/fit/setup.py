@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from accelerate import Accelerator
 from sentence_transformers.base.model import BaseModel
 
+from ...data.batches import Batching
 from ...data.loader import Loader, open_loader
 from ...data.scheduler import MultiTaskScheduler
-from ...data.sources import Batching
 from ...distributed import launcher
 from ...distributed.process_group import ProcessGroup
 from ...utils import rng

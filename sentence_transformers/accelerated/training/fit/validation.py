@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager
 
 import torch
 
+from ...data.batches import Batching
 from ...data.loader import Loader, open_loader
-from ...data.sources import Batching
 from ...distributed.process_group import ProcessGroup
 from ...losses.traits import models_in
 from ...utils.rng import Stream, seed_batch

@@ -9,8 +9,7 @@ from functools import partial
 from torch import Tensor, nn
 
 from ...distributed.process_group import ProcessGroup
-from ...utils.compat import has_gradient_hooks
-from ...utils.trainer_compat import hook_tables_of
+from ...utils.compat.torch_modules import has_gradient_hooks, hook_tables_of
 from ..backends.base import Backend
 from .collectives import average_tensor
 

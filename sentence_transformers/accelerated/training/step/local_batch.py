@@ -16,13 +16,14 @@ from sentence_transformers.base.model import BaseModel
 from torch import Tensor
 
 from ...data.batches import GlobalBatch, HeldBatch
-from ...data.collate import Batch, Row, check_routes, columns_of, labels_of
+from ...data.collate import check_routes, columns_of, labels_of
+from ...data.rows import Batch, Row
 from ...distributed.process_group import ProcessGroup
 from ...distributed.sharding import balanced_shares, even_shares
 from ...losses.traits import Scope
 from ...modeling.features import Column, Features, padded_rows, take, token_count
 from ...modeling.tokenizing.batch import has_plain_preprocessing, preprocessing_settings
-from ...utils.compat import padded_inputs
+from ...utils.compat.upstream import padded_inputs
 from .collectives import restoring_order, sum_over_ranks, true_on_any_rank
 from .objective import Objective
 

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from ...losses.traits import models_in, own_modules
 from ...modeling.autocast import AutocastForward
 from ...modeling.features import to_device
-from ...utils.compat import attention_implementation
+from ...utils.compat.hf_transformers import attention_implementation
 from ...utils.frozen_weights import HALF_TYPES, FrozenHalfParameter
 from ...utils.patching import evaluating
 

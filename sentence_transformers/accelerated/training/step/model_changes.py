@@ -10,8 +10,8 @@ from torch import nn
 
 from ...digests import digest_tensors
 from ...modeling.hooks import origin
+from ...utils.compat.torch_modules import hook_tables
 from ...utils.observing_hook import ObservingHook
-from ...utils.trainer_compat import hook_tables
 from ..backends.base import Backend
 from .model_sync import SettingKey, copy_settings_from_main, digest_settings, remove_settings
 from .weights import Weights

@@ -21,9 +21,9 @@ from torch import Tensor, nn
 
 from ...distributed.process_group import ProcessGroup
 from ...modeling.features import Features
-from ...utils.compat import row_count, row_range
+from ...utils.compat.distributed import collective_entry_points
+from ...utils.compat.upstream import row_count, row_range
 from ...utils.patching import override
-from ...utils.trainer_compat import collective_entry_points
 
 _COLLECTIVE = re.compile("gather|reduce|all_to_all|broadcast|send|recv")
 _LEAST_PICKLED_TENSOR = 300  # bytes

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ...data.batches import GlobalBatch
-from ...data.collate import Batch, with_drawn_negatives
+from ...data.rows import Batch, with_drawn_negatives
 from ...losses.base import GlobalMeanLoss
 from ...losses.traits import MODELS, Scope, figures_of, models_in, own_modules, reads_tokens
 from ...modeling.features import sent, to_device

@@ -8,7 +8,7 @@ from sentence_transformers.base.trainer import BaseTrainer
 from sentence_transformers.base.training_args import BaseTrainingArguments
 
 from ...distributed import launcher
-from ...utils.compat import stock_arguments_post_init
+from ...utils.compat.upstream import stock_arguments_post_init
 
 _KEEPS_LAST = "keeps_last_batch"
 

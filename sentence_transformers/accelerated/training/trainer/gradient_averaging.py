@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...distributed.process_group import ProcessGroup
-from ...utils.compat import changes_of
+from ...utils.compat.torch_ops import changes_of
 from ...utils.patching import override
 from ..backends.ddp import ReplicatedBackend
 from ..step.collectives import average_tensor, true_on_any_rank

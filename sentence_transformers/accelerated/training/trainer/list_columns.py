@@ -10,12 +10,12 @@ from sentence_transformers.base.data_collator import DEFAULT_LABEL_COLUMNS
 from sentence_transformers.base.model import BaseModel
 
 from ...data.arrow import has_transform, is_dataset, row_costs
-from ...data.collate import RowNeeds
 from ...data.dataset_rows import ColumnRules, is_list_of_texts, with_records
 from ...data.list_columns import check_lists
+from ...data.rows import RowNeeds
 from ...data.teacher_scores import is_list, padded_scores
 from ...modeling.features import Column, Features
-from ...utils.compat import without_order_warning
+from ...utils.compat.upstream import without_order_warning
 from ...utils.model_settings import is_from_library
 
 if TYPE_CHECKING:

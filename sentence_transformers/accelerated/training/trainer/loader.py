@@ -20,15 +20,16 @@ from torch.utils.data import ConcatDataset, DataLoader
 
 from ...data.arrow import has_transform, is_dataset, is_same_on_all_ranks, row_costs
 from ...data.batches import GlobalBatch, HeldBatch, IndexedBatch, linked
+from ...data.dataloaders.batch_samplers import is_upstreams
+from ...data.dataloaders.opening import raw, rebuilt
 from ...data.rank_data import check_datasets, divided_data_error
 from ...data.row_hashes import dataset_digest
-from ...data.sources import is_upstreams, raw, rebuilt
 from ...digests import digest_items
 from ...distributed.process_group import ProcessGroup
 from ...modeling.features import Features
 from ...utils import rng
 from ...utils.checks import length_of
-from ...utils.compat import is_split_by_node
+from ...utils.compat.data_loading import is_split_by_node
 from ...utils.logging import logger
 from ..checkpoint.trainer_state import ColumnIds, LoaderPosition, LoaderRandomState, LoaderState
 from ..step.local_batch import longest_text

@@ -20,7 +20,8 @@ from ...losses.traits import traits_of
 from ...modeling.features import Features, to_device
 from ...modeling.stock_path import loss_reason, stock_reason
 from ...utils import rng
-from ...utils.compat import has_gradient_hooks, mean_loss_since_log
+from ...utils.compat.hf_transformers import mean_loss_since_log
+from ...utils.compat.torch_modules import has_gradient_hooks
 from ...utils.model_settings import is_from_library
 from ..backends.ddp import ReplicatedBackend
 from ..step.collectives import true_on_any_rank

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from itertools import islice
 
-from ...data.rank_data import SAMPLED_ROWS, SCANNED_ROWS, RowHashes, from_one_source
+from ...data.rank_data import SCANNED_ROWS, from_one_source
+from ...data.row_hashes import SAMPLED_ROWS, RowHashes
 from ...digests import item_id
 from ...distributed.process_group import ProcessGroup
 from ...utils import rng

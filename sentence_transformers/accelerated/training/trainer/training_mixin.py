@@ -12,8 +12,8 @@ from sentence_transformers.base.trainer import BaseTrainer
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from ...data.collate import RowNeeds
 from ...data.rank_data import drew_at_random
+from ...data.rows import RowNeeds
 from ...distributed import launcher
 from ...distributed.process_group import world_group
 from ...losses.traits import figures_of, traits_of

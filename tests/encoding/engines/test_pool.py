@@ -11,8 +11,8 @@ import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
-from ..support import models
-from .common import TEXTS, assert_close
+from ...support import models
+from ..common import TEXTS, assert_close
 
 
 @pytest.fixture

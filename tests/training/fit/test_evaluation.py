@@ -9,9 +9,9 @@ from sentence_transformers.sentence_transformer import losses as L
 from sentence_transformers.sentence_transformer.evaluation import EmbeddingSimilarityEvaluator
 from torch.utils.data import DataLoader
 
-from ..support import models
-from ..support.ranks import logged, rank
-from ..support.reference import SGD, weights
+from ...support import models
+from ...support.ranks import logged, rank
+from ...support.reference import SGD, weights
 
 ROWS = models.examples(24)
 

@@ -15,17 +15,17 @@ from sentence_transformers.accelerated.finetuning.training import train_model
 from sentence_transformers.sentence_transformer import losses as L
 from torch.utils.data import DataLoader
 
-from ..support import flash_stub, models
-from ..support.accelerators import fresh_state
-from ..support.models import WIDTH, examples
-from ..support.ranks import ROOT, environment, free_port, logged
-from ..support.reference import SGD, assert_same_training, batches, weights
-from ..support.reference import train as plain_training
-from ..support.sharding import BACK_ENDS, FP32_ACCUMULATION, JSON_CONFIG, sharding
-from .fit.test_bad_batches import with_nan
-from .test_checkpoints import ADAM
-from .test_evaluation import Scripted
-from .test_fit import accelerator
+from ...support import flash_stub, models
+from ...support.accelerators import fresh_state
+from ...support.models import WIDTH, examples
+from ...support.ranks import ROOT, environment, free_port, logged
+from ...support.reference import SGD, assert_same_training, batches, weights
+from ...support.reference import train as plain_training
+from ...support.sharding import BACK_ENDS, FP32_ACCUMULATION, JSON_CONFIG, sharding
+from ..checkpoint.test_checkpoints import ADAM
+from ..fit.test_bad_batches import with_nan
+from ..fit.test_evaluation import Scripted
+from ..fit.test_fit import accelerator
 
 MAIN = ["zero2", "zero3", "fsdp2"]
 
@@ -289,7 +289,7 @@ import os, sys, torch, deepspeed
 from pathlib import Path
 from sentence_transformers.accelerated.training.fit import loop
 Loop = loop.TrainingLoop
-from tests.training.test_sharded import SGD, mixed, models, weights
+from tests.training.backends.test_sharded import SGD, mixed, models, weights
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 used = Path(sys.argv[2]).with_name(f"used-{os.environ['RANK']}")  # a file each: the ranks' prints can interleave
 Loop.train = lambda run, train=Loop.train: (used.write_text(type(run.backend).__name__), train(run))

@@ -17,12 +17,12 @@ from sentence_transformers.sentence_transformer import losses as L
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.utils.data import DataLoader
 
-from ..support import models, reference
-from ..support.accelerators import fresh_state
-from ..support.models import WIDTH, examples
-from ..support.ranks import logged
-from ..support.reference import SGD, assert_same_training, batches, contrastive, loss_value, weights
-from ..support.spy import Spy, all_rows, numbered, watch
+from ...support import models, reference
+from ...support.accelerators import fresh_state
+from ...support.models import WIDTH, examples
+from ...support.ranks import logged
+from ...support.reference import SGD, assert_same_training, batches, contrastive, loss_value, weights
+from ...support.spy import Spy, all_rows, numbered, watch
 
 ROWS = examples(29)
 

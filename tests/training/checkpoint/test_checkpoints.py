@@ -23,14 +23,14 @@ from sentence_transformers.sentence_transformer import losses as L
 from sentence_transformers.sentence_transformer.modules import Dense
 from torch.utils.data import DataLoader, SequentialSampler
 
-from ..data.test_loaders import UPSTREAM, Endless
-from ..support import models
-from ..support.models import WIDTH, examples
-from ..support.ranks import logged, rank
-from ..support.reference import SGD, assert_same_training, weights
-from ..support.spy import Spy, all_rows, numbered, watch
-from .test_evaluation import Scripted
-from .test_fit import accelerator
+from ...data.test_loaders import UPSTREAM, Endless
+from ...support import models
+from ...support.models import WIDTH, examples
+from ...support.ranks import logged, rank
+from ...support.reference import SGD, assert_same_training, weights
+from ...support.spy import Spy, all_rows, numbered, watch
+from ..fit.test_evaluation import Scripted
+from ..fit.test_fit import accelerator
 
 ADAM = {"warmup_steps": 2, "optimizer_params": {"lr": 1e-3, "eps": 1e-4}, "show_progress_bar": False}
 
@@ -180,7 +180,7 @@ def test_what_cannot_be_continued_is_refused(zoo, tmp_path):
 
 @pytest.mark.parametrize("key", ["course", "updater", "rollback", "evaluation", "meter", "journal"])
 def test_a_state_that_lacks_a_part_is_refused(tmp_path, key):
-    stored = shutil.copytree(Path(__file__).parents[1] / "stored" / "checkpoint-2", tmp_path / "stored")
+    stored = shutil.copytree(Path(__file__).parents[2] / "stored" / "checkpoint-2", tmp_path / "stored")
     state = torch.load(stored / "training_state.pt")
     manifest = json.loads((stored / "checkpoint.json").read_text())
     del state["parts"][key]
@@ -251,14 +251,14 @@ def train_by_formula(model=None, **options):
 
 @pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_checkpoint_of_each_format_resumes(tmp_path, version):
-    stored = shutil.copytree(Path(__file__).parents[1] / "stored" / f"checkpoint-{version}", tmp_path / "stored")
+    stored = shutil.copytree(Path(__file__).parents[2] / "stored" / f"checkpoint-{version}", tmp_path / "stored")
     expected = weights(models.by_formula()), train_by_formula(checkpoint_path=tmp_path / "new")
     assert_same_training([train_by_formula(resume_from_checkpoint=stored)], expected)
     assert SentenceTransformer(str(stored)).encode(["bap"]).shape == (1, 4)
 
 
 def test_a_run_of_format_2_goes_on_without_the_models_prompts_and_refuses_another_model():
-    stored = Path(__file__).parents[1] / "stored" / "checkpoint-2"
+    stored = Path(__file__).parents[2] / "stored" / "checkpoint-2"
     model = models.by_formula()
     model.prompts["query"] = "bap "
     expected = train_by_formula(resume_from_checkpoint=stored)
@@ -390,7 +390,7 @@ def by_a_batch_sampler(**options):
 
 
 def test_a_run_of_format_1_goes_on_with_its_batch_samplers_position(two, tmp_path):
-    stored = Path(__file__).parents[1] / "stored" / "checkpoint-1-sampler"
+    stored = Path(__file__).parents[2] / "stored" / "checkpoint-1-sampler"
     options = {"checkpoint_path": tmp_path, "checkpoint_save_steps": 1}
     assert all_rows(two.run(lambda: by_a_batch_sampler(resume_from_checkpoint=stored, **options))) == list(range(8, 24))
     again = two.run(lambda: by_a_batch_sampler(resume_from_checkpoint=tmp_path / "checkpoint-4"))
