@@ -95,7 +95,7 @@ def compare_choices(texts: list[str], rounds: int) -> None:
 
     def at_random(**sizes: int) -> dict[str, float]:
         with mock.patch.object(
-            pruning, "best", lambda scores, count: torch.randperm(len(scores))[:count].sort().values
+            pruning, "top_indices", lambda scores, count: torch.randperm(len(scores))[:count].sort().values
         ):
             return likeness(**sizes)
 

@@ -112,10 +112,10 @@ def compare(texts: list[str], ways: list[str], folder: Path, rounds: int) -> Non
 
 def update(texts: list[str], count: int, folder: Path) -> None:
     """Fill an output with random vectors under the real model's name, then change 1%, shuffle, and cut other shards."""
-    from sentence_transformers.accelerated.encoding.encoder import Encoder
+    from sentence_transformers.accelerated.encoding.encoder import ChunkEncoder
 
     model = st.SentenceTransformer(MODEL)
-    real_encode = Encoder.encode
+    real_encode = ChunkEncoder.encode
     rng = np.random.default_rng(0)
 
     def text_of(row: int, changed: bool = False) -> str:
@@ -127,14 +127,14 @@ def update(texts: list[str], count: int, folder: Path) -> None:
         print(st.accelerated.encode_corpus(model, inputs, folder / output, "id"))
         return time.perf_counter() - began
 
-    def random_encode(encoder: Encoder, chunk: list[str], *more: Any) -> np.ndarray:
+    def random_encode(encoder: ChunkEncoder, chunk: list[str], *more: Any) -> np.ndarray:
         if len(chunk) == 1:  # the probe, by which the job knows the model
             return real_encode(encoder, chunk, *more)
         return np.random.rand(len(chunk), 384).astype(np.float32)
 
     sample = rng.choice(count, count // 50, replace=False)
     first = 50 * time_job(write(folder / "in", sample, text_of), "sample")
-    with mock.patch.object(Encoder, "encode", random_encode):
+    with mock.patch.object(ChunkEncoder, "encode", random_encode):
         time_job(write(folder / "in", np.arange(count), text_of), "out")
     edited = write(folder / "in", rng.permutation(count), partial(text_of, changed=True), rows=77_777)
     second = time_job(edited, "out")

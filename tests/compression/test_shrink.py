@@ -73,7 +73,7 @@ def test_importance_beats_a_random_choice(model, monkeypatch):
 
     measured = likeness()
     torch.manual_seed(0)
-    monkeypatch.setattr(pruning, "best", lambda scores, count: torch.randperm(len(scores))[:count].sort().values)
+    monkeypatch.setattr(pruning, "top_indices", lambda scores, count: torch.randperm(len(scores))[:count].sort().values)
     assert measured > max(likeness() for _ in range(5))
 
 
@@ -109,7 +109,7 @@ def test_refitting_a_narrower_copy_aims_at_the_kept_dimensions(model):
     def states(each):
         return torch.cat(each.encode(HELD_OUT, output_value="token_embeddings"))[:, -16:]
 
-    with mock.patch.object(pruning, "best", lambda scores, count: torch.arange(len(scores))[-count:]):
+    with mock.patch.object(pruning, "top_indices", lambda scores, count: torch.arange(len(scores))[-count:]):
         cut, refitted = (states(shrink(model, TEXTS, hidden_size=16, refit=each)) for each in (False, True))
     assert (refitted - states(model)).norm() < 0.9 * (cut - states(model)).norm()
 
@@ -120,7 +120,7 @@ def test_refitting_recovers_units_that_repeat_the_kept_ones(model):
             layer.intermediate.dense.weight[24:] = layer.intermediate.dense.weight[:24]
             layer.output.dense.weight[:, 24:] = 0.9 * layer.output.dense.weight[:, :24]
     expected = model.encode(HELD_OUT)
-    with mock.patch.object(pruning, "best", lambda scores, count: torch.arange(count)):
+    with mock.patch.object(pruning, "top_indices", lambda scores, count: torch.arange(count)):
         cut, refitted = (shrink(model, TEXTS, intermediate_size=24, refit=each).encode(HELD_OUT) for each in (0, 1))
     assert np.linalg.norm(refitted - expected) < 0.05 * np.linalg.norm(cut - expected)
 

@@ -78,7 +78,7 @@ def test_an_id_that_two_tasks_have_is_found_by_the_last(job, rows, inputs, outpu
 def test_ranks_divide_the_input(two, zoo, model, rows, inputs, output, layout):
     def run(corpus):
         source = Dataset.from_list(corpus) if layout == "data set" else inputs
-        with mock.patch.object(tables, "reading", wraps=tables.reading) as opened:
+        with mock.patch.object(tables, "open_for_reading", wraps=tables.open_for_reading) as opened:
             report = encode_corpus(models.load(zoo), source, output, "id")
         return counts(report), {call.args[1] for call in opened.call_args_list}
 

@@ -9,7 +9,7 @@ from datasets import Dataset, concatenate_datasets
 from hypothesis import given, settings
 from hypothesis import strategies as some
 from sentence_transformers import InputExample
-from sentence_transformers.accelerated.data.rank_data import from_one_source
+from sentence_transformers.accelerated.data.rank_data import are_from_one_source
 from sentence_transformers.accelerated.data.row_hashes import RowHashes, dataset_digest
 from sentence_transformers.sentence_transformer import losses as L
 from torch.utils.data import DataLoader
@@ -55,14 +55,14 @@ def test_divided_rows_are_not_taken_for_a_draw(name):
     rows = DIVIDED[name]()
     half = len(rows) // 2
     for parts in ((rows[::2], rows[1::2]), (rows[:half], rows[half:])):
-        assert not from_one_source(*map(RowHashes.of_rows, parts), at_random=False)
+        assert not are_from_one_source(*map(RowHashes.of_rows, parts), at_random=False)
 
 
 @pytest.mark.parametrize("name", DRAWN)
 def test_drawn_rows_are_recognised(name):
     for seed in range(10):
         parts = (DRAWN[name](random.Random(2 * seed + number)) for number in range(2))
-        assert from_one_source(*map(RowHashes.of_rows, parts), at_random=False)
+        assert are_from_one_source(*map(RowHashes.of_rows, parts), at_random=False)
 
 
 @settings(max_examples=25, deadline=None, derandomize=True)

@@ -16,7 +16,7 @@ def test_lists_and_iterators_agree(texts, others, rows, first_rows):
     def windows(items):
         found = []
         try:
-            found.extend(batching.windows_of(items, rows, first_rows))
+            found.extend(batching.split_into_windows(items, rows, first_rows))
         except ValueError as error:
             found.append(str(error))
         return found
@@ -29,5 +29,5 @@ def test_lists_and_iterators_agree(texts, others, rows, first_rows):
 def test_pairs_and_messages_count_towards_a_windows_size():
     with mock.patch.object(batching, "_WINDOW_CHARACTERS", 25):
         for item in (("a" * 5, "b" * 5), {"text": "a" * 10}, [{"role": "user", "content": "a" * 10}]):
-            assert [len(window.texts) for window in batching.windows_of([item] * 7)] == [3, 3, 1]
-            assert [len(window.texts) for window in batching.windows_of([item] * 7, sizes_all=False)] == [7]
+            assert [len(window.texts) for window in batching.split_into_windows([item] * 7)] == [3, 3, 1]
+            assert [len(window.texts) for window in batching.split_into_windows([item] * 7, sizes_all=False)] == [7]

@@ -19,7 +19,7 @@ TEXTS = models.texts(40)
 PAIRS = list(zip(TEXTS, TEXTS[::-1]))
 STAGES = [
     "modeling.optimize._conditions",
-    "modeling.optimize.copy_replacing",
+    "modeling.optimize.copy_with_forwards",
     "modeling.packing.unpadded.UnpaddedForward.__call__",
 ]
 

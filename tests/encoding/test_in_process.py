@@ -50,7 +50,7 @@ def test_every_packed_architecture(zoo, tmp_path, speedups, monkeypatch, name, o
     model = models.of_architecture(zoo, tmp_path, name, **options)
     assert_packed_as_stock(speedups, model, lambda: model.encode(TEXTS))
     assert_packed_as_stock(speedups, with_lora(model), lambda: model.encode(TEXTS))
-    monkeypatch.setattr(attention, "_on_cpu", attention.padded_again)  # as on a GPU
+    monkeypatch.setattr(attention, "_on_cpu", attention.attend_padded)  # as on a GPU
     assert_packed_as_stock(speedups, model, lambda: model.encode(TEXTS))
 
 

@@ -13,7 +13,7 @@ import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.accelerated import explain_speedups
 from sentence_transformers.accelerated.modeling import optimize
-from sentence_transformers.accelerated.modeling.cpu.streams import open_streams
+from sentence_transformers.accelerated.modeling.cpu.streams import open_batch_threads
 from sentence_transformers.accelerated.modeling.packing import attention
 from sentence_transformers.accelerated.utils.fingerprint import fingerprint
 from sentence_transformers.accelerated.utils.switches import MAX_BATCH_TOKENS, SPEEDUPS
@@ -122,8 +122,10 @@ def test_a_profiler_sees_the_work(model):
 
 
 def test_a_window_that_reaches_too_far_fails_the_probe(zoo, tmp_path, monkeypatch):
-    of = attention.Pattern.of
-    monkeypatch.setattr(attention.Pattern, "of", lambda causal, window, *more: of(causal, window and window + 1, *more))
+    of = attention.AttentionPattern.of
+    monkeypatch.setattr(
+        attention.AttentionPattern, "of", lambda causal, window, *more: of(causal, window and window + 1, *more)
+    )
     for name in ("modernbert", "gemma3_text", "mistral"):
         model = models.of_architecture(zoo, tmp_path / name, name, sliding_window=64)
         assert explain_speedups(model).path == "grouped"
@@ -207,7 +209,7 @@ def test_the_process_keeps_its_threads_and_allocator(model):
     with mock.patch("sentence_transformers.accelerated.modeling.cpu.allocator.ctypes") as c_library:
         model.encode(TEXTS)
     assert (c_library.mock_calls, threading.active_count(), torch.get_num_threads()) == ([], threads, 2)
-    with open_streams(model.device) as streams, ThreadPoolExecutor(1) as new_thread:
+    with open_batch_threads(model.device) as streams, ThreadPoolExecutor(1) as new_thread:
         assert streams is None or list(streams.map(lambda _: torch.get_num_threads(), [0, 1])) == [1, 1]
         assert new_thread.submit(torch.get_num_threads).result() == 2
 

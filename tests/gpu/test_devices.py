@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 from sentence_transformers import SentenceTransformer
-from sentence_transformers.accelerated.encoding.encoder import Encoder
-from sentence_transformers.accelerated.encoding.engines.local import InProcess
+from sentence_transformers.accelerated.encoding.encoder import ChunkEncoder
+from sentence_transformers.accelerated.encoding.engines.local import InProcessEngine
 from sentence_transformers.accelerated.encoding.engines.pool import Pool
-from sentence_transformers.accelerated.encoding.options import Options
+from sentence_transformers.accelerated.encoding.options import EncodeOptions
 from sentence_transformers.accelerated.encoding.runtime import Runtime
 from sentence_transformers.accelerated.modeling.packing import break_even as tuning
 from sentence_transformers.accelerated.modeling.packing import varlen
@@ -37,7 +37,7 @@ def test_a_module_that_is_added_or_moved_later_follows_the_model(model, speedups
     model.add_module("dense", dense)
     for _ in range(2):
         speedups.reset_mock()
-        found = model.encode(TEXTS) if way == "plain" else Encoder(model).encode(TEXTS, Options())
+        found = model.encode(TEXTS) if way == "plain" else ChunkEncoder(model).encode(TEXTS, EncodeOptions())
         np.testing.assert_allclose(found, expected.detach(), atol=1e-4)
         assert speedups.called and dense.linear.weight.device.type == GPU and not dense.linear.weight.is_inference()
         dense.to("cpu")
@@ -50,7 +50,7 @@ def test_an_override_that_writes_a_file_gets_tensors_on_the_models_device(zoo, t
             return vectors + torch.ones(models.WIDTH, device=self.device)
 
     model = Shifted(str(zoo / "bert"), device=GPU)
-    here = Pool(model, None, Runtime(), InProcess(Encoder(model)))  # a worker would be a new interpreter
+    here = Pool(model, None, Runtime(), InProcessEngine(ChunkEncoder(model)))  # a worker would be a new interpreter
     found = model.encode(TEXTS, output_path=tmp_path / "x.npy", pool=here)
     np.testing.assert_allclose(found, model.encode(TEXTS).cpu(), atol=1e-4)
 
@@ -110,14 +110,14 @@ def test_mps_encodes_and_trains_on_packed_batches(zoo, speedups):
     with without("_varlen_attn"), LikeMPS():
         np.testing.assert_allclose(model.encode(TEXTS), vectors, atol=1e-4)
         speedups.reset_mock()
-        np.testing.assert_allclose(Encoder(model).encode(TEXTS, Options()), vectors, atol=1e-4)
+        np.testing.assert_allclose(ChunkEncoder(model).encode(TEXTS, EncodeOptions()), vectors, atol=1e-4)
         assert speedups.called
         found = fit(model, [(DataLoader(ROWS, 12), losses.TripletLoss(model))], **SGD)
     assert_same_training([found], expected, tolerance=2e-3)
 
 
 def test_attention_back_ends_that_are_turned_off_are_not_used():
-    use = varlen.Use(torch.device(GPU, 0), torch.float16, 16, 1, False, False, False, False)
+    use = varlen.AttentionSpec(torch.device(GPU, 0), torch.float16, 16, 1, False, False, False, False)
     with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION]):
         assert varlen.kernel_for(use) is varlen._memory_efficient
     with sdpa_kernel([SDPBackend.MATH]):

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 from sentence_transformers.accelerated.compression import export_onnx, fake_quantize, shrink
-from sentence_transformers.accelerated.encoding.encoder import Encoder
-from sentence_transformers.accelerated.encoding.options import Options
+from sentence_transformers.accelerated.encoding.encoder import ChunkEncoder
+from sentence_transformers.accelerated.encoding.options import EncodeOptions
 from sentence_transformers.sentence_transformer.losses import LayerwiseDistillationLoss
 from torch.utils.data import DataLoader
 
@@ -77,9 +77,9 @@ def test_ranks_write_one_file(pair, zoo, model, tmp_path):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("kind", ["bert", "roberta", "llama"])
 def test_packed_batches(zoo, kind, dtype):
-    encoder = Encoder(models.load(zoo, kind).to(GPU, dtype))
+    encoder = ChunkEncoder(models.load(zoo, kind).to(GPU, dtype))
     with packing() as run:
-        vectors = encoder.encode(TEXTS, Options(batch_size=32))
+        vectors = encoder.encode(TEXTS, EncodeOptions(batch_size=32))
     assert run.call_count > 3
     assert cosines(vectors.astype(np.float64), models.load(zoo, kind).encode(TEXTS)).min() > LEAST_COSINE[dtype]
 
@@ -93,7 +93,7 @@ def test_a_batch_that_does_not_fit_is_halved(model):
         torch.empty(1 << 40 if sizes[-1] > 100 else 0, device=GPU)
 
     model.register_forward_pre_hook(hungry)
-    assert_close(Encoder(model.to(GPU)).encode(TEXTS, Options(batch_size=512)), expected)
+    assert_close(ChunkEncoder(model.to(GPU)).encode(TEXTS, EncodeOptions(batch_size=512)), expected)
     assert max(sizes) > 100
 
 

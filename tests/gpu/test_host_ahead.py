@@ -8,7 +8,11 @@ import torch
 from accelerate.utils import GradScalerKwargs
 from sentence_transformers.accelerated.modeling import optimize
 from sentence_transformers.accelerated.modeling.packing import varlen
-from sentence_transformers.accelerated.modeling.packing.attention import Lengths, Pattern, packed_attention
+from sentence_transformers.accelerated.modeling.packing.attention import (
+    AttentionPattern,
+    PackedLengths,
+    packed_attention,
+)
 from sentence_transformers.sentence_transformer import losses as L
 from torch.utils.data import DataLoader
 
@@ -125,16 +129,16 @@ FLASH = varlen.flash_attention
 
 @pytest.mark.parametrize("broken", [_ignores_the_texts, _wrong_backward, _missing])
 def test_a_wrong_kernel_is_found_before_its_first_use(broken):
-    lengths = Lengths([40, 9, 3], torch.device(GPU, 0))
+    lengths = PackedLengths([40, 9, 3], torch.device(GPU, 0))
     draws = torch.Generator().manual_seed(0)
     on_cpu = [torch.randn(1, 2, 52, 16, generator=draws, requires_grad=True) for _ in range(3)]
     on_gpu = [each.detach().to(GPU, HALF).requires_grad_() for each in on_cpu]
     for function in (varlen.checked_kernel, varlen._warn_once):
         function.cache_clear()
     with mock.patch.object(varlen, "flash_attention", broken), logged() as messages:
-        packed_attention(on_gpu, lengths, Pattern(), dropout_p=1e-9).square().sum().backward()
+        packed_attention(on_gpu, lengths, AttentionPattern(), dropout_p=1e-9).square().sum().backward()
     varlen.checked_kernel.cache_clear()
-    packed_attention(on_cpu, lengths, Pattern()).square().sum().backward()
+    packed_attention(on_cpu, lengths, AttentionPattern()).square().sum().backward()
     assert ["use padded attention: flash" in each for each in messages] == ([] if broken is _missing else [True])
     torch.testing.assert_close(on_gpu[1].grad.float().cpu(), on_cpu[1].grad, atol=0.15, rtol=0.05)
 
@@ -158,7 +162,7 @@ def test_without_a_kernel_only_an_in_process_call_lets_a_measurement_decide(zoo,
 
 
 def test_a_pass_with_dropout_and_its_replay_take_the_same_kernel():
-    lengths = Lengths([40, 9, 3], torch.device(GPU, 0))
+    lengths = PackedLengths([40, 9, 3], torch.device(GPU, 0))
     outputs = []
     inputs = [torch.randn(1, 2, 52, 16).to(GPU, HALF).requires_grad_() for _ in range(3)]
     varlen.checked_kernel.cache_clear()
@@ -166,6 +170,6 @@ def test_a_pass_with_dropout_and_its_replay_take_the_same_kernel():
         for learns in (False, True):
             torch.manual_seed(0)
             with torch.set_grad_enabled(learns):
-                outputs.append(packed_attention(inputs, lengths, Pattern(), dropout_p=0.5).detach().cpu())
+                outputs.append(packed_attention(inputs, lengths, AttentionPattern(), dropout_p=0.5).detach().cpu())
     varlen.checked_kernel.cache_clear()
     torch.testing.assert_close(*outputs, atol=0.02, rtol=0.02)

@@ -6,8 +6,8 @@ import copy
 import numpy as np
 import pytest
 import torch
-from sentence_transformers.accelerated.encoding.encoder import Encoder
-from sentence_transformers.accelerated.encoding.options import Options
+from sentence_transformers.accelerated.encoding.encoder import ChunkEncoder
+from sentence_transformers.accelerated.encoding.options import EncodeOptions
 from sentence_transformers.accelerated.modeling.packing.packer import Packer
 from sentence_transformers.accelerated.modeling.probe import Padding, padding_of
 from torch.utils.data import DataLoader
@@ -39,7 +39,7 @@ def test_coarse_products_change_no_probes_verdict(zoo, kind, coarse):
     expected = model.encode(TEXTS)
     with coarse():
         packs = padding_of(model.to(GPU)) is Padding.INERT and Packer.checked(model) is not None
-        vectors = Encoder(model).encode(TEXTS, Options())
+        vectors = ChunkEncoder(model).encode(TEXTS, EncodeOptions())
     assert packs == (kind != "gpt2")  # its positions count the padding on the left
     assert cosines(vectors.astype(np.float64), expected).min() > 0.9999
 

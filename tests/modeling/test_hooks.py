@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from sentence_transformers.accelerated.encoding.encoder import Encoder
-from sentence_transformers.accelerated.encoding.options import Options
+from sentence_transformers.accelerated.encoding.encoder import ChunkEncoder
+from sentence_transformers.accelerated.encoding.options import EncodeOptions
 from sentence_transformers.accelerated.modeling.probe import Padding, padding_of
 from sentence_transformers.sentence_transformer import losses as L
 from torch import nn
@@ -75,13 +75,15 @@ def test_training(two, zoo, name):
 @pytest.mark.parametrize("name", HOOKS)
 def test_encoding(zoo, name):
     model = hooked(zoo, name)
-    np.testing.assert_allclose(Encoder(model).encode(TEXTS[:32], Options()), model.encode(TEXTS[:32]), atol=1e-5)
+    np.testing.assert_allclose(
+        ChunkEncoder(model).encode(TEXTS[:32], EncodeOptions()), model.encode(TEXTS[:32]), atol=1e-5
+    )
 
 
 def test_a_hook_gets_no_probe_text_and_no_packed_row(model):
     rows = []
     inner(model).register_forward_hook(lambda _, __, output: rows.append(len(output)))
-    Encoder(model).encode(TEXTS, Options())
+    ChunkEncoder(model).encode(TEXTS, EncodeOptions())
     assert rows == [32, 8]
 
 
@@ -109,10 +111,10 @@ def test_a_change_by_a_callback_counts_from_the_next_step(zoo, model, change):
 
 
 def test_an_encoder_stops_packing_when_a_hook_is_added(model):
-    encoder = Encoder(model)
+    encoder = ChunkEncoder(model)
     rows = []
     inner(model).register_forward_hook(lambda _, __, output: rows.append(len(output)))
-    encoder.encode(TEXTS, Options())
+    encoder.encode(TEXTS, EncodeOptions())
     assert sum(rows) == len(TEXTS)
 
 

@@ -89,7 +89,7 @@ def test_int8_rows_are_never_added_to_a_file_of_exact_ones(model, tmp_path):
 
 
 def test_a_graph_from_a_later_release_is_refused(model, tmp_path):
-    graph = onnx.load_from_string(export.graph_of(model, int8=False))
+    graph = onnx.load_from_string(export.export_graph(model, int8=False))
     onnx.helper.set_model_props(graph, {"sentence-transformers-accelerated": '{"version": 99}'})
     onnx.save(graph, tmp_path / "model.onnx")
     with pytest.raises(ValueError, match=r"has format 99.*Upgrade"):

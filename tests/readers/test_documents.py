@@ -14,9 +14,9 @@ import pytest
 from datasets import Dataset
 from sentence_transformers.accelerated.readers.batches import BATCH_BYTES, estimate_bytes
 from sentence_transformers.accelerated.readers.documents import DocumentReader
-from sentence_transformers.accelerated.readers.formats.source import Seen
+from sentence_transformers.accelerated.readers.formats.source import ReadFindings
 from sentence_transformers.accelerated.readers.options import ReadOptions
-from sentence_transformers.accelerated.readers.rows import as_list, refuse
+from sentence_transformers.accelerated.readers.rows import as_list, raise_fault
 from sentence_transformers.accelerated.readers.shards import find_shards
 from sentence_transformers.accelerated.readers.tables import TableReader
 from sentence_transformers.accelerated.storage.folder import UnreachableError
@@ -25,7 +25,7 @@ from ..support import models
 from ..support.corpora import assert_holds, shard, write
 
 
-def read(source, id_column="id", texts=("text",), keep=(), on_fault=refuse, **options):
+def read(source, id_column="id", texts=("text",), keep=(), on_fault=raise_fault, **options):
     reader = DocumentReader(id_column, list(texts), list(keep), ReadOptions(**options))
     batches = [batch for each in find_shards(source) for batch in reader.documents(each, on_fault)]
     return [pair for batch in batches for pair in zip(batch.table["id"].to_pylist(), batch.texts)]
@@ -95,8 +95,8 @@ def test_columns_without_names_are_not_guessed(tmp_path, content):
 def test_a_reader_tells_all_column_names(tmp_path, suffix):
     (found,) = find_shards(write(tmp_path / f"a.{suffix}", [{"q": "a", "p": "b", "n": "c"}]))
     assert TableReader(["absent"]).column_names(found) == ["q", "p", "n"]
-    seen = Seen()
-    list(TableReader(["p"]).batches(found, refuse, seen))
+    seen = ReadFindings()
+    list(TableReader(["p"]).batches(found, raise_fault, seen))
     assert list(seen.columns) == ["q", "p", "n"]
 
 
@@ -226,6 +226,6 @@ def test_batches_are_bounded_by_bytes_also_within_lists(tmp_path, kind):
     source = write(tmp_path / f"a.{kind}", given) if kind in ("jsonl", "json", "parquet") else Dataset.from_list(given)
     shards = find_shards(source.with_transform(dict) if kind == "transform" else source)
     whole = replace(shards[0], stop=shards[-1].stop)
-    batches = list(TableReader(["passages"]).batches(whole, refuse))
+    batches = list(TableReader(["passages"]).batches(whole, raise_fault))
     assert [row for batch in batches for row in batch.rows] == list(range(400))
     assert max(estimate_bytes(as_list(batch.columns[0])) for batch in batches) < 2 * BATCH_BYTES

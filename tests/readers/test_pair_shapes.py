@@ -7,7 +7,7 @@ from sentence_transformers import InputExample
 from sentence_transformers.accelerated.readers.options import ReadOptions
 from sentence_transformers.accelerated.readers.pairs.columns import NamedColumns
 from sentence_transformers.accelerated.readers.pairs.forms import Words
-from sentence_transformers.accelerated.readers.pairs.inputs import Pair, Pairs
+from sentence_transformers.accelerated.readers.pairs.inputs import Pair, PairReader
 
 from ..support.corpora import write
 
@@ -23,7 +23,7 @@ from ..support.corpora import write
 )
 def test_each_way_to_give_negatives(tmp_path, suffix, negatives):
     path = write(tmp_path / f"pairs.{suffix}", [{"query": "q", "positive": "p", **negatives}])
-    assert list(Pairs(path, ReadOptions()).read(True)) == [Pair("q", "p", ["x", "y"])]
+    assert list(PairReader(path, ReadOptions()).read(True)) == [Pair("q", "p", ["x", "y"])]
 
 
 def test_negatives_are_found_wherever_they_begin(tmp_path):
@@ -31,14 +31,17 @@ def test_negatives_are_found_wherever_they_begin(tmp_path):
     path = tmp_path / "pairs.jsonl"
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     for given in (path, records, [("q", "p"), ("q", "p", "x")], [InputExample(texts=["q", "p", "x"])]):
-        assert list(Pairs(given, ReadOptions()).read(True))[-1] == Pair("q", "p", ["x"])
+        assert list(PairReader(given, ReadOptions()).read(True))[-1] == Pair("q", "p", ["x"])
 
 
 def test_a_cell_may_list_positives_and_two_columns_need_one_name(tmp_path):
     path = write(tmp_path / "pairs.csv", [{"query": "q", "positive": cell} for cell in ('["a", "b"]', "[1] c [2]")])
-    assert [pair.positive for pair in Pairs(path, ReadOptions()).read(False)] == ["a", "b", "[1] c [2]"]
-    assert Pairs({"passage": ["p"], "query": ["q"]}, ReadOptions()).columns == ("query", "passage")
-    assert Pairs({"body": ["p"], "title": ["q"]}, ReadOptions(), NamedColumns("title")).columns == ("title", "body")
+    assert [pair.positive for pair in PairReader(path, ReadOptions()).read(False)] == ["a", "b", "[1] c [2]"]
+    assert PairReader({"passage": ["p"], "query": ["q"]}, ReadOptions()).columns == ("query", "passage")
+    assert PairReader({"body": ["p"], "title": ["q"]}, ReadOptions(), NamedColumns("title")).columns == (
+        "title",
+        "body",
+    )
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ from sentence_transformers import InputExample
 from sentence_transformers.accelerated.readers.batches import in_batches
 from sentence_transformers.accelerated.readers.options import ReadOptions
 from sentence_transformers.accelerated.readers.pairs.columns import NamedColumns
-from sentence_transformers.accelerated.readers.pairs.inputs import Pair, Pairs
-from sentence_transformers.accelerated.readers.pairs.passages import Passages
+from sentence_transformers.accelerated.readers.pairs.inputs import Pair, PairReader
+from sentence_transformers.accelerated.readers.pairs.passages import PassageReader
 from sentence_transformers.accelerated.readers.tables import MOST_CHARACTERS
 
 from ..support.corpora import write
@@ -24,7 +24,7 @@ NO_HEADER = ReadOptions(header=False)
 @pytest.fixture
 def read(tmp_path):
     def read(records, suffix="jsonl", **named):
-        pairs = Pairs(write(tmp_path / f"pairs.{suffix}", records), ReadOptions(), NamedColumns(**named))
+        pairs = PairReader(write(tmp_path / f"pairs.{suffix}", records), ReadOptions(), NamedColumns(**named))
         found = list(pairs.read(True))
         read.notes = " ".join(pairs.notes())
         return found
@@ -88,7 +88,7 @@ def test_labels_beside_lists_and_contradictions(read):
 def test_python_values_have_labels_too():
     examples = [InputExample(texts=["q", "no"], label=0), InputExample(texts=["q", "yes"], label=1)]
     for rows in (examples, [("q", "no", 0), ("q", "yes", 1)]):
-        assert list(Pairs(rows, ReadOptions()).read(True)) == [Pair("q", "yes", ["no"])]
+        assert list(PairReader(rows, ReadOptions()).read(True)) == [Pair("q", "yes", ["no"])]
 
 
 @pytest.mark.parametrize(
@@ -173,10 +173,10 @@ def test_tevatrons_and_dprs_rows(tmp_path, suffix, names):
     records = [dict(zip(names, row), answer="short") for row in rows]
     path = tmp_path / f"rows.{suffix}"
     write(path, records)
-    pairs = Pairs(path, ReadOptions())
+    pairs = PairReader(path, ReadOptions())
     assert list(pairs.read(True)) == [Pair("q", text, ["Title text 3"]) for text in ("Title text 1", "text 2")]
     assert pairs.columns == (names[0], "positive") and "1 rows without a positive" in pairs.notes()[-1]
-    assert list(Passages(path, ReadOptions(), list(names[1:]))) == [
+    assert list(PassageReader(path, ReadOptions(), list(names[1:]))) == [
         "Title text 1",
         "text 2",
         "Title text 3",
@@ -186,7 +186,7 @@ def test_tevatrons_and_dprs_rows(tmp_path, suffix, names):
 
 def test_passages_as_datasets_stores_them():
     rows = Dataset.from_list([{"query": "q", "positive_passages": {"title": ["A", "B"], "text": ["a", "b"]}}])
-    assert [pair.positive for pair in Pairs(rows, ReadOptions()).read(False)] == ["A a", "B b"]
+    assert [pair.positive for pair in PairReader(rows, ReadOptions()).read(False)] == ["A a", "B b"]
 
 
 @pytest.mark.parametrize(
@@ -202,7 +202,7 @@ def test_passages_as_datasets_stores_them():
 def test_a_table_without_a_header(tmp_path, content, named, expected):
     path = tmp_path / "pairs.tsv"
     path.write_text(content)
-    assert list(Pairs(path, NO_HEADER, NamedColumns(**named)).read(True)) == expected
+    assert list(PairReader(path, NO_HEADER, NamedColumns(**named)).read(True)) == expected
 
 
 def test_a_missing_header_or_a_column_of_ids_is_named(tmp_path):
@@ -210,10 +210,10 @@ def test_a_missing_header_or_a_column_of_ids_is_named(tmp_path):
     path.write_text("".join(f"{n}\tq {n}\n" for n in range(12)))
     for reading, advice in [(ReadOptions(), "--no-header"), (NO_HEADER, "`query_column` to '2'")]:
         with pytest.raises(ValueError, match=advice):
-            list(Pairs(path, reading).read(True))
+            list(PairReader(path, reading).read(True))
     with pytest.raises(ValueError, match="--no-header"):
-        list(Passages(path, ReadOptions(), []))
-    assert list(Passages(path, NO_HEADER, [])) == [f"q {n}" for n in range(12)]
+        list(PassageReader(path, ReadOptions(), []))
+    assert list(PassageReader(path, NO_HEADER, [])) == [f"q {n}" for n in range(12)]
 
 
 def test_an_encoding_for_the_pairs_leaves_a_json_corpus_alone(tmp_path):
@@ -222,8 +222,8 @@ def test_an_encoding_for_the_pairs_leaves_a_json_corpus_alone(tmp_path):
     corpus = tmp_path / "c.jsonl"
     corpus.write_bytes('{"text": "naïve"}\n{"text": " ", "url": ""}\n'.encode())
     reading = ReadOptions(encoding="cp1252")
-    assert list(Pairs(path, reading).read(True)) == [Pair("wo?", "café", [])]
-    passages = Passages(corpus, reading, [])
+    assert list(PairReader(path, reading).read(True)) == [Pair("wo?", "café", [])]
+    passages = PassageReader(corpus, reading, [])
     assert list(passages) == ["naïve"]
     assert passages.notes() == [
         "Corpus: passages from 'text'. Left out: 'url'.",
@@ -240,20 +240,22 @@ def test_string_views_and_deep_json(tmp_path):
     }
     path = tmp_path / "pairs.parquet"
     pq.write_table(pa.table(table), path)
-    assert list(Pairs(path, ReadOptions()).read(True)) == [Pair("q", "p", ["x"])]
+    assert list(PairReader(path, ReadOptions()).read(True)) == [Pair("q", "p", ["x"])]
     for depth in (400, 2000):
         path = tmp_path / "pairs.jsonl"
         path.write_text(f'{{"query": "q", "positive": {"[" * depth}{"]" * depth}}}\n')
         with pytest.raises(ValueError, match="row 0"):
-            list(Pairs(path, ReadOptions()).read(True))
+            list(PairReader(path, ReadOptions()).read(True))
 
 
 def test_pairs_and_passages_from_a_server_without_range_requests(tmp_path):
     write(tmp_path / "pairs.parquet", labelled("label", 0, 1))
     write(tmp_path / "c.jsonl.gz", [{"text": "t"}])
     with web_server(tmp_path, ranges=False) as server:
-        assert next(Pairs(f"{server.url}/pairs.parquet", ReadOptions()).read(True)) == Pair("q", "yes", ["no", "nor"])
-        assert list(Passages(f"{server.url}/c.jsonl.gz", ReadOptions(), [])) == ["t"]
+        assert next(PairReader(f"{server.url}/pairs.parquet", ReadOptions()).read(True)) == Pair(
+            "q", "yes", ["no", "nor"]
+        )
+        assert list(PassageReader(f"{server.url}/c.jsonl.gz", ReadOptions(), [])) == ["t"]
 
 
 def test_batches_keep_every_item_and_end_at_either_limit():

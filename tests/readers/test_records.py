@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as some
 from sentence_transformers.accelerated.readers.formats import json_stream
 from sentence_transformers.accelerated.readers.formats.files import SourceFile
-from sentence_transformers.accelerated.readers.formats.source import Seen, WantedColumns
+from sentence_transformers.accelerated.readers.formats.source import ReadFindings, WantedColumns
 from sentence_transformers.accelerated.readers.options import ReadOptions
 from sentence_transformers.accelerated.readers.records import read_numbered_records, read_records, read_texts
 
@@ -178,7 +178,7 @@ def rows_of(content, name, longest_line=-1, **options):
     source = SourceFile(
         name, lambda: io.BufferedReader(io.BytesIO(content)), ReadOptions(**options), longest_line=longest_line
     )
-    numbered = read_numbered_records(source, WantedColumns(["text"]), Seen())
+    numbered = read_numbered_records(source, WantedColumns(["text"]), ReadFindings())
     records = (values for _, values in numbered if values is not None)
     return [str(each) if isinstance(each, ValueError) else each[0] for each in records]
 

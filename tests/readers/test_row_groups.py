@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as some
 from sentence_transformers.accelerated import encode_corpus
 from sentence_transformers.accelerated.readers.row_groups import group_shares
-from sentence_transformers.accelerated.readers.rows import refuse
+from sentence_transformers.accelerated.readers.rows import raise_fault
 from sentence_transformers.accelerated.readers.shards import find_shards, share_of
 from sentence_transformers.accelerated.readers.tables import TableReader
 
@@ -48,7 +48,7 @@ def test_the_readers_of_a_file_fetch_it_about_once(tmp_path):
         pieces = [
             piece for task in range(2) for rank in range(2) for piece in share_of(share_of(shards, task, 2), rank, 2)
         ]
-        batches = [batch for piece in pieces for batch in TableReader(["text"]).batches(piece, refuse)]
+        batches = [batch for piece in pieces for batch in TableReader(["text"]).batches(piece, raise_fault)]
     found = sorted(pair for batch in batches for pair in zip(batch.rows, batch.columns[0].to_pylist()))
     assert found == list(enumerate(texts))
     assert sum(server.sent) < 1.2 * shards[0].size

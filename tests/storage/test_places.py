@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from sentence_transformers.accelerated.readers import tables
-from sentence_transformers.accelerated.readers.rows import refuse
+from sentence_transformers.accelerated.readers.rows import raise_fault
 from sentence_transformers.accelerated.readers.shards import find_shards
 from sentence_transformers.accelerated.readers.tables import TableReader
 from sentence_transformers.accelerated.storage import folder as storage
@@ -98,7 +98,7 @@ def test_only_the_needed_bytes_of_a_parquet_file_are_fetched(tmp_path):
     pq.write_table(pa.table(columns), tmp_path / "a.parquet", compression="none")
     with web_server(tmp_path) as server:
         (found,) = find_shards(f"{server.url}/a.parquet")
-        assert sum(len(batch.rows) for batch in TableReader(["id", "text"]).batches(found, refuse)) == 10_000
+        assert sum(len(batch.rows) for batch in TableReader(["id", "text"]).batches(found, raise_fault)) == 10_000
     assert sum(server.sent) < 0.7 * found.size
 
 

@@ -50,7 +50,7 @@ class _Calls(TorchFunctionMode):
 def counted(words=None):
     """Count the host's waits, the look-ups in a table of so many `words` with their tokens, and padded attention."""
     counts = collections.Counter()
-    padding_again = mock.patch.object(attention, "padded_again", wraps=attention.padded_again)
+    padding_again = mock.patch.object(attention, "attend_padded", wraps=attention.attend_padded)
     with _waits() as waits, _Calls(counts, words or len(VOCABULARY)), padding_again as padded:
         yield counts
     counts["padded attention"] += padded.call_count

@@ -8,7 +8,7 @@ import torch
 from datasets import Dataset
 from sentence_transformers.accelerated import SentenceTransformerTrainer
 from sentence_transformers.accelerated.distributed.launcher import world_size
-from sentence_transformers.accelerated.utils.compat.distributed import accelerate_state_kept
+from sentence_transformers.accelerated.utils.compat.distributed import preserving_accelerate_state
 
 from .accelerators import fresh_state
 from .ranks import rank
@@ -29,7 +29,7 @@ def run(build, kind=SentenceTransformerTrainer, batch=8, folder=None, resume=Non
     """`build` gives the Trainer's own arguments. Returns the weights before and after, and the log."""
     stock = not issubclass(kind, SentenceTransformerTrainer)
     on_gpu = options.get("use_cpu") is False
-    kept = accelerate_state_kept() if world_size() == 1 else nullcontext()
+    kept = preserving_accelerate_state() if world_size() == 1 else nullcontext()
     with tempfile.TemporaryDirectory() as scratch, unpatched() if stock else nullcontext(), kept, fresh_state(on_gpu):
         torch.manual_seed(rank())  # new layers start differently on each rank
         given = build()

@@ -65,9 +65,9 @@ def mine(
     """
     arguments = python_arguments(locals())
     from ..mining import mine_negatives  # which needs an extra, unlike --help
-    from ..readers.pairs.reading import Files
+    from ..readers.pairs.reading import FilePaths
 
     if corpus:
-        arguments["corpus"] = Files(corpus)
+        arguments["corpus"] = FilePaths(corpus)
     rows = mine_negatives(**arguments, say=say)
     say(f"{output}: {rows.report}")

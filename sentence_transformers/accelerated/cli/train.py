@@ -61,7 +61,7 @@ def train(
     from ..jobs.options import options_from
     from ..readers.options import ReadOptions
     from ..readers.pairs.columns import NamedColumns
-    from ..readers.pairs.reading import Files
+    from ..readers.pairs.reading import FilePaths
 
     result = fine_tune(
         model,
@@ -69,7 +69,7 @@ def train(
         output,
         options_from(Recipe, arguments),
         evaluation=evaluation,
-        corpus=Files(corpus) if corpus else None,
+        corpus=FilePaths(corpus) if corpus else None,
         corpus_columns=corpus_columns,
         teacher=teacher,
         max_seq_length=max_seq_length,

@@ -12,7 +12,7 @@ from tokenizers.processors import TemplateProcessing
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from ..modeling.probe import SAMPLE
-from ..modeling.tokenizing.batch import has_plain_preprocessing
+from ..modeling.tokenizing.batch import has_unmodified_preprocessing
 from ..modeling.tokenizing.preprocessing import UNLIMITED, tokenizer_lock
 from ..utils.compat.upstream import padded_inputs, resolve_prompt
 
@@ -27,7 +27,7 @@ _WAY_OUT = "Pass tokenizer=False to export the graph alone, and feed it what mod
 
 def tokenizer_for_export(model: SentenceTransformer) -> PreTrainedTokenizerBase:
     """Return a tokenizer that also applies the model's chat template and default prompt. Refuse if none can."""
-    if not has_plain_preprocessing(model):
+    if not has_unmodified_preprocessing(model):
         raise ValueError(f"An exported tokenizer cannot hold the model's own preprocess. {_WAY_OUT}")
     options = _call_options(model)
     prompt = resolve_prompt(model, None, None)

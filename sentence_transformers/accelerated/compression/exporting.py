@@ -11,9 +11,9 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from ..modeling.probe import SAMPLE
-from ..onnx.export import graph_of, labelled
+from ..onnx.export import export_graph, label_graph
 from ..utils.checks import check_is_model
-from ..utils.compat.upstream import INFERENCE_METHOD, overrides, stock_class
+from ..utils.compat.upstream import INFERENCE_METHOD, overrides_method, stock_class
 from ..utils.io import atomic_write, require_writable
 from .export_tokenizer import PROBES, tokenizer_for_export
 
@@ -36,14 +36,14 @@ def export_onnx(
         raise ValueError("export_onnx takes a SentenceTransformer. A CrossEncoder gives scores, and no embeddings.")
     target = Path(path) if Path(path).suffix == ".onnx" else Path(path, "model.onnx")
     require_writable(target.parent, "path")
-    graph = graph_of(model, bool(int8), for_pool=False)
+    graph = export_graph(model, bool(int8), for_pool=False)
     exported_tokenizer = None
     if tokenizer:
         _check_own_methods(model)
         exported_tokenizer = tokenizer_for_export(model)
         _check_neighbours(target, exported_tokenizer)
     with atomic_write(target.parent) as draft:
-        (draft / target.name).write_bytes(labelled(graph, model, bool(int8)))
+        (draft / target.name).write_bytes(label_graph(graph, model, bool(int8)))
         if exported_tokenizer is not None:
             exported_tokenizer.save_pretrained(draft)
     return target
@@ -52,7 +52,7 @@ def export_onnx(
 def _check_own_methods(model: SentenceTransformer) -> None:
     """Refuse a subclass that changes texts or vectors outside `forward`, which is all that the graph holds."""
     for name in ("encode", "encode_query", "encode_document", INFERENCE_METHOD):
-        if overrides(model, name) and (name == INFERENCE_METHOD or not _gives_stocks_vectors(model, name)):
+        if overrides_method(model, name) and (name == INFERENCE_METHOD or not _gives_stocks_vectors(model, name)):
             raise ValueError(
                 f"The export would lack what {type(model).__name__}'s own {name} does. Move that step into a module, "
                 "or pass tokenizer=False to export the graph alone."

@@ -12,7 +12,7 @@ from .importance import Importance
 from .pruned import set_heads
 
 
-def best(scores: Tensor, count: int) -> Tensor:
+def top_indices(scores: Tensor, count: int) -> Tensor:
     """Return the indices of the `count` highest scores, in rising order."""
     return scores.argsort(descending=True, stable=True)[:count].sort().values
 
@@ -29,7 +29,7 @@ def keep_units(network: PreTrainedModel, count: int, importance: Importance) -> 
     """Prune all but the `count` most important feed-forward units of each layer."""
     network.config.intermediate_size = count
     for layer in network.encoder.layer:
-        kept = best(importance.scores[layer.output.dense], count)
+        kept = top_indices(importance.scores[layer.output.dense], count)
         _keep_between([layer.intermediate.dense], layer.output.dense, kept, importance)
 
 
@@ -39,7 +39,7 @@ def keep_heads(network: PreTrainedModel, count: int, importance: Importance) -> 
         attention = layer.attention.self
         reader = layer.attention.output.dense
         size = attention.attention_head_size
-        kept_heads = best(importance.scores[reader], count)
+        kept_heads = top_indices(importance.scores[reader], count)
         kept = (kept_heads[:, None] * size + torch.arange(size)).flatten()
         _keep_between([attention.query, attention.key, attention.value], reader, kept, importance)
         set_heads(attention, count, size)
@@ -47,7 +47,7 @@ def keep_heads(network: PreTrainedModel, count: int, importance: Importance) -> 
 
 def keep_dimensions(network: PreTrainedModel, count: int, importance: Importance) -> Tensor:
     """Prune all but the `count` most important hidden dimensions, and return the indexes of those kept."""
-    kept = best(importance.hidden, count)
+    kept = top_indices(importance.hidden, count)
     network.config.hidden_size = count
     readers = []  # the linear layers whose input is a hidden state
     writers = []  # those whose output is one

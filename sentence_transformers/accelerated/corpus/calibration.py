@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ..encoding.call import Call
+from ..encoding.call import EngineCall
 from ..encoding.engines.local import Engine
-from ..encoding.quantization import ranges_of
-from ..encoding.streaming import encode_now
+from ..encoding.quantization import compute_ranges
+from ..encoding.streaming import encode_window
 from ..readers.column_types import FINGERPRINT
-from ..readers.documents import DocumentReader, Documents
+from ..readers.documents import DocumentBatch, DocumentReader
 from ..readers.shards import Shard
 
 CALIBRATION_ROWS = 8192  # the most texts in the sample
@@ -33,7 +33,7 @@ class CalibrationSample:
         self._lowest_dropped_hash = _ABOVE_EVERY_HASH
         self._characters = 0
 
-    def add(self, documents: Documents) -> None:
+    def add(self, documents: DocumentBatch) -> None:
         for fingerprint, text in zip(documents.table[FINGERPRINT].to_pylist(), documents.texts):
             if fingerprint < self._lowest_dropped_hash:
                 self._texts[fingerprint[:_TEXT_HASH_DIGITS]] = text[:_LONGEST_TEXT]
@@ -90,9 +90,9 @@ class CalibrationSample:
             self.add(documents)
 
 
-def calibrate_ranges(call: Call, engine: Engine, sample: CalibrationSample) -> np.ndarray:
+def calibrate_ranges(call: EngineCall, engine: Engine, sample: CalibrationSample) -> np.ndarray:
     """Encode the sample, and return the lowest and the highest value of each dimension."""
-    ranges = ranges_of(encode_now(call, engine, sample.texts()))
+    ranges = compute_ranges(encode_window(call, engine, sample.texts()))
     lowest, highest = ranges
     if np.max(highest - lowest) <= 1e-5 * np.max(np.abs(ranges)):
         raise ValueError(
@@ -102,9 +102,9 @@ def calibrate_ranges(call: Call, engine: Engine, sample: CalibrationSample) -> n
     return ranges
 
 
-def ranges_fit(call: Call, engine: Engine, sample: CalibrationSample, ranges: np.ndarray) -> bool:
+def ranges_fit(call: EngineCall, engine: Engine, sample: CalibrationSample, ranges: np.ndarray) -> bool:
     """Whether clipping to the ranges leaves nearly all of the sample's vectors as good as unchanged."""
-    vectors = encode_now(call, engine, sample.texts()[:_CHECKED_ROWS]).astype(np.float32)
+    vectors = encode_window(call, engine, sample.texts()[:_CHECKED_ROWS]).astype(np.float32)
     lowest, highest = ranges
     errors = np.linalg.norm(vectors - np.clip(vectors, lowest, highest), axis=1)
     has_large_error = errors > _LARGE_ERROR * np.linalg.norm(vectors, axis=1)

@@ -11,7 +11,7 @@ import duckdb
 import pyarrow as pa
 
 from ..distributed.launcher import usable_cores
-from ..storage.folder import token
+from ..storage.folder import random_name
 
 _BATCH_ROWS = 1 << 15
 _INSERT_ROWS = 4 * _BATCH_ROWS
@@ -25,7 +25,7 @@ _MOST_DOUBLINGS = 6  # of the memory limit
 @contextmanager
 def open_database(scratch: Path) -> Iterator[Database]:
     """Create an empty database in the scratch folder."""
-    connection = duckdb.connect(scratch / f"{token()}.duckdb", config={"autoinstall_known_extensions": False})
+    connection = duckdb.connect(scratch / f"{random_name()}.duckdb", config={"autoinstall_known_extensions": False})
     with closing(connection):
         yield Database(connection)
 
@@ -77,7 +77,7 @@ class Database:
 
     def fetch_batches(self, query: str, row_bytes: int = 1) -> Iterator[pa.RecordBatch]:
         """Yield a query's rows in batches of bounded size. `row_bytes` is the size of a wide row."""
-        table = f"result_{token()}"
+        table = f"result_{random_name()}"
         self.execute(f"CREATE TABLE {table} AS {query}")  # a stream could not be run again with more memory
         batch_rows = max(1, min(_BATCH_ROWS, _BATCH_BYTES // row_bytes))
         with closing(self._connection.cursor()) as cursor:

@@ -9,16 +9,16 @@ import numpy as np
 import pyarrow as pa
 from sentence_transformers import SentenceTransformer
 
-from ..encoding.batching import windows_of
-from ..encoding.engines.local import Job, in_process
+from ..encoding.batching import split_into_windows
+from ..encoding.engines.local import EncodeJob, create_in_process_engine
 from ..encoding.engines.pool import Pool
 from ..encoding.quantization import needs_ranges
 from ..encoding.runtime import Runtime
 from ..jobs.loading import load_model
 from ..jobs.options import options_from
 from ..readers.column_types import EMBEDDING, embedding_column
-from ..readers.documents import joined_text, names_of
-from ..readers.formats.source import places_of
+from ..readers.documents import check_column_names, join_text
+from ..readers.formats.source import find_columns
 from ..storage.folder import Location
 from .options import VectorOptions, text_column_names
 from .vectors import VectorConverter, build_call
@@ -61,14 +61,14 @@ class Embedder:
                 "Pass ranges=load_ranges(output), with an output of encode_corpus."
             )
         self._text_columns = text_column_names(text_columns)
-        self._keep_columns = None if keep_columns is None else names_of("keep_columns", keep_columns)
+        self._keep_columns = None if keep_columns is None else check_column_names("keep_columns", keep_columns)
         self._dtype = dtype
 
         chosen_runtime = Runtime(runtime)
         encoder = load_model(model, trust_remote_code, device=device if chosen_runtime.is_torch else "cpu")
         if device is not None:
             encoder = encoder.to(device)
-        pool = Pool(encoder, None, chosen_runtime, in_process(encoder, chosen_runtime))
+        pool = Pool(encoder, None, chosen_runtime, create_in_process_engine(encoder, chosen_runtime))
         self._call = build_call(encoder, pool, options)
         self._convert = VectorConverter(dtype, self._call.ranges)
 
@@ -93,7 +93,7 @@ class Embedder:
         texts = []
         for row, cells in enumerate(zip(*columns)):
             try:
-                texts.append(joined_text(cells, self._text_columns))
+                texts.append(join_text(cells, self._text_columns))
             except ValueError as error:
                 raise ValueError(f"In row {row} of the batch, {error}") from None
         return texts
@@ -103,13 +103,13 @@ class Embedder:
             no_rows = self._call.no_rows()
             return no_rows.astype(np.float16) if self._dtype == "float16" else no_rows
         with self._call.engine() as engine:
-            results = engine.run(windows_of(texts), Job(self._call.options))
+            results = engine.run(split_into_windows(texts), EncodeJob(self._call.options))
             return np.concatenate([self._convert(window, vectors) for window, vectors in results])
 
 
 def _find_columns(names: list[str], wanted: Sequence[str]) -> list[str]:
     """Return the batch's own spelling of each wanted column. Refuse a batch that lacks one."""
-    places = places_of(names, wanted, (), "The batch")
+    places = find_columns(names, wanted, (), "The batch")
     return [names[place] for place in places if place is not None]
 
 

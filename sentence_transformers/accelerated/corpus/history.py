@@ -19,7 +19,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from ..readers.column_types import ID
-from ..storage.folder import Folder, UnreachableError, token
+from ..storage.folder import Folder, UnreachableError, random_name
 from .index import CorpusIndex
 from .parts import WORK, final_name, tag_of
 from .revisions import EMPTY_REVISION, CorpusState, read_reported_revision, read_revision
@@ -126,7 +126,7 @@ def record_history(
     if state.revision > EMPTY_REVISION:
         step_file = _write_step(folder, index, new_rows, following.revision)
     versions = index.database.fetch_batches(f"SELECT id, {_VERSION} FROM {new_rows}")
-    versions_file = _write_batches(folder, f"{WORK}/{token()}.ids", versions, _VERSIONS_SCHEMA)
+    versions_file = _write_batches(folder, f"{WORK}/{random_name()}.ids", versions, _VERSIONS_SCHEMA)
     return replace(
         following,
         changes=step_file,
@@ -152,7 +152,7 @@ def _write_step(folder: Folder, index: CorpusIndex, new_rows: str, revision: int
 
         INSERT INTO step SELECT id, version, {_ABSENT} FROM committed ANTI JOIN {new_rows} USING (id)
     """)
-    name = f"{WORK}/{revision:08d}-{token()}.changes"
+    name = f"{WORK}/{revision:08d}-{random_name()}.changes"
     return _write_batches(folder, name, index.database.fetch_batches("FROM step"), _STEP_SCHEMA)
 
 

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 
 from ..readers.column_types import EMBEDDING, FINGERPRINT, ID, TRUNCATED, common_schema
 from ..readers.documents import ROW_BITS
-from ..readers.rows import Fault, place
+from ..readers.rows import Fault, describe_row
 from ..readers.shards import Shard
 from ..storage.folder import Folder, UnreachableError
 from .database import Database
@@ -103,7 +103,7 @@ class CorpusIndex:
         faults = f"SELECT * EXCLUDE is_copy FROM repeats WHERE NOT (is_copy AND {allow_copies}) ORDER BY position"
         for batch in self.database.fetch_batches(faults):
             for repeat in batch.to_pylist():
-                first_place = place(*_locate(shards, repeat["first"], repeat["first_line"]))
+                first_place = describe_row(*_locate(shards, repeat["first"], repeat["first_line"]))
                 reason = f"the id {repeat['id']!r:.80} repeats that of {first_place}."
                 file, row, line = _locate(shards, repeat["position"], repeat["line"])
                 yield Fault(file, row, line, reason, kind="repeated id")

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from ..digests import digest_items
 from ..distributed.process_group import ProcessGroup
-from ..encoding.call import Call
+from ..encoding.call import EngineCall
 from ..encoding.engines.local import Engine
 from ..jobs.context import JobContext
 from ..readers.documents import DocumentReader
@@ -33,7 +33,7 @@ class CorpusJob:
     reader: DocumentReader
     output: Folder
     changes_file: Folder | None
-    call: Call
+    call: EngineCall
     engine: Engine
     index: CorpusIndex
     settings: CorpusState  # the model and options that this run asks for, as an empty first revision

@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from ..readers.documents import names_of
+from ..readers.documents import check_column_names
 from ..readers.shards import parse_task
 from ..storage.folder import Location
 from ..utils.checks import checked_count
@@ -96,4 +96,4 @@ def precision_of(dtype: str) -> str:
 
 def text_column_names(text_columns: str | Sequence[str] | None) -> list[str]:
     """Check the `text_columns` argument, and return it as a list that has at least one name."""
-    return names_of("text_columns", text_columns) or ["text"]
+    return check_column_names("text_columns", text_columns) or ["text"]

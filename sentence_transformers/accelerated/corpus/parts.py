@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from xxhash import xxh3_64_hexdigest
 
-from ..readers.column_types import EMBEDDING, FINGERPRINT, ID, TRUNCATED, common_schema, conformed
+from ..readers.column_types import EMBEDDING, FINGERPRINT, ID, TRUNCATED, cast_table, common_schema
 from ..readers.documents import ROW_BITS
-from ..storage.folder import Folder, UnreachableError, token
+from ..storage.folder import Folder, UnreachableError, random_name
 from ..utils.logging import logger
 
 WORK = "_job"  # a subfolder, whose files lack the suffix that a reader of Parquet would look for
@@ -175,14 +175,14 @@ class PartWriter:
         if not self._tables:
             return
         schema = common_schema([table.schema for table in self._tables])
-        table = pa.concat_tables(conformed(each, schema) for each in self._tables)
+        table = pa.concat_tables(cast_table(each, schema) for each in self._tables)
         self._tables = []
         self._rows = 0
         self._bytes = 0
 
         content = _serialize_part(table)
         shard, row = divmod(self._first_position, 1 << ROW_BITS)
-        name = f"part-{self._tag}-{shard:06d}-{row:010d}-{token()}-{xxh3_64_hexdigest(content)}.parquet"
+        name = f"part-{self._tag}-{shard:06d}-{row:010d}-{random_name()}-{xxh3_64_hexdigest(content)}.parquet"
         with self._folder.writing(staged_name(name) if self._is_staged else name) as file:
             file.write(content)
         self.written[name] = len(table)

@@ -15,7 +15,7 @@ from typing import TypedDict
 import numpy as np
 from sentence_transformers import SentenceTransformer
 
-from ..encoding.npy.record import Record
+from ..encoding.npy.record import EmbeddingRecord
 from ..storage.folder import DamagedFileError, Folder, Location, is_draft
 from ..utils.stored_format import StoredFormat
 from .parts import DAMAGE_NOTE_NAME, WORK, is_part, list_files, staged_name, tag_of
@@ -33,12 +33,12 @@ _SCAN_OR_IDS_NAME = re.compile(rf"{WORK}/[0-9a-f]{{12}}\.(keys|rejected|ids)")
 _TASK_NOTE_NAME = re.compile(rf"{WORK}/task-\d+-[0-9a-f]{{32}}-\d+\.json")
 _STEP_NAME = re.compile(rf"{WORK}/(\d{{8}}-)?[0-9a-f]{{12}}\.changes")
 
-# The entries of a `Record` that are arguments of `encode_corpus` too.
+# The entries of a `EmbeddingRecord` that are arguments of `encode_corpus` too.
 _RECORDED_ARGUMENT = re.compile(r"^(prompt|truncate_dim|normalize_embeddings|runtime|ranges)\b")
 
 
 class StoredOptions(TypedDict):
-    """The options of an output that its `Record` lacks."""
+    """The options of an output that its `EmbeddingRecord` lacks."""
 
     dtype: str
     id_column: str | None
@@ -60,7 +60,7 @@ class CorpusState:
     revision: int
     model: str | None  # its name or path, for people
     options: StoredOptions
-    record: Record  # the fingerprint of the model, its options, and the int8 ranges
+    record: EmbeddingRecord  # the fingerprint of the model, its options, and the int8 ranges
     tag: str  # in the names of the parts whose vectors these settings made
     files: dict[str, int] = field(default_factory=dict)  # the rows of each part
     counts: dict[str, int] = field(default_factory=dict)  # documents, removed, truncated and rejected
@@ -137,7 +137,7 @@ def _read_state(folder: Folder, name: str) -> CorpusState | None:
         content = CORPUS_FORMAT.migrate(content, content["version"], path)
     try:
         entries = {each.name: content[each.name] for each in fields(CorpusState) if each.name in content}
-        entries["record"] = Record(**content["record"])
+        entries["record"] = EmbeddingRecord(**content["record"])
         return CorpusState(**entries)
     except (KeyError, TypeError):
         raise DamagedFileError(f"{path} is damaged: some of its entries are missing.") from None

@@ -19,12 +19,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..digests import digest_file, digest_items
-from ..readers.documents import DocumentReader, Documents
-from ..readers.formats.source import Seen, folded
+from ..readers.documents import DocumentBatch, DocumentReader
+from ..readers.formats.source import ReadFindings, fold_name
 from ..readers.rows import Fault
 from ..readers.shards import Shard
 from ..readers.tables import TableReader
-from ..storage.folder import Folder, token
+from ..storage.folder import Folder, random_name
 from .calibration import CalibrationSample
 from .parts import WORK
 
@@ -117,7 +117,7 @@ class _KeyWriter:
         self._size = 0
         self.paths: list[Path] = []
 
-    def add(self, documents: Documents) -> None:
+    def add(self, documents: DocumentBatch) -> None:
         if self._size >= _KEY_FILE_BYTES:
             self.flush()
         self._batches.append(_KeyBatch(documents.table, documents.positions, np.asarray(documents.lines, np.int64)))
@@ -138,7 +138,7 @@ class _KeyWriter:
         positions = np.concatenate([batch.positions for batch in batches])
         lines = np.concatenate([batch.lines for batch in batches])
         table = table.append_column(POSITION, pa.array(positions)).append_column(LINE, pa.array(lines))
-        path = self._scratch / f"{token()}.keys"
+        path = self._scratch / f"{random_name()}.keys"
         pq.write_table(table, path, row_group_size=1 << 16, use_dictionary=False)
         self.paths.append(path)
 
@@ -173,7 +173,7 @@ class _Scanner:
         self.may_repeat = False
 
     def scan_shard(self, shard: Shard, advance: Callable[[int], object]) -> None:
-        seen = Seen()
+        seen = ReadFindings()
         reject = partial(self._reject, shard, self._keys.savepoint(), self._rejected.tell())
         for documents in self._reader.documents(shard, reject, seen):
             self._keys.add(documents)
@@ -200,14 +200,14 @@ class _Scanner:
                 return
         self._rejected.write(serialize_fault(fault))
 
-    def _note_columns(self, shard: Shard, seen: Seen) -> None:
+    def _note_columns(self, shard: Shard, seen: ReadFindings) -> None:
         columns = self._reader.columns_of(shard)
         description = _describe_columns(shard, columns.ids, columns.texts, columns.kept)
         if description not in self.columns:
             self.columns.append(description)
         if len(self.left_out) < _MOST_LEFT_OUT:
-            used = {folded(name) for name in columns.ids + columns.texts + columns.kept}
-            unused = [name for name in seen.columns if folded(name) not in used]
+            used = {fold_name(name) for name in columns.ids + columns.texts + columns.kept}
+            unused = [name for name in seen.columns if fold_name(name) not in used]
             self.left_out = list(dict.fromkeys(self.left_out + unused))
 
 
@@ -235,7 +235,7 @@ def scan_shards(
 ) -> RankScan:
     """Write the shards' keys and rejected rows to `scratch`, and add their texts to the `sample`, if there is one."""
     keys = _KeyWriter(scratch)
-    rejected_path = scratch / f"{token()}.rejected"
+    rejected_path = scratch / f"{random_name()}.rejected"
     with rejected_path.open("wb") as rejected:
         scanner = _Scanner(reader, keys, rejected, skips_bad_rows, sample)
         for shard in shards:

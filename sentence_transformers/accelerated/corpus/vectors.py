@@ -8,10 +8,10 @@ import numpy as np
 from accelerate import Accelerator
 from sentence_transformers import SentenceTransformer
 
-from ..encoding.api import streaming_call
+from ..encoding.api import create_windowed_call
 from ..encoding.batching import Window
-from ..encoding.call import Call
-from ..encoding.quantization import Quantizer, quantized
+from ..encoding.call import EngineCall
+from ..encoding.quantization import Quantizer, quantize_vectors
 from ..jobs.loading import default_prompt
 from .options import VectorOptions, precision_of
 
@@ -22,7 +22,7 @@ def build_call(
     options: VectorOptions,
     accelerator: Accelerator | None = None,
     stored_prompt: str | None = None,
-) -> Call:
+) -> EngineCall:
     """Return the encoding call. Unless `options` name a prompt, the call has `stored_prompt`, or else the model's."""
     arguments: dict[str, object] = {
         "precision": options.precision,
@@ -35,17 +35,17 @@ def build_call(
     }
     if options.batch_size is not None:
         arguments["batch_size"] = options.batch_size
-    call = streaming_call(model, pool, options.encode_as, arguments)
+    call = create_windowed_call(model, pool, options.encode_as, arguments)
     if not options.leaves_prompt_open:
         return call
 
     prompt = default_prompt(model, options.encode_as) if stored_prompt is None else stored_prompt
     if prompt == prompt_of(call):  # a subclass's method may have its own default for a prompt of None
         return call
-    return streaming_call(model, pool, options.encode_as, {**arguments, "prompt": prompt})
+    return create_windowed_call(model, pool, options.encode_as, {**arguments, "prompt": prompt})
 
 
-def prompt_of(call: Call) -> str:
+def prompt_of(call: EngineCall) -> str:
     """Return the call's prompt, or "" for none."""
     return call.options.prompt or ""
 
@@ -71,5 +71,5 @@ class VectorConverter:
                 advice = "Remove the text, or use another model."
             raise ValueError(f"The vector of the text {text!r:.80} is not finite in {vectors.dtype}. {advice}")
         if self._quantizer is None:
-            return quantized(vectors, self._precision, self._ranges)
+            return quantize_vectors(vectors, self._precision, self._ranges)
         return self._quantizer(window, vectors)

@@ -98,7 +98,7 @@ class IndexedBatch(GlobalBatch):
         return self._costs[self._indices].tolist()
 
 
-def linked(batches: Iterable[GlobalBatch]) -> Iterator[GlobalBatch]:
+def link_batches(batches: Iterable[GlobalBatch]) -> Iterator[GlobalBatch]:
     """Read one batch ahead, and give each batch its `following` one."""
     for batch, following in pairwise(chain(batches, [None])):
         assert batch is not None

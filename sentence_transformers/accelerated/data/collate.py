@@ -17,13 +17,13 @@ from torch import Tensor
 from ..digests import item_id
 from ..modeling.features import Column, Features
 from ..modeling.tokenizing.batch import has_own_lengths, tokenize
-from .rows import Row, as_row
-from .teacher_scores import TeacherScores, is_list, padded_scores
+from .rows import Row, check_example
+from .teacher_scores import TeacherScores, is_list_label, pad_scores
 
 _PROMPT_LABEL = re.compile(r"\w+:")
 
 
-class Roles(NamedTuple):
+class ColumnRoles(NamedTuple):
     """How the first column, the queries, is tokenised otherwise than the documents in the other columns."""
 
     query_prompt: str | None = None
@@ -32,18 +32,18 @@ class Roles(NamedTuple):
     known_prompts: tuple[str, ...] = ()  # a text that begins with one of these gets no second prompt
 
 
-NO_ROLES = Roles()
+NO_ROLES = ColumnRoles()
 
 
 def smart_batching_collate(
     self: SentenceTransformer, batch: Sequence[InputExample]
 ) -> tuple[list[Column], Tensor | None]:
     """Turn `InputExample`s into features and labels. Rows may hold different numbers of texts."""
-    rows = [as_row(example, f"Row {index} of the batch") for index, example in enumerate(batch)]
-    return columns_of(self, rows), labels_of(self, rows)
+    rows = [check_example(example, f"Row {index} of the batch") for index, example in enumerate(batch)]
+    return tokenize_columns(self, rows), collate_labels(self, rows)
 
 
-def columns_of(model: BaseModel, rows: Sequence[Row], roles: Roles = NO_ROLES) -> list[Column]:
+def tokenize_columns(model: BaseModel, rows: Sequence[Row], roles: ColumnRoles = NO_ROLES) -> list[Column]:
     """Tokenise the rows column by column. A column holds the rows that are long enough to reach it."""
     if not rows:
         return []
@@ -53,7 +53,7 @@ def columns_of(model: BaseModel, rows: Sequence[Row], roles: Roles = NO_ROLES) -
     return [_tokenize_column(model, rows, position, roles) for position in range(width)]
 
 
-def _tokenize_column(model: SentenceTransformer, rows: Sequence[Row], position: int, roles: Roles) -> Column:
+def _tokenize_column(model: SentenceTransformer, rows: Sequence[Row], position: int, roles: ColumnRoles) -> Column:
     is_query = position == 0
     owners = [index for index, row in enumerate(rows) if position < len(row.texts)]
     given_texts = [rows[index].texts[position] for index in owners]
@@ -68,7 +68,7 @@ def _tokenize_column(model: SentenceTransformer, rows: Sequence[Row], position: 
     return column
 
 
-def _tokenize_pairs(model: CrossEncoder, rows: Sequence[Row], roles: Roles) -> Column:
+def _tokenize_pairs(model: CrossEncoder, rows: Sequence[Row], roles: ColumnRoles) -> Column:
     pairs = [row.texts for row in rows]
     for pair in pairs:
         if len(pair) != 2:
@@ -101,7 +101,9 @@ def tokenize_texts(
     return {**tokenize(model, texts, prompt or None, task=task), "task": task}
 
 
-def avoid_double_prompt(texts: Sequence[object], prompt: str | None, roles: Roles) -> tuple[list[object], str | None]:
+def avoid_double_prompt(
+    texts: Sequence[object], prompt: str | None, roles: ColumnRoles
+) -> tuple[list[object], str | None]:
     """Return the texts and the prompt to tokenise them with, so that a text that has its prompt gets no second."""
     if not prompt or not roles.known_prompts:
         return list(texts), prompt
@@ -134,13 +136,13 @@ def _compile_prompt_pattern(prompts: tuple[str, ...]) -> re.Pattern[str]:
     return re.compile("|".join(patterns), re.DOTALL)
 
 
-def labels_of(model: BaseModel, rows: Sequence[Row]) -> Tensor | None:
+def collate_labels(model: BaseModel, rows: Sequence[Row]) -> Tensor | None:
     """Stack the rows' labels, or return None if no row has one. Lists of scores may differ in length."""
     labels = [row.label for row in rows]
     if all(label is None for label in labels):
         return None
     if _are_scores_to_pad(rows):
-        return padded_scores([list(map(float, label)) for label in labels], model)
+        return pad_scores([list(map(float, label)) for label in labels], model)
     try:
         return _stack_labels(labels)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -148,7 +150,9 @@ def labels_of(model: BaseModel, rows: Sequence[Row]) -> Tensor | None:
 
 
 def _are_scores_to_pad(rows: Sequence[Row]) -> bool:
-    has_a_score_for_each_document = all(is_list(row.label) and len(row.label) == len(row.texts) - 1 for row in rows)
+    has_a_score_for_each_document = all(
+        is_list_label(row.label) and len(row.label) == len(row.texts) - 1 for row in rows
+    )
     if not has_a_score_for_each_document:
         return False
     lengths = {len(row.label) for row in rows}

@@ -15,10 +15,10 @@ import numpy as np
 from ..digests import digest_items, item_id
 from ..distributed.process_group import ProcessGroup
 from ..utils.logging import logger
-from ..utils.rng import Stream
+from ..utils.rng import RandomStream
 from .arrow import has_transform, is_same_on_all_ranks, row_costs
-from .batches import GlobalBatch, HeldBatch, IndexedBatch, linked
-from .dataset_rows import ColumnRules, with_records
+from .batches import GlobalBatch, HeldBatch, IndexedBatch, link_batches
+from .dataset_rows import ColumnRules, format_as_dicts
 from .list_columns import check_lists
 from .rank_data import check_datasets, drew_at_random
 from .row_hashes import dataset_digest
@@ -43,7 +43,7 @@ class CheckedDataset:
         group: ProcessGroup,
         trains: bool,
     ) -> None:
-        self._dataset = with_records(dataset)
+        self._dataset = format_as_dicts(dataset)
         self.title = title
         self.negatives = negatives  # the most that a row keeps
         self.ragged = negatives is not None  # rows may hold different numbers of texts
@@ -73,7 +73,7 @@ class CheckedDataset:
         return False
 
     def _check_columns(self, needs: RowNeeds, warn: bool) -> None:
-        with Stream.seeded(self.title).active():  # for a transform that draws
+        with RandomStream.seeded(self.title).active():  # for a transform that draws
             self._rules = ColumnRules(list(self._dataset[0]), self.title, needs, warn=warn)
             self._rules.refuse_ids(self._dataset[row] for row in range(self.length))
             self.read([0])
@@ -104,7 +104,7 @@ class CheckedDataset:
     def sample_digest(self) -> str:
         """Hash the texts of a few rows, as they are after any transform."""
         indices = np.linspace(0, self.length - 1, _SAMPLED_ROWS, dtype=int)
-        with Stream.seeded(self.title).active():
+        with RandomStream.seeded(self.title).active():
             rows = self.read(indices.tolist())
         return digest_items(chain.from_iterable(row.strings() for row in rows))
 
@@ -182,7 +182,7 @@ class DatasetLoader:
         self._taken = taken
         pass_seed = item_id(repr((self._seed, pass_number)))
         batches = self._remaining_batches(pass_seed)
-        self._batches = linked(batches) if self._rows.read_by_all else batches
+        self._batches = link_batches(batches) if self._rows.read_by_all else batches
 
     def _remaining_batches(self, pass_seed: int) -> Iterator[GlobalBatch]:
         # NumPy keeps the stream of `RandomState` the same in all releases.
@@ -199,7 +199,7 @@ class DatasetLoader:
         """Read the rows in the main process, and send them to all ranks."""
 
         def read() -> list[Row]:
-            with Stream.seeded(pass_seed, indices[0]).active():  # for a transform that draws
+            with RandomStream.seeded(pass_seed, indices[0]).active():  # for a transform that draws
                 return self._read(pass_seed, indices)
 
         return self._group.broadcast_object(read)

@@ -137,7 +137,7 @@ def _is_label(value: object) -> bool:
     return isinstance(value, Number | np.bool_ | np.ndarray | Tensor)
 
 
-def with_records(dataset: datasets.Dataset) -> datasets.Dataset:
+def format_as_dicts(dataset: datasets.Dataset) -> datasets.Dataset:
     """Return the data set in a format whose rows are dicts."""
     return dataset.with_format(None) if dataset.format["type"] in _TABLE_FORMATS else dataset
 

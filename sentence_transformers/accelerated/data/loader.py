@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from torch.utils.data import DataLoader
 
 from ..distributed.process_group import ProcessGroup
-from ..utils.rng import Stream, draw_seed
+from ..utils.rng import RandomStream, draw_seed
 from .batches import Batching
 from .dataloaders.distributed import DistributedLoader
 from .dataloaders.opening import open_users_loader
@@ -83,7 +83,7 @@ def open_loader(
     name: str,
     needs: RowNeeds,
     batching: Batching,
-    stream: Stream,
+    stream: RandomStream,
     group: ProcessGroup,
     *,
     resumable: bool = False,

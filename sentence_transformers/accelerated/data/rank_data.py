@@ -93,7 +93,9 @@ def _are_divided(
     hashes = hash_rows()
     samples = group.all_gather_object(None if group.is_main else hashes.sample())
     other_samples = [sample for sample in samples if sample is not None]
-    are_drawn = group.broadcast_object(lambda: all(from_one_source(each, hashes, at_random) for each in other_samples))
+    are_drawn = group.broadcast_object(
+        lambda: all(are_from_one_source(each, hashes, at_random) for each in other_samples)
+    )
     return not are_drawn
 
 
@@ -161,7 +163,7 @@ def _as_range(places: np.ndarray) -> range:
     return range(0)
 
 
-def from_one_source(sample: RowHashes, whole: RowHashes, at_random: bool, augmented: bool = False) -> bool:
+def are_from_one_source(sample: RowHashes, whole: RowHashes, at_random: bool, augmented: bool = False) -> bool:
     """Judge from a sample of one rank's rows and all of another's whether the two were drawn from the same rows.
 
     Args:

@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from ..digests import item_id
-from .teacher_scores import TeacherScores, check_scores, is_list
+from .teacher_scores import TeacherScores, check_scores, is_list_label
 
 
 class Row(NamedTuple):
@@ -44,12 +44,12 @@ class RowNeeds:
         """Check a teacher's scores, or drop a list that the loss would not read. `where` names the row in errors."""
         if self.scores:
             return row._replace(label=check_scores(row.texts, row.label, where))
-        if self.ignores_label and is_list(row.label):
+        if self.ignores_label and is_list_label(row.label):
             return row._replace(label=0)
         return row
 
 
-def as_row(example: object, where: str) -> Row:
+def check_example(example: object, where: str) -> Row:
     """Check an `InputExample` and return its content. `where` names the example in errors."""
     if not (hasattr(example, "texts") and hasattr(example, "label")):
         raise TypeError(f"{where} is a {type(example).__name__}, not an InputExample(texts=[...], label=...).")
@@ -68,7 +68,7 @@ def as_row(example: object, where: str) -> Row:
     return Row(texts, label)
 
 
-def with_drawn_negatives(batches: list[Batch], count: int | None, seed: int | None) -> list[Batch]:
+def sample_negatives(batches: list[Batch], count: int | None, seed: int | None) -> list[Batch]:
     """Cut each row down to at most `count` distinct negatives: drawn at random, or without a seed the first ones."""
     if count is None:
         return batches

@@ -16,7 +16,7 @@ class TeacherScores(tuple[float, ...]):
     """A label that has been checked, and whose entries stay with their texts."""
 
 
-def is_list(label: object) -> bool:
+def is_list_label(label: object) -> bool:
     """Whether a label holds several values, as a list, a tuple, an array or a tensor."""
     return isinstance(label, list | tuple) or getattr(label, "ndim", 0) > 0
 
@@ -25,8 +25,8 @@ def check_scores(texts: Sequence[object], label: Any, where: str) -> TeacherScor
     """Return the label if it has a finite score for each text after the query. `where` names the row in errors."""
     values = label.tolist() if hasattr(label, "tolist") else label
     where = f"{where}, whose query is {texts[0]!r:.60},"
-    if not is_list(values) or len(values) != len(texts) - 1:
-        found = f"{len(values)} scores" if is_list(values) else f"the label {values!r:.40}"
+    if not is_list_label(values) or len(values) != len(texts) - 1:
+        found = f"{len(values)} scores" if is_list_label(values) else f"the label {values!r:.40}"
         raise ValueError(
             f"{where} has {found}. With teacher_weight, its label must be a list of {len(texts) - 1}: a score for its "
             f"positive, and one for each of its {len(texts) - 2} negatives."
@@ -39,7 +39,7 @@ def check_scores(texts: Sequence[object], label: Any, where: str) -> TeacherScor
     return TeacherScores(map(float, values))
 
 
-def padded_scores(labels: Sequence[Sequence[float]], model: SentenceTransformer) -> Tensor:
+def pad_scores(labels: Sequence[Sequence[float]], model: SentenceTransformer) -> Tensor:
     """Stack lists of any length, with -inf where a row has no more texts."""
     width = max(len(label) for label in labels)
     if width == model.get_embedding_dimension():  # MatryoshkaLoss would take the scores for vectors, and cut them

@@ -16,7 +16,7 @@ from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlu
 from sentence_transformers.util import get_device_name
 
 from ..utils.checks import require
-from ..utils.compat.distributed import accelerate_state_kept
+from ..utils.compat.distributed import preserving_accelerate_state
 
 _REJOIN_PATIENCE = timedelta(minutes=10)  # as NCCL's for a collective: the main process may still be saving
 _rejoins = itertools.count()
@@ -133,7 +133,7 @@ def accelerator_or_default(accelerator: Accelerator | None) -> Iterator[Accelera
     state = _partial_state()
     check_sees_all_processes(state)
     _rejoin_if_ended(state)
-    with accelerate_state_kept():
+    with preserving_accelerate_state():
         yield _default_accelerator()
 
 

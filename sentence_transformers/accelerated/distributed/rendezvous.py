@@ -23,7 +23,7 @@ _own_store: dist.Store | None = None
 _missed_in_a_row = 0  # rendezvous to which some rank did not come
 
 
-def patience() -> float:
+def wait_seconds() -> float:
     """Return how many seconds a rank waits for ranks that it expects."""
     return float(os.environ.get(_WAIT_VARIABLE, 20))
 
@@ -31,9 +31,9 @@ def patience() -> float:
 def idle_seconds(short_input: bool) -> float:
     """Return how long a call waits for the other ranks before it begins alone: less after each missed rendezvous."""
     if _WAIT_VARIABLE in os.environ:
-        return patience()
+        return wait_seconds()
     factor = 0.25**_missed_in_a_row
-    return 5 * factor if short_input else max(1.0, patience() * factor)
+    return 5 * factor if short_input else max(1.0, wait_seconds() * factor)
 
 
 def launch_store(seconds: float | None = None) -> dist.Store | None:
@@ -43,7 +43,7 @@ def launch_store(seconds: float | None = None) -> dist.Store | None:
         return dist.PrefixStore(_PREFIX, default_store())
     if _own_store is None:
         try:
-            timeout = patience() if seconds is None else seconds
+            timeout = wait_seconds() if seconds is None else seconds
             store = _connect(timedelta(seconds=max(1.0, timeout)))
         except (RuntimeError, ValueError, KeyError):
             return None

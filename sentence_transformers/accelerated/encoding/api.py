@@ -1,7 +1,7 @@
 """The encoding methods that the patch puts on `SentenceTransformer`, `CrossEncoder` and `SparseEncoder`.
 
-A call that names a pool, devices, an accelerator or a file becomes a `Call`, which chooses an engine. Any other call
-runs in this process.
+A call that names a pool, devices, an accelerator or a file becomes an `EngineCall`, which chooses an engine. Any
+other call runs in this process.
 """
 
 from __future__ import annotations
@@ -23,15 +23,15 @@ from ..utils.checks import length_of
 from ..utils.compat.upstream import (
     POOL_LIFETIME,
     POOL_METHODS,
-    overrides,
+    overrides_method,
     stock_encode,
     stock_predict,
     stock_sparse_encode,
     stock_stop_pool,
 )
 from .batching import is_single_input
-from .call import Call
-from .engines.pool import Pool, WorkerGroup, devices_for
+from .call import EngineCall
+from .engines.pool import Pool, WorkerGroup, resolve_devices
 from .engines.ranks import current_evaluator_engine
 from .engines.stock_pool import StockPool, start_stock_pool
 from .engines.subclasses import DelegatesError, LentEngine, call_override, refuse_reentry
@@ -62,13 +62,13 @@ def start_multi_process_pool(
     chosen = Runtime(runtime)
     if isinstance(self, CrossEncoder) and not chosen.is_torch:
         raise ValueError("A CrossEncoder's pool needs runtime='torch'.")
-    if overrides(self, *POOL_METHODS):
+    if overrides_method(self, *POOL_METHODS):
         if not chosen.is_torch:
             raise ValueError("The model has its own pool methods, which need runtime='torch'.")
         return StockPool(start_stock_pool(self, target_devices))
     if target_devices is None and launcher.world_size() > 1:
         return Pool(self, None, chosen)
-    workers = WorkerGroup(self, devices_for(target_devices, chosen), chosen)
+    workers = WorkerGroup(self, resolve_devices(target_devices, chosen), chosen)
     return Pool(self, workers, chosen)
 
 
@@ -148,10 +148,10 @@ def _uses_our_pool(model: BaseModel, given: Mapping[str, object]) -> bool:
     """Whether a call names a pool of ours, or devices for which the model would start one."""
     pool = given.get("pool")
     if pool is not None:
-        return isinstance(pool, Pool) and not overrides(model, *POOL_METHODS)
+        return isinstance(pool, Pool) and not overrides_method(model, *POOL_METHODS)
     device = given.get("device")
     names_devices = isinstance(device, list) and len(device) > 0
-    return names_devices and not overrides(model, *POOL_LIFETIME, *POOL_METHODS)
+    return names_devices and not overrides_method(model, *POOL_LIFETIME, *POOL_METHODS)
 
 
 def _run_on_engine(model: BaseModel, inputs: Any, options: dict[str, Any], on_device: bool = False) -> Encoded:
@@ -162,13 +162,13 @@ def _run_on_engine(model: BaseModel, inputs: Any, options: dict[str, Any], on_de
     single = is_single_input(model, inputs)
     if output_path is not None:
         refuse_file_from_within(model)
-    call = Call.checked(model, **options)
+    call = EngineCall.checked(model, **options)
     result = _run_call(call, [inputs] if single else inputs, output_path)
     result = to_stock_type(result, model, as_tensor, as_array, on_device or call.stands_for_in_process_call)
     return result[0] if single else result
 
 
-def _run_call(call: Call, texts: Iterable[object], output_path: str | os.PathLike[str] | None) -> Encoded:
+def _run_call(call: EngineCall, texts: Iterable[object], output_path: str | os.PathLike[str] | None) -> Encoded:
     if output_path is None:
         return encode_all(call, texts)
     return encode_to_file(call, texts, output_path)
@@ -222,7 +222,7 @@ def encode_multi_process(
     }
     if max_batch_tokens is not None:
         vector_options["max_batch_tokens"] = max_batch_tokens
-    call = Call.checked(
+    call = EngineCall.checked(
         self,
         pool=pool,
         accelerator=accelerator,
@@ -253,7 +253,7 @@ def _has_own_encode(model: SentenceTransformer) -> bool:
     return getattr(model.encode, "__func__", None) is not encode
 
 
-def _call_own_encode(call: Call, method: Callable[..., Encoded], texts: object) -> Encoded:
+def _call_own_encode(call: EngineCall, method: Callable[..., Encoded], texts: object) -> Encoded:
     """Call the model's own `encode` once, in this process and with a pool, as stock's `encode_multi_process` does."""
     method = partial(method, output_value="sentence_embedding", convert_to_numpy=True, convert_to_tensor=False)
     if call.has_workers:
@@ -277,19 +277,19 @@ def encode_chunks(
     It takes the keyword arguments of `encode_multi_process`, apart from `output_path`, and `task`. With `encode_as`
     it applies the prompt and the route that `encode_query` or `encode_document` would.
     """
-    call = streaming_call(self, pool, encode_as, options)
+    call = create_windowed_call(self, pool, encode_as, options)
     return ChunkIterator(call, [sentences] if is_single_input(self, sentences) else sentences)
 
 
-def streaming_call(
+def create_windowed_call(
     model: SentenceTransformer, pool: dict[str, Any] | None, encode_as: str | None, options: dict[str, Any]
-) -> Call:
+) -> EngineCall:
     """Return the call that encodes window by window, through the model's own method if it has one."""
     refuse_reentry(model)
     implied = {} if encode_as is None else task_arguments(model, encode_as, options)
     arguments = {**options, **implied}
-    call = Call.checked(model, pool=pool, **arguments)
+    call = EngineCall.checked(model, pool=pool, **arguments)
     name = "encode" if encode_as is None else f"encode_{encode_as}"
-    if _has_own_encode(model) or overrides(model, name):
+    if _has_own_encode(model) or overrides_method(model, name):
         call = replace(call, method=partial(getattr(model, name), **options_for_method(options)))
     return call

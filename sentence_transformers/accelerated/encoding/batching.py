@@ -15,7 +15,7 @@ from sentence_transformers.base.model import BaseModel
 from torch import Tensor
 
 from ..digests import digest_batches
-from ..utils.compat.upstream import input_length, overrides
+from ..utils.compat.upstream import input_length, overrides_method
 
 WINDOW_ROWS = 8192
 _WINDOW_CHARACTERS = 1 << 25
@@ -51,7 +51,7 @@ def is_single_input(model: BaseModel, inputs: object) -> bool:
     if not isinstance(inputs, str) and (hasattr(inputs, "columns") or hasattr(inputs, "column_names")):
         raise TypeError(f"Pass one column of the {type(inputs).__name__}, such as data['text'].")
     may_be_a_pair = isinstance(inputs, tuple) and isinstance(model, CrossEncoder)
-    decides_itself = overrides(model, "is_singular_input") and not isinstance(inputs, Iterator)
+    decides_itself = overrides_method(model, "is_singular_input") and not isinstance(inputs, Iterator)
     if may_be_a_pair or decides_itself or isinstance(inputs, str | bytes | Mapping | Tensor | np.ndarray | list):
         return model.is_singular_input(inputs)
     return not isinstance(inputs, Iterable)
@@ -105,7 +105,7 @@ def _are_short_texts(items: list[Any]) -> bool:
     return True
 
 
-def windows_of(
+def split_into_windows(
     texts: Iterable[object],
     rows: int = WINDOW_ROWS,
     first_rows: int | None = None,
@@ -150,7 +150,9 @@ def windows_of(
         yield window
 
 
-def chunks_of(window: Window, batch_size: int, most_rows: int, whole_batches: bool, scale: int = 1) -> list[list[int]]:
+def split_into_chunks(
+    window: Window, batch_size: int, most_rows: int, whole_batches: bool, scale: int = 1
+) -> list[list[int]]:
     """Split the window's positions into chunks of similar work, longest texts first.
 
     With `whole_batches` every chunk begins where one of stock's batches would. `scale` multiplies a chunk's work.

@@ -18,20 +18,27 @@ from sentence_transformers import SentenceTransformer
 from tqdm.auto import tqdm
 
 from ..distributed import launcher
-from ..modeling.tokenizing.batch import has_plain_preprocessing
+from ..modeling.tokenizing.batch import has_unmodified_preprocessing
 from ..utils.compat.distributed import is_dispatched
 from ..utils.compat.torch_modules import shallow_copy
-from ..utils.compat.upstream import POOL_LIFETIME, POOL_METHODS, overrides, resolve_prompt, stock_encode, stock_predict
+from ..utils.compat.upstream import (
+    POOL_LIFETIME,
+    POOL_METHODS,
+    overrides_method,
+    resolve_prompt,
+    stock_encode,
+    stock_predict,
+)
 from ..utils.logging import logger
 from ..utils.model_settings import is_pool
-from .batching import WINDOW_ROWS, Window, windows_of
-from .engines.local import Engine, Job, in_process
-from .engines.pool import Device, Pool, PoolEngine, WorkerGroup, devices_for
+from .batching import WINDOW_ROWS, Window, split_into_windows
+from .engines.local import EncodeJob, Engine, create_in_process_engine
+from .engines.pool import Device, Pool, PoolEngine, WorkerGroup, resolve_devices
 from .engines.ranks import RanksEngine, current_evaluator_engine
 from .engines.subclasses import LentEngine, MethodEngine, call_override
-from .options import Options
+from .options import EncodeOptions
 from .outputs import Encoded
-from .quantization import needs_ranges, quantized
+from .quantization import needs_ranges, quantize_vectors
 from .runtime import Runtime
 from .stock_arguments import DEFAULT_BATCH_SIZE
 
@@ -41,11 +48,11 @@ _WINDOW_ROWS_PER_WORKER = 1024
 
 
 @dataclass(frozen=True)
-class Call:
+class EngineCall:
     """The checked arguments of a call that runs on an engine."""
 
     model: SentenceTransformer
-    options: Options
+    options: EncodeOptions
     precision: str
     ranges: np.ndarray | None
     pool: dict[str, Any] | None
@@ -77,7 +84,7 @@ class Call:
         max_batch_tokens: int | None = None,
         scoring: dict[str, object] | None = None,
         **extra: object,
-    ) -> Call:
+    ) -> EngineCall:
         """Check the arguments of `encode`, or with `scoring` those of `predict`, and fill in the model's defaults."""
         _check_positive("batch_size", batch_size)
         optional_counts = {"chunk_size": chunk_size, "truncate_dim": truncate_dim, "max_batch_tokens": max_batch_tokens}
@@ -93,7 +100,7 @@ class Call:
         checked_ranges = _check_ranges_argument(ranges, precision)
         devices = _list_devices(device)
         _check_workers(pool, devices, accelerator)
-        options = Options(
+        options = EncodeOptions(
             prompt=resolve_prompt(model, prompt, prompt_name),
             batch_size=batch_size,
             output_value=output_value,
@@ -159,8 +166,8 @@ class Call:
         self, texts: Iterable[object], rows: int | None = None, first_rows: int | None = None, sizes_all: bool = True
     ) -> Iterator[Window]:
         """Cut the input into windows. A `preprocess` of the user's own may take inputs that are no texts."""
-        any_input = not has_plain_preprocessing(self.model)
-        return windows_of(texts, rows or self.window_rows, first_rows, any_input=any_input, sizes_all=sizes_all)
+        any_input = not has_unmodified_preprocessing(self.model)
+        return split_into_windows(texts, rows or self.window_rows, first_rows, any_input=any_input, sizes_all=sizes_all)
 
     @contextmanager
     def engine(self, shared: bool = True) -> Iterator[Engine]:
@@ -188,15 +195,15 @@ class Call:
             return False
         if current_evaluator_engine.get() is not None and not self.has_workers:
             return False
-        starts_its_own = overrides(self.model, *POOL_LIFETIME) and not self.on_ranks
-        return starts_its_own or overrides(self.model, *POOL_METHODS)
+        starts_its_own = overrides_method(self.model, *POOL_LIFETIME) and not self.on_ranks
+        return starts_its_own or overrides_method(self.model, *POOL_METHODS)
 
-    def _encode_on_lent_engine(self, lent: LentEngine, texts: list[object], job: Job) -> Encoded:
+    def _encode_on_lent_engine(self, lent: LentEngine, texts: list[object], job: EncodeJob) -> Encoded:
         lent.outer_job = job
         pool = Pool(self.model, workers=None, runtime=self.runtime, engine=lent)
         return self._encode_on_pool(pool, texts, job)
 
-    def _encode_on_pool(self, pool: dict[str, Any], texts: list[object], job: Job) -> Encoded:
+    def _encode_on_pool(self, pool: dict[str, Any], texts: list[object], job: EncodeJob) -> Encoded:
         """Hand a window to the model's own method, or else to stock's, together with the pool."""
         arguments: dict[str, object] = {"pool": pool}
         if job.chunk_size is not None:
@@ -210,7 +217,7 @@ class Call:
         runtime = self.runtime
         lent = self._lent_engine
         if lent is not None and lent.model is not self.model:  # the method has passed its options to a second model
-            return in_process(self.model, Runtime())
+            return create_in_process_engine(self.model, Runtime())
         if isinstance(self.pool, Pool):
             if self.pool.engine is not None:
                 return self.pool.engine
@@ -222,7 +229,7 @@ class Call:
                 return evaluator_engine
         if self.on_ranks or self.accelerator is not None:
             return self._create_engine_on_rank(runtime, shared)
-        workers = WorkerGroup(self.model, devices_for(self.devices, runtime), runtime)
+        workers = WorkerGroup(self.model, resolve_devices(self.devices, runtime), runtime)
         cleanup.callback(workers.stop)
         return PoolEngine(workers, self.model)
 
@@ -232,13 +239,13 @@ class Call:
                 self.model.to(launcher.device_of(self.accelerator))
         if shared and self.on_ranks:
             return RanksEngine(self.model, runtime)
-        return in_process(self.model, runtime)
+        return create_in_process_engine(self.model, runtime)
 
     @contextmanager
-    def job(self, total: int | None, reproducible: bool = False) -> Iterator[Job]:
+    def job(self, total: int | None, reproducible: bool = False) -> Iterator[EncodeJob]:
         """Yield the job to run on the engine, with a progress bar over `total` texts."""
         with tqdm(total=total, desc="Encoding", unit="text", disable=not self._shows_progress()) as bar:
-            yield Job(self.options, self.chunk_size, bar.update, reproducible)
+            yield EncodeJob(self.options, self.chunk_size, bar.update, reproducible)
 
     def _shows_progress(self) -> bool:
         if self.on_ranks and not launcher.is_local_main():
@@ -256,7 +263,7 @@ class Call:
         model = shallow_copy(self.model)  # other threads may be encoding with the model's own `truncate_dim`
         model.truncate_dim = self.options.truncate_dim
         width = model.get_embedding_dimension() or 0
-        one_row = quantized(np.zeros((1, width), np.float32), self.precision, np.zeros((2, width)))
+        one_row = quantize_vectors(np.zeros((1, width), np.float32), self.precision, np.zeros((2, width)))
         return one_row[:0]
 
 

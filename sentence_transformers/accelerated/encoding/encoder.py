@@ -17,19 +17,19 @@ from sentence_transformers.base.model import BaseModel
 from torch import Tensor
 
 from ..modeling.branches import hidden_size
-from ..modeling.cpu.streams import Streams
-from ..modeling.fallback import FASTER_PATH, or_stock
+from ..modeling.cpu.streams import BatchThreads
+from ..modeling.fallback import FASTER_PATH, run_or_fall_back
 from ..modeling.hooks import has_user_hooks
 from ..modeling.optimize import ModelOptimizations, optimize
 from ..modeling.packing.microbatch import MicroBatchCosts
 from ..modeling.probe import Padding
-from ..modeling.tokenizing.batch import has_plain_preprocessing, tokenize
+from ..modeling.tokenizing.batch import has_unmodified_preprocessing, tokenize
 from ..utils.compat.torch_modules import shallow_copy
 from ..utils.compat.upstream import (
     INFERENCE_METHOD,
     INFERENCE_STEPS,
     LOCAL_INFERENCE,
-    overrides,
+    overrides_method,
     padded_inputs,
     place_modules,
     stock_encode,
@@ -41,7 +41,7 @@ from .executors.base import Executor, run_within_memory
 from .executors.cpu import CpuExecutor
 from .executors.gpu import GpuExecutor
 from .executors.onnx import OnnxExecutor
-from .options import Options
+from .options import EncodeOptions
 from .outputs import Encoded, concatenate, to_array
 from .runtime import Runtime
 from .stock_arguments import with_default_batch_size
@@ -54,7 +54,7 @@ def create_executor(
     divide: bool,
     pooled_only: bool = True,
     max_batch_tokens: int | None = None,
-    streams: Streams | None = None,
+    streams: BatchThreads | None = None,
     measures: bool = False,
 ) -> Executor:
     """Make a shallow copy of the model that has the speed-ups, and return the executor for its device.
@@ -81,7 +81,7 @@ def create_executor(
     return CpuExecutor(model, optimized, costs, optimizations.packs, streams)
 
 
-class Encoder:
+class ChunkEncoder:
     """Encodes inputs in this process: through an executor if the model's padding is inert, and else as stock does.
 
     Workers and ranks give it one chunk after another with `encode`. An in-process call is one chunk, and uses
@@ -101,8 +101,8 @@ class Encoder:
         model = self._model.eval()
         place_modules(model)
         # A user's own handling of a batch gets the batches that stock makes.
-        if not overrides(model, *INFERENCE_STEPS) and has_plain_preprocessing(model):
-            or_stock(model, FASTER_PATH, self._probe_model, lambda: None)
+        if not overrides_method(model, *INFERENCE_STEPS) and has_unmodified_preprocessing(model):
+            run_or_fall_back(model, FASTER_PATH, self._probe_model, lambda: None)
 
     def _probe_model(self) -> None:
         optimizations = optimize(self._model)
@@ -124,20 +124,20 @@ class Encoder:
         return method(self._executor.optimized, *args, **kwargs)
 
     @torch.inference_mode()
-    def encode(self, chunk: list[Any], options: Options) -> Encoded:
+    def encode(self, chunk: list[Any], options: EncodeOptions) -> Encoded:
         """Encode a chunk, whose inputs are sorted as stock sorts them."""
         as_stock = partial(self._encode_in_stock_batches, chunk, options)
         if not self._may_regroup(chunk, options):
             return as_stock()
         default_max_batch_tokens()  # a bad value must raise here, and not count as a failure of the faster path
-        return or_stock(self._model, FASTER_PATH, partial(self._encode_on_executor, chunk, options), as_stock)
+        return run_or_fall_back(self._model, FASTER_PATH, partial(self._encode_on_executor, chunk, options), as_stock)
 
-    def _may_regroup(self, chunk: list[Any], options: Options) -> bool:
+    def _may_regroup(self, chunk: list[Any], options: EncodeOptions) -> bool:
         if self.padding is not Padding.INERT or not options.gives_matrix:
             return False
         return not has_user_hooks(self._model) and all(isinstance(text, str) for text in chunk)
 
-    def _encode_on_executor(self, chunk: list[Any], options: Options) -> Encoded:
+    def _encode_on_executor(self, chunk: list[Any], options: EncodeOptions) -> Encoded:
         assert self._executor is not None
         distinct = list(dict.fromkeys(chunk))  # a repeated text is run once
         vectors = self._executor.embed(distinct, options)
@@ -148,10 +148,10 @@ class Encoder:
         row_of = {text: row for row, text in enumerate(distinct)}
         return vectors[[row_of[text] for text in chunk]]
 
-    def _encode_in_stock_batches(self, chunk: list[Any], options: Options) -> Encoded:
+    def _encode_in_stock_batches(self, chunk: list[Any], options: EncodeOptions) -> Encoded:
         return _run_stock_batches(partial(self._encode_batch, options=options), chunk, options.batch_size)
 
-    def _encode_batch(self, batch: Sequence[object], options: Options) -> Encoded:
+    def _encode_batch(self, batch: Sequence[object], options: EncodeOptions) -> Encoded:
         model = _copy_for_stock_batches(self._model)
         keywords = {**options.as_keywords(), "batch_size": len(batch)}
         output = stock_encode(model, batch, show_progress_bar=False, convert_to_tensor=True, **keywords)
@@ -160,68 +160,68 @@ class Encoder:
         return [_copy_to_cpu(item) for item in output]
 
 
-class StockEncoder(Encoder):
+class StockEncoder(ChunkEncoder):
     """An encoder that always takes stock's path through the model, and so needs no probe."""
 
     def _prepare_model(self) -> None:
         pass
 
 
-class PairEncoder(Encoder):
+class PairEncoder(ChunkEncoder):
     """Scores a chunk of pairs with a cross-encoder. Stock's `predict` turns each batch's logits into scores."""
 
     def _probe_model(self) -> None:
         self._optimizations = optimize(self._model)
         self.padding = self._optimizations.padding
 
-    def encode(self, chunk: list[Any], options: Options) -> Encoded:
+    def encode(self, chunk: list[Any], options: EncodeOptions) -> Encoded:
         non_pairs = [item for item in chunk if not isinstance(item, list | tuple)]
-        if non_pairs and has_plain_preprocessing(self._model):
+        if non_pairs and has_unmodified_preprocessing(self._model):
             raise ValueError(f"A CrossEncoder scores pairs, such as (query, document), but got {non_pairs[0]!r:.80}.")
         return super().encode(chunk, options)
 
-    def _may_regroup(self, chunk: list[Any], options: Options) -> bool:
+    def _may_regroup(self, chunk: list[Any], options: EncodeOptions) -> bool:
         return self.padding is Padding.INERT and not options.extra.get("processing_kwargs")
 
-    def _encode_on_executor(self, chunk: list[Any], options: Options) -> Encoded:
+    def _encode_on_executor(self, chunk: list[Any], options: EncodeOptions) -> Encoded:
         budget = options.max_batch_tokens
         executor = create_executor(self._model, self._optimizations, divide=True, max_batch_tokens=budget)
         return _score_pairs(executor.optimized, chunk, options)
 
-    def _encode_in_stock_batches(self, chunk: list[Any], options: Options) -> Encoded:
+    def _encode_in_stock_batches(self, chunk: list[Any], options: EncodeOptions) -> Encoded:
         return _score_pairs(self._model, chunk, options)
 
 
-class OnnxEncoder(Encoder):
+class OnnxEncoder(ChunkEncoder):
     """An encoder that never falls back on torch: the user has chosen ONNX Runtime, and a file must not mix the two."""
 
     def __init__(self, model: SentenceTransformer, graph: bytes) -> None:
-        if overrides(model, INFERENCE_METHOD):
+        if overrides_method(model, INFERENCE_METHOD):
             raise ValueError("An ONNX runtime cannot run the model's own _inference. Use a pool with runtime='torch'.")
         self._onnx_executor = OnnxExecutor(model, graph)
         super().__init__(model.eval(), self._onnx_executor)
         with padded_inputs(model):
-            is_inert = has_plain_preprocessing(model) and optimize(model).padding is Padding.INERT
+            is_inert = has_unmodified_preprocessing(model) and optimize(model).padding is Padding.INERT
         self.padding = Padding.INERT if is_inert else Padding.MATTERS
 
     @torch.inference_mode()
-    def encode(self, chunk: list[Any], options: Options) -> Encoded:
+    def encode(self, chunk: list[Any], options: EncodeOptions) -> Encoded:
         if self._may_regroup(chunk, options):
             return self._encode_on_executor(chunk, options)
         return self._encode_in_stock_batches(chunk, options)
 
-    def _encode_batch(self, batch: Sequence[object], options: Options) -> np.ndarray:
+    def _encode_batch(self, batch: Sequence[object], options: EncodeOptions) -> np.ndarray:
         return self._onnx_executor.embed_batch(batch, options)
 
 
-def create_encoder(model: BaseModel, graph: bytes | None) -> Encoder:
+def create_encoder(model: BaseModel, graph: bytes | None) -> ChunkEncoder:
     """Return the encoder for this kind of model. With an ONNX `graph`, ONNX Runtime runs the model."""
     if isinstance(model, CrossEncoder):
         return PairEncoder(model)
-    return Encoder(model) if graph is None else OnnxEncoder(model, graph)
+    return ChunkEncoder(model) if graph is None else OnnxEncoder(model, graph)
 
 
-def create_encoder_for_runtime(model: BaseModel, runtime: Runtime) -> Encoder:
+def create_encoder_for_runtime(model: BaseModel, runtime: Runtime) -> ChunkEncoder:
     """Return the encoder for this model and runtime, exporting the model if the runtime needs that."""
     graph = None if runtime.is_torch else runtime.graph(model, model_digest(model))
     return create_encoder(model, graph)
@@ -235,7 +235,7 @@ def _run_stock_batches(run: Callable[[Sequence[object]], Encoded], chunk: list[A
     return concatenate(parts)
 
 
-def _score_pairs(model: CrossEncoder, pairs: list[Any], options: Options) -> Encoded:
+def _score_pairs(model: CrossEncoder, pairs: list[Any], options: EncodeOptions) -> Encoded:
     predict = partial(stock_predict, _copy_for_stock_batches(model), show_progress_bar=False, **options.as_keywords())
     return _run_stock_batches(predict, pairs, options.batch_size)
 

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from sentence_transformers.base.model import BaseModel
 
-from ..modeling.cpu.streams import open_streams
-from ..modeling.fallback import FASTER_PATH, or_stock
+from ..modeling.cpu.streams import open_batch_threads
+from ..modeling.fallback import FASTER_PATH, run_or_fall_back
 from ..modeling.optimize import optimize
 from ..modeling.stock_path import stock_reason
 from ..utils.checks import checked_count
-from ..utils.compat.upstream import CALL_STEPS, input_length, is_served_by_ranks, overrides, place_modules
+from ..utils.compat.upstream import CALL_STEPS, input_length, is_served_by_ranks, overrides_method, place_modules
 from ..utils.switches import default_max_batch_tokens
-from .encoder import Encoder, create_executor
+from .encoder import ChunkEncoder, create_executor
 from .outputs import Encoded
 from .stock_arguments import named_arguments
 
@@ -41,7 +41,7 @@ def run_in_process(
         return as_stock()
     default_max_batch_tokens()  # a bad value must raise here, and not count as a failure of the faster path
     with_speedups = partial(_run_with_speedups, method, model, args, kwargs, budget)
-    result = or_stock(model, FASTER_PATH, with_speedups, as_stock)
+    result = run_or_fall_back(model, FASTER_PATH, with_speedups, as_stock)
     return as_stock() if result is _NO_SPEEDUPS else result
 
 
@@ -54,7 +54,7 @@ def _run_with_speedups(
     place_modules(model)
     output_value = named_arguments(method, args, kwargs).get("output_value", "sentence_embedding")
     optimizations = optimize(model.eval())
-    with open_streams(model.device) as streams:
+    with open_batch_threads(model.device) as streams:
         executor = create_executor(
             model,
             optimizations,
@@ -66,13 +66,13 @@ def _run_with_speedups(
         )
         if executor.optimized is model:
             return _NO_SPEEDUPS
-        return Encoder(model, executor).call_stock_method(method, args, kwargs)
+        return ChunkEncoder(model, executor).call_stock_method(method, args, kwargs)
 
 
 def _should_speed_up(model: BaseModel, given: Mapping[str, Any], budget: int | None) -> bool:
     inputs = given.get("inputs", given.get("sentences"))
     try:
-        if overrides(model, *CALL_STEPS):
+        if overrides_method(model, *CALL_STEPS):
             return False
         return _has_enough_work(model, inputs, budget) and _options_allow_speedups(model, given)
     except Exception:  # stock reports what is wrong with the arguments

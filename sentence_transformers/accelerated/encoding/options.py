@@ -18,7 +18,7 @@ _PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpu
 
 
 @dataclass(frozen=True)
-class Options:
+class EncodeOptions:
     """The options that decide the vectors, before quantisation."""
 
     prompt: str | None = None

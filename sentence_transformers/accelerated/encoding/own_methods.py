@@ -20,10 +20,10 @@ from typing import Any
 from sentence_transformers import CrossEncoder
 from sentence_transformers.base.model import BaseModel
 
-from ..utils.compat.upstream import overrides, stock_class
+from ..utils.compat.upstream import overrides_method, stock_class
 from ..utils.patching import override
 from .batching import is_single_input
-from .call import Call
+from .call import EngineCall
 from .engines.subclasses import hand_path_to, is_running, method_with_path
 from .npy.writer import encode_to_file
 from .options import pop_scoring, task_arguments
@@ -143,7 +143,7 @@ def call_with_output_path(
         return function(model, texts, *args[1:], **method_options, **pool_arguments)
 
     single = is_single_input(model, inputs)
-    call = Call.checked(model, **writer_options, **_options_to_record(model, name, method_options))
+    call = EngineCall.checked(model, **writer_options, **_options_to_record(model, name, method_options))
     call = replace(call, method=encode_window)
     stored = encode_to_file(call, [inputs] if single else inputs, path)
     result = to_stock_type(stored, model, **conversions)
@@ -206,7 +206,7 @@ def _find_running_unwrapped_method(model: BaseModel) -> str | None:
     """Name a method of the user's that is on the call stack and has no wrapper, such as an instance attribute."""
     for name in _METHODS:
         method = getattr(model, name, None)
-        is_own = hasattr(stock_class(model), name) and overrides(model, name)
+        is_own = hasattr(stock_class(model), name) and overrides_method(model, name)
         is_wrapped = _is_wrapper(getattr(method, "__func__", None))
         if is_own and not is_wrapped and is_running(method):
             return name

@@ -22,7 +22,7 @@ def needs_ranges(precision: str) -> bool:
     return precision.endswith("int8")
 
 
-def ranges_of(vectors: np.ndarray) -> np.ndarray:
+def compute_ranges(vectors: np.ndarray) -> np.ndarray:
     """Return each dimension's minimum and maximum, in the shape (2, dimensions)."""
     return np.stack([vectors.min(axis=0), vectors.max(axis=0)]).astype(np.float32)
 
@@ -30,8 +30,8 @@ def ranges_of(vectors: np.ndarray) -> np.ndarray:
 def widen_ranges(ranges: np.ndarray | None, vectors: np.ndarray) -> np.ndarray:
     """Return the ranges that also cover these vectors."""
     if ranges is None:
-        return ranges_of(vectors)
-    return ranges_of(np.concatenate([ranges, ranges_of(vectors)]))
+        return compute_ranges(vectors)
+    return compute_ranges(np.concatenate([ranges, compute_ranges(vectors)]))
 
 
 def check_ranges(ranges: np.ndarray, rows: int, precision: str) -> None:
@@ -50,7 +50,7 @@ def check_ranges(ranges: np.ndarray, rows: int, precision: str) -> None:
         logger.warning(f"The {precision} ranges come from only {rows} embeddings. Pass ranges= from a larger set.")
 
 
-def quantized(vectors: Encoded, precision: str, ranges: np.ndarray | None) -> np.ndarray:
+def quantize_vectors(vectors: Encoded, precision: str, ranges: np.ndarray | None) -> np.ndarray:
     return vectors if precision == "float32" else quantize_embeddings(vectors, precision, ranges=ranges)
 
 
@@ -72,7 +72,7 @@ class Quantizer:
                     f"{clipped:.1%} of the values in {window} lie outside the {self._precision} calibration and are "
                     "clipped. Pass ranges= from a sample of the whole corpus."
                 )
-        return quantized(vectors, self._precision, self._ranges)
+        return quantize_vectors(vectors, self._precision, self._ranges)
 
 
 @dataclass
@@ -99,4 +99,4 @@ class Calibration:
             spill.seek(0)
             for rows in sizes:
                 floats = np.frombuffer(spill.read(rows * row_bytes), np.float32)
-                yield quantized(floats.reshape(rows, -1), self.precision, ranges)
+                yield quantize_vectors(floats.reshape(rows, -1), self.precision, ranges)

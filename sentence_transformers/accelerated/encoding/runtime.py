@@ -10,7 +10,7 @@ from typing import NamedTuple
 from sentence_transformers import SentenceTransformer
 
 from ..digests import digest_bytes
-from ..onnx.export import graph_of, read_graph
+from ..onnx.export import export_graph, read_graph
 
 _NAMES = ("torch", "onnx", "onnx-int8")
 
@@ -39,7 +39,7 @@ class Runtime:
             return None
         with self._lock:
             if self._latest is None or self._latest.model_digest != digest:
-                graph = graph_of(model, self._is_int8) if self._file is None else read_graph(self._file, model)
+                graph = export_graph(model, self._is_int8) if self._file is None else read_graph(self._file, model)
                 self._latest = _ExportedGraph(digest, graph)
             return self._latest.graph
 

@@ -11,22 +11,22 @@ import torch
 from ..utils.checks import length_of
 from ..utils.logging import logger
 from .batching import Window
-from .call import Call
-from .engines.local import Engine, Job, Results
+from .call import EngineCall
+from .engines.local import EncodeJob, Engine, Results
 from .outputs import Encoded, concatenate_lazily
-from .quantization import Calibration, Quantizer, quantized
+from .quantization import Calibration, Quantizer, quantize_vectors
 
 _LONG_STREAM = 50_000  # rows, after which an input may be endless
 
 
-def encode_now(call: Call, engine: Engine, texts: Iterable[object]) -> np.ndarray:
+def encode_window(call: EngineCall, engine: Engine, texts: Iterable[object]) -> np.ndarray:
     """Encode a few texts as one window, without quantisation or a progress bar."""
     window = Window(0, list(texts))
-    [(_, vectors)] = engine.run([window], Job(call.options, reproducible=True))
+    [(_, vectors)] = engine.run([window], EncodeJob(call.options, reproducible=True))
     return vectors
 
 
-def encode_all(call: Call, texts: Iterable[object]) -> Encoded:
+def encode_all(call: EngineCall, texts: Iterable[object]) -> Encoded:
     """Encode the whole input, and return the quantised result."""
     total = length_of(texts)
     if total == 0:
@@ -39,22 +39,22 @@ def encode_all(call: Call, texts: Iterable[object]) -> Encoded:
         if call.calibrates:
             quantized_blocks = Calibration(call.precision).calibrate_and_quantize(blocks)
         else:
-            quantized_blocks = (quantized(block, call.precision, call.ranges) for block in blocks)
+            quantized_blocks = (quantize_vectors(block, call.precision, call.ranges) for block in blocks)
         matrix = concatenate_lazily(quantized_blocks, total)
     return call.no_rows() if matrix is None else matrix
 
 
-def _collect_items(call: Call, blocks: Iterable[list[object]]) -> list[object]:
+def _collect_items(call: EngineCall, blocks: Iterable[list[object]]) -> list[object]:
     """Collect an output value that has one item for each text, such as token embeddings."""
     items = [item for block in blocks for item in block]
-    quantized_items = quantized(items, call.precision, call.ranges)
+    quantized_items = quantize_vectors(items, call.precision, call.ranges)
     return [torch.from_numpy(item) if isinstance(item, np.ndarray) else item for item in quantized_items]
 
 
 class ChunkIterator(Iterator[tuple[int, np.ndarray]]):
     """An iterator of (first row, vectors). From the first pair on, `ranges` holds the int8 calibration, if any."""
 
-    def __init__(self, call: Call, texts: Iterable[object]) -> None:
+    def __init__(self, call: EngineCall, texts: Iterable[object]) -> None:
         if not call.options.gives_matrix:
             raise ValueError("encode_chunks gives sentence embeddings only.")
         # The generator gets the calibration, not `self`: without a cycle, dropping the iterator stops its work at once.
@@ -73,7 +73,7 @@ class ChunkIterator(Iterator[tuple[int, np.ndarray]]):
 
 
 def _generate_chunks(
-    call: Call, texts: Iterable[object], calibration: Calibration
+    call: EngineCall, texts: Iterable[object], calibration: Calibration
 ) -> Generator[tuple[int, np.ndarray], None, None]:
     total = length_of(texts)
     with call.engine() as engine, call.job(total) as job:

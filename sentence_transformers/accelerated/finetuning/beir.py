@@ -8,11 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from ..readers.documents import joined_text
+from ..readers.documents import join_text
 from ..readers.options import DEFAULT_OPTIONS, ReadOptions
 from ..readers.pairs.cells import is_number
-from ..readers.pairs.reading import input_shards
-from ..readers.rows import Fault, refuse
+from ..readers.pairs.reading import find_input_shards
+from ..readers.rows import Fault, raise_fault
 from ..readers.tables import TableReader
 from .retrieval import RetrievalSet
 
@@ -78,7 +78,7 @@ def _find_numbered_columns(qrels_file: Path) -> list[str] | None:
 
     Such qrels have BEIR's three columns, or TREC's four, of which the second is not used.
     """
-    (shard,) = input_shards(qrels_file, ())
+    (shard,) = find_input_shards(qrels_file, ())
     numbers = TableReader((), options=_NO_HEADER).column_names(shard)
     if len(numbers) not in (3, 4):
         return None
@@ -95,7 +95,7 @@ def _parse_judgement(query_id: str, passage_id: str, score: str) -> _Judgement:
 
 
 def _parse_text(text_id: object, text: object, title: object = None) -> tuple[str, str]:
-    return joined_text([text_id], ["_id"]), joined_text([title, text], ["title", "text"])
+    return join_text([text_id], ["_id"]), join_text([title, text], ["title", "text"])
 
 
 def _read_rows(
@@ -106,9 +106,9 @@ def _read_rows(
     options: ReadOptions = DEFAULT_OPTIONS,
 ) -> Iterator[RowT]:
     """Yield what `parse` makes of each row's values. An error of `parse` gets the row's place in the file."""
-    (shard,) = input_shards(path, columns)
+    (shard,) = find_input_shards(path, columns)
     reader = TableReader(columns, optional=optional, options=options)
-    for batch in reader.batches(shard, refuse):
+    for batch in reader.batches(shard, raise_fault):
         for row, line, values in batch.by_row():
             try:
                 parsed = parse(*values)

@@ -14,10 +14,10 @@ import pyarrow.parquet as pq
 from sentence_transformers import SentenceTransformer
 
 from ..digests import digest_items
-from ..encoding.api import streaming_call
+from ..encoding.api import create_windowed_call
 from ..jobs.arrow_files import open_arrow_writer
 from ..mining.teacher import identify_teacher
-from ..readers.pairs.inputs import Pair, Pairs
+from ..readers.pairs.inputs import Pair, PairReader
 from ..training.fit.metrics import METRICS, SETTINGS
 from ..utils.fingerprint import vocabulary_digest
 from ..utils.stored_format import Content
@@ -37,7 +37,7 @@ _ROWS_COPIED_AT_ONCE = 256
 
 
 def translate_settings(
-    settings: Content, stored_settings: Content, models: RunModels, retrieval_set: RetrievalSet, pairs: Pairs
+    settings: Content, stored_settings: Content, models: RunModels, retrieval_set: RetrievalSet, pairs: PairReader
 ) -> Content:
     """Return today's settings as those formats would have recorded them, to be compared with the stored ones."""
     translated = dict(settings)
@@ -49,7 +49,7 @@ def translate_settings(
     return translated
 
 
-def _digest_held_out_set(pairs: Pairs) -> str:
+def _digest_held_out_set(pairs: PairReader) -> str:
     """Hash the held-out set as those releases built it: each passage was its own id, and the passages were sorted."""
     held_out = hold_out_queries(partial(_read_known_columns, pairs))  # whose passages include the negatives
     texts = dict(held_out.read_passages())
@@ -64,13 +64,13 @@ def _was_known(negative_column: str) -> bool:
     return _KNOWN_NEGATIVE_COLUMN.fullmatch(negative_column.strip().casefold()) is not None
 
 
-def has_unread_negatives(pairs: Pairs) -> bool:
+def has_unread_negatives(pairs: PairReader) -> bool:
     """Whether the pairs have a column of negatives that those releases did not read."""
     columns = [column for _, layout in pairs.layouts for column in layout.negatives]
     return not all(_was_known(column) for column in columns)
 
 
-def _read_known_columns(pairs: Pairs) -> Iterator[Pair]:
+def _read_known_columns(pairs: PairReader) -> Iterator[Pair]:
     """Yield the pairs with the negatives whose columns those releases knew."""
     known = copy.copy(pairs)
     known.layouts = []
@@ -80,7 +80,7 @@ def _read_known_columns(pairs: Pairs) -> Iterator[Pair]:
     return known.read(with_negatives=True)
 
 
-def read_trained_pairs(pairs: Pairs, retrieval_set: RetrievalSet) -> Iterator[Pair]:
+def read_trained_pairs(pairs: PairReader, retrieval_set: RetrievalSet) -> Iterator[Pair]:
     """Yield the pairs that those releases trained on. They spared only held-out queries, in their exact spelling."""
     spared = set() if retrieval_set.has_ids else set(retrieval_set.queries)
     return (pair for pair in pairs.read(with_negatives=False) if pair.query not in spared)
@@ -90,7 +90,7 @@ def read_prompts(model: SentenceTransformer) -> dict[str, str]:
     """Return the prompts of `encode_query` and `encode_document`, with which those runs trained."""
     prompts = {}
     for role in ("query", "document"):
-        call = streaming_call(model, None, role, {})
+        call = create_windowed_call(model, None, role, {})
         prompts[role] = call.options.prompt or ""
     return prompts
 

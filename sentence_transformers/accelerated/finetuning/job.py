@@ -22,9 +22,9 @@ from ..jobs.input_checks import refuse_inputs_in
 from ..mining.job import describe_models
 from ..readers.options import ReadOptions
 from ..readers.pairs.columns import NamedColumns
-from ..readers.pairs.inputs import Pairs
-from ..readers.pairs.passages import Passages
-from ..readers.pairs.reading import Files
+from ..readers.pairs.inputs import PairReader
+from ..readers.pairs.passages import PassageReader
+from ..readers.pairs.reading import FilePaths
 from ..storage.folder import Location
 from ..utils.errors import CannotResumeError
 from ..utils.logging import logger
@@ -80,8 +80,8 @@ class FineTuningJob:
     _retrieval_set: RetrievalSet
     _state: RunState
     # `_open_inputs` sets these, on the main process alone. The other ranks read the texts in the work folder.
-    _pairs: Pairs
-    _passages: Passages
+    _pairs: PairReader
+    _passages: PassageReader
 
     def __init__(self, context: JobContext, options: FineTuningOptions) -> None:
         self._context = context
@@ -136,13 +136,15 @@ class FineTuningJob:
     def _open_inputs(self) -> None:
         """Check the output and the input files, so that a mistake shows before any model is loaded."""
         options = self._options
-        corpora = options.corpus if isinstance(options.corpus, Files) else [options.corpus]
+        corpora = options.corpus if isinstance(options.corpus, FilePaths) else [options.corpus]
         inputs = [options.model, options.teacher, options.evaluation, options.data, *corpora]
         refuse_inputs_in([self._folder.path], inputs)
         self._folder.check_is_ours()
         output_paths = [str(self._folder.path)]
-        self._pairs = Pairs(options.data, options.reading, options.columns, output_paths)
-        self._passages = Passages(options.corpus, options.reading, list(options.corpus_columns or ()), output_paths)
+        self._pairs = PairReader(options.data, options.reading, options.columns, output_paths)
+        self._passages = PassageReader(
+            options.corpus, options.reading, list(options.corpus_columns or ()), output_paths
+        )
 
     def _lock_output(self) -> None:
         self._context.enter(self._folder.lock())

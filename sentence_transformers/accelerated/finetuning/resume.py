@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..encoding.api import streaming_call
+from ..encoding.api import create_windowed_call
 from ..jobs.context import JobContext
 from ..jobs.model_record import compare_records, record_model
 from ..mining.similarity import Similarity
 from ..mining.teacher import record_teacher
-from ..readers.pairs.inputs import Pairs
+from ..readers.pairs.inputs import PairReader
 from ..utils.stored_format import Content
 from . import earlier_formats
 from .folder import RunFolder
@@ -49,7 +49,7 @@ class RunPlanner:
     settings: dict[str, Any]  # as `RunState.settings`
     models: RunModels
     retrieval_set: RetrievalSet
-    pairs: Pairs
+    pairs: PairReader
 
     def plan(self, overwrite: bool) -> RunPlan:
         """Choose the state to go on with. Without `overwrite`, refuse a stored run that differs and has begun."""
@@ -82,7 +82,7 @@ class RunPlanner:
             prompts = default_prompts(model)
         model_records = {}
         for role, prompt in prompts.items():
-            model_records[role] = record_model(streaming_call(model, None, role, {"prompt": prompt}))
+            model_records[role] = record_model(create_windowed_call(model, None, role, {"prompt": prompt}))
         return RunState(
             settings=dict(self.settings),
             prompts=prompts,

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from ..jobs.arrow_files import read_arrow_rows, write_arrow_rows
 from ..readers.batches import in_batches
-from ..readers.pairs.forms import form_key, joined, parts_of, without_prompt
+from ..readers.pairs.forms import form_key, parts_of, remember_parts, without_prompt
 from ..readers.pairs.inputs import Pair, PairSource
 from ..readers.pairs.passages import PassageSource
 from .leaks import ROWS_CHECKED_AT_ONCE, LeakFinder
@@ -120,7 +120,7 @@ class TrainingPairs(PairSource):
     def read(self, with_negatives: bool) -> Iterator[Pair]:
         for row in read_arrow_rows(self.path):
             passages = [row["positive"], *row["negatives"]]
-            positive, *negatives = [joined(text, [body]) for text, body in zip(passages, row["untitled"])]
+            positive, *negatives = [remember_parts(text, [body]) for text, body in zip(passages, row["untitled"])]
             yield Pair(row["query"], positive, negatives if with_negatives else [])
 
 

@@ -6,19 +6,19 @@ from dataclasses import asdict
 
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
-from ..encoding.call import Call
-from ..encoding.engines.local import in_process
-from ..encoding.npy.record import Record
+from ..encoding.call import EngineCall
+from ..encoding.engines.local import create_in_process_engine
+from ..encoding.npy.record import EmbeddingRecord
 from ..encoding.runtime import Runtime
 from ..utils.stored_format import Content
 
 
-def record_model(call: Call) -> Content:
+def record_model(call: EngineCall) -> Content:
     """Describe a call's model and options in JSON values."""
-    engine = in_process(call.model, Runtime())
-    return asdict(Record.of(call, engine, iter(())))
+    engine = create_in_process_engine(call.model, Runtime())
+    return asdict(EmbeddingRecord.of(call, engine, iter(())))
 
 
 def compare_records(stored: Content, current: Content, model: SentenceTransformer | CrossEncoder) -> list[str]:
     """List how `model`, whose record is `current`, differs from the model of a stored record."""
-    return Record(**stored).differences(Record(**current), model)
+    return EmbeddingRecord(**stored).differences(EmbeddingRecord(**current), model)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..digests import digest_tensors, item_id
 from ..distributed.process_group import SINGLE_PROCESS, ProcessGroup, world_group
-from ..modeling.features import Features, is_flat, on_host, sent
+from ..modeling.features import Features, copy_to_device, is_flat, on_host
 from ..utils.compat.upstream import ForwardDecorator
 
 
@@ -81,7 +81,7 @@ def text_ids(column: Features, vectors: Tensor) -> Tensor:
         if rows is None or len(rows) != len(vectors):
             rows = list(vectors)
         ids = torch.tensor([item_id(digest_tensors([row])) for row in rows], dtype=torch.int64)
-    return sent(ids, vectors.device)
+    return copy_to_device(ids, vectors.device)
 
 
 def _token_rows(column: Features) -> list[Tensor] | None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..distributed.process_group import ProcessGroup
 from ..modeling.autocast import at_least_fp32
-from ..modeling.features import Features, on_host, sent
+from ..modeling.features import Features, copy_to_device, on_host
 from ..modeling.packing.columns import embed_columns, embed_each
 from ..utils.checks import checked_count, checked_number, checked_real
 from .base import GlobalMeanLoss, text_ids
@@ -135,7 +135,7 @@ class ContrastiveBase(GlobalMeanLoss):
         query_ids, positive_ids, *negative_ids = ids
 
         if teacher_scores is not None:
-            teacher_scores = sent(teacher_scores.to(queries.dtype), queries.device)
+            teacher_scores = copy_to_device(teacher_scores.to(queries.dtype), queries.device)
         false_negatives = None
         if self.false_negative_margin is not None:
             false_negatives = FalseNegatives(self.false_negative_margin, query_ids, positive_ids, group)
@@ -148,8 +148,8 @@ class ContrastiveBase(GlobalMeanLoss):
             positives=positives,
             # The empty slice keeps a rank without negatives in the backward pass of their exchange.
             negatives=torch.cat([positives[:0], *negatives]),
-            negative_rows=sent(layout.rows, queries.device),
-            negative_slots=sent(layout.slots, queries.device),
+            negative_rows=copy_to_device(layout.rows, queries.device),
+            negative_slots=copy_to_device(layout.slots, queries.device),
             most_negatives=max(layout.counts.tolist(), default=0),
             query_ids=query_ids,
             positive_ids=positive_ids,

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from ..modeling.cpu.allocator import release_gaps
 from ..modeling.features import Features, host_features, to_device
 from ..modeling.packing.checkpointing import replaying_dropout
-from ..utils.compat.upstream import ForwardDecorator, row_count, row_range
+from ..utils.compat.upstream import ForwardDecorator, row_count, slice_rows
 from ..utils.patching import override
 
 _MINI_BATCHES_BETWEEN_RELEASES = 8
@@ -53,7 +53,7 @@ def _forward_in_mini_batches(forward: Callable[[Features], Features], size: int,
         # Each mini-batch leaves small graph nodes all over the heap, and later activations do not fit in the gaps.
         if device_tensor.is_cpu and start > 0 and start % (_MINI_BATCHES_BETWEEN_RELEASES * size) == 0:
             release_gaps()
-        mini_batch = to_device(row_range(features, start, start + size), device)
+        mini_batch = to_device(slice_rows(features, start, start + size), device)
         return forward(mini_batch)["sentence_embedding"].clone()  # a view holds all tokens
 
     vectors = []

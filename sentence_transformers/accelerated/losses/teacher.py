@@ -12,7 +12,7 @@ from sentence_transformers.sentence_transformer.modules import Transformer
 from torch import Tensor
 
 from ..data.collate import tokenize_texts
-from ..modeling.features import Column, Features, is_flat, padded_rows, repadded, take, to_device
+from ..modeling.features import Column, Features, count_padded_rows, is_flat, pad_to_side, take_rows, to_device
 from ..modeling.optimize import ModelOptimizations, optimize
 from ..utils.fingerprint import format1_vocabulary_digest, lasting_digest, stored_fingerprint
 from ..utils.patching import override
@@ -73,8 +73,8 @@ class Teacher:
         if column.cut_from:
             global_texts, own_places = column.cut_from
             global_features = tokenize_texts(self.model, global_texts, column.is_query, column.prompt)
-            if padded_rows(global_features):
-                return take(global_features, own_places)
+            if count_padded_rows(global_features):
+                return take_rows(global_features, own_places)
         return tokenize_texts(self.model, column.texts, column.is_query, column.prompt)
 
     def _pad_for_teacher(self, column: Features) -> Features:
@@ -82,7 +82,7 @@ class Teacher:
         # Positions in a flat batch count from each text's start, as they do with padding on the right.
         side = "right" if getattr(self.model[0], "can_flatten_inputs", False) else _padding_side(self.model)
         if is_flat(column) or side != self._student_padding_side:
-            return repadded(column, self.model.tokenizer.pad_token_id, side)
+            return pad_to_side(column, self.model.tokenizer.pad_token_id, side)
         return column
 
 

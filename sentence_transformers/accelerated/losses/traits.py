@@ -231,7 +231,7 @@ def _count_needed_texts(loss: nn.Module) -> int:
     return 1 if isinstance(loss, _OF_ONE_TEXT) else 2
 
 
-def figures_of(loss: nn.Module) -> dict[str, Tensor]:
+def take_figures(loss: nn.Module) -> dict[str, Tensor]:
     """Take what the loss, or a loss within it, has measured beside its value."""
     figures = {}
     for part in _find_parts(loss, GlobalMeanLoss):

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from ..digests import digest_items
 from ..distributed.process_group import ProcessGroup
 from ..jobs.arrow_files import build_table
-from ..storage.folder import Folder, token
+from ..storage.folder import Folder, random_name
 from .database import create_database
 
 _SCHEMA = pa.schema(
@@ -59,7 +59,7 @@ class CandidateStore:
 
     def write(self, rows: Sequence[Candidates]) -> None:
         table = build_table(rows, _SCHEMA)
-        with Folder(self.folder).writing(f"{token()}.parquet") as file:
+        with Folder(self.folder).writing(f"{random_name()}.parquet") as file:
             pq.write_table(table, file, write_page_checksum=True)
 
     def clear(self) -> None:

@@ -18,12 +18,12 @@ from ..digests import digest_items
 from ..jobs.context import JobContext
 from ..jobs.input_checks import refuse_inputs_in
 from ..jobs.loading import describe_model
-from ..readers.documents import names_of
+from ..readers.documents import check_column_names
 from ..readers.options import ReadOptions
 from ..readers.pairs.columns import NamedColumns
-from ..readers.pairs.forms import Copies, TokenKeys
-from ..readers.pairs.inputs import Pairs, PairSource
-from ..readers.pairs.passages import Passages, PassageSource
+from ..readers.pairs.forms import CopyDetector, TokenKeys
+from ..readers.pairs.inputs import PairReader, PairSource
+from ..readers.pairs.passages import PassageReader, PassageSource
 from ..storage.folder import Location
 from ..utils.logging import logger
 from .candidates import CandidateStore
@@ -176,7 +176,7 @@ class MiningJob:
             raise RuntimeError(
                 f"Some results are missing from {output.work}. Check that the ranks share it, and run the job again."
             )
-        copies = Copies(texts.passage, TokenKeys(self._model, "document", document_prompt))
+        copies = CopyDetector(texts.passage, TokenKeys(self._model, "document", document_prompt))
         selector = NegativeSelector(self._rules, range_max, copies)
         builder = RowBuilder(texts, selector, self._pairs.columns, self._options.output_format)
 
@@ -207,7 +207,7 @@ def _open_pairs(inputs: MiningInputs, output_paths: Sequence[str]) -> PairSource
     given = inputs.pairs
     if isinstance(given, PairSource):
         return given
-    pairs = Pairs(given, inputs.reading, inputs.pair_columns, output_paths)
+    pairs = PairReader(given, inputs.reading, inputs.pair_columns, output_paths)
     if isinstance(given, str | os.PathLike) and Path(given).expanduser().is_dir():
         pairs.leave_out(is_mined)
     return pairs
@@ -216,8 +216,8 @@ def _open_pairs(inputs: MiningInputs, output_paths: Sequence[str]) -> PairSource
 def _open_corpus(inputs: MiningInputs, output_paths: Sequence[str]) -> PassageSource:
     if isinstance(inputs.corpus, PassageSource):
         return inputs.corpus
-    columns = names_of("corpus_columns", inputs.corpus_columns)
-    return Passages(inputs.corpus, inputs.reading, columns, output_paths)
+    columns = check_column_names("corpus_columns", inputs.corpus_columns)
+    return PassageReader(inputs.corpus, inputs.reading, columns, output_paths)
 
 
 def describe_models(model: SentenceTransformer, teacher: CrossEncoder | None, prompts: Mapping[str, str]) -> list[str]:

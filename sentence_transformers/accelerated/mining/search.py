@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..digests import digest_bytes, digest_items
 from ..distributed import launcher
-from ..encoding.engines.pool import devices_for
+from ..encoding.engines.pool import resolve_devices
 from ..encoding.runtime import Runtime
 from ..jobs.context import JobContext
 from .candidates import Candidates, CandidateStore
@@ -83,7 +83,7 @@ class SearchStage:
         context = self.context
         if context.accelerator is not None:
             return [launcher.device_of(context.accelerator)]
-        names = devices_for(context.options.devices, Runtime(context.options.runtime))
+        names = resolve_devices(context.options.devices, Runtime(context.options.runtime))
         return list(dict.fromkeys(torch.device(name) for name in names))
 
     def _depths_of(self, queries: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..readers.pairs.forms import Copies
+from ..readers.pairs.forms import CopyDetector
 from ..utils.checks import checked_count, checked_real
 from .candidates import Candidates
 from .texts import QueryLinks, TextSummary
@@ -119,7 +119,7 @@ class NegativeSelector:
 
     rules: SelectionRules
     range_max: np.ndarray  # of each query, from query 1 on
-    copies: Copies
+    copies: CopyDetector
 
     def select_given(self, row: Candidates, links: QueryLinks) -> list[int]:
         """Return the places in the row of the given negatives, without those that are a positive or the query."""

@@ -8,7 +8,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Normalize
 from torch import Tensor
 
-from ..utils.compat.upstream import overrides
+from ..utils.compat.upstream import overrides_method
 
 CUSTOM = "custom"  # the name of a subclass's own `similarity` method
 _CUSTOM_BLOCK_ROWS = 64
@@ -19,7 +19,7 @@ class Similarity:
 
     def __init__(self, model: SentenceTransformer) -> None:
         self._model = model
-        self.name: str = CUSTOM if overrides(model, "similarity") else model.similarity_fn_name
+        self.name: str = CUSTOM if overrides_method(model, "similarity") else model.similarity_fn_name
 
     @property
     def ignores_length(self) -> bool:

@@ -15,11 +15,11 @@ from sentence_transformers import CrossEncoder
 from torch import nn
 
 from ..distributed import launcher
-from ..encoding.call import Call
-from ..encoding.engines.local import in_process
+from ..encoding.call import EngineCall
+from ..encoding.engines.local import create_in_process_engine
 from ..encoding.engines.pool import Pool
 from ..encoding.runtime import Runtime
-from ..encoding.streaming import encode_now
+from ..encoding.streaming import encode_window
 from ..jobs.context import JobContext
 from ..jobs.model_record import compare_records, record_model
 from ..jobs.progress import Advance
@@ -66,8 +66,8 @@ def record_teacher(teacher: CrossEncoder) -> Content:
     return record_model(_logits_call(teacher))
 
 
-def _logits_call(teacher: CrossEncoder) -> Call:
-    return Call.checked(teacher, scoring={"activation_fn": nn.Identity(), "apply_softmax": False})
+def _logits_call(teacher: CrossEncoder) -> EngineCall:
+    return EngineCall.checked(teacher, scoring={"activation_fn": nn.Identity(), "apply_softmax": False})
 
 
 class _DistinctPassages(NamedTuple):
@@ -123,7 +123,7 @@ class TeacherStage:
             return False
         query = self.texts.query(row.query)
         pairs = [(query, self.texts.passage(number)) for number in row.passages[:_PROBED_PAIRS].tolist()]
-        logits = encode_now(_logits_call(self.teacher), in_process(self.teacher, Runtime()), pairs)
+        logits = encode_window(_logits_call(self.teacher), create_in_process_engine(self.teacher, Runtime()), pairs)
         error = np.linalg.norm(logits - row.scores[:_PROBED_PAIRS])
         return bool(error <= 0.01 * np.linalg.norm(logits))
 
@@ -150,7 +150,7 @@ class TeacherStage:
                 yield pool
         else:  # each rank scores its own queries
             self.teacher.to(launcher.device_of(accelerator))
-            yield Pool(self.teacher, None, Runtime(), in_process(self.teacher, Runtime()))
+            yield Pool(self.teacher, None, Runtime(), create_in_process_engine(self.teacher, Runtime()))
 
     def _score_block(self, block: list[Candidates], pool: dict[str, Any]) -> list[Candidates]:
         """Return the rows with the teacher's scores, and with its logits if those are other numbers."""

@@ -38,7 +38,7 @@ def row_scales(values: Tensor, steps: int) -> Tensor:
     return (at_least_fp32(largest) * (1 / steps)).clamp(min=TINY)
 
 
-def quantized(values: Tensor, scales: Tensor, steps: int) -> Tensor:
+def quantize_to_steps(values: Tensor, scales: Tensor, steps: int) -> Tensor:
     """Round the values to integers from `-steps` to `steps`, in units of their scales."""
     return (values / scales).round().clamp(-steps, steps)
 

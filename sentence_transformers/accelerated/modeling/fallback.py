@@ -26,7 +26,7 @@ class _Failures:
 _failures: WeakKeyDictionary[object, dict[str, _Failures]] = WeakKeyDictionary()
 
 
-def or_stock(model: object, name: str, fast: Callable[[], T], stock: Callable[[], T]) -> T:
+def run_or_fall_back(model: object, name: str, fast: Callable[[], T], stock: Callable[[], T]) -> T:
     """Return `fast()` or, if that fails, `stock()`, with one warning for each model.
 
     An error that stock raises too is the caller's own. It is raised as stock raises it, and brings no warning.

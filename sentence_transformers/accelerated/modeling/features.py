@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..utils.compat.torch_ops import changes_of
+from ..utils.compat.torch_ops import count_in_place_changes
 
 Features = dict[str, Any]  # what `preprocess` returns: mostly tensors, but an input module may add anything
 _ORIGINAL = "original_on_host"
@@ -34,7 +34,7 @@ class Column(Features):
         return column
 
 
-def padded_rows(features: Mapping[str, object]) -> int | None:
+def count_padded_rows(features: Mapping[str, object]) -> int | None:
     """Return the number of rows if every tensor is [rows, tokens] like the attention mask, and otherwise None."""
     mask = features.get("attention_mask")
     if not isinstance(mask, Tensor) or mask.ndim != 2 or "input_ids" not in features:
@@ -61,14 +61,14 @@ def token_count(features: Mapping[str, object]) -> int:
     return tokens.numel() if isinstance(tokens, Tensor) else 0
 
 
-def take(features: Mapping[str, Any], rows: Sequence[int], tokens: slice = slice(None)) -> Features:
-    """Select rows and token positions from features that `padded_rows` accepts."""
+def take_rows(features: Mapping[str, Any], rows: Sequence[int], tokens: slice = slice(None)) -> Features:
+    """Select rows and token positions from features that `count_padded_rows` accepts."""
     device = features["attention_mask"].device
     if device.type != "cpu":
         originals = host_features(features)
         if originals:
-            return to_device(take(originals, rows, tokens), device)
-    index = sent(torch.as_tensor(rows, dtype=torch.int64, device="cpu"), device)
+            return to_device(take_rows(originals, rows, tokens), device)
+    index = copy_to_device(torch.as_tensor(rows, dtype=torch.int64, device="cpu"), device)
     return {key: value[index, tokens] if isinstance(value, Tensor) else value for key, value in features.items()}
 
 
@@ -94,7 +94,7 @@ def real_tokens(features: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
     return real, real.sum(dim=1)
 
 
-def repadded(features: Mapping[str, Any], pad_id: int | None, side: str) -> Features:
+def pad_to_side(features: Mapping[str, Any], pad_id: int | None, side: str) -> Features:
     """Lay out a padded or flat batch with one row a text, and the padding on the given side."""
     real, lengths = real_tokens(features)
     mask = torch.arange(int(lengths.max()), device=real.device) < lengths[:, None]
@@ -109,7 +109,7 @@ def repadded(features: Mapping[str, Any], pad_id: int | None, side: str) -> Feat
     return padded
 
 
-def pinned(features: Features, device: torch.device) -> Features:
+def pin_features(features: Features, device: torch.device) -> Features:
     """Put the features, in place, in memory from which they can be copied to the device without waiting for it."""
     if device.type == "cuda":
         with torch.cuda.device(device):  # another thread's default device would get a context of its own
@@ -119,7 +119,7 @@ def pinned(features: Features, device: torch.device) -> Features:
     return features
 
 
-def sent(tensor: Tensor, device: torch.device) -> Tensor:
+def copy_to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy a tensor to a device. A copy to CUDA goes through pinned memory, and does not wait for queued work."""
     if device.type == "cuda" and tensor.is_cpu and not tensor.is_sparse:
         return tensor.pin_memory().to(device, non_blocking=True)
@@ -130,7 +130,7 @@ def to_device(features: Features, device: torch.device) -> Features:
     """Move the features in place. Each moved tensor keeps its original for `on_host`."""
     for key, value in features.items():
         if isinstance(value, Tensor):
-            moved = sent(value, device)
+            moved = copy_to_device(value, device)
             features[key] = moved
             if value.is_cpu and not moved.is_cpu:
                 _keep_original(moved, value)
@@ -138,7 +138,7 @@ def to_device(features: Features, device: torch.device) -> Features:
 
 
 def _keep_original(moved: Tensor, original: Tensor) -> None:
-    setattr(moved, _ORIGINAL, (original, changes_of(moved)))
+    setattr(moved, _ORIGINAL, (original, count_in_place_changes(moved)))
 
 
 def _original(tensor: Tensor) -> Tensor | None:
@@ -146,7 +146,7 @@ def _original(tensor: Tensor) -> Tensor | None:
     if not hasattr(tensor, _ORIGINAL):
         return None
     original, changes = getattr(tensor, _ORIGINAL)
-    return original if changes == changes_of(tensor) else None
+    return original if changes == count_in_place_changes(tensor) else None
 
 
 def on_host(tensor: Tensor) -> Tensor:

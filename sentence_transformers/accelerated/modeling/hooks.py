@@ -8,7 +8,7 @@ from types import MethodType
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..utils.compat.torch_modules import backward_hooks, class_forward, forward_hooks, global_hooks, uncompiled
+from ..utils.compat.torch_modules import backward_hooks, class_forward, forward_hooks, global_hooks, unwrap_compiled
 
 OUTPUT_CAPTURE = "transformers.utils.output_capturing"
 # The hooks and wrappers of these modules collect hidden states, cast, move or gather tensors, and work at any shape.
@@ -43,22 +43,22 @@ def has_user_hooks(model: nn.Module) -> bool:
         hooks += backward_hooks(module)
         if has_own_forward(module) and not (hub_kernels and isinstance(module.forward, MethodType)):
             hooks.append(module.forward)
-    return not all(origin(hook).startswith(_HARMLESS_ORIGINS) for hook in hooks)
+    return not all(defining_module(hook).startswith(_HARMLESS_ORIGINS) for hook in hooks)
 
 
 def has_own_forward(module: nn.Module) -> bool:
     """Whether the instance has another `forward` than its class, other than one that `torch.compile` made."""
     forward = vars(module).get("forward")
-    if forward is None or uncompiled(forward) is not None:
+    if forward is None or unwrap_compiled(forward) is not None:
         return False
     return getattr(forward, "__func__", None) is not class_forward(module)
 
 
-def origin(hook: object) -> str:
+def defining_module(hook: object) -> str:
     """Return the name of a hook's defining module. `functools.wraps` changes `__module__`, but not `__globals__`."""
     while isinstance(hook, partial):
         hook = hook.func
-    original = uncompiled(hook)
+    original = unwrap_compiled(hook)
     if original is not None:
-        return origin(original)
+        return defining_module(original)
     return getattr(hook, "__globals__", {}).get("__name__") or type(hook).__module__

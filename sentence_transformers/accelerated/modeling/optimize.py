@@ -32,7 +32,7 @@ from torch import Tensor, nn
 
 from ..utils.checks import is_out_of_memory
 from ..utils.compat.hf_transformers import attention_implementation
-from ..utils.compat.torch_modules import class_forward, copy_replacing, is_compiled
+from ..utils.compat.torch_modules import class_forward, copy_with_forwards, is_compiled
 from ..utils.model_settings import describe
 from ..utils.patching import override
 from ..utils.switches import speedups_enabled
@@ -40,7 +40,7 @@ from .autocast import AutocastForward, MakeAutocast, run_under_autocast
 from .branches import Branch, branches_of
 from .cpu.kernels import large_tables, with_fast_kernels
 from .cpu.matmul import ROW_MULTIPLE, prefers_onednn
-from .features import Features, is_flat, repadded
+from .features import Features, is_flat, pad_to_side
 from .hooks import has_user_hooks
 from .packing.attention import attention_dtype
 from .packing.break_even import least_padding_to_pack
@@ -215,7 +215,7 @@ class ModelOptimizations:
         elif branch.per_token is backbone:
             forward = fast_backbone
         else:
-            forward = copy_replacing(branch.per_token, {backbone: fast_backbone}).forward
+            forward = copy_with_forwards(branch.per_token, {backbone: fast_backbone}).forward
 
         if on_cpu and not self.compiles and (purpose.training or prefers_onednn()):
             return with_fast_kernels(forward, branch.network, purpose.sparse_tables)
@@ -320,7 +320,7 @@ class ModelOptimizations:
             concurrent_batches=streams,
             measures=measures and not torch.are_deterministic_algorithms_enabled(),
         )
-        fast = copy_replacing(model, self._fast_forwards(model, purpose))
+        fast = copy_with_forwards(model, self._fast_forwards(model, purpose))
         if isinstance(model.forward, AutocastForward) and fast is not model:
             fast.forward = replace(model.forward, model=fast)
         return fast
@@ -349,5 +349,5 @@ def _conditions(model: BaseModel) -> list[object]:
 def _pad_flat_batch(forward: Forward, module: Transformer, features: Features, **kwargs: object) -> Features:
     """Pad a FlashAttention model's batch for a model that would read it as one text, such as a GIST loss's guide."""
     if is_flat(features):
-        features = repadded(features, module.tokenizer.pad_token_id, module.tokenizer.padding_side)
+        features = pad_to_side(features, module.tokenizer.pad_token_id, module.tokenizer.padding_side)
     return forward(features, **kwargs)

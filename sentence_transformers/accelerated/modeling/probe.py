@@ -23,7 +23,7 @@ from ..utils.patching import evaluating
 from .architectures import LAST_TOKEN_HEADS, MASKED_ATTENTION
 from .branches import Branch, branches_of
 from .fake_quant import fake_quant_disabled
-from .features import Features, padded_rows, real_span, take
+from .features import Features, count_padded_rows, real_span, take_rows
 from .hooks import has_user_hooks
 from .variants import is_standard_transformer
 
@@ -85,7 +85,7 @@ def _padding_of(branch: Branch, run: bool) -> Padding:
     if type(branch.first) is sparse.SparseStaticEmbedding:
         return Padding.ABSENT
     features = branch.features(SAMPLE)
-    if padded_rows(features) is None:
+    if count_padded_rows(features) is None:
         return Padding.ABSENT
     if not run or obstacle_in(branch) or has_user_hooks(branch.model):
         return Padding.MATTERS
@@ -169,7 +169,7 @@ def _passes_probe(branch: Branch, features: Features) -> bool:
     """Compare a text's output with and without padding. This catches absolute positions under left padding, say."""
     real = features["attention_mask"][0].bool()
     strict = not real[0]  # left padding shifts positions, which may show only slightly
-    bare_features = take(features, [0], real_span(real[None]))
+    bare_features = take_rows(features, [0], real_span(real[None]))
     name = branch.first.module_output_name
     padded = branch.first(dict(features))[name][0]
     bare = branch.first(dict(bare_features))[name][0]

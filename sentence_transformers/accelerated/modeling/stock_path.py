@@ -12,7 +12,7 @@ from torch import nn
 from ..utils.checks import check_is_model
 from ..utils.compat.distributed import is_dispatched, is_sharded
 from ..utils.compat.torch_modules import class_forward, forward_hooks, is_compiled
-from ..utils.compat.upstream import CALL_STEPS, INFERENCE_STEPS, overrides
+from ..utils.compat.upstream import CALL_STEPS, INFERENCE_STEPS, overrides_method
 from ..utils.model_settings import is_from_library
 from ..utils.switches import SPEEDUPS, speedups_enabled
 from .branches import Branch, branches_of
@@ -75,7 +75,7 @@ def _first_reason(reasons: Iterable[str | None]) -> str | None:
 def _inference_reason(model: BaseModel) -> str | None:
     """Name what rules out the speed-ups in `encode` and `predict`, but not in training."""
     for name in CALL_STEPS:
-        if overrides(model, name):
+        if overrides_method(model, name):
             return f"it has its own {name}"
     failure = lasting_failure(model, FASTER_PATH)
     return f"the faster path keeps failing with {failure}" if failure else None
@@ -91,7 +91,7 @@ def stock_reason(model: BaseModel) -> str | None:
     if not branches:
         return "it does not begin with upstream's Transformer module"
     for name in INFERENCE_STEPS:
-        if overrides(model, name):
+        if overrides_method(model, name):
             return f"it has its own {name}"
     input_modules = [model[0], *(branch.first for branch in branches)]
     for module in input_modules:

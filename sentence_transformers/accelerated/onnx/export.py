@@ -18,7 +18,7 @@ from sentence_transformers.sentence_transformer.modules import Router, Transform
 from ..digests import digest_items
 from ..modeling.autocast import copy_in_fp32
 from ..modeling.fake_quant import fake_quant_disabled, simulates_int8
-from ..modeling.features import padded_rows
+from ..modeling.features import count_padded_rows
 from ..modeling.int8_scales import add_fake_quantization, was_trained_for_int8
 from ..modeling.probe import SAMPLE
 from ..utils.checks import require
@@ -42,7 +42,7 @@ _TRUNCATION_NODE = "truncate_dim"
 _exporting = threading.Lock()  # torch's exporter has global state
 
 
-def graph_of(model: SentenceTransformer, int8: bool, *, for_pool: bool = True) -> bytes:
+def export_graph(model: SentenceTransformer, int8: bool, *, for_pool: bool = True) -> bytes:
     """Export the model's graph, or take it from the cache. Errors name a pool's options, or else `export_onnx`'s."""
     if int8:
         model = _with_learned_scales(model)
@@ -122,7 +122,7 @@ def _prepare_for_export(
 def _refuse_unexportable(model: SentenceTransformer) -> None:
     if not isinstance(model[0], Transformer):
         raise ValueError(f"its first module must be a Transformer, not {type(model[0]).__name__}")
-    if not padded_rows(model.preprocess(SAMPLE)):
+    if not count_padded_rows(model.preprocess(SAMPLE)):
         raise ValueError("its Transformer does not turn texts into padded rows of tokens")
     if any(isinstance(module, Router) for module in model.modules()) or "task" in model.get_model_kwargs():
         raise ValueError("it treats queries and documents differently, and a graph could hold only one way")
@@ -130,7 +130,7 @@ def _refuse_unexportable(model: SentenceTransformer) -> None:
         raise ValueError("in fp32 it is larger than the 2 GB that one ONNX file can hold")
 
 
-def labelled(graph: bytes, model: SentenceTransformer, int8: bool) -> bytes:
+def label_graph(graph: bytes, model: SentenceTransformer, int8: bool) -> bytes:
     """Return the graph as a file holds it: labelled with the model's weights and settings, and with its truncation."""
     import onnx
 

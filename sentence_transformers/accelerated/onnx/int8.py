@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..digests import digest_tensors
-from ..modeling.fake_quant import INPUT_STEPS, TINY, WEIGHT_STEPS, quantized, row_scales, scales_of
+from ..modeling.fake_quant import INPUT_STEPS, TINY, WEIGHT_STEPS, quantize_to_steps, row_scales, scales_of
 
 
 @torch.no_grad()
@@ -100,7 +100,9 @@ class _GraphWriter:
         if key not in self._quantized_inputs:
             self._quantized_inputs[key] = self._quantize_input(input, float(factor), one, zero_point)
         integers, step = self._quantized_inputs[key]
-        weights = self._add_constant(quantized(layer.weight, weight_scales, WEIGHT_STEPS).T.to(torch.int8).numpy())
+        weights = self._add_constant(
+            quantize_to_steps(layer.weight, weight_scales, WEIGHT_STEPS).T.to(torch.int8).numpy()
+        )
         scales = self._add_constant(weight_scales[:, 0].numpy())
         operands = (integers, weights, one, scales, zero_point)
         product = self._add_node("MatMulIntegerToFloat", *operands, domain="com.microsoft")
@@ -116,7 +118,7 @@ class _GraphWriter:
 
     def add_lookup(self, ids: str, table: Tensor, output: str) -> None:
         scales = row_scales(table, INPUT_STEPS)
-        integers = self._add_constant(quantized(table, scales, INPUT_STEPS).to(torch.int8).numpy())
+        integers = self._add_constant(quantize_to_steps(table, scales, INPUT_STEPS).to(torch.int8).numpy())
         integer_rows = self._add_node("Gather", integers, ids)
         rows = self._add_node("Cast", integer_rows, to=TensorProto.FLOAT)
         scales_of_rows = self._add_node("Gather", self._add_constant(scales.numpy()), ids)

@@ -95,12 +95,12 @@ def _common_type(kinds: list[pa.DataType]) -> pa.DataType:
         return pa.string()
 
 
-def conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
+def cast_table(table: pa.Table, schema: pa.Schema) -> pa.Table:
     """Return a table's columns in the order and the types of a `common_schema`."""
     columns = []
     for field in schema:
         try:
-            columns.append(cast(table[field.name], field.type))
+            columns.append(cast_column(table[field.name], field.type))
         except pa.ArrowInvalid as error:
             raise ValueError(
                 f"The shards give the column {field.name!r} types that do not go together: {error}"
@@ -108,7 +108,7 @@ def conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
     return pa.table(columns, schema=schema)
 
 
-def cast(column: ArrowColumn, kind: pa.DataType) -> ArrowColumn:
+def cast_column(column: ArrowColumn, kind: pa.DataType) -> ArrowColumn:
     """Convert a column to a wider type. Lists and objects become text as JSON."""
     if column.type == kind:
         return column

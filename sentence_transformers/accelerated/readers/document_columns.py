@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from .formats.source import folded
+from .formats.source import fold_name
 from .options import ReadOptions
-from .rows import Batch
+from .rows import RowBatch
 from .shards import Shard
 from .tables import TableReader
 
@@ -42,7 +42,9 @@ def match_numbered_columns(
     names = list(dict.fromkeys(name for name in wanted if not name.isdecimal()))
     if not names:
         return named._replace(header=False)
-    if {folded(name) for name in names} <= {folded(cell) for cell in first_row}:  # this file of the job has a header
+    if {fold_name(name) for name in names} <= {
+        fold_name(cell) for cell in first_row
+    }:  # this file of the job has a header
         return named
 
     free_numbers = [number for number in numbers if number not in wanted]
@@ -59,7 +61,7 @@ def match_numbered_columns(
     )
 
 
-def _read_start(shard: Shard, options: ReadOptions) -> tuple[list[str], Batch | None]:
+def _read_start(shard: Shard, options: ReadOptions) -> tuple[list[str], RowBatch | None]:
     """Return the numbers of all columns of a table without a header, and its first rows."""
     options = replace(options, header=False)
     try:

@@ -17,19 +17,19 @@ from xxhash import xxh3_64_hexdigest, xxh3_128_hexdigest
 from .column_types import FINGERPRINT, ID, OWN_COLUMNS, as_array
 from .document_columns import DocumentColumns, match_numbered_columns
 from .formats.arrow import ArrowColumn
-from .formats.source import Seen, folded, places_of
+from .formats.source import ReadFindings, find_columns, fold_name
 from .formats.table_layout import DELIMITERS
 from .formats.text import checked_encoding
 from .options import DEFAULT_OPTIONS, ReadOptions
 from .passage_objects import explode_passages, is_passage_list, only_passage, passages_in, title_and_body
-from .rows import Batch, Column, Fault, IsNeeded, OnFault, as_list, refuse
+from .rows import Column, Fault, IsNeeded, OnFault, RowBatch, as_list, raise_fault
 from .shards import Shard
 from .tables import MOST_CHARACTERS, TableReader, take_own_rows, take_rows_in_turn
 
 ROW_BITS = 40  # a document's position has its row in this many low bits, and its shard's number above them
 
 
-class Documents(NamedTuple):
+class DocumentBatch(NamedTuple):
     """A batch of checked documents from one shard."""
 
     positions: np.ndarray
@@ -38,18 +38,18 @@ class Documents(NamedTuple):
     table: pa.Table  # the id, the carried columns and the fingerprint
     may_repeat: bool = False  # passages that several rows list
 
-    def take(self, rows: np.ndarray) -> Documents:
+    def take(self, rows: np.ndarray) -> DocumentBatch:
         """Return the documents at these indices of the batch."""
         indices = rows.tolist()
         lines = [self.lines[index] for index in indices]
         texts = [self.texts[index] for index in indices]
-        return Documents(self.positions[rows], lines, texts, self.table.take(rows), self.may_repeat)
+        return DocumentBatch(self.positions[rows], lines, texts, self.table.take(rows), self.may_repeat)
 
 
 class _UsableRows(NamedTuple):
     """The rows of a batch whose id and text have passed their checks."""
 
-    batch: Batch
+    batch: RowBatch
     ids: list[str | int]
     texts: list[str]
 
@@ -83,8 +83,8 @@ class DocumentReader:
         return named
 
     def documents(
-        self, shard: Shard, on_fault: OnFault, seen: Seen | None = None, is_needed: IsNeeded | None = None
-    ) -> Generator[Documents, None, None]:
+        self, shard: Shard, on_fault: OnFault, seen: ReadFindings | None = None, is_needed: IsNeeded | None = None
+    ) -> Generator[DocumentBatch, None, None]:
         """Yield the shard's documents in batches. Those that are not needed may be left out."""
         columns = self.columns_of(shard)
         with closing(columns.make_reader(self.options).parts(shard, seen, is_needed)) as parts:
@@ -101,24 +101,24 @@ class DocumentReader:
         """Return whether the rows lack the id column, and their text columns hold passages with such a field."""
         if self.id_column is None or shard.format == "lines" or shard.is_delimited:
             return False
-        id_name = folded(self.id_column)
-        seen = Seen()
+        id_name = fold_name(self.id_column)
+        seen = ReadFindings()
         first = TableReader((), sparse=self.text_columns).first_batch(shard.whole, seen)
-        if first is None or id_name in map(folded, seen.columns):
+        if first is None or id_name in map(fold_name, seen.columns):
             return False
         fields: dict[str, None] = {}
         for column in first.columns:
             for passage in passages_in(as_list(column)):
                 if isinstance(passage, Mapping):
                     fields.update(dict.fromkeys(passage))
-        if id_name not in map(folded, fields):
+        if id_name not in map(fold_name, fields):
             return False
-        places_of(list(fields), self.keep_columns, (), f"{shard.name}: a passage")  # refuses a missing field
+        find_columns(list(fields), self.keep_columns, (), f"{shard.name}: a passage")  # refuses a missing field
         return True
 
     def _passage_documents(
-        self, shard: Shard, columns: DocumentColumns, on_fault: OnFault, seen: Seen | None
-    ) -> Generator[Documents, None, None]:
+        self, shard: Shard, columns: DocumentColumns, on_fault: OnFault, seen: ReadFindings | None
+    ) -> Generator[DocumentBatch, None, None]:
         """Yield a document for each passage that the shard's rows list."""
         passage_columns = columns._replace(texts=[" or ".join(columns.texts)])
         # A passage's number depends on all the rows before it, so every reader reads those.
@@ -129,8 +129,8 @@ class DocumentReader:
                 yield documents._replace(may_repeat=True)
 
     def _make_documents(
-        self, shard: Shard, batches: Iterable[Batch], columns: DocumentColumns, on_fault: OnFault
-    ) -> Generator[Documents, None, None]:
+        self, shard: Shard, batches: Iterable[RowBatch], columns: DocumentColumns, on_fault: OnFault
+    ) -> Generator[DocumentBatch, None, None]:
         for batch in batches:
             if not batch.rows:
                 continue
@@ -140,19 +140,19 @@ class DocumentReader:
             if usable.texts:
                 yield self._as_documents(shard, usable, len(columns.texts))
 
-    def _refuse_table_as_lines(self, shard: Shard, batch: Batch) -> None:
+    def _refuse_table_as_lines(self, shard: Shard, batch: RowBatch) -> None:
         """Refuse a file that is read as lines by its name alone, if its first line looks like a table's or JSON."""
         line = batch.columns[0][0]
-        cells = {folded(cell) for delimiter in DELIMITERS["tsv"] for cell in line.split(delimiter)}
+        cells = {fold_name(cell) for delimiter in DELIMITERS["tsv"] for cell in line.split(delimiter)}
         names_texts = all(name.casefold() in cells for name in self.text_columns)
         names_id = self.id_column.casefold() in cells if self.id_column else False
         is_json = line.startswith(('{"', '[{"'))
         is_row = not self.options.header and "\t" in line
         if names_texts or names_id or is_json or is_row:
             reason = "it may be a table's header or row, or JSON. Set `format` to say what the file is."
-            refuse(Fault(shard.name, batch.rows[0], batch.lines[0], reason))
+            raise_fault(Fault(shard.name, batch.rows[0], batch.lines[0], reason))
 
-    def _add_missing_columns(self, shard: Shard, batch: Batch, columns: DocumentColumns) -> Batch:
+    def _add_missing_columns(self, shard: Shard, batch: RowBatch, columns: DocumentColumns) -> RowBatch:
         """Give rows without ids their place as id, and a file of lines a null in each carried column."""
         values = list(batch.columns)
         if not columns.ids:
@@ -162,7 +162,7 @@ class DocumentReader:
             values.append([None] * len(batch.rows))
         return batch._replace(columns=values)
 
-    def _as_documents(self, shard: Shard, usable: _UsableRows, text_column_count: int) -> Documents:
+    def _as_documents(self, shard: Shard, usable: _UsableRows, text_column_count: int) -> DocumentBatch:
         batch = usable.batch
         id_column = batch.columns[0]
         kept_columns = batch.columns[1 + text_column_count :]
@@ -171,10 +171,10 @@ class DocumentReader:
             table[name] = as_array(column)
         table[FINGERPRINT] = pa.array(_fingerprints(usable.texts, kept_columns), pa.string())
         positions = np.asarray(batch.rows, np.int64) + (shard.number << ROW_BITS)
-        return Documents(positions, batch.lines, usable.texts, pa.table(table))
+        return DocumentBatch(positions, batch.lines, usable.texts, pa.table(table))
 
 
-def names_of(argument: str, value: str | Sequence[str] | None) -> list[str]:
+def check_column_names(argument: str, value: str | Sequence[str] | None) -> list[str]:
     """Check an argument that gives one column's name or several, and return the names as a list."""
     names = [value] if isinstance(value, str) else list(value or ())
     if not all(isinstance(name, str) and name for name in names):
@@ -182,7 +182,7 @@ def names_of(argument: str, value: str | Sequence[str] | None) -> list[str]:
     return names
 
 
-def joined_text(parts: Sequence[object], names: Sequence[str]) -> str:
+def join_text(parts: Sequence[object], names: Sequence[str]) -> str:
     """Join a row's text columns by a space, without the empty and null ones. A passage gives its title and text."""
     fields: list[tuple[str, object]] = []
     for part, name in zip(parts, names):
@@ -231,7 +231,7 @@ def _check_id(value: object) -> str | int:
     return value
 
 
-def _check_rows(shard: Shard, batch: Batch, text_names: list[str], on_fault: OnFault) -> _UsableRows:
+def _check_rows(shard: Shard, batch: RowBatch, text_names: list[str], on_fault: OnFault) -> _UsableRows:
     """Check the ids in a batch's first column and the texts in the next ones, and report each row that fails."""
     given_ids = as_list(batch.columns[0])
     text_columns = [as_list(column) for column in batch.columns[1 : 1 + len(text_names)]]
@@ -246,7 +246,7 @@ def _check_rows(shard: Shard, batch: Batch, text_names: list[str], on_fault: OnF
         try:
             checked_id = _check_id(given_id)
             fault_kind = "unusable text"
-            text = joined_text(cells, text_names)
+            text = join_text(cells, text_names)
         except ValueError as error:
             line = batch.lines[position] or None
             on_fault(Fault(shard.name, batch.rows[position], line, str(error), kind=fault_kind))

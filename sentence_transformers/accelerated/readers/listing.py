@@ -187,11 +187,11 @@ def _is_matched_by_glob(file: Folder, place: Folder) -> bool:
         return False
     root = _folder_before_glob(place.root)
     pattern = glob_translate(place.root[len(root) + 1 :])
-    names = name_within(file, root)
+    names = parts_below(file, root)
     return any(re.match(pattern, "/".join(names[:end])) for end in range(1, len(names) + 1))
 
 
-def name_within(file: Folder, root: str) -> tuple[str, ...]:
+def parts_below(file: Folder, root: str) -> tuple[str, ...]:
     """Return the parts of a file's path below a folder of its file system, or none if the file is elsewhere."""
     path = Path(file.root).resolve() if file.is_local else PurePosixPath(file.root)
     folder = Path(root).resolve() if file.is_local else PurePosixPath(root)

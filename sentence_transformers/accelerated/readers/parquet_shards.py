@@ -11,15 +11,15 @@ import pyarrow.parquet as pq
 from .formats.arrow import without_views
 from .formats.files import SourceFile, open_bytes
 from .formats.parquet import open_parquet, read_row_group
-from .formats.source import Seen, WantedColumns, distinct_names
+from .formats.source import ReadFindings, WantedColumns, distinct_names
 from .row_groups import GroupShare, group_shares
-from .rows import READ_ERRORS, Batch, Fault, IsNeeded
+from .rows import READ_ERRORS, Fault, IsNeeded, RowBatch
 from .shards import Shard
 
 
 def read_parquet_shard(
-    shard: Shard, source: SourceFile, wanted: WantedColumns, seen: Seen, is_needed: IsNeeded | None
-) -> Iterator[Batch | Fault]:
+    shard: Shard, source: SourceFile, wanted: WantedColumns, seen: ReadFindings, is_needed: IsNeeded | None
+) -> Iterator[RowBatch | Fault]:
     """Yield this reader's rows and faults. A row group without a needed row is not fetched."""
     with open_bytes(source, seekable=True) as data:
         file = open_parquet(data)
@@ -33,13 +33,13 @@ def read_parquet_shard(
 
 def _read_share(
     shard: Shard, file: pq.ParquetFile, share: GroupShare, names: list[str | None]
-) -> Iterator[Batch | Fault]:
+) -> Iterator[RowBatch | Fault]:
     """Yield a share of one row group. Damage costs the rest of this group alone: others' readers never meet it."""
     row = share.rows.start
     try:
         for table in read_row_group(file, share.number, distinct_names(names)):
             for part in _split_at_invalid_rows(shard, table, names, row):
-                if isinstance(part, Batch):
+                if isinstance(part, RowBatch):
                     yield part.take(share.owns(part.rows))
                 elif share.owns([part.row]):
                     yield part
@@ -52,7 +52,7 @@ def _read_share(
 
 def _split_at_invalid_rows(
     shard: Shard, table: pa.Table, names: list[str | None], first_row: int
-) -> Iterator[Batch | Fault]:
+) -> Iterator[RowBatch | Fault]:
     """Find a table's invalid rows by halving it. Parquet's writers need not check that a text is UTF-8."""
     try:
         table.validate(full=True)
@@ -65,4 +65,4 @@ def _split_at_invalid_rows(
         yield from _split_at_invalid_rows(shard, table.take(np.arange(half)), names, first_row)
         yield from _split_at_invalid_rows(shard, table.take(np.arange(half, len(table))), names, first_row + half)
     else:
-        yield Batch.of_table(table, names, range(first_row, first_row + len(table)))
+        yield RowBatch.of_table(table, names, range(first_row, first_row + len(table)))

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeGuard
 
-from .formats.source import folded, pick_values, places_of
-from .rows import Batch, Fault
+from .formats.source import find_columns, fold_name, pick_values
+from .rows import Fault, RowBatch
 
 Passage = Mapping[str, object]
 
@@ -16,7 +16,7 @@ _ID_FIELDS = ("docid", "doc_id", "passage_id", "psg_id", "pid", "_id", "id")
 
 def title_and_body(passage: Passage, column: str) -> list[tuple[str, object]]:
     """Return a passage's title, if it has one, and then its text. Each comes with a name that says where it is."""
-    spellings = {folded(name): name for name in passage}
+    spellings = {fold_name(name): name for name in passage}
     bodies = [spellings[name] for name in _BODY_FIELDS if name in spellings]
     if not bodies:
         raise ValueError(f"{column!r} is an object without a field 'text': {list(passage)!r:.100}.")
@@ -50,7 +50,7 @@ def passages_in(cells: Iterable[object]) -> Iterator[object]:
             yield cell
 
 
-def explode_passages(parts: Iterable[Batch | Fault], fields: Sequence[str]) -> Iterator[Batch | Fault]:
+def explode_passages(parts: Iterable[RowBatch | Fault], fields: Sequence[str]) -> Iterator[RowBatch | Fault]:
     """Turn rows with lists of passages into a row for each passage: its first field, itself, and its other fields."""
     row = 0
     for part in parts:
@@ -65,11 +65,11 @@ def explode_passages(parts: Iterable[Batch | Fault], fields: Sequence[str]) -> I
                 first, *others = _pick_fields(passage, fields)
                 lines.append(line)
                 records.append([first, passage, *others])
-        yield Batch.of_records(row, lines, records)
+        yield RowBatch.of_records(row, lines, records)
         row += len(lines)
 
 
 def _pick_fields(passage: object, fields: Sequence[str]) -> list[object]:
     if not isinstance(passage, Mapping):
         return [None] * len(fields)
-    return pick_values(list(passage.values()), places_of(list(passage), (), fields, "it"))
+    return pick_values(list(passage.values()), find_columns(list(passage), (), fields, "it"))

@@ -17,7 +17,7 @@ from .formats.delimited import read_delimited
 from .formats.files import DAMAGE, SourceFile, format_suffix, open_bytes
 from .formats.json_records import read_json_records
 from .formats.lines import read_lines
-from .formats.source import NumberedRecords, Seen, WantedColumns
+from .formats.source import NumberedRecords, ReadFindings, WantedColumns
 from .formats.text import TextFile
 from .options import ReadOptions
 
@@ -76,7 +76,7 @@ def read_records(
     source = SourceFile(path.name, partial(_open_unnamed, path), options, is_pipe=not path.is_file())
     wanted = WantedColumns(columns, optional=optional)
     try:
-        yield from _handle_blanks(read_numbered_records(source, wanted, Seen()), wanted, blank)
+        yield from _handle_blanks(read_numbered_records(source, wanted, ReadFindings()), wanted, blank)
     except (ValueError, *DAMAGE) as error:
         raise ValueError(f"{path}: {error}") from None
 
@@ -88,7 +88,7 @@ def _open_unnamed(path: Path) -> BinaryIO:
     return io.BufferedReader(file)
 
 
-def read_numbered_records(source: SourceFile, wanted: WantedColumns, seen: Seen) -> NumberedRecords:
+def read_numbered_records(source: SourceFile, wanted: WantedColumns, seen: ReadFindings) -> NumberedRecords:
     """Yield each record's line number and wanted values, from the reader of the file's format."""
     format = source.options.format or FORMAT_OF_SUFFIX.get(format_suffix(source.name))
     if format is None or format not in FORMAT_OF_SUFFIX.values():

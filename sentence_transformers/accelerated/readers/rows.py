@@ -40,24 +40,24 @@ class Fault(NamedTuple):
 
     def __str__(self) -> str:
         line = None if f"line {self.line} " in self.reason else self.line
-        return f"{place(self.file, self.row, line)}: {self.reason}"
+        return f"{describe_row(self.file, self.row, line)}: {self.reason}"
 
 
 OnFault = Callable[[Fault], None]
 IsNeeded = Callable[[range], bool]  # whether any of these rows is wanted
 
 
-def place(file: str, row: int, line: int | None) -> str:
+def describe_row(file: str, row: int, line: int | None) -> str:
     """Say where a row is, for a message."""
     return f"{file}, row {row} (line {line})" if line else f"{file}, row {row}"
 
 
-def refuse(fault: Fault) -> None:
+def raise_fault(fault: Fault) -> None:
     """Raise a fault as an error. This is the `OnFault` of a reader that may skip nothing."""
     raise ValueError(str(fault))
 
 
-class Batch(NamedTuple):
+class RowBatch(NamedTuple):
     """Some rows of a shard: their numbers, their lines in the file, and their values by column."""
 
     rows: Sequence[int]
@@ -65,13 +65,13 @@ class Batch(NamedTuple):
     columns: list[Column]
 
     @classmethod
-    def of_records(cls, first_row: int, lines: list[int], records: list[list[Any]]) -> Batch:
+    def of_records(cls, first_row: int, lines: list[int], records: list[list[Any]]) -> RowBatch:
         """Make a batch of consecutive records, each of which has a value for every column."""
         columns = [list(column) for column in zip(*records)]
         return cls(range(first_row, first_row + len(lines)), lines, columns)
 
     @classmethod
-    def of_table(cls, table: pa.Table | Mapping[str, Column], names: list[str | None], rows: range) -> Batch:
+    def of_table(cls, table: pa.Table | Mapping[str, Column], names: list[str | None], rows: range) -> RowBatch:
         """Make a batch of a table's columns `names`. A name that is None gives a column of None."""
         columns = []
         for name in names:
@@ -85,7 +85,7 @@ class Batch(NamedTuple):
         for row, line, *cells in zip(self.rows, self.lines, *columns):
             yield row, line, cells
 
-    def take(self, positions: Sequence[int]) -> Batch:
+    def take(self, positions: Sequence[int]) -> RowBatch:
         """Return the rows at these ascending positions within the batch."""
         if len(positions) == len(self.rows):
             return self
@@ -95,7 +95,7 @@ class Batch(NamedTuple):
                 return values.take(pa.array(positions, pa.int64()))
             return [values[position] for position in positions]
 
-        return Batch(take_from(self.rows), take_from(self.lines), [take_from(column) for column in self.columns])
+        return RowBatch(take_from(self.rows), take_from(self.lines), [take_from(column) for column in self.columns])
 
 
 def as_list(column: Column) -> list[Any]:

@@ -10,15 +10,15 @@ from functools import partial
 
 import pyarrow as pa
 
-from ..storage.folder import reading
+from ..storage.folder import open_for_reading
 from .batches import BATCH_BYTES, BATCH_ROWS, estimate_bytes
 from .dataset_shards import read_dataset_shard
 from .formats.files import DAMAGE, SourceFile, check_archive, is_archive_name
-from .formats.source import NumberedRecords, Seen, WantedColumns
+from .formats.source import NumberedRecords, ReadFindings, WantedColumns
 from .options import DEFAULT_OPTIONS, ReadOptions
 from .parquet_shards import read_parquet_shard
 from .records import read_numbered_records
-from .rows import READ_ERRORS, Batch, Fault, IsNeeded, OnFault, refuse
+from .rows import READ_ERRORS, Fault, IsNeeded, OnFault, RowBatch, raise_fault
 from .shards import Shard, file_name_of
 
 MOST_CHARACTERS = 1 << 24  # in a document
@@ -37,21 +37,21 @@ class TableReader:
     optional: Sequence[str] = ()
     options: ReadOptions = DEFAULT_OPTIONS
 
-    def batches(self, shard: Shard, on_fault: OnFault, seen: Seen | None = None) -> Iterator[Batch]:
+    def batches(self, shard: Shard, on_fault: OnFault, seen: ReadFindings | None = None) -> Iterator[RowBatch]:
         """Yield the rows that this reader of the shard takes."""
         with closing(self.parts(shard, seen)) as parts:
             yield from take_own_rows(parts, shard, on_fault)
 
     def parts(
-        self, shard: Shard, seen: Seen | None = None, is_needed: IsNeeded | None = None
-    ) -> Generator[Batch | Fault, None, None]:
+        self, shard: Shard, seen: ReadFindings | None = None, is_needed: IsNeeded | None = None
+    ) -> Generator[RowBatch | Fault, None, None]:
         """Yield the rows and faults of the shard, in order. Rows that are not needed may be left out.
 
         A Parquet file gives only this reader's rows. Any other shard gives the rows of all its readers.
         """
         next_row = shard.start
         try:
-            for part in self._read(shard, seen or Seen(), is_needed):
+            for part in self._read(shard, seen or ReadFindings(), is_needed):
                 if isinstance(part, Fault):
                     next_row = part.row + 1
                     yield part
@@ -61,18 +61,18 @@ class TableReader:
         except READ_ERRORS as error:
             yield Fault.of_shard(shard.name, next_row, error)
 
-    def first_batch(self, shard: Shard, seen: Seen | None = None) -> Batch | None:
+    def first_batch(self, shard: Shard, seen: ReadFindings | None = None) -> RowBatch | None:
         """Return the shard's first rows that can be read, or None if it has none."""
         with closing(self.parts(shard, seen)) as parts:
-            return next((part for part in parts if isinstance(part, Batch)), None)
+            return next((part for part in parts if isinstance(part, RowBatch)), None)
 
     def column_names(self, shard: Shard) -> list[str]:
         """Return the names in the shard's header or schema, or in its first JSON records. `columns` may be absent."""
-        seen = Seen()
+        seen = ReadFindings()
         with closing(self.parts(shard, seen)) as parts:
             first = next(parts, None)
         if isinstance(first, Fault) and first.rest and not seen.columns:
-            refuse(first)
+            raise_fault(first)
         return list(seen.columns)
 
     def damage(self, shard: Shard) -> Fault | None:
@@ -85,7 +85,7 @@ class TableReader:
             return Fault(shard.name, 0, None, f"the file is damaged ({error}).", rest=True, kind="damaged file")
         return None
 
-    def _read(self, shard: Shard, seen: Seen, is_needed: IsNeeded | None) -> Iterator[Batch | Fault]:
+    def _read(self, shard: Shard, seen: ReadFindings, is_needed: IsNeeded | None) -> Iterator[RowBatch | Fault]:
         wanted = WantedColumns(self.columns, self.sparse, self.optional)
         if shard.is_dataset:
             return read_dataset_shard(shard, wanted, seen, is_needed)
@@ -100,17 +100,17 @@ class TableReader:
         is_lines_by_name = shard.format == "lines" and self.options.format is None
         options = replace(self.options, format=None if is_lines_by_name else shard.format)
         in_order = shard.format != "parquet" or shard.whole.size < _SMALL_FILE or is_archive_name(name)
-        open_file = partial(reading, shard.system, shard.path, in_order=in_order)
+        open_file = partial(open_for_reading, shard.system, shard.path, in_order=in_order)
         return SourceFile(name, open_file, options, longest_line=8 * MOST_CHARACTERS)
 
 
-def take_own_rows(parts: Iterable[Batch | Fault], shard: Shard, on_fault: OnFault) -> Iterator[Batch]:
+def take_own_rows(parts: Iterable[RowBatch | Fault], shard: Shard, on_fault: OnFault) -> Iterator[RowBatch]:
     """Yield the rows of `TableReader.parts` that this reader of the shard takes, and report the faults among them."""
     is_divided_already = shard.format == "parquet"
     return take_rows_in_turn(parts, shard.whole if is_divided_already else shard, on_fault)
 
 
-def take_rows_in_turn(parts: Iterable[Batch | Fault], shard: Shard, on_fault: OnFault) -> Iterator[Batch]:
+def take_rows_in_turn(parts: Iterable[RowBatch | Fault], shard: Shard, on_fault: OnFault) -> Iterator[RowBatch]:
     """Yield every `shard.step`-th row, and report the faults among those."""
     for part in parts:
         if isinstance(part, Fault):
@@ -124,7 +124,7 @@ def take_rows_in_turn(parts: Iterable[Batch | Fault], shard: Shard, on_fault: On
             yield part.take([position for position, row in enumerate(part.rows) if shard.takes(row)])
 
 
-def _batch_records(records: NumberedRecords, shard: Shard, seen: Seen) -> Iterator[Batch | Fault]:
+def _batch_records(records: NumberedRecords, shard: Shard, seen: ReadFindings) -> Iterator[RowBatch | Fault]:
     """Gather a text file's records into batches, some of which may be empty, with a fault for each bad record."""
     pending = _PendingRecords()
     try:
@@ -162,8 +162,8 @@ class _PendingRecords:
             self._bytes += len(value) if type(value) is str else estimate_bytes(value)
         return len(self._lines) == BATCH_ROWS or self._bytes > BATCH_BYTES
 
-    def take_batch(self) -> Batch:
-        batch = Batch.of_records(self.first_row, self._lines, self._records)
+    def take_batch(self) -> RowBatch:
+        batch = RowBatch.of_records(self.first_row, self._lines, self._records)
         self.first_row += len(self._lines)
         self._lines = []
         self._records = []

@@ -32,7 +32,7 @@ _REMOTE_BUFFER = 8 << 20
 _LOCAL_BUFFER = 1 << 16
 
 
-def token() -> str:
+def random_name() -> str:
     """Return a name that no other writer has, whatever the script's random seed."""
     return os.urandom(6).hex()
 
@@ -133,7 +133,7 @@ class _StoredFile(io.RawIOBase):
         super().close()
 
 
-def reading(system: AbstractFileSystem | WebFiles, path: str, in_order: bool = True) -> BinaryIO:
+def open_for_reading(system: AbstractFileSystem | WebFiles, path: str, in_order: bool = True) -> BinaryIO:
     """Open a file. Unless it is read `in_order`, a store is asked for no byte that the reader does not ask for."""
     file = _StoredFile(system, path)
     if isinstance(system, LocalFileSystem):
@@ -168,7 +168,7 @@ class Folder:
 
     def open(self, name: str, in_order: bool = True) -> BinaryIO:
         """Open a file to read it. Pass `in_order=False` to fetch only some of its parts."""
-        return reading(self.system, self.path(name), in_order)
+        return open_for_reading(self.system, self.path(name), in_order)
 
     def check_writable(self, is_file: bool = False) -> None:
         """Prove that the folder, or with `is_file` the folder above it, takes files, before any work is done."""
@@ -264,7 +264,7 @@ class Folder:
 
 
 def _draft_name() -> str:
-    return f".{token()}.tmp"
+    return f".{random_name()}.tmp"
 
 
 def is_draft(name: str) -> bool:

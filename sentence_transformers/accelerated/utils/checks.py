@@ -52,7 +52,7 @@ def checked_count(name: str, value: object, least: int = 1) -> int:
     return int(value)
 
 
-def amount(name: str, value: object) -> float:
+def checked_stock_number(name: str, value: object) -> float:
     """Check one of stock's numeric options. As in stock, a bool is a number, and None means 0 or "off"."""
     if value is None:
         return 0
@@ -61,16 +61,16 @@ def amount(name: str, value: object) -> float:
     return checked_number(name, value, may_be_zero=True)
 
 
-def count(name: str, value: object) -> int:
+def checked_stock_count(name: str, value: object) -> int:
     """Check one of stock's numeric options that counts something, and round it up."""
-    return math.ceil(amount(name, value))
+    return math.ceil(checked_stock_number(name, value))
 
 
-def interval(name: str, value: object) -> int:
+def checked_stock_interval(name: str, value: object) -> int:
     """Check one of stock's numbers of steps between two events, where a negative number also means "off"."""
     if isinstance(value, Real) and value < 0:
         return 0
-    return count(name, value)
+    return checked_stock_count(name, value)
 
 
 def check_is_model(function: str, model: object) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from torch import Tensor, nn
 
-from .compat.torch_ops import changes_of
+from .compat.torch_ops import count_in_place_changes
 
 
 class ObservingHook:
@@ -19,10 +19,10 @@ class ObservingHook:
     def __call__(self, *arguments: object) -> object:
         tensors = list(_tensors_in(arguments))
         ids = [id(tensor) for tensor in tensors]
-        versions = [changes_of(tensor) for tensor in tensors]
+        versions = [count_in_place_changes(tensor) for tensor in tensors]
         result = self._hook(*arguments)
         replaces = [id(tensor) for tensor in _tensors_in(arguments)] != ids
-        changes_in_place = [changes_of(tensor) for tensor in tensors] != versions
+        changes_in_place = [count_in_place_changes(tensor) for tensor in tensors] != versions
         returns_new = any(id(tensor) not in ids for tensor in _tensors_in(result))
         if replaces or changes_in_place or returns_new:
             raise self._error

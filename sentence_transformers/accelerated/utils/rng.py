@@ -25,30 +25,30 @@ class RandomState(TypedDict):
     torch: torch.Tensor
 
 
-def capture() -> RandomState:
+def capture_state() -> RandomState:
     """Return the state of the global generators."""
     numpy_state: Any = np.random.get_state()
     kind, keys, *rest = numpy_state
     return {"python": random.getstate(), "numpy": (kind, keys.tolist(), *rest), "torch": torch.get_rng_state()}
 
 
-def restore(state: RandomState) -> None:
+def restore_state(state: RandomState) -> None:
     """Put the global generators in a captured state."""
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
 
 
-class Stream:
+class RandomStream:
     """A private random state, which the global generators use while the stream is `active`."""
 
     def __init__(self, state: RandomState) -> None:
         self.state = state
 
     @classmethod
-    def seeded(cls, *key: object) -> Stream:
+    def seeded(cls, *key: object) -> RandomStream:
         """Return a stream whose draws follow from the key alone."""
-        stream = cls(capture())
+        stream = cls(capture_state())
         with stream.active():
             seed_batch(torch.device("cpu"), 0, *key)
         return stream
@@ -56,18 +56,18 @@ class Stream:
     @contextmanager
     def active(self) -> Iterator[None]:
         """Have the global generators draw from this stream for the length of a block."""
-        outside = capture()
-        restore(self.state)
+        outside = capture_state()
+        restore_state(self.state)
         try:
             yield
         finally:
-            self.state = capture()
-            restore(outside)
+            self.state = capture_state()
+            restore_state(outside)
 
 
 def draw_seed() -> int:
     """Draw a seed that follows from `torch.manual_seed`, without advancing torch's generator."""
-    with Stream(capture()).active():
+    with RandomStream(capture_state()).active():
         return int(torch.randint(1 << 62, (), device="cpu"))
 
 
@@ -88,13 +88,13 @@ def seed_torch(device: torch.device, rank: int, *key: object) -> None:
 
 
 @contextmanager
-def moving_on() -> Iterator[None]:
+def reseeding_afterwards() -> Iterator[None]:
     """Reseed each global generator after the block from its state before the block, whatever the block has drawn."""
-    before = capture()
+    before = capture_state()
     try:
         yield
     finally:
-        restore(before)
+        restore_state(before)
         random.seed(random.getrandbits(64))
         np.random.seed(np.random.randint(2**31 - 1))
         torch.manual_seed(draw_seed())

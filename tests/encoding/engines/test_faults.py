@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from sentence_transformers.accelerated.modeling.tokenizing.preprocessing import shortened_inputs
+from sentence_transformers.accelerated.modeling.tokenizing.preprocessing import shorten_inputs
 
 from ...support import models
 from ...support.stock import unpatched
@@ -154,7 +154,7 @@ def test_a_huge_text_is_cut_before_tokenising_and_keeps_its_vector(model, side):
     assert_close(model.encode_multi_process(texts), expected)
     huge = words * 70
     assert len(huge) > 10_000_000
-    assert len(shortened_inputs(model[0], [huge], None, {})[0]) < 20_000
+    assert len(shorten_inputs(model[0], [huge], None, {})[0]) < 20_000
     assert_close(model.encode_multi_process([huge]), model.encode([words]))
 
 

@@ -11,11 +11,11 @@ import pytest
 import torch
 from sentence_transformers import SentenceTransformer, SparseEncoder
 from sentence_transformers.accelerated.distributed.process_group import world_group
-from sentence_transformers.accelerated.encoding.engines.pool import devices_for
-from sentence_transformers.accelerated.encoding.engines.ranks import with_shared_encoding
+from sentence_transformers.accelerated.encoding.engines.pool import resolve_devices
+from sentence_transformers.accelerated.encoding.engines.ranks import run_with_shared_encoding
 from sentence_transformers.accelerated.encoding.runtime import Runtime
 from sentence_transformers.accelerated.modeling.cpu import matmul
-from sentence_transformers.accelerated.modeling.cpu.streams import open_streams
+from sentence_transformers.accelerated.modeling.cpu.streams import open_batch_threads
 from sentence_transformers.accelerated.utils.torch_settings import TorchSettings
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -124,7 +124,7 @@ def test_ranks_that_serve_an_evaluator_take_its_settings(two):
                 torch.set_float32_matmul_precision("high")
                 return model.encode(models.texts(200)), observed()
 
-        return with_shared_encoding(model, world_group(), evaluate), observed() == usual
+        return run_with_shared_encoding(model, world_group(), evaluate), observed() == usual
 
     for (found, expected), is_restored in two.run(on_rank):
         assert np.all(found == expected) and is_restored
@@ -133,7 +133,7 @@ def test_ranks_that_serve_an_evaluator_take_its_settings(two):
 def test_streams_flush_denormals_as_their_caller_does(speedups):
     with restored():
         torch.set_flush_denormal(True)
-        with open_streams(torch.device("cpu")) as streams:
+        with open_batch_threads(torch.device("cpu")) as streams:
             assert streams is None or list(streams.map(lambda _: observed(), [0, 1])) == [observed()] * 2
 
 
@@ -160,4 +160,4 @@ def test_a_containers_quota_bounds_the_default_pool(files, tmp_path, monkeypatch
         patch.setattr("os.sched_getaffinity", lambda _: range(96))
         patch.setattr("os.path.exists", files.__contains__)
         patch.setattr(context, "open", lambda name: mock.mock_open(read_data=files[name])(), raising=False)
-        assert devices_for(None, Runtime("onnx")) == ["cpu"] * 2
+        assert resolve_devices(None, Runtime("onnx")) == ["cpu"] * 2

@@ -69,7 +69,7 @@ def test_training_on_onednn(zoo, onednn):
 
 
 def test_encoding_on_onednn(model, onednn):
-    found = encoder.Encoder(model).encode(models.texts(50), encoder.Options())
+    found = encoder.ChunkEncoder(model).encode(models.texts(50), encoder.EncodeOptions())
     assert found == pytest.approx(model.encode(models.texts(50)), abs=1e-5)
 
 

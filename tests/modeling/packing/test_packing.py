@@ -3,8 +3,8 @@ from unittest import mock
 import pytest
 import torch
 from sentence_transformers import InputExample
-from sentence_transformers.accelerated.encoding.encoder import Encoder
-from sentence_transformers.accelerated.encoding.options import Options
+from sentence_transformers.accelerated.encoding.encoder import ChunkEncoder
+from sentence_transformers.accelerated.encoding.options import EncodeOptions
 from sentence_transformers.accelerated.modeling.architectures import PACKABLE
 from sentence_transformers.accelerated.modeling.packing import attention
 from sentence_transformers.accelerated.modeling.packing.attention import PackedMask
@@ -26,14 +26,14 @@ TEXTS = [*models.texts(20, longest=100), "bap [PAD] dap", "bap", "dap"]
 def test_every_packed_architecture_gives_stocks_vectors(zoo, tmp_path, name):
     model = of_architecture(zoo, tmp_path, name)
     assert Packer.checked(model) is not None
-    assert Encoder(model).encode(TEXTS, Options()) == pytest.approx(model.encode(TEXTS), abs=1e-5)
+    assert ChunkEncoder(model).encode(TEXTS, EncodeOptions()) == pytest.approx(model.encode(TEXTS), abs=1e-5)
 
 
 @pytest.mark.parametrize("name", ["deberta-v2", "roformer"])
 def test_other_architectures_are_not_packed_and_stay_right(zoo, tmp_path, name):
     model = of_architecture(zoo, tmp_path, name)
     assert Packer.checked(model) is None
-    assert Encoder(model).encode(TEXTS, Options()) == pytest.approx(model.encode(TEXTS), abs=1e-5)
+    assert ChunkEncoder(model).encode(TEXTS, EncodeOptions()) == pytest.approx(model.encode(TEXTS), abs=1e-5)
 
 
 def test_eager_attention_is_not_packed(model):
@@ -52,10 +52,10 @@ def test_a_failed_probe_is_logged_once(model, monkeypatch):
 
 
 def test_a_repeated_text_is_encoded_once(model):
-    encoder = Encoder(model)
+    encoder = ChunkEncoder(model)
     rows = []
     model.register_forward_pre_hook(lambda _, call: rows.append(len(call[0]["input_ids"])))
-    found = encoder.encode(TEXTS * 3, Options())
+    found = encoder.encode(TEXTS * 3, EncodeOptions())
     assert sum(rows) == len(TEXTS)
     assert found == pytest.approx(model.encode(TEXTS * 3), abs=1e-5)
 
@@ -67,7 +67,7 @@ def test_training_skips_the_padding_and_keeps_the_gradient(zoo, monkeypatch, kin
     monkeypatch.setattr(MicroBatchCosts, "on_cpu", lambda *_, **__: MicroBatchCosts(overhead=8, max_tokens=300))
     monkeypatch.setattr(attention, "_SHORT", 12)
     if way == "attention as on a GPU":
-        monkeypatch.setattr(attention, "_on_cpu", attention.padded_again)
+        monkeypatch.setattr(attention, "_on_cpu", attention.attend_padded)
     rows = models.examples(32, 3)
 
     def build():

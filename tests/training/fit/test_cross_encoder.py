@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
 from sentence_transformers import CrossEncoder
-from sentence_transformers.accelerated.utils.compat.distributed import accelerate_state_kept
+from sentence_transformers.accelerated.utils.compat.distributed import preserving_accelerate_state
 from sentence_transformers.cross_encoder.evaluation import CrossEncoderCorrelationEvaluator
 from torch import nn
 from torch.utils.data import DataLoader
@@ -95,7 +95,7 @@ def test_it_evaluates_saves_and_resumes_from_a_data_set(two, zoo, tmp_path):
         scores = []
         evaluator = CrossEncoderCorrelationEvaluator.from_input_examples(SCORED)
         options |= {"callback": lambda score, *_: scores.append(score), "output_path": str(tmp_path / "best")}
-        with accelerate_state_kept():
+        with preserving_accelerate_state():
             options["accelerator"] = Accelerator(cpu=True)
             model.fit(dataset_of(SCORED), evaluator, 2, batch_size=batch, **options, **SGD)
         return weights(model), scores, evaluator(CrossEncoder(str(tmp_path / "best")))["spearman"]

@@ -11,7 +11,7 @@ import torch
 from datasets import Dataset
 from sentence_transformers.accelerated import explain_speedups
 from sentence_transformers.accelerated.modeling.packing.packer import Packer
-from sentence_transformers.accelerated.utils.compat.distributed import accelerate_state_kept
+from sentence_transformers.accelerated.utils.compat.distributed import preserving_accelerate_state
 from sentence_transformers.cross_encoder import losses as cross
 from sentence_transformers.sentence_transformer import losses as L
 from sentence_transformers.sentence_transformer import modules
@@ -40,7 +40,7 @@ def train(model, make_loss, columns, stock=False, trainer=None, **options):
     with (
         tempfile.TemporaryDirectory() as folder,
         unpatched() if stock else nullcontext(),
-        accelerate_state_kept(),
+        preserving_accelerate_state(),
         mock.patch.object(Packer, "run", spy),
     ):
         options = {"optim": "sgd", "learning_rate": 0.05, "num_train_epochs": 1, "use_cpu": True, **options}

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import pyarrow as pa
 
-from ...readers.column_types import cast
+from ...readers.column_types import cast_column
 
 _TESTS_FOR_EXACT_TYPES = (
     pa.types.is_integer,
@@ -51,7 +51,7 @@ def pack_column(column: pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
     """Convert a column to a type that DuckDB gives back exactly."""
     stand_in = _stand_in_type(column.type)
     if stand_in is not None:
-        return cast(column, stand_in)
+        return cast_column(column, stand_in)
     table = pa.table({"c": column})
     streams = [_serialize(table[row : row + 1]) for row in range(len(table))]
     return pa.array(streams, pa.large_binary())
@@ -68,6 +68,6 @@ def unpack_column(column: pa.Array, kind: pa.DataType) -> pa.Array:
     """Convert a packed column that has come back from DuckDB to its own type, `kind`."""
     stand_in = _stand_in_type(kind)
     if stand_in is not None:
-        return cast(cast(column, stand_in), kind)
+        return cast_column(cast_column(column, stand_in), kind)
     rows = [pa.ipc.open_stream(stream).read_next_batch() for stream in column.to_pylist()]
     return pa.concat_arrays([row.column(0) for row in rows])

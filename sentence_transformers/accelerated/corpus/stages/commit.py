@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from ...storage.folder import Folder, token
+from ...storage.folder import Folder, random_name
 from ...utils.logging import logger
 from ..history import LostHistoryError, count_removed, list_changes, record_history, write_listed_changes
 from ..index import CorpusIndex
@@ -145,7 +145,7 @@ def _record_dropped_rows(
     output: Folder, state: CorpusState, rejected_lines: Iterable[bytes], blank: int
 ) -> CorpusState:
     """Write the rejected rows to one file, and return the revision with that file and with their counts."""
-    name = f"{WORK}/{token()}.rejected"
+    name = f"{WORK}/{random_name()}.rejected"
     kinds = Counter[str]()
     with output.writing(name) as file:
         for line in rejected_lines:

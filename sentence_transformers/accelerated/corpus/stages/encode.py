@@ -14,12 +14,12 @@ import numpy as np
 import pyarrow as pa
 
 from ...encoding.batching import Window
-from ...encoding.call import Call
-from ...encoding.engines.local import Job
+from ...encoding.call import EngineCall
+from ...encoding.engines.local import EncodeJob
 from ...jobs.progress import Advance
 from ...modeling.tokenizing.batch import are_truncated
 from ...readers.column_types import embedding_column
-from ...readers.documents import Documents
+from ...readers.documents import DocumentBatch
 from ..index import MissingCounts
 from ..job import CorpusJob
 from ..parts import PartWriter, with_vectors
@@ -81,7 +81,7 @@ def _open_writer(job: CorpusJob, state: CorpusState) -> PartWriter:
     return PartWriter(job.output, state.tag, is_staged=False, writes_often=True, after_write=hide_strays)
 
 
-def _read_missing_documents(job: CorpusJob) -> Iterator[Documents]:
+def _read_missing_documents(job: CorpusJob) -> Iterator[DocumentBatch]:
     """Read again the shards that have texts to encode, each up to its last such text."""
     missing_rows = job.index.missing_rows(job.group.rank)
     for shard in job.own_shards:
@@ -111,12 +111,12 @@ class _WindowKeys(NamedTuple):
 class _WindowCutter:
     """Cuts documents into windows, which start small and grow for as long as a kill would cost little."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: EngineCall) -> None:
         self._window_rows = call.first_window_rows
         self._most_rows = call.window_rows
         self.pending_keys: deque[_WindowKeys] = deque()  # of the windows whose vectors have not been written
 
-    def cut(self, batches: Iterable[Documents]) -> Iterator[Window]:
+    def cut(self, batches: Iterable[DocumentBatch]) -> Iterator[Window]:
         window = Window(0, [])
         characters = 0
         began = time.monotonic()
@@ -145,11 +145,11 @@ class _WindowCutter:
 
 
 def _encode_documents(
-    job: CorpusJob, batches: Iterable[Documents], convert: VectorConverter, writer: PartWriter, advance: Advance
+    job: CorpusJob, batches: Iterable[DocumentBatch], convert: VectorConverter, writer: PartWriter, advance: Advance
 ) -> None:
     call = job.call
     cutter = _WindowCutter(call)
-    results = job.engine.run(cutter.cut(batches), Job(call.options, call.chunk_size, advance))
+    results = job.engine.run(cutter.cut(batches), EncodeJob(call.options, call.chunk_size, advance))
     with closing(results):
         for window, vectors in results:
             embedding = embedding_column(convert(window, vectors))

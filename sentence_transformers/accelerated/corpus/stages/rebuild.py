@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ...readers.column_types import EMBEDDING, TRUNCATED, conformed
+from ...readers.column_types import EMBEDDING, TRUNCATED, cast_table
 from ...storage.folder import Folder
 from ..index import CorpusIndex
 from ..parts import PartWriter, final_name, read_part, with_vectors
@@ -121,5 +121,5 @@ def _load_carried_columns(index: CorpusIndex, schema: pa.Schema) -> None:
 
 
 def _pack_keys(keys: pa.Table, schema: pa.Schema, packed_schema: pa.Schema) -> pa.Table:
-    columns = [pack_column(column) for column in conformed(keys, schema).columns]
+    columns = [pack_column(column) for column in cast_table(keys, schema).columns]
     return pa.table([*columns, keys[POSITION]], schema=packed_schema)

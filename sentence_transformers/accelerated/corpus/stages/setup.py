@@ -13,16 +13,16 @@ from sentence_transformers import SentenceTransformer
 
 from ...digests import digest_items
 from ...distributed.process_group import ProcessGroup
-from ...encoding.call import Call
+from ...encoding.call import EngineCall
 from ...encoding.engines.local import Engine
-from ...encoding.npy.record import Record
+from ...encoding.npy.record import EmbeddingRecord
 from ...jobs.context import JobContext
 from ...jobs.loading import default_prompt
-from ...readers.documents import DocumentReader, names_of
-from ...readers.listing import is_hidden, name_within, would_be_listed
+from ...readers.documents import DocumentReader, check_column_names
+from ...readers.listing import is_hidden, parts_below, would_be_listed
 from ...readers.options import ReadOptions
 from ...readers.shards import Shard, find_shards
-from ...storage.folder import Folder, Location, token
+from ...storage.folder import Folder, Location, random_name
 from ...storage.places import Places, is_within
 from ...utils.logging import logger
 from ..database import open_database
@@ -86,11 +86,11 @@ def set_up_job(
 
 
 def _build_reader(options: CorpusOptions, read_options: ReadOptions) -> DocumentReader:
-    id_columns = names_of("id_column", options.id_column)
+    id_columns = check_column_names("id_column", options.id_column)
     return DocumentReader(
         id_column=id_columns[0] if id_columns else None,
         text_columns=text_column_names(options.text_columns),
-        keep_columns=names_of("keep_columns", options.keep_columns),
+        keep_columns=check_column_names("keep_columns", options.keep_columns),
         options=read_options,
     )
 
@@ -98,7 +98,7 @@ def _build_reader(options: CorpusOptions, read_options: ReadOptions) -> Document
 def _check_changes_file(file: Folder, output: Folder, shards: Sequence[Shard], is_in_input: bool) -> None:
     """Refuse a file of changes that would replace an input or a file of the job, or would later be read as either."""
     if is_within(file, output):
-        name = "/".join(name_within(file, output.root))
+        name = "/".join(parts_below(file, output.root))
         if name.lower() == REJECTED:
             raise ValueError(f"The job writes its rejected rows to {file.location}. Give `changes` another name.")
         if not is_hidden(name):
@@ -142,15 +142,17 @@ def _model_name(model: SentenceTransformer | Location) -> str | None:
     return name if name else None
 
 
-def _describe_settings(name: str | None, call: Call, engine: Engine, reader: DocumentReader, dtype: str) -> CorpusState:
+def _describe_settings(
+    name: str | None, call: EngineCall, engine: Engine, reader: DocumentReader, dtype: str
+) -> CorpusState:
     """Return the first revision that a new output would get."""
-    record = Record.of(call, engine, iter(()))
+    record = EmbeddingRecord.of(call, engine, iter(()))
     if not np.isfinite(record.probe).all():
         raise ValueError("The model gives vectors that are not finite. Check its weights, or load it in float32.")
     options = StoredOptions(
         dtype=dtype, id_column=reader.id_column, text_columns=reader.text_columns, keep_columns=reader.keep_columns
     )
-    return CorpusState(revision=EMPTY_REVISION, model=name, options=options, record=record, tag=token(), oldest=0)
+    return CorpusState(revision=EMPTY_REVISION, model=name, options=options, record=record, tag=random_name(), oldest=0)
 
 
 def _check_ranks_agree(group: ProcessGroup, settings: CorpusState, model: SentenceTransformer) -> None:

@@ -11,7 +11,7 @@ from sentence_transformers.base.sampler import DefaultBatchSampler, MultiDataset
 from torch.utils.data import BatchSampler
 
 from ...utils.checks import length_of
-from ...utils.rng import Stream, capture
+from ...utils.rng import RandomStream, capture_state
 
 T = TypeVar("T")
 
@@ -67,7 +67,7 @@ class GlobalBatchSampler:
         attributes = getattr(self.users_sampler, "__dict__", {})
         if not isinstance(attributes.get("batch_size"), int):
             return False
-        if is_upstreams(self.users_sampler):
+        if is_upstream_sampler(self.users_sampler):
             return True
         first_size = _measure_copy(self, dataset, lambda batches: len(next(batches)))
         if not first_size or first_size <= self.users_sampler.batch_size:
@@ -79,7 +79,7 @@ class GlobalBatchSampler:
         return scaled_length < own_length
 
 
-def is_upstreams(sampler: BatchSampler) -> bool:
+def is_upstream_sampler(sampler: BatchSampler) -> bool:
     """Whether a batch sampler, and each within it, is one of upstream's classes."""
     upstream_module = DefaultBatchSampler.__module__
     return all(type(each).__module__ == upstream_module for each in _with_nested_samplers(sampler))
@@ -88,7 +88,7 @@ def is_upstreams(sampler: BatchSampler) -> bool:
 def is_finite_sampler(sampler: BatchSampler | GlobalBatchSampler, dataset: Sized) -> bool:
     """Whether a batch sampler ends within twice the data set's rows. No row is loaded to find out."""
     users_sampler = sampler.users_sampler if isinstance(sampler, GlobalBatchSampler) else sampler
-    if is_upstreams(users_sampler):
+    if is_upstream_sampler(users_sampler):
         return True
 
     def ends_in_time(batches: Iterator[list[int]]) -> bool:
@@ -115,7 +115,7 @@ def _measure_copy(
     """Measure the batches of a deep copy, so that neither the sampler's state nor the random state moves."""
     not_copied = {id(dataset): dataset}
     try:
-        with Stream(capture()).active():
+        with RandomStream(capture_state()).active():
             return measure(iter(copy.deepcopy(sampler, not_copied)))
     except Exception:  # the sampler is then read as it is, where a real fault shows
         return None

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from ...digests import item_id
 from ...distributed.process_group import ProcessGroup
 from ...utils.logging import logger
-from ...utils.rng import Stream, capture
-from ..rank_data import SCANNED_ROWS, check_listed_rows, divided_data_error, drew_at_random, from_one_source
+from ...utils.rng import RandomStream, capture_state
+from ..rank_data import SCANNED_ROWS, are_from_one_source, check_listed_rows, divided_data_error, drew_at_random
 from ..row_hashes import RowHashes, row_id
 from ..rows import Batch, Row, RowNeeds
 from .opening import OpenedLoader
@@ -39,11 +39,17 @@ class DistributedLoader:
     """
 
     def __init__(
-        self, opened: OpenedLoader, name: str, needs: RowNeeds, stream: Stream, group: ProcessGroup, resumable: bool
+        self,
+        opened: OpenedLoader,
+        name: str,
+        needs: RowNeeds,
+        stream: RandomStream,
+        group: ProcessGroup,
+        resumable: bool,
     ) -> None:
         self._opened = opened
         self._group = group
-        self._script_random_state = capture()
+        self._script_random_state = capture_state()
 
         own_shape = _LoaderShape(opened.sharded, opened.length, opened.per_batch, opened.global_batch)
         shapes = group.all_gather_object(own_shape)
@@ -212,7 +218,9 @@ class DistributedLoader:
         """Have each other rank look for the main process's first rows among its own."""
         group = self._group
         sample = group.broadcast_object(lambda: RowHashes.of_rows(first_rows + self._iterator.peek(_PEEKED_ROWS)))
-        is_drawn = group.is_main or from_one_source(sample, self._hash_own_rows(), self._drew_at_random, augmented=True)
+        is_drawn = group.is_main or are_from_one_source(
+            sample, self._hash_own_rows(), self._drew_at_random, augmented=True
+        )
         if not all(group.all_gather_object(is_drawn)) and self._may_refuse:
             raise divided_data_error(self.name, is_loader=True)
 

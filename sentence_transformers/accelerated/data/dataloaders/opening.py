@@ -76,7 +76,7 @@ class OpenedLoader:
         return _parts_of(self.loader)
 
 
-def raw(batch: T) -> T:
+def collate_unchanged(batch: T) -> T:
     """Return the batch as it is. As a `collate_fn`, this makes a loader give its examples themselves."""
     return batch
 
@@ -89,7 +89,7 @@ def open_users_loader(loader: Iterable[object], batching: Batching) -> Iterator[
     elif isinstance(loader, DataLoader | DataLoaderAdapter):
         yield _open_torch_loader(loader, batching)
     elif hasattr(loader, "collate_fn") or _takes_attributes(loader):  # stock gives every loader a collate_fn
-        with override(loader, "collate_fn", raw):
+        with override(loader, "collate_fn", collate_unchanged):
             yield _open_by_batches(loader, batching, _is_sharded(loader))
     else:
         yield _open_by_batches(loader, batching, _is_sharded(loader))
@@ -160,7 +160,7 @@ def _open_composing_loader(
     else:
         own_rows = list(original.sentences)
         loader.sentences = own_rows
-        loader.collate_fn = raw
+        loader.collate_fn = collate_unchanged
     return OpenedLoader(
         loader,
         by_rows=True,
@@ -202,7 +202,7 @@ def _open_torch_loader(original: DataLoader | DataLoaderAdapter, batching: Batch
         batching = replace(batching, split_batches=_splits_batches(original))
     loader = _copy_without_sharding(original)
     forget_workers(loader)
-    loader.collate_fn = raw
+    loader.collate_fn = collate_unchanged
     loader.pin_memory = False
     sharded = _is_sharded(loader)
     batch_sampler = loader.batch_sampler
@@ -262,7 +262,7 @@ def _copy_without_sharding(original: DataLoader | DataLoaderAdapter) -> DataLoad
     loader: Any = original.base_dataloader if isinstance(original, DataLoaderAdapter) else original
     dataset = loader.dataset
     if isinstance(dataset, IterableDatasetShard):
-        return rebuilt(loader, dataset.dataset, batch_size=dataset.batch_size, drop_last=dataset.drop_last)
+        return rebuild_dataloader(loader, dataset.dataset, batch_size=dataset.batch_size, drop_last=dataset.drop_last)
     batch_sampler = loader.batch_sampler
     if isinstance(batch_sampler, BatchSamplerShard):
         batch_sampler = batch_sampler.batch_sampler
@@ -271,7 +271,7 @@ def _copy_without_sharding(original: DataLoader | DataLoaderAdapter) -> DataLoad
         batch_sampler = BatchSampler(sampler, batch_sampler.batch_size, batch_sampler.drop_last)
     if batch_sampler is loader.batch_sampler or getattr(loader, "sharded", False):
         return copy.copy(loader)
-    return rebuilt(loader, dataset, batch_sampler=batch_sampler)
+    return rebuild_dataloader(loader, dataset, batch_sampler=batch_sampler)
 
 
 def _for_one_process(original: DistributedSampler, row_count: int) -> DistributedSampler:
@@ -284,7 +284,7 @@ def _for_one_process(original: DistributedSampler, row_count: int) -> Distribute
     return sampler
 
 
-def rebuilt(loader: DataLoader, dataset: Dataset, **options: Any) -> DataLoader:
+def rebuild_dataloader(loader: DataLoader, dataset: Dataset, **options: Any) -> DataLoader:
     """Return a new `DataLoader` with this data set and these options, and the workers and generator of `loader`."""
     return DataLoader(
         dataset,

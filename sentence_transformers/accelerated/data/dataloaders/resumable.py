@@ -14,9 +14,9 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Rando
 
 from ...digests import digest_items
 from ...utils.compat.data_loading import stop_workers
-from ...utils.rng import RandomState, Stream
+from ...utils.rng import RandomState, RandomStream
 from ..row_hashes import extend_running_hash, row_id
-from ..rows import Row, RowNeeds, as_row
+from ..rows import Row, RowNeeds, check_example
 from .opening import OpenedLoader
 
 Unit = list[Row]  # one row, or one of the loader's own batches; see `OpenedLoader`
@@ -75,7 +75,7 @@ class ResumableIterator:
     state. The replay starts at this pass if the loader keeps no state between passes, else at the first.
     """
 
-    def __init__(self, opened: OpenedLoader, name: str, needs: RowNeeds, stream: Stream, resumable: bool) -> None:
+    def __init__(self, opened: OpenedLoader, name: str, needs: RowNeeds, stream: RandomStream, resumable: bool) -> None:
         self._opened = opened
         self._name = name
         self._needs = needs
@@ -178,7 +178,7 @@ class ResumableIterator:
         rows = []
         for number, example in enumerate(batch, self._rows_read):
             where = f"Row {number} from the loader of {self._name}"
-            rows.append(self._needs.adapt_label(as_row(example, where), where))
+            rows.append(self._needs.adapt_label(check_example(example, where), where))
         self._rows_read += len(rows)
         return rows
 

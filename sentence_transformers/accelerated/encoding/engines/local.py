@@ -15,9 +15,9 @@ from ...distributed.sharding import balanced_shares
 from ...modeling.probe import Padding
 from ...utils.compat.upstream import input_length
 from ...utils.torch_settings import TorchSettings
-from ..batching import Window, chunks_of
-from ..encoder import Encoder, create_encoder_for_runtime
-from ..options import Options
+from ..batching import Window, split_into_chunks
+from ..encoder import ChunkEncoder, create_encoder_for_runtime
+from ..options import EncodeOptions
 from ..outputs import Encoded, restore_order
 from ..runtime import Runtime
 
@@ -32,10 +32,10 @@ _WORKERS_IN_REPRODUCIBLE_PLAN = 4
 
 
 @dataclass(frozen=True)
-class Job:
+class EncodeJob:
     """One call's options, and how its windows are cut into chunks."""
 
-    options: Options
+    options: EncodeOptions
     chunk_size: int | None = None
     on_done: Callable[[int], object] = lambda count: None  # hears how many more texts are finished
     # Rounding depends on a text's neighbours in its batch. With this set, the worker count does not change them.
@@ -51,34 +51,34 @@ class Job:
         returns_padded_rows = self.options.output_value is None
         whole_batches = padding is Padding.MATTERS or returns_padded_rows
         scale = _GPU_CHUNK_SCALE if on_gpus else 1
-        return chunks_of(window, self.options.batch_size, most_rows, whole_batches, scale)
+        return split_into_chunks(window, self.options.batch_size, most_rows, whole_batches, scale)
 
 
 class Engine(Protocol):
     """Decides which processes encode the chunks of each window."""
 
-    def run(self, windows: Iterable[Window], job: Job) -> Results:
+    def run(self, windows: Iterable[Window], job: EncodeJob) -> Results:
         """Yield each window with its vectors, in order."""
 
 
 @dataclass(frozen=True)
-class InProcess:
+class InProcessEngine:
     """The engine that encodes every chunk in this process."""
 
-    encoder: Encoder
+    encoder: ChunkEncoder
 
-    def run(self, windows: Iterable[Window], job: Job) -> Results:
+    def run(self, windows: Iterable[Window], job: EncodeJob) -> Results:
         for window in windows:
             yield window, encode_together(self.encoder, window, job, SINGLE_PROCESS)
 
 
-def in_process(model: BaseModel, runtime: Runtime) -> InProcess:
+def create_in_process_engine(model: BaseModel, runtime: Runtime) -> InProcessEngine:
     """Return an engine that runs the model in this process, on the given runtime."""
-    return InProcess(create_encoder_for_runtime(model, runtime))
+    return InProcessEngine(create_encoder_for_runtime(model, runtime))
 
 
 def encode_together(
-    encoder: Encoder, window: Window, job: Job, group: ProcessGroup, finished: FinishedChunks | None = None
+    encoder: ChunkEncoder, window: Window, job: EncodeJob, group: ProcessGroup, finished: FinishedChunks | None = None
 ) -> Encoded:
     """Encode a window that all ranks hold: each rank takes some of its chunks, and all get the whole result.
 

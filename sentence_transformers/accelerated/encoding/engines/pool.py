@@ -26,7 +26,7 @@ from ...utils.logging import logger
 from ..batching import Window
 from ..outputs import Encoded, concatenate, restore_order
 from ..runtime import Runtime
-from .local import Engine, Job, Results, in_process
+from .local import EncodeJob, Engine, Results, create_in_process_engine
 from .queues import InputQueue, ThisProcess
 from .shared_rows import SharedRows, can_share_rows
 from .supervisor import POOL_STOPPED, ChunkTask, ModelSnapshot, WindowRequest, WorkerSupervisor
@@ -54,7 +54,7 @@ class Pool(dict[str, Any], AbstractContextManager["Pool"]):
         def create_engine() -> Engine:
             if engine is not None:
                 return engine
-            return in_process(model, runtime) if workers is None else PoolEngine(workers, model)
+            return create_in_process_engine(model, runtime) if workers is None else PoolEngine(workers, model)
 
         lend_engine: Callable[[Engine], Pool] = partial(Pool, model, None, runtime)
         self._input = InputQueue(model, create_engine, lend_engine, threads=len(processes))
@@ -69,7 +69,7 @@ class Pool(dict[str, Any], AbstractContextManager["Pool"]):
         self.stop()
 
 
-def devices_for(target_devices: Iterable[Device] | None, runtime: Runtime) -> list[str]:
+def resolve_devices(target_devices: Iterable[Device] | None, runtime: Runtime) -> list[str]:
     """Check the workers' devices. The default is every GPU, or else one single-threaded worker for each core."""
     if target_devices is None:
         kind = get_device_name().split(":")[0]
@@ -211,7 +211,7 @@ class PoolEngine:
         self.workers = workers
         self._snapshot = ModelSnapshot.take(model, workers.runtime)
 
-    def run(self, windows: Iterable[Window], job: Job) -> Results:
+    def run(self, windows: Iterable[Window], job: EncodeJob) -> Results:
         processes = self.workers.processes
         on_gpus = all(worker.device != "cpu" for worker in processes) and processes[0].padding is Padding.INERT
         pending: deque[_PendingWindow] = deque()
@@ -236,7 +236,7 @@ class PoolEngine:
                 for future in unfinished.futures:
                     future.cancel()
 
-    def _submit(self, window: Window, job: Job, on_gpus: bool, pending: deque[_PendingWindow]) -> None:
+    def _submit(self, window: Window, job: EncodeJob, on_gpus: bool, pending: deque[_PendingWindow]) -> None:
         processes = self.workers.processes
         chunks = job.plan_chunks(window, len(processes), processes[0].padding, on_gpus)
         shares_rows = len(window.texts) >= _FEWEST_SHARED_ROWS and job.options.gives_matrix and can_share_rows()

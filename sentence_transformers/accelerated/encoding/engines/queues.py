@@ -17,9 +17,9 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from ...utils.compat.upstream import INFERENCE_METHOD, stock_class
 from ...utils.torch_settings import TorchSettings
 from ..batching import Window
-from ..options import VECTOR_OPTIONS, Options
+from ..options import VECTOR_OPTIONS, EncodeOptions
 from ..outputs import Encoded, to_tensor
-from .local import Engine, Job
+from .local import EncodeJob, Engine
 
 
 class OutputQueue(queue.Queue[Any]):
@@ -105,17 +105,17 @@ class InputQueue(OutputQueue):
         options = self._parse_options(inputs, arguments)
         if not inputs:
             return torch.tensor([]) if options.gives_matrix else []
-        [(_, result)] = engine.run([Window(0, inputs)], Job(options, chunk_size=len(inputs)))
+        [(_, result)] = engine.run([Window(0, inputs)], EncodeJob(options, chunk_size=len(inputs)))
         if not isinstance(result, np.ndarray):
             return result
         owned = np.require(result, requirements="O")  # not a pool's shared memory
         return to_tensor(owned, self._model)
 
-    def _parse_options(self, inputs: list[object], arguments: dict[str, Any]) -> Options:
+    def _parse_options(self, inputs: list[object], arguments: dict[str, Any]) -> EncodeOptions:
         """Read the arguments of stock's `_inference`, and raise the TypeError that it would for wrong ones."""
         signature = inspect.signature(getattr(stock_class(self._model), INFERENCE_METHOD))
         given = signature.bind(self._model, inputs, **arguments).arguments
-        options = Options(given["prompt"], given["batch_size"], extra=given.get("kwargs", {}))
+        options = EncodeOptions(given["prompt"], given["batch_size"], extra=given.get("kwargs", {}))
         if isinstance(self._model, CrossEncoder):
             return replace(options, scoring={name: given[name] for name in ("activation_fn", "apply_softmax")})
         return replace(options, **{name: given[name] for name in VECTOR_OPTIONS})

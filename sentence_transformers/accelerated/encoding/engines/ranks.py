@@ -12,16 +12,16 @@ from sentence_transformers import SentenceTransformer
 from ...digests import digest_items
 from ...distributed import launcher
 from ...distributed.process_group import SINGLE_PROCESS, ProcessGroup, world_group
-from ...distributed.rendezvous import Rendezvous, idle_seconds, patience
+from ...distributed.rendezvous import Rendezvous, idle_seconds, wait_seconds
 from ...utils.fingerprint import model_digest
 from ...utils.logging import logger
 from ...utils.torch_settings import TorchSettings
 from ..batching import Window
-from ..encoder import Encoder, StockEncoder, create_encoder_for_runtime
-from ..options import Options
+from ..encoder import ChunkEncoder, StockEncoder, create_encoder_for_runtime
+from ..options import EncodeOptions
 from ..outputs import Encoded
 from ..runtime import Runtime
-from .local import FinishedChunks, InProcess, Job, Results, encode_together
+from .local import EncodeJob, FinishedChunks, InProcessEngine, Results, encode_together
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ class RanksEngine:
         self._encoder = create_encoder_for_runtime(model, runtime)
         self._quantization = runtime.quantization()
 
-    def run(self, windows: Iterable[Window], job: Job) -> Results:
+    def run(self, windows: Iterable[Window], job: EncodeJob) -> Results:
         call = [model_digest(self._model), job.options.description(), str(self._quantization), job.settings.precision()]
         group: ProcessGroup | None = None
         for window in windows:
@@ -51,13 +51,13 @@ class RanksEngine:
             yield window, vectors
 
     def _encode_until_all_arrive(
-        self, rendezvous: Rendezvous, window: Window, job: Job, have_met: bool
+        self, rendezvous: Rendezvous, window: Window, job: EncodeJob, have_met: bool
     ) -> FinishedChunks:
         """Wait for the other ranks, and then begin alone. Ranks that arrive later divide what is left of the window."""
         encoder = self._encoder
         finished: FinishedChunks = {}
         try:
-            rendezvous.wait(patience() if have_met else idle_seconds(window.last))
+            rendezvous.wait(wait_seconds() if have_met else idle_seconds(window.last))
             for chunk in job.plan_chunks(window, launcher.world_size(), encoder.padding, encoder.on_gpu):
                 if rendezvous.is_over():
                     break
@@ -88,7 +88,7 @@ class _EvaluatorRequest(NamedTuple):
     """What the main process sends to the waiting ranks for each window."""
 
     window: Window
-    options: Options
+    options: EncodeOptions
     chunk_size: int | None
     settings: TorchSettings
 
@@ -103,24 +103,24 @@ class EvaluatorEngine:
         self.model = model
         self.failure: BaseException | None = None
         self._group = group
-        self._encoder = Encoder(model)
+        self._encoder = ChunkEncoder(model)
         self._digests = set(group.all_gather_object(model_digest(model)))
 
-    def run(self, windows: Iterable[Window], job: Job) -> Results:
+    def run(self, windows: Iterable[Window], job: EncodeJob) -> Results:
         models_agree = cache(self._models_agree)  # the weights are hashed at most once a call
         for window in windows:
             if self.failure is not None:
                 raise self.failure
             is_one_batch = len(window.texts) <= job.options.batch_size  # which is not worth the hashing
             if is_one_batch or not models_agree():
-                yield from InProcess(StockEncoder(self.model)).run([window], job)
+                yield from InProcessEngine(StockEncoder(self.model)).run([window], job)
             else:
                 yield window, self._share_window(window, job)
 
     def _models_agree(self) -> bool:
         return self._digests == {model_digest(self.model)}
 
-    def _share_window(self, window: Window, job: Job) -> Encoded:
+    def _share_window(self, window: Window, job: EncodeJob) -> Encoded:
         request = _EvaluatorRequest(window, job.options, job.chunk_size, job.settings)
         try:
             with self._group.guard():
@@ -138,14 +138,16 @@ class EvaluatorEngine:
             if request is None:
                 return
             with request.settings.in_process():  # the evaluator may have changed them, on the main process alone
-                encode_together(self._encoder, request.window, Job(request.options, request.chunk_size), self._group)
+                encode_together(
+                    self._encoder, request.window, EncodeJob(request.options, request.chunk_size), self._group
+                )
             self._group.sync()
 
 
 current_evaluator_engine: ContextVar[EvaluatorEngine | None] = ContextVar("current_evaluator_engine", default=None)
 
 
-def with_shared_encoding(model: SentenceTransformer, group: ProcessGroup, work: Callable[[], T]) -> T:
+def run_with_shared_encoding(model: SentenceTransformer, group: ProcessGroup, work: Callable[[], T]) -> T:
     """Run `work` on the main process, with its `model.encode` calls divided among the ranks. All get its result."""
     engine = EvaluatorEngine(model, group)
     if not group.is_main:

@@ -22,7 +22,7 @@ from ...utils.model_settings import is_from_library
 from ..batching import Window
 from ..outputs import Encoded, to_array
 from ..runtime import Runtime
-from .local import Engine, InProcess, Job, Results, in_process
+from .local import EncodeJob, Engine, InProcessEngine, Results, create_in_process_engine
 from .pool import PoolEngine
 from .ranks import RanksEngine
 
@@ -122,10 +122,10 @@ def _unwrap_layers(function: object) -> Iterator[object]:
 class MethodEngine:
     """The engine that hands each window to a function like `encode`, with a pool for that function to pass on."""
 
-    encode: Callable[[list[object], Job], Encoded]
+    encode: Callable[[list[object], EncodeJob], Encoded]
     fallback: Engine | None  # takes a window if the function only calls back into this package
 
-    def run(self, windows: Iterable[Window], job: Job) -> Results:
+    def run(self, windows: Iterable[Window], job: EncodeJob) -> Results:
         is_checked = self.fallback is None
         for window in windows:
             try:
@@ -141,11 +141,11 @@ class MethodEngine:
             job.on_done(len(window.texts))
             yield window, vectors
 
-    def _encode(self, window: Window, job: Job) -> np.ndarray:
+    def _encode(self, window: Window, job: EncodeJob) -> np.ndarray:
         result = self.encode(list(window.texts), job)
         return _as_matrix(result, window, are_scores=job.options.scoring is not None)
 
-    def _refuse_mixed_rows(self, window: Window, vectors: np.ndarray, job: Job) -> None:
+    def _refuse_mixed_rows(self, window: Window, vectors: np.ndarray, job: EncodeJob) -> None:
         """Refuse a method whose result for a text depends on the call's other texts, as centring does."""
         assert self.fallback is not None
         lengths = [input_length(text) for text in window.texts]
@@ -153,7 +153,7 @@ class MethodEngine:
         alone = Window(0, [window.texts[row]])
         if _agrees_with_row(self._encode(alone, job)[0], vectors, row):
             return
-        [(_, single), (_, together)] = self.fallback.run([alone, window], Job(job.options))
+        [(_, single), (_, together)] = self.fallback.run([alone, window], EncodeJob(job.options))
         if _agrees_with_row(single[0], together, row):  # else the model's own vectors depend on their batch
             raise ValueError(
                 "The model's own encode or predict gives a text a result that depends on the other texts of the call. "
@@ -205,12 +205,12 @@ class LentEngine:
     def __init__(self, engine: Engine, model: SentenceTransformer, runtime: Runtime, is_local: bool = False) -> None:
         self.model = model
         self.is_local = is_local  # the caller named no workers, so the method expects tensors on the model's device
-        self.outer_job: Job | None = None  # whose window the method is encoding
+        self.outer_job: EncodeJob | None = None  # whose window the method is encoding
         self._engine = engine
         self._runtime = runtime
         self._digest = model_digest(model)
 
-    def run(self, windows: Iterable[Window], job: Job) -> Results:
+    def run(self, windows: Iterable[Window], job: EncodeJob) -> Results:
         digest = model_digest(self.model)
         if digest != self._digest:
             self._engine = self._renew_engine()
@@ -224,6 +224,6 @@ class LentEngine:
             return PoolEngine(self._engine.workers, self.model)
         if isinstance(self._engine, RanksEngine):
             return RanksEngine(self.model, self._runtime)
-        if isinstance(self._engine, InProcess):
-            return in_process(self.model, self._runtime)
+        if isinstance(self._engine, InProcessEngine):
+            return create_in_process_engine(self.model, self._runtime)
         return self._engine  # the others notice a change themselves

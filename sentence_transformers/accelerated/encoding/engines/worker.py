@@ -21,7 +21,7 @@ from ...distributed.process_group import RemoteError, restore_error
 from ...modeling.probe import Padding
 from ...utils.logging import logger
 from ...utils.torch_settings import TorchSettings
-from ..options import Options
+from ..options import EncodeOptions
 from ..outputs import Encoded
 from . import worker_process
 from .channels import Channel, SocketChannel, has_socket_pairs, socket_pair, start_interpreter
@@ -101,7 +101,7 @@ class Worker:
     def encode(
         self,
         texts: list[object],
-        options: Options,
+        options: EncodeOptions,
         settings: TorchSettings,
         places: RowPlaces,
         shared: SharedRows | None,

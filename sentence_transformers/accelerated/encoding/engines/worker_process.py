@@ -22,11 +22,11 @@ import torch
 from sentence_transformers import SentenceTransformer
 
 from ...distributed.process_group import describe_error
-from ...modeling.cpu.allocator import memory_kept
+from ...modeling.cpu.allocator import keeping_freed_memory
 from ...utils.checks import is_out_of_memory
 from ...utils.logging import logger
 from ...utils.torch_settings import TorchSettings
-from ..encoder import Encoder, create_encoder
+from ..encoder import ChunkEncoder, create_encoder
 from .channels import Channel, SocketChannel, channel_to_parent
 from .shared_rows import RowPlaces, write_rows
 from .transfer import load_model
@@ -95,7 +95,7 @@ def _serve_until_parent_ends(channel: Channel, config: WorkerConfig, model: Sent
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     # Work in a new thread: after a fork, the old thread's OpenMP threads are gone, and it would wait for them for ever.
     work = threading.Thread(target=_ChunkServer(channel, config).run, args=(model,), daemon=True)
-    with memory_kept():
+    with keeping_freed_memory():
         work.start()
         while work.is_alive() and _has_parent(channel, config.parent_pid):
             time.sleep(0.2)
@@ -150,7 +150,7 @@ class _ChunkServer:
             os.environ.setdefault("RAYON_NUM_THREADS", str(self._config.threads))
         torch.set_num_threads(self._config.threads)
 
-    def _load_encoder(self, model: SentenceTransformer | None) -> Encoder:
+    def _load_encoder(self, model: SentenceTransformer | None) -> ChunkEncoder:
         config = self._config
         config.settings.apply_to_process()
         torch.set_flush_denormal(config.settings.flush_denormal)  # before OpenMP's threads start, which inherit it
@@ -162,7 +162,7 @@ class _ChunkServer:
         model.truncate_dim = None
         return create_encoder(model, config.graph)
 
-    def _answer_chunk(self, encoder: Encoder) -> None:
+    def _answer_chunk(self, encoder: ChunkEncoder) -> None:
         channel = self._channel
         device = self._config.device
         request = channel.recv_bytes()

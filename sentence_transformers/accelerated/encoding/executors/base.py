@@ -9,7 +9,7 @@ import numpy as np
 from sentence_transformers.base.model import BaseModel
 
 from ...utils.checks import is_out_of_memory
-from ..options import Options
+from ..options import EncodeOptions
 
 Item = TypeVar("Item")
 Output = TypeVar("Output")
@@ -21,7 +21,7 @@ class Executor(Protocol):
     optimized: BaseModel  # a shallow copy of the model that has the speed-ups
     on_gpu: bool
 
-    def embed(self, texts: list[str], options: Options) -> np.ndarray | None:
+    def embed(self, texts: list[str], options: EncodeOptions) -> np.ndarray | None:
         """Return the sentence embeddings of a chunk, or None if its texts need stock's batches."""
 
     def replace_batch_loop(self) -> None:

@@ -16,14 +16,14 @@ from sentence_transformers.base.model import BaseModel
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from ...modeling.cpu.streams import Streams
-from ...modeling.features import Features, padded_rows, take, to_device
+from ...modeling.cpu.streams import BatchThreads
+from ...modeling.features import Features, count_padded_rows, take_rows, to_device
 from ...modeling.hooks import has_user_hooks
 from ...modeling.packing.microbatch import MicroBatchCosts
 from ...modeling.tokenizing.batch import tokenize
 from ...utils.compat.upstream import INFERENCE_METHOD, input_length
 from ..batching import longest_read_characters
-from ..options import Options
+from ..options import EncodeOptions
 from ..outputs import to_array
 from .base import run_within_memory
 
@@ -47,7 +47,7 @@ class CpuExecutor:
         optimized: BaseModel,
         costs: MicroBatchCosts,
         packs: bool,
-        streams: Streams | None = None,
+        streams: BatchThreads | None = None,
     ) -> None:
         self.optimized = optimized
         self._model = model
@@ -55,10 +55,10 @@ class CpuExecutor:
         self._packs = packs
         self._streams = streams
 
-    def embed(self, texts: list[str], options: Options) -> np.ndarray | None:
+    def embed(self, texts: list[str], options: EncodeOptions) -> np.ndarray | None:
         """Tokenise the chunk once, and run it in micro-batches of like length."""
         features = self._tokenize(texts, options)
-        if not padded_rows(features):
+        if not count_padded_rows(features):
             return None
         costs = self._costs.within(options.max_batch_tokens)
         parts = []
@@ -68,16 +68,16 @@ class CpuExecutor:
             order += rows
         return np.concatenate(parts)[np.argsort(order)]
 
-    def _embed_rows(self, features: Features, tokens: slice, options: Options, rows: Sequence[int]) -> np.ndarray:
-        return self._embed_features(take(features, rows, tokens), options)
+    def _embed_rows(self, features: Features, tokens: slice, options: EncodeOptions, rows: Sequence[int]) -> np.ndarray:
+        return self._embed_features(take_rows(features, rows, tokens), options)
 
-    def _embed_features(self, features: Features, options: Options) -> np.ndarray:
+    def _embed_features(self, features: Features, options: EncodeOptions) -> np.ndarray:
         return to_array(options.truncate_and_normalize(self._forward(features, options)))
 
-    def _tokenize(self, texts: Sequence[object], options: Options) -> Features:
+    def _tokenize(self, texts: Sequence[object], options: EncodeOptions) -> Features:
         return tokenize(self._model, texts, options.prompt, **options.extra)
 
-    def _forward(self, features: Features, options: Options) -> Tensor:
+    def _forward(self, features: Features, options: EncodeOptions) -> Tensor:
         return self.optimized(to_device(features, self._model.device), **options.extra)["sentence_embedding"]
 
     def replace_batch_loop(self) -> None:
@@ -91,7 +91,7 @@ class CpuExecutor:
 
 
 def _run_on_streams(
-    stock_loop: Callable[..., Any], streams: Streams, longest: float, inputs: list[object], **arguments: Any
+    stock_loop: Callable[..., Any], streams: BatchThreads, longest: float, inputs: list[object], **arguments: Any
 ) -> Tensor | list[object]:
     """Stand in for stock's `_inference`, and call it for each of the streams' chunks."""
     lengths = [int(max(1, min(input_length(item), longest))) for item in inputs]

@@ -21,12 +21,21 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ...modeling.branches import hidden_size
-from ...modeling.features import Features, padded_rows, pinned, put_rows, real_span, sent, take, to_device
+from ...modeling.features import (
+    Features,
+    copy_to_device,
+    count_padded_rows,
+    pin_features,
+    put_rows,
+    real_span,
+    take_rows,
+    to_device,
+)
 from ...modeling.tokenizing.batch import tokenize
 from ...utils.compat.upstream import INFERENCE_METHOD
 from ...utils.switches import default_max_batch_tokens
 from ..batching import longest_read_characters
-from ..options import Options
+from ..options import EncodeOptions
 from ..outputs import to_array
 from ..stock_arguments import is_default_batch_size
 from .base import run_within_memory
@@ -50,7 +59,7 @@ class GpuExecutor:
         self._model = model
         self._max_batch_tokens = max_batch_tokens  # for stock's loop, which has no such argument
 
-    def embed(self, texts: list[str], options: Options) -> np.ndarray:
+    def embed(self, texts: list[str], options: EncodeOptions) -> np.ndarray:
         return to_array(self._embed(texts, options, to_host=True, show_progress_bar=False))
 
     def replace_batch_loop(self) -> None:
@@ -65,7 +74,7 @@ class GpuExecutor:
         arguments.pop("device", None)
         to_host = arguments.pop("save_to_cpu")
         show_progress_bar = arguments.pop("show_progress_bar")
-        options = Options(
+        options = EncodeOptions(
             prompt=arguments.pop("prompt"),
             batch_size=arguments.pop("batch_size"),
             output_value=arguments.pop("output_value"),
@@ -76,7 +85,7 @@ class GpuExecutor:
         )
         return self._embed(inputs, options, to_host, show_progress_bar)
 
-    def _embed(self, texts: list[str], options: Options, to_host: bool, show_progress_bar: bool) -> Tensor:
+    def _embed(self, texts: list[str], options: EncodeOptions, to_host: bool, show_progress_bar: bool) -> Tensor:
         """Return the sentence embeddings, on the host or on the model's device."""
         device = self._model.device
         lengths = np.fromiter(map(len, texts), np.int64, len(texts))
@@ -106,18 +115,18 @@ class GpuExecutor:
             start = end
             characters = min(2 * characters, _LARGEST_BLOCK)
 
-    def _tokenize_block(self, texts: list[str], options: Options, device: torch.device) -> list[Features]:
+    def _tokenize_block(self, texts: list[str], options: EncodeOptions, device: torch.device) -> list[Features]:
         """Tokenise a block, and cut it into batches in pinned memory."""
         features = tokenize(self._model, texts, options.prompt, **options.extra)
-        if not padded_rows(features):  # as from a router's static embeddings
+        if not count_padded_rows(features):  # as from a router's static embeddings
             size = options.batch_size
             batches = [texts[start : start + size] for start in range(0, len(texts), size)]
             return [tokenize(self._model, batch, options.prompt, **options.extra) for batch in batches]
         size = self._rows_per_batch(len(texts), features["attention_mask"].shape[1], options)
         slices = [slice(start, start + size) for start in range(0, len(texts), size)]
-        return [pinned(_slice_rows(features, rows), device) for rows in slices]
+        return [pin_features(_slice_rows(features, rows), device) for rows in slices]
 
-    def _rows_per_batch(self, rows: int, tokens_per_row: int, options: Options) -> int:
+    def _rows_per_batch(self, rows: int, tokens_per_row: int, options: EncodeOptions) -> int:
         """Follow the user's batch size and token budget. Without a batch size, make large batches of equal size."""
         budget = options.max_batch_tokens or default_max_batch_tokens()
         if not is_default_batch_size(options.batch_size):
@@ -129,11 +138,11 @@ class GpuExecutor:
         batches = math.ceil(rows / max(1, budget // tokens_per_row))
         return math.ceil(rows / batches)
 
-    def _embed_batch(self, batch: Features, options: Options, device: torch.device) -> Tensor:
-        all_rows = range(padded_rows(batch) or 1)
+    def _embed_batch(self, batch: Features, options: EncodeOptions, device: torch.device) -> Tensor:
+        all_rows = range(count_padded_rows(batch) or 1)
 
         def embed_rows(rows: Sequence[int]) -> Tensor:
-            features = dict(batch) if rows is all_rows else take(batch, rows)
+            features = dict(batch) if rows is all_rows else take_rows(batch, rows)
             outputs = self.optimized(to_device(features, device), **options.extra)
             return options.truncate_and_normalize(outputs["sentence_embedding"])
 
@@ -219,5 +228,5 @@ class _VectorCollector:
             shape = (len(self._order), *vectors.shape[1:])
             self._result = torch.empty(shape, dtype=vectors.dtype, device=vectors.device)
         rows = self._order[self._placed_rows : self._placed_rows + len(vectors)]
-        put_rows(self._result, sent(rows, vectors.device), vectors)
+        put_rows(self._result, copy_to_device(rows, vectors.device), vectors)
         self._placed_rows += len(vectors)

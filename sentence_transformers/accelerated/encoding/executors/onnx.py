@@ -10,11 +10,11 @@ from sentence_transformers import SentenceTransformer
 from torch import Tensor
 
 from ...modeling.branches import hidden_size
-from ...modeling.features import Features, padded_rows
+from ...modeling.features import Features, count_padded_rows
 from ...modeling.packing.microbatch import MicroBatchCosts
 from ...onnx.session import OnnxSession
 from ...utils.compat.upstream import padded_inputs
-from ..options import Options
+from ..options import EncodeOptions
 from .cpu import CpuExecutor
 
 _TOKENIZER_OPTIONS = {"task", "processing_kwargs"}
@@ -28,18 +28,18 @@ class OnnxExecutor(CpuExecutor):
         super().__init__(model, optimized=model, costs=costs, packs=False)
         self._session = OnnxSession(graph, torch.get_num_threads())
 
-    def embed_batch(self, texts: Sequence[object], options: Options) -> np.ndarray:
+    def embed_batch(self, texts: Sequence[object], options: EncodeOptions) -> np.ndarray:
         """Run the texts as one padded batch."""
         return self._embed_features(self._tokenize(texts, options), options)
 
-    def _tokenize(self, texts: Sequence[object], options: Options) -> Features:
+    def _tokenize(self, texts: Sequence[object], options: EncodeOptions) -> Features:
         if not options.gives_matrix or options.extra.keys() - _TOKENIZER_OPTIONS:
             raise ValueError("An ONNX runtime gives plain sentence embeddings only. Use a pool with runtime='torch'.")
         with padded_inputs(self._model):
             features = super()._tokenize(texts, options)
-        if features.get("modality", "text") not in ("text", "message") or not padded_rows(features):
+        if features.get("modality", "text") not in ("text", "message") or not count_padded_rows(features):
             raise ValueError("An ONNX runtime takes texts only. Use a pool with runtime='torch'.")
         return features
 
-    def _forward(self, features: Features, options: Options) -> Tensor:
+    def _forward(self, features: Features, options: EncodeOptions) -> Tensor:
         return torch.from_numpy(self._session(features))

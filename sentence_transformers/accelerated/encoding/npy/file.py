@@ -21,8 +21,8 @@ import numpy as np
 from ...digests import digest_bytes, digest_items
 from ...utils.io import flush, when_unused
 from ..batching import Window
-from ..quantization import check_ranges, quantized, ranges_of, widen_ranges
-from .record import FinishedFile, Record, record_path
+from ..quantization import check_ranges, compute_ranges, quantize_vectors, widen_ranges
+from .record import EmbeddingRecord, FinishedFile, record_path
 
 HEADER_BYTES = 128
 _NPY_MAGIC = b"\x93NUMPY\x01\x00"
@@ -65,7 +65,7 @@ class EmbeddingFile:
             f"another output_path, or delete {self.path.name}* to start anew."
         )
 
-    def find_earlier_record(self) -> Record | None:
+    def find_earlier_record(self) -> EmbeddingRecord | None:
         """Return the record of an earlier call that has left rows. Refuse files that this package did not write."""
         if not self._record.exists():
             _refuse_foreign_files(self.path, self._partial, self._progress)
@@ -80,10 +80,10 @@ class EmbeddingFile:
         has_progress = self._partial.exists() and self._progress.exists() and self._progress.stat().st_size > 0
         return record if has_progress else None
 
-    def read_record(self) -> Record:
-        return Record.read(self._record)
+    def read_record(self) -> EmbeddingRecord:
+        return EmbeddingRecord.read(self._record)
 
-    def create(self, record: Record) -> None:
+    def create(self, record: EmbeddingRecord) -> None:
         """Begin the file anew, without any rows."""
         self._progress.unlink(missing_ok=True)
         self._quantized.unlink(missing_ok=True)
@@ -105,7 +105,7 @@ class EmbeddingFile:
                 entries[index] = WindowEntry(first, rows, input_digest.hex(), vector_digest.hex())
         return entries
 
-    def keep_intact_windows(self, record: Record) -> None:
+    def keep_intact_windows(self, record: EmbeddingRecord) -> None:
         """Forget each window whose entry does not describe rows as they were written."""
         stored_rows = (self._partial.stat().st_size - HEADER_BYTES) // record.row_bytes
         for index, entry in self.read_entries().items():
@@ -113,7 +113,7 @@ class EmbeddingFile:
             if not possible or _digest_rows(self._partial, record, entry.first, entry.rows) != entry.vector_digest:
                 _write_at(self._progress, index * _ENTRY.size, bytes(_ENTRY.size))
 
-    def write_window(self, record: Record, index: int, window: Window, vectors: np.ndarray) -> None:
+    def write_window(self, record: EmbeddingRecord, index: int, window: Window, vectors: np.ndarray) -> None:
         """Write a window's rows durably, and only then its entry in the progress file."""
         if vectors.shape != record.shape(len(window.texts)) or vectors.dtype != record.dtype:
             raise RuntimeError(f"The vectors of {window} are {vectors.dtype}{vectors.shape}, unlike the file's.")
@@ -124,7 +124,7 @@ class EmbeddingFile:
         entry = _ENTRY.pack(window.first, len(vectors), input_digest, vector_digest)
         _write_at(self._progress, index * _ENTRY.size, entry)
 
-    def finish(self, record: Record, input_digests: list[str]) -> None:
+    def finish(self, record: EmbeddingRecord, input_digests: list[str]) -> None:
         """Check that every window is there, and give the file its header and its name."""
         entries = list(self.read_entries().values())
         if [entry.input_digest for entry in entries] != input_digests:
@@ -144,7 +144,7 @@ class EmbeddingFile:
         record.write(self._record)
         self._publish()
 
-    def _quantize(self, record: Record, entries: list[WindowEntry]) -> list[str]:
+    def _quantize(self, record: EmbeddingRecord, entries: list[WindowEntry]) -> list[str]:
         """Quantise the floats with the ranges of them all, and note those ranges. Return each window's digest."""
         floats = record.of_partial_file()
         precision = record.options["precision"]
@@ -155,7 +155,7 @@ class EmbeddingFile:
                 raise RuntimeError(f"{str(self._partial)!r} was damaged during the job. The same call repairs it.")
             return np.frombuffer(data, floats.dtype).reshape(entry.rows, -1)
 
-        ranges = ranges_of(read_vectors(entries[0]))
+        ranges = compute_ranges(read_vectors(entries[0]))
         for entry in entries[1:]:
             ranges = widen_ranges(ranges, read_vectors(entry))
         try:
@@ -167,7 +167,7 @@ class EmbeddingFile:
         self._quantized.write_bytes(b"")
         digests = []
         for entry in entries:
-            data = quantized(read_vectors(entry), precision, ranges).tobytes()
+            data = quantize_vectors(read_vectors(entry), precision, ranges).tobytes()
             _write_at(self._quantized, HEADER_BYTES + entry.first * record.row_bytes, data)
             digests.append(digest_bytes(data))
         record.ranges = ranges.tolist()
@@ -182,7 +182,7 @@ class EmbeddingFile:
         when_unused(os.rename, self._partial, self.path)
         flush(self.path.parent)
 
-    def check_finished(self, record: Record, windows: Iterable[Window]) -> None:
+    def check_finished(self, record: EmbeddingRecord, windows: Iterable[Window]) -> None:
         """Refuse a finished file that was made from other input, or that has changed since it was written."""
         assert record.finished is not None
         input_digests = []
@@ -208,17 +208,17 @@ def _refuse_foreign_files(*paths: Path) -> None:
             )
 
 
-def _digest_rows(path: Path, record: Record, first: int, rows: int) -> str:
+def _digest_rows(path: Path, record: EmbeddingRecord, first: int, rows: int) -> str:
     return digest_bytes(_read_rows(path, record, first, rows))
 
 
-def _read_rows(path: Path, record: Record, first: int, rows: int) -> bytes:
+def _read_rows(path: Path, record: EmbeddingRecord, first: int, rows: int) -> bytes:
     with path.open("rb") as file:
         file.seek(HEADER_BYTES + first * record.row_bytes)
         return file.read(rows * record.row_bytes)
 
 
-def _build_header(record: Record, rows: int) -> bytes:
+def _build_header(record: EmbeddingRecord, rows: int) -> bytes:
     """Build a `.npy` 1.0 header of fixed size, so that rows can be placed before their number is known."""
     text = repr({"descr": record.dtype, "fortran_order": False, "shape": record.shape(rows)})
     body_bytes = HEADER_BYTES - len(_NPY_MAGIC) - _HEADER_LENGTH.size

@@ -17,10 +17,10 @@ from ...utils.fingerprint import differing_parts, format1_vocabulary_digest, par
 from ...utils.io import write_json
 from ...utils.stored_format import StoredFormat
 from ..batching import WINDOW_ROWS
-from ..call import Call
+from ..call import EngineCall
 from ..engines.local import Engine
-from ..quantization import needs_ranges, quantized
-from ..streaming import encode_now
+from ..quantization import needs_ranges, quantize_vectors
+from ..streaming import encode_window
 
 # Format 1 hashed unused weights too, and neither the tokenizer nor the configuration. Formats 1 and 2 took int8 ranges
 # from a sample, and bounded a window by its strings alone. No record is migrated: a file keeps the format in which it
@@ -39,7 +39,7 @@ class FinishedFile(TypedDict):
 
 
 @dataclass
-class Record:
+class EmbeddingRecord:
     """Which model, options and input a set of vectors belongs to. The fields are stored under these names."""
 
     model: dict[str, Any]
@@ -54,14 +54,16 @@ class Record:
     version: int = 2  # the fields are the same in formats 2 and 3
 
     @classmethod
-    def of(cls, call: Call, engine: Engine, texts: Iterable[object], first_input: object = None) -> Record:
+    def of(
+        cls, call: EngineCall, engine: Engine, texts: Iterable[object], first_input: object = None
+    ) -> EmbeddingRecord:
         """Describe a call. The engine encodes the probe text, or `first_input` if the model takes no texts."""
         if not call.options.gives_matrix or not call.model.supports("text"):
             raise ValueError("output_path takes sentence embeddings only, from a model that can encode text.")
         probe = _encode_probe(call, engine, first_input)
         if call.ranges is not None and call.ranges.shape[1] != probe.shape[1]:
             raise ValueError(f"ranges has {call.ranges.shape[1]} dimensions, and the vectors have {probe.shape[1]}.")
-        stored_row = quantized(probe, call.precision, np.zeros((2, *probe.shape[1:])))
+        stored_row = quantize_vectors(probe, call.precision, np.zeros((2, *probe.shape[1:])))
         input_digest = None
         if is_in_memory(texts):
             input_digest = digest_batches(window.texts for window in call.windows(texts))
@@ -76,7 +78,7 @@ class Record:
             ranges=None if call.ranges is None else call.ranges.tolist(),
         )
 
-    def differences(self, wanted: Record, model: SentenceTransformer) -> list[str]:
+    def differences(self, wanted: EmbeddingRecord, model: SentenceTransformer) -> list[str]:
         """List how the call that `wanted` describes differs from the call that made this stored record."""
         fingerprint = dict(wanted.model)
         if self.version == 1:
@@ -101,7 +103,7 @@ class Record:
         """Whether the rows so far are floats, which are quantised once all are known."""
         return self.version >= 3 and needs_ranges(self.options["precision"]) and not (self.ranges or self.finished)
 
-    def of_partial_file(self) -> Record:
+    def of_partial_file(self) -> EmbeddingRecord:
         """Describe the rows as they are stored until the file is finished."""
         return replace(self, dtype="<f4") if self.awaits_ranges else self
 
@@ -119,7 +121,7 @@ class Record:
         write_json(path, {"format": FORMAT.name, **asdict(self)})
 
     @classmethod
-    def read(cls, path: Path) -> Record:
+    def read(cls, path: Path) -> EmbeddingRecord:
         """Read a record. Refuse a file that is damaged, is something else, or comes from a later release."""
         damaged = FileExistsError(
             f"{str(path)!r} is damaged or is not an embedding record. Move it, or choose another output_path."
@@ -138,7 +140,7 @@ class Record:
             raise damaged from None
 
 
-def _describe_options(call: Call) -> dict[str, object]:
+def _describe_options(call: EngineCall) -> dict[str, object]:
     """Return the options that decide the vectors, in the JSON values as which they are read back."""
     options = call.options
     extra_as_json = json.dumps({"task": None, **options.extra}, default=repr)
@@ -158,15 +160,15 @@ def is_in_memory(texts: Iterable[object]) -> bool:
     return isinstance(texts, list | tuple | np.ndarray) or hasattr(texts, "iloc")
 
 
-def _encode_probe(call: Call, engine: Engine, first_input: object) -> np.ndarray:
+def _encode_probe(call: EngineCall, engine: Engine, first_input: object) -> np.ndarray:
     """Encode the probe text or, where the user's own code takes no texts but records or the like, the first input."""
     probe = _PROBE if call.options.scoring is None else (_PROBE, _PROBE)
     try:
-        return encode_now(call, engine, [probe])
+        return encode_window(call, engine, [probe])
     except Exception:
         if first_input is None or isinstance(first_input, str):
             raise
-    return encode_now(call, engine, [first_input])
+    return encode_window(call, engine, [first_input])
 
 
 def _probes_agree(first: np.ndarray, second: np.ndarray) -> bool:
@@ -180,7 +182,7 @@ def record_path(path: Path) -> Path:
 
 def load_ranges(output_path: str | os.PathLike[str]) -> np.ndarray:
     """Load the calibration of an int8 or uint8 embedding file. Pass it as `ranges=` to quantise queries alike."""
-    record = Record.read(record_path(Path(output_path)))
+    record = EmbeddingRecord.read(record_path(Path(output_path)))
     if record.awaits_ranges:
         raise ValueError(f"{os.fspath(output_path)!r} has no ranges until it is finished. Repeat its call.")
     ranges = record.calibration()

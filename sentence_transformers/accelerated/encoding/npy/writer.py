@@ -14,16 +14,16 @@ import numpy as np
 
 from ...distributed.rendezvous import launch_store
 from ...distributed.work_queue import WorkQueue
-from ...modeling.tokenizing.batch import has_plain_preprocessing
+from ...modeling.tokenizing.batch import has_unmodified_preprocessing
 from ...utils.checks import length_of
 from ...utils.io import file_lock, flush, require_writable, when_unused
 from ...utils.logging import logger
 from ..batching import Window
-from ..call import Call
-from ..engines.local import Engine, Job
+from ..call import EngineCall
+from ..engines.local import EncodeJob, Engine
 from ..quantization import Quantizer
 from .file import EmbeddingFile
-from .record import FORMAT, Record, is_in_memory, record_path
+from .record import FORMAT, EmbeddingRecord, is_in_memory, record_path
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(::.*)?:/")  # one slash, since `Path` drops the second
 _OTHER_FORMATS = {
@@ -34,7 +34,7 @@ _OTHER_FORMATS = {
 }
 
 
-def encode_to_file(call: Call, texts: Iterable[object], output_path: str | os.PathLike[str]) -> np.ndarray:
+def encode_to_file(call: EngineCall, texts: Iterable[object], output_path: str | os.PathLike[str]) -> np.ndarray:
     """Encode the rows that the file still lacks, and return it memory-mapped. Ranks take windows from a work queue."""
     path = _check_path(output_path)
     require_writable(path.parent, "output_path")
@@ -56,14 +56,14 @@ def encode_to_file(call: Call, texts: Iterable[object], output_path: str | os.Pa
 class _FileWriter:
     """One rank's part in writing a file. The work queue's leader also opens and finishes the file."""
 
-    call: Call
+    call: EngineCall
     engine: Engine
     file: EmbeddingFile
     work_queue: WorkQueue
 
     def write(self, texts: Iterable[object], total: int | None) -> None:
         first_input, texts = _peek_first_input(self.call, texts)
-        wanted = Record.of(self.call, self.engine, texts, first_input)
+        wanted = EmbeddingRecord.of(self.call, self.engine, texts, first_input)
         record = self._open_as_leader(wanted) if self.work_queue.leads else self._join_leader(wanted)
         self.work_queue.announce("open")
         first_rows, most_rows = record.window_rows
@@ -77,7 +77,7 @@ class _FileWriter:
             same_input = record.input_digest is not None and record.input_digest == wanted.input_digest
             self._write_missing_windows(record, windows, total, same_input)
 
-    def _open_as_leader(self, wanted: Record) -> Record:
+    def _open_as_leader(self, wanted: EmbeddingRecord) -> EmbeddingRecord:
         """Begin the file, or check that an earlier one belongs to the same call. Return the file's record."""
         record = self.file.find_earlier_record()
         if record is None:
@@ -91,7 +91,7 @@ class _FileWriter:
             self.file.keep_intact_windows(record.of_partial_file())
         return record
 
-    def _join_leader(self, wanted: Record) -> Record:
+    def _join_leader(self, wanted: EmbeddingRecord) -> EmbeddingRecord:
         """Check that this rank sees the leader's file and makes the same call. Return the file's record."""
         path = self.file.path
         self.work_queue.wait_for("open")
@@ -109,7 +109,7 @@ class _FileWriter:
         return record
 
     def _write_missing_windows(
-        self, record: Record, windows: Iterable[Window], total: int | None, same_input: bool
+        self, record: EmbeddingRecord, windows: Iterable[Window], total: int | None, same_input: bool
     ) -> None:
         claims = _WindowClaims(self.file, self.work_queue, same_input)
         if claims.written and self.work_queue.leads:
@@ -140,7 +140,7 @@ class _WindowClaims:
         self._work_queue = work_queue
         self._same_input = same_input
 
-    def claim_missing(self, windows: Iterable[Window], job: Job) -> Iterator[Window]:
+    def claim_missing(self, windows: Iterable[Window], job: EncodeJob) -> Iterator[Window]:
         """Yield the windows that the file lacks and that no other rank has taken."""
         for index, window in enumerate(windows):
             self.input_digests.append(window.digest)
@@ -163,9 +163,9 @@ class _WindowClaims:
         return entry.describes(window)
 
 
-def _peek_first_input(call: Call, texts: Iterable[object]) -> tuple[object, Iterable[object]]:
+def _peek_first_input(call: EngineCall, texts: Iterable[object]) -> tuple[object, Iterable[object]]:
     """Return the first input, if code of the user's own reads it, and all inputs."""
-    if call.method is None and has_plain_preprocessing(call.model):
+    if call.method is None and has_unmodified_preprocessing(call.model):
         return None, texts
     rest = iter(texts)
     head = list(islice(rest, 1))
@@ -201,7 +201,7 @@ def _check_path(output_path: str | os.PathLike[str]) -> Path:
 def _was_begun(path: Path) -> bool:
     """Return whether an earlier release, which took any file name, has an embedding file at this path."""
     try:
-        Record.read(record_path(path))
+        EmbeddingRecord.read(record_path(path))
     except OSError:
         return False
     return True

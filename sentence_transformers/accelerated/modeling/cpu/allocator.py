@@ -26,7 +26,7 @@ def _ours_to_tune() -> bool:
 
 
 @contextmanager
-def memory_kept(huge_pages: bool = False) -> Iterator[None]:
+def keeping_freed_memory(huge_pages: bool = False) -> Iterator[None]:
     """Make glibc keep freed memory during the block, then set the thresholds at which glibc arrives by itself."""
     if not _ours_to_tune():
         yield

@@ -23,7 +23,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-class Streams:
+class BatchThreads:
     """Two Python threads that each run one batch at a time, on half of torch's threads."""
 
     count = 2
@@ -51,10 +51,10 @@ class Streams:
 
 
 @contextmanager
-def open_streams(device: torch.device) -> Iterator[Streams | None]:
+def open_batch_threads(device: torch.device) -> Iterator[BatchThreads | None]:
     """Yield the threads for one call, or None where they would not help or would miss the caller's settings."""
     threads = torch.get_num_threads()
-    divides_evenly = threads % Streams.count == 0
+    divides_evenly = threads % BatchThreads.count == 0
     is_shutting_down = not threading.main_thread().is_alive()  # executors then refuse work
     if (
         device.type != "cpu"
@@ -65,7 +65,7 @@ def open_streams(device: torch.device) -> Iterator[Streams | None]:
     ):
         yield None
         return
-    batch_threads = Streams(threads)
+    batch_threads = BatchThreads(threads)
     try:
         yield batch_threads
     finally:

@@ -13,15 +13,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..cpu.dropout import attention
-from ..features import sent, spread
-from .varlen import MOST_TEXTS, PackedTexts, Use, kernel_for
+from ..features import copy_to_device, spread
+from .varlen import MOST_TEXTS, AttentionSpec, PackedTexts, kernel_for
 
 _SHORT = 40  # the most tokens of a text that counts as short
 _NO_OPS = ("__getitem__", "to", "detach", "view_as", "contiguous")
 _METADATA_QUERIES = ("__get__", "size", "dim", "is_floating_point", "is_complex", "__len__", "__hash__")
 
 
-class Lengths(list[int]):
+class PackedLengths(list[int]):
     """The lengths of a packed batch's texts, and what all layers need of them on the device."""
 
     def __init__(self, lengths: Iterable[int], device: torch.device) -> None:
@@ -32,16 +32,16 @@ class Lengths(list[int]):
     @cached_property
     def offsets(self) -> Tensor:
         """Where each text begins, and where the last one ends."""
-        return sent(torch.tensor([0, *accumulate(self)], dtype=torch.int32, device="cpu"), self.device)
+        return copy_to_device(torch.tensor([0, *accumulate(self)], dtype=torch.int32, device="cpu"), self.device)
 
     @cached_property
     def padding(self) -> tuple[Tensor, Tensor]:
         """Which places of the padded batch hold a token, as a mask and as flat indices."""
         real = torch.arange(self.longest, device="cpu") < torch.tensor(self, device="cpu")[:, None]
-        return sent(real, self.device), sent(real.flatten().nonzero()[:, 0], self.device)
+        return copy_to_device(real, self.device), copy_to_device(real.flatten().nonzero()[:, 0], self.device)
 
     @cached_property
-    def halves(self) -> tuple[Lengths, Lengths] | None:
+    def halves(self) -> tuple[PackedLengths, PackedLengths] | None:
         """The texts before and after the cut that saves most padding, or None if no cut saves much.
 
         Such a cut lies between the passages and the queries of a batch, for example.
@@ -58,10 +58,10 @@ class Lengths(list[int]):
         if token_pairs.min() > 0.7 * len(self) * self.longest**2:
             return None
         cut = int(token_pairs.argmin()) + 1
-        return Lengths(self[:cut], self.device), Lengths(self[cut:], self.device)
+        return PackedLengths(self[:cut], self.device), PackedLengths(self[cut:], self.device)
 
 
-class Pattern(NamedTuple):
+class AttentionPattern(NamedTuple):
     """Which tokens of one text attend to each other."""
 
     causal: bool = False
@@ -70,7 +70,7 @@ class Pattern(NamedTuple):
     reach: int | None = None  # how far a sliding window lets a token see
 
     @classmethod
-    def of(cls, causal: bool, window: int | None, longest: int, device: torch.device) -> Pattern:
+    def of(cls, causal: bool, window: int | None, longest: int, device: torch.device) -> AttentionPattern:
         """Follow transformers, where a causal window counts the token itself and a bidirectional one is a radius."""
         if window is None:
             return cls(causal)
@@ -95,16 +95,16 @@ class PackedMask(Tensor):
     can silently attend across texts. Activation checkpointing needs `safe_checkpointing`.
     """
 
-    lengths: Lengths
-    pattern: Pattern
+    lengths: PackedLengths
+    pattern: AttentionPattern
 
     @classmethod
     def of(cls, lengths: list[int], causal: bool, device: torch.device, window: int | None = None) -> PackedMask:
         """Make the mask for texts of these lengths. It has the shape of a full mask, but holds a single value."""
         total = sum(lengths)
         mask = torch.ones((), dtype=torch.bool, device=device).expand(1, 1, total, total).as_subclass(cls)
-        mask.lengths = lengths if isinstance(lengths, Lengths) else Lengths(lengths, device)
-        mask.pattern = Pattern.of(causal, window, mask.lengths.longest, device)
+        mask.lengths = lengths if isinstance(lengths, PackedLengths) else PackedLengths(lengths, device)
+        mask.pattern = AttentionPattern.of(causal, window, mask.lengths.longest, device)
         return mask
 
     @classmethod
@@ -124,7 +124,9 @@ class PackedMask(Tensor):
         raise TypeError(f"The model passes the attention mask of a packed batch to {name}.")
 
 
-def packed_attention(inputs: Sequence[Tensor], lengths: Lengths, pattern: Pattern, **options: Any) -> Tensor:
+def packed_attention(
+    inputs: Sequence[Tensor], lengths: PackedLengths, pattern: AttentionPattern, **options: Any
+) -> Tensor:
     """Attend within each text. `inputs` are the query, key and value, like the result [1, heads, tokens, width]."""
     if inputs[0].is_cpu:
         return _on_cpu(inputs, lengths, pattern, **options)
@@ -132,11 +134,11 @@ def packed_attention(inputs: Sequence[Tensor], lengths: Lengths, pattern: Patter
     if output is not None:
         return output
     if lengths.halves is None:
-        return padded_again(inputs, lengths, pattern, **options)
+        return attend_padded(inputs, lengths, pattern, **options)
     first_lengths, last_lengths = lengths.halves
     first_inputs, last_inputs = _split_tokens(inputs, sum(first_lengths), sum(last_lengths))
-    first_output = padded_again(first_inputs, first_lengths, pattern, **options)
-    last_output = padded_again(last_inputs, last_lengths, pattern, **options)
+    first_output = attend_padded(first_inputs, first_lengths, pattern, **options)
+    last_output = attend_padded(last_inputs, last_lengths, pattern, **options)
     return _join_tokens(first_output, last_output)
 
 
@@ -148,7 +150,7 @@ def attention_dtype(values: Tensor) -> torch.dtype:
 
 
 def _by_kernel(
-    inputs: Sequence[Tensor], lengths: Lengths, pattern: Pattern, p: float, scale: float | None
+    inputs: Sequence[Tensor], lengths: PackedLengths, pattern: AttentionPattern, p: float, scale: float | None
 ) -> Tensor | None:
     """Attend with a variable-length kernel, or return None if none applies."""
     has_bias = pattern.pairs is not None and pattern.reach is None  # which no kernel takes
@@ -159,7 +161,7 @@ def _by_kernel(
     reach = None if pattern.pairs is None else pattern.reach
     # A pass with dropout may be replayed with gradients, and must then get the same kernel and so the same mask.
     learns = p > 0 or (torch.is_grad_enabled() and any(each.requires_grad for each in inputs))
-    spec = Use(
+    spec = AttentionSpec(
         lengths.device,
         dtype,
         width,
@@ -188,7 +190,7 @@ def _join_tokens(first: Tensor, last: Tensor) -> Tensor:
     return torch.cat([first.transpose(1, 2), last.transpose(1, 2)], dim=1).transpose(1, 2)
 
 
-def _on_cpu(inputs: Sequence[Tensor], lengths: list[int], pattern: Pattern, **options: Any) -> Tensor:
+def _on_cpu(inputs: Sequence[Tensor], lengths: list[int], pattern: AttentionPattern, **options: Any) -> Tensor:
     """Attend text by text. In training, pad the short texts, which come last: a call for each would cost more."""
     is_training = options.get("dropout_p") or inputs[0].requires_grad
     if not is_training:
@@ -200,16 +202,16 @@ def _on_cpu(inputs: Sequence[Tensor], lengths: list[int], pattern: Pattern, **op
         return _text_by_text(inputs, lengths, pattern, **options)
 
     long_lengths = lengths[:cut]
-    short_lengths = Lengths(lengths[cut:], inputs[0].device)
+    short_lengths = PackedLengths(lengths[cut:], inputs[0].device)
     if not long_lengths:
-        return padded_again(inputs, short_lengths, pattern, **options)
+        return attend_padded(inputs, short_lengths, pattern, **options)
     long_inputs, short_inputs = _split_tokens(inputs, sum(long_lengths), sum(short_lengths))
     long_output = _text_by_text(long_inputs, long_lengths, pattern, **options)
-    short_output = padded_again(short_inputs, short_lengths, pattern, **options)
+    short_output = attend_padded(short_inputs, short_lengths, pattern, **options)
     return _join_tokens(long_output, short_output)
 
 
-def _text_by_text(inputs: Sequence[Tensor], lengths: list[int], pattern: Pattern, **options: Any) -> Tensor:
+def _text_by_text(inputs: Sequence[Tensor], lengths: list[int], pattern: AttentionPattern, **options: Any) -> Tensor:
     """Attend once for each run of texts of equal length."""
     run_shapes = [(len(list(run)), length) for length, run in groupby(lengths)]
     run_sizes = [count * length for count, length in run_shapes]
@@ -223,7 +225,9 @@ def _text_by_text(inputs: Sequence[Tensor], lengths: list[int], pattern: Pattern
     return joined[None].transpose(1, 2)
 
 
-def padded_again(inputs: Sequence[Tensor], lengths: Lengths, pattern: Pattern, **options: Any) -> Tensor:
+def attend_padded(
+    inputs: Sequence[Tensor], lengths: PackedLengths, pattern: AttentionPattern, **options: Any
+) -> Tensor:
     """Pad the texts again and attend in one call."""
     real, places = lengths.padding
     padded = []

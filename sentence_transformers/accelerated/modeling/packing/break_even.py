@@ -10,7 +10,7 @@ from functools import cache, partial
 import torch
 import torch.nn.functional as F
 
-from .attention import Lengths, Pattern, padded_again
+from .attention import AttentionPattern, PackedLengths, attend_padded
 
 _TOKENS = 8192  # on which a linear layer is timed
 _CALLS_PER_TIMING = 5
@@ -22,14 +22,14 @@ _MATRICES_PER_LAYER = 12  # a layer's weights, counted in square matrices of the
 def least_padding_to_pack(device: torch.device, dtype: torch.dtype, width: int) -> float:
     """Return the padding tokens whose linear layers take as long as what packing adds to a layer's attention."""
     ones = partial(torch.ones, dtype=dtype, device=device)
-    lengths = Lengths([64] * 15 + [48], device)
+    lengths = PackedLengths([64] * 15 + [48], device)
     heads = max(1, width // 64)
     packed = ones(1, sum(lengths), heads, 64).transpose(1, 2)
     padded = ones(len(lengths), heads, 64, 64)
     states = ones(_TOKENS, width)
     weight = ones(width, width)
 
-    packed_seconds = _seconds(lambda: padded_again((packed, packed, packed), lengths, Pattern()), device)
+    packed_seconds = _seconds(lambda: attend_padded((packed, packed, packed), lengths, AttentionPattern()), device)
     padded_seconds = _seconds(lambda: F.scaled_dot_product_attention(padded, padded, padded), device)
     linear_seconds = _seconds(lambda: F.linear(states, weight), device)
     seconds_per_token = _MATRICES_PER_LAYER * linear_seconds / _TOKENS

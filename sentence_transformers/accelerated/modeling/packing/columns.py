@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from ...utils.compat.upstream import embed_columns as stock_embed_columns
-from ..features import Features, padded_rows, tensor_keys
+from ..features import Features, count_padded_rows, tensor_keys
 
 _UPSTREAM_LOSSES = "sentence_transformers.sentence_transformer.losses."
 
@@ -80,7 +80,7 @@ def embed_each(model: nn.Module, columns: list[Features]) -> list[Tensor]:
 def _can_merge(columns: list[Features]) -> bool:
     """Whether all columns are padded batches with the same kinds of tensors."""
     key_sets = {frozenset(tensor_keys(column)) for column in columns}
-    return len(key_sets) == 1 and all(padded_rows(column) for column in columns)
+    return len(key_sets) == 1 and all(count_padded_rows(column) for column in columns)
 
 
 def modules_that_embed_columns() -> list[ModuleType]:

@@ -18,7 +18,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from ...utils.compat.hf_transformers import set_attention_implementation
 from ...utils.compat.torch_ops import mark_dynamic
 from .attention import PackedMask, attention_dtype
-from .varlen import Kernel, PackedTexts, Use, kernel_for
+from .varlen import AttentionSpec, Kernel, PackedTexts, kernel_for
 
 _NAME = "sdpa_on_packed_batches"
 T = TypeVar("T")
@@ -136,5 +136,5 @@ def _check_kernels(backbone: PreTrainedModel, device: torch.device, causal: bool
     key_heads = getattr(config, "num_key_value_heads", None) or heads
     group = heads // key_heads
     for drops in (False, True):
-        spec = Use(device, dtype, width, group, causal, slides, drops, learns=True, compiles=True)
+        spec = AttentionSpec(device, dtype, width, group, causal, slides, drops, learns=True, compiles=True)
         _kernels[device.type, dtype, width, group, causal, slides, drops] = kernel_for(spec)

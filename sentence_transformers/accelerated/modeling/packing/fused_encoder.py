@@ -18,8 +18,8 @@ from ..architectures import ENCODER_LAYOUTS, EncoderLayout
 from ..cpu.dropout import attention
 from ..cpu.kernels import recomputes_layers
 from ..cpu.matmul import fused_linear
-from ..hooks import OUTPUT_CAPTURE, has_own_forward, origin
-from .attention import Lengths, PackedMask, Pattern, packed_attention
+from ..hooks import OUTPUT_CAPTURE, defining_module, has_own_forward
+from .attention import AttentionPattern, PackedLengths, PackedMask, packed_attention
 
 _EMBEDDING_INPUTS = ("input_ids", "token_type_ids", "position_ids")
 
@@ -67,9 +67,9 @@ class FusedEncoder:
         states = backbone.embeddings(*args, **token_inputs)
         if hasattr(backbone, "embeddings_project"):  # ELECTRA
             states = backbone.embeddings_project(states)
-        pattern = Pattern()
+        pattern = AttentionPattern()
         if backbone.config.model_type == "mpnet":
-            pattern = Pattern(pairs=backbone.encoder.compute_position_bias(states[:, : lengths.longest]))
+            pattern = AttentionPattern(pairs=backbone.encoder.compute_position_bias(states[:, : lengths.longest]))
 
         returns_all_states = inputs.get("output_hidden_states")
         if returns_all_states is None:
@@ -88,7 +88,7 @@ class FusedEncoder:
 
 def _is_unmodified(module: nn.Module) -> bool:
     hooks = [*forward_hooks(module), *backward_hooks(module)]
-    if hooks and any(origin(hook) != OUTPUT_CAPTURE for hook in hooks):
+    if hooks and any(defining_module(hook) != OUTPUT_CAPTURE for hook in hooks):
         return False
     return not has_own_forward(module) and is_from_library(class_forward(module))
 
@@ -133,13 +133,13 @@ class _FusedLayer:
         self._activation = part(layout.activation)
         self._output = _ResidualOutput(part(layout.down), part(layout.output_dropout), part(layout.output_norm))
 
-    def run_all_tokens(self, states: Tensor, lengths: Lengths, pattern: Pattern) -> Tensor:
+    def run_all_tokens(self, states: Tensor, lengths: PackedLengths, pattern: AttentionPattern) -> Tensor:
         heads = [self._project_to_heads(projection, states) for projection in (self._query, self._key, self._value)]
         context = packed_attention(heads, lengths, pattern, **self._attention_options())
         del heads  # before the feed-forward block needs its memory
         return self._run_after_attention(context, states)
 
-    def run_first_tokens(self, states: Tensor, lengths: list[int], pattern: Pattern) -> Tensor:
+    def run_first_tokens(self, states: Tensor, lengths: list[int], pattern: AttentionPattern) -> Tensor:
         """Compute the output of each text's first token. The other tokens keep their input states."""
         starts = torch.tensor([0, *accumulate(lengths[:-1])], device=states.device)
         first_states = states.index_select(1, starts)

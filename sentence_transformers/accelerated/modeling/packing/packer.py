@@ -19,10 +19,10 @@ from ..architectures import MASK_PER_LAYER_TYPE, ONE_WINDOW, PACKABLE
 from ..branches import Branch, branches_of
 from ..features import Features, tensor_keys
 from ..probe import backbone_inputs, is_close, obstacle_in, probing, warn_once
-from .attention import Lengths, PackedMask, attention_dtype
+from .attention import PackedLengths, PackedMask, attention_dtype
 from .compiling import reading_offsets, with_offset_masks
 from .fused_encoder import FusedEncoder
-from .varlen import Use, kernel_for
+from .varlen import AttentionSpec, kernel_for
 
 _PROBE = ["This longer text makes the tokenizer pad the others by a good many positions.", "A text.", "One more text."]
 _PROBE_WINDOW = 2
@@ -81,12 +81,12 @@ class Packer:
         packed = {**inputs, **self._options}
         for key in tensor_keys(inputs):
             if key == "attention_mask" and len(places) > 1:  # transformers reshapes the mask of a single token
-                packed[key] = self._packed_masks(Lengths(lengths, places.device))
+                packed[key] = self._packed_masks(PackedLengths(lengths, places.device))
             else:
                 packed[key] = inputs[key].flatten().index_select(0, places)[None]
         return forward(**packed)
 
-    def _packed_masks(self, lengths: Lengths) -> PackedMask | dict[str, PackedMask]:
+    def _packed_masks(self, lengths: PackedLengths) -> PackedMask | dict[str, PackedMask]:
         mask = PackedMask.of(lengths, self._causal, lengths.device, self.window)
         if not self._per_layer_type:
             return mask
@@ -98,7 +98,7 @@ class Packer:
         if config.model_type == "mpnet":  # no kernel takes its position bias
             return False
         weight = next(self._backbone.parameters())
-        spec = Use(
+        spec = AttentionSpec(
             weight.device,
             attention_dtype(weight),
             width=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers.utils import ModelOutput
 
-from ..features import Features, on_host, padded_rows, sent, spread, take, tensor_keys
+from ..features import Features, copy_to_device, count_padded_rows, on_host, spread, take_rows, tensor_keys
 from .columns import merged_columns
 from .microbatch import MicroBatchCosts, token_groups
 from .packer import Packer
@@ -103,7 +103,7 @@ class UnpaddedForward:
         batches = [{**batch, "position_ids": packer.positions(batch["input_ids"])} for batch in batches]
         inputs = batches[0] if len(batches) == 1 else _lay_end_to_end(batches)
         device = inputs["input_ids"].device
-        places = [sent(spans.token_places(rows), device) for rows in groups]
+        places = [copy_to_device(spans.token_places(rows), device) for rows in groups]
         outputs = []
         for rows, group_places in zip(groups, places):
             group_lengths = [lengths[row] for row in rows]
@@ -112,7 +112,7 @@ class UnpaddedForward:
         token_layout = _Layout(places, [mask.shape for mask in masks])
         if not self.text_maxima:
             return self._pad_outputs(outputs, token_layout, token_layout)
-        row_places = [sent(torch.tensor(rows, device="cpu"), device) for rows in groups]
+        row_places = [copy_to_device(torch.tensor(rows, device="cpu"), device) for rows in groups]
         return self._pad_outputs(outputs, _Layout(row_places, [(len(lengths), 1)]), token_layout)
 
     def _run_packed_row(self, packer: Packer, inputs: Features, places: Tensor, lengths: list[int]) -> ModelOutput:
@@ -137,9 +137,9 @@ class UnpaddedForward:
         groups = self.costs.split(inputs, len(mask))
         if len(groups) == 1:
             return None
-        outputs = [_keep_token_outputs(self.forward(**take(inputs, rows, span))) for rows, span in groups]
+        outputs = [_keep_token_outputs(self.forward(**take_rows(inputs, rows, span))) for rows, span in groups]
         all_places = torch.arange(mask.numel(), device="cpu").view(mask.shape)
-        places = [sent(all_places[rows, span].flatten(), mask.device) for rows, span in groups]
+        places = [copy_to_device(all_places[rows, span].flatten(), mask.device) for rows, span in groups]
         layout = _Layout(places, [mask.shape])
         return self._pad_outputs(outputs, layout, layout)[0]
 
@@ -173,7 +173,7 @@ def _divisible_inputs(args: tuple[object, ...], kwargs: dict[str, object]) -> Fe
     inputs = {key: value for key, value in named.items() if value is not None}
     if any(inputs.get(name, False) is not False for name in _NEEDS_WHOLE_BATCH):
         return None
-    return inputs if padded_rows(inputs) else None
+    return inputs if count_padded_rows(inputs) else None
 
 
 def _with_tensors_of(column: Features, inputs: Features) -> Features:

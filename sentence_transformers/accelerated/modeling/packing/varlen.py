@@ -34,7 +34,7 @@ class PackedTexts(NamedTuple):
 Kernel = Callable[[Tensor, Tensor, Tensor, PackedTexts, float, float | None], Tensor]
 
 
-class Use(NamedTuple):
+class AttentionSpec(NamedTuple):
     """The kind of attention that a kernel is chosen and checked for."""
 
     device: torch.device
@@ -81,7 +81,7 @@ def _memory_efficient(
     return efficient_attention(query, key, value, texts.offsets, texts.longest, texts.causal, scale)
 
 
-def _candidates(spec: Use, flash_enabled: bool, efficient_enabled: bool) -> list[Kernel]:
+def _candidates(spec: AttentionSpec, flash_enabled: bool, efficient_enabled: bool) -> list[Kernel]:
     """Return the kernels that should be able to compute this attention, the fastest first."""
     if spec.width % 8 != 0:
         return []
@@ -101,7 +101,7 @@ def _candidates(spec: Use, flash_enabled: bool, efficient_enabled: bool) -> list
     return kernels
 
 
-def _is_supported(spec: Use, can_use: Callable[[torch.backends.cuda.SDPAParams], bool]) -> bool:
+def _is_supported(spec: AttentionSpec, can_use: Callable[[torch.backends.cuda.SDPAParams], bool]) -> bool:
     """Ask torch, which knows what its build and each NVIDIA or AMD GPU can run. A T4 or V100 has no FlashAttention."""
     if spec.device.type != "cuda":
         return True
@@ -111,7 +111,7 @@ def _is_supported(spec: Use, can_use: Callable[[torch.backends.cuda.SDPAParams],
         return can_use(torch.backends.cuda.SDPAParams(sample, sample, sample, None, dropout, spec.causal, False))
 
 
-def kernel_for(spec: Use) -> Kernel | None:
+def kernel_for(spec: AttentionSpec) -> Kernel | None:
     """Return the first kernel that gives the reference's output and gradients on this device, if any.
 
     A back end that the user has turned off, as with `sdpa_kernel`, is passed over.
@@ -122,7 +122,7 @@ def kernel_for(spec: Use) -> Kernel | None:
 
 
 @cache
-def checked_kernel(spec: Use, flash_enabled: bool, efficient_enabled: bool) -> Kernel | None:
+def checked_kernel(spec: AttentionSpec, flash_enabled: bool, efficient_enabled: bool) -> Kernel | None:
     """Check the candidates once, and warn of each that runs but is wrong."""
     problems = []
     chosen = None
@@ -171,7 +171,7 @@ def _apart_from_the_model(device: torch.device) -> Iterator[None]:
         yield
 
 
-def _largest_error(kernel: Kernel, spec: Use) -> float:
+def _largest_error(kernel: Kernel, spec: AttentionSpec) -> float:
     """Return the largest relative error of the output and the gradients, against fp32 on the CPU."""
     errors = _relative_errors(kernel, spec, lengths=[150, 3, 1, 70], p=0.0)
     if spec.drops:
@@ -179,7 +179,7 @@ def _largest_error(kernel: Kernel, spec: Use) -> float:
     return float(torch.tensor(errors, dtype=torch.float64, device="cpu").nan_to_num(torch.inf).max())
 
 
-def _relative_errors(kernel: Kernel, spec: Use, lengths: list[int], p: float) -> list[float]:
+def _relative_errors(kernel: Kernel, spec: AttentionSpec, lengths: list[int], p: float) -> list[float]:
     """Run the kernel and the reference on random texts of these lengths, and compare the output and each gradient."""
     generator = torch.Generator().manual_seed(0)
 

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from ...utils.compat.upstream import padded_inputs, text_route
 from ...utils.model_settings import is_from_library
-from ..fallback import or_stock
+from ..fallback import run_or_fall_back
 from ..features import Features
-from .preprocessing import UNLIMITED, shortened_inputs, tokenizer_lock
+from .preprocessing import UNLIMITED, shorten_inputs, tokenizer_lock
 from .shortening import LONG
 from .token_arrays import token_arrays
 
@@ -44,7 +44,7 @@ def tokenize(
     """Return `model.preprocess(texts)`, by a quicker way where there is one, and padded if the batch has no tokens."""
     texts = list(texts)
     options = {"prompt": prompt, **extra}
-    if not has_plain_preprocessing(model):
+    if not has_unmodified_preprocessing(model):
         if prompt is None and not _takes_prompt(model):
             del options["prompt"]
         return _preprocess_to_nonzero_width(model, texts, options)
@@ -52,12 +52,12 @@ def tokenize(
     first = model[0]
     if isinstance(first, Transformer):  # shorten now, since the model's `preprocess` copies each text several times
         with tokenizer_lock(first.tokenizer):
-            texts = shortened_inputs(first, texts, prompt, extra)
+            texts = shorten_inputs(first, texts, prompt, extra)
 
     def as_stock() -> Features:
         return _preprocess_to_nonzero_width(model, list(texts), options)
 
-    arrays = or_stock(model, "Tokenising into arrays", lambda: token_arrays(model, texts, options), as_stock)
+    arrays = run_or_fall_back(model, "Tokenising into arrays", lambda: token_arrays(model, texts, options), as_stock)
     return as_stock() if arrays is None else arrays
 
 
@@ -94,7 +94,7 @@ def _input_modules(model: BaseModel) -> list[InputModule]:
     return [first, *(route[0] for route in first.sub_modules.values())]
 
 
-def has_plain_preprocessing(model: BaseModel) -> bool:
+def has_unmodified_preprocessing(model: BaseModel) -> bool:
     """Whether the libraries' own code tokenises, which gives a text the same tokens at any time and in any batch."""
     for module in (model, *_input_modules(model)):
         for name in _INPUT_METHODS:

@@ -20,7 +20,7 @@ from ...utils.compat.hf_transformers import TOKENIZER_METHODS
 from ...utils.compat.upstream import input_length, stock_preprocess, stock_static_preprocess
 from ...utils.model_settings import is_from_library
 from ...utils.switches import speedups_enabled
-from ..fallback import or_stock
+from ..fallback import run_or_fall_back
 from ..features import Features
 from ..variants import is_standard_transformer
 from . import shortening
@@ -57,7 +57,7 @@ def preprocess(
     **kwargs: object,
 ) -> Features:
     with tokenizer_lock(self.tokenizer if _may_need_tokenizer(self, inputs) else None):
-        inputs = shortened_inputs(self, inputs, prompt, {**kwargs, "processing_kwargs": processing_kwargs})
+        inputs = shorten_inputs(self, inputs, prompt, {**kwargs, "processing_kwargs": processing_kwargs})
         return stock_preprocess(self, inputs, prompt=prompt, processing_kwargs=processing_kwargs, **kwargs)
 
 
@@ -74,7 +74,7 @@ def static_preprocess(self: SparseStaticEmbedding, *args: object, **kwargs: obje
         return stock_static_preprocess(self, *args, **kwargs)
 
 
-def shortened_inputs(
+def shorten_inputs(
     module: Transformer, inputs: Sequence[object], prompt: str | None, options: Mapping[str, Any]
 ) -> Sequence[object]:
     """Cut off what truncation would drop from very long texts, before the tokenizer spends memory on it."""
@@ -89,7 +89,7 @@ def shortened_inputs(
             return inputs
         return _InputShortener(module, prompt, options, limit).shorten_all(inputs)
 
-    return or_stock(module.tokenizer, "Shortening long texts", shorten, lambda: inputs)
+    return run_or_fall_back(module.tokenizer, "Shortening long texts", shorten, lambda: inputs)
 
 
 def _longest_input(inputs: Sequence[Any]) -> int:

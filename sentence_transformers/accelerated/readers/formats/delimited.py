@@ -8,14 +8,14 @@ from functools import cached_property
 from itertools import chain
 
 from .files import SourceFile, open_bytes
-from .source import NumberedRecords, Seen, WantedColumns, folded, pick_values
+from .source import NumberedRecords, ReadFindings, WantedColumns, fold_name, pick_values
 from .table_layout import TableLayout, find_first_row, find_header
 from .text import FlawedLine, TextFile
 
 _LONGEST_FIELD = 2**31 - 1
 
 
-def read_delimited(file: TextFile, format: str, wanted: WantedColumns, seen: Seen) -> NumberedRecords:
+def read_delimited(file: TextFile, format: str, wanted: WantedColumns, seen: ReadFindings) -> NumberedRecords:
     """Yield a table's records.
 
     A table without a header has just the wanted columns. If those are numbers, its columns are numbered from "1".
@@ -99,7 +99,7 @@ class _Table:
                     raise fields from None
             yield lines_above + reader.line_num, tracker.flaw or fields
 
-    def name_columns(self, names: list[str], wanted: WantedColumns, seen: Seen) -> None:
+    def name_columns(self, names: list[str], wanted: WantedColumns, seen: ReadFindings) -> None:
         """Give the table's columns their names, and find the wanted ones among them."""
         seen.add_columns(name for name in names if name)
         where = f"the header in line {self._layout.first_number}" if self._has_header else "the file"
@@ -108,7 +108,7 @@ class _Table:
         except ValueError as error:
             if not names:
                 raise ValueError("the file is empty, and so has no header that names its columns.") from None
-            names_any_column = {folded(name) for name in names} & {folded(name) for name in wanted.required}
+            names_any_column = {fold_name(name) for name in names} & {fold_name(name) for name in wanted.required}
             if self._has_header and not names_any_column:
                 raise ValueError(f"{error} If the file has no header, pass --no-header (header=False).") from None
             raise

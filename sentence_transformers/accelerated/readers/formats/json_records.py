@@ -6,14 +6,14 @@ import re
 from functools import lru_cache
 
 from .json_stream import DEEPEST, JsonStream, NumberedValues, parse_json
-from .source import NumberedRecords, Seen, WantedColumns, pick_values, places_of
+from .source import NumberedRecords, ReadFindings, WantedColumns, find_columns, pick_values
 from .text import FlawedLine, TextFile
 
 _ARRAY_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 _INDENTED_OBJECT = re.compile(r'\s*\{[ \t]*[\r\n]\s*"')
 
 
-def read_json_records(file: TextFile, format: str, wanted: WantedColumns, seen: Seen) -> NumberedRecords:
+def read_json_records(file: TextFile, format: str, wanted: WantedColumns, seen: ReadFindings) -> NumberedRecords:
     """Yield the records of a JSON file. The file's start tells the layout, since .json and .jsonl are used for each."""
     picker = _ValuePicker(wanted, seen)
     is_array = _ARRAY_OF_OBJECTS.match(file.start) or (format == "json" and file.start.lstrip().startswith("["))
@@ -42,10 +42,10 @@ def _parse_lines(file: TextFile) -> NumberedValues:
 class _ValuePicker:
     """Takes the wanted values out of one file's records, each of which may have other keys."""
 
-    def __init__(self, wanted: WantedColumns, seen: Seen) -> None:
+    def __init__(self, wanted: WantedColumns, seen: ReadFindings) -> None:
         self._wanted = wanted
         self._seen = seen
-        self._seen_in_file = Seen()
+        self._seen_in_file = ReadFindings()
         self._found: set[int] = set()  # the wanted columns that some record has, by their index
         self._indices_for = lru_cache(256)(self._find_indices)
 
@@ -64,7 +64,7 @@ class _ValuePicker:
     def _find_indices(self, keys: tuple[str, ...]) -> list[int | None]:
         self._seen.add_columns(keys)
         self._seen_in_file.add_columns(keys)
-        indices = places_of(keys, self._wanted.always, [*self._wanted.sparse, *self._wanted.optional], "")
+        indices = find_columns(keys, self._wanted.always, [*self._wanted.sparse, *self._wanted.optional], "")
         self._found.update(column for column, index in enumerate(indices) if index is not None)
         return indices
 
@@ -73,7 +73,7 @@ class _ValuePicker:
         if self._seen_in_file.columns:
             sparse = enumerate(self._wanted.sparse, start=len(self._wanted.always))
             absent = [name for column, name in sparse if column not in self._found]
-            places_of(list(self._seen_in_file.columns), absent, (), "the file")
+            find_columns(list(self._seen_in_file.columns), absent, (), "the file")
 
 
 def nesting_depth(value: object) -> int:

@@ -9,13 +9,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..batches import BATCH_BYTES, BATCH_ROWS
-from .source import NumberedRecords, Seen, WantedColumns, distinct_names
+from .source import NumberedRecords, ReadFindings, WantedColumns, distinct_names
 
 _DECODED_ROWS = 32  # at a time: the metadata tells no row's size, and a dictionary hides even their sum
 _NO_LINE = 0
 
 
-def read_parquet_records(data: BinaryIO, wanted: WantedColumns, seen: Seen) -> NumberedRecords:
+def read_parquet_records(data: BinaryIO, wanted: WantedColumns, seen: ReadFindings) -> NumberedRecords:
     """Yield a file's rows as Python values."""
     file = open_parquet(data)
     seen.add_columns(file.schema_arrow.names)

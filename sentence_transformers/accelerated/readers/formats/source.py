@@ -27,7 +27,7 @@ class WantedColumns:
 
     def find_in(self, names: Sequence[str], where: str) -> list[int | None]:
         """Return the index of each wanted column among `names`."""
-        return places_of(names, self.required, self.optional, where)
+        return find_columns(names, self.required, self.optional, where)
 
     def spellings_in(self, names: Sequence[str], where: str) -> list[str | None]:
         """Return each wanted column's name as `names` spell it."""
@@ -35,7 +35,7 @@ class WantedColumns:
 
 
 @dataclass
-class Seen:
+class ReadFindings:
     """What a reader has met besides the values that it was asked for."""
 
     columns: dict[str, None] = field(default_factory=dict)  # all names, in order of appearance
@@ -46,12 +46,12 @@ class Seen:
         self.columns.update(dict.fromkeys(islice(names, room)))
 
 
-def folded(name: str) -> str:
+def fold_name(name: str) -> str:
     """Return the form in which column names are compared: without letter case and outer spaces."""
     return name.strip().casefold()
 
 
-def places_of(names: Sequence[str], columns: Sequence[str], optional: Sequence[str], where: str) -> list[int | None]:
+def find_columns(names: Sequence[str], columns: Sequence[str], optional: Sequence[str], where: str) -> list[int | None]:
     """Return the index among `names` of each of `columns` and then of `optional`, in any letter case.
 
     An optional column that is missing gives None. `where` is the subject of an error, such as "the file".
@@ -60,7 +60,7 @@ def places_of(names: Sequence[str], columns: Sequence[str], optional: Sequence[s
     for column in (*columns, *optional):
         matches = [index for index, name in enumerate(names) if name == column]
         if not matches:
-            matches = [index for index, name in enumerate(names) if folded(name) == folded(column)]
+            matches = [index for index, name in enumerate(names) if fold_name(name) == fold_name(column)]
         if len(matches) > 1:
             raise ValueError(f"{where} has more than one column {column!r}: {list(names)!r:.200}.")
         if not matches and column in columns:

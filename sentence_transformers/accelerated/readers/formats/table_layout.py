@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice, takewhile, tee
 from typing import NamedTuple
 
-from .source import folded
+from .source import fold_name
 
 DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;|"}  # the likeliest first
 _NO_DELIMITER = "\uffff"  # for a table of one column; Unicode keeps this character out of texts
@@ -64,8 +64,8 @@ def find_first_row(lines: Iterator[str], format: str, width: int | None) -> Tabl
 
 def count_named_columns(line: str, delimiter: str, columns: Sequence[str]) -> int:
     """Count how many of `columns` a line names, if it is a header with this delimiter."""
-    names = [folded(name.strip().strip('"')) for name in line.split(delimiter)]
-    return sum(folded(column) in names for column in columns)
+    names = [fold_name(name.strip().strip('"')) for name in line.split(delimiter)]
+    return sum(fold_name(column) in names for column in columns)
 
 
 def _most_named_columns(line: str, delimiters: str, columns: Sequence[str]) -> int:

@@ -7,10 +7,10 @@ import re
 from collections.abc import Mapping, Sequence
 from numbers import Number
 
-from ..documents import joined_text
+from ..documents import join_text
 from ..passage_objects import Passage, is_passage_list, title_and_body
 from .columns import holds_lists
-from .forms import joined
+from .forms import remember_parts
 
 # A list of texts or passages as Python prints it, which pandas does when it saves a CSV file.
 _PYTHON_LIST = re.compile(r"""\[\s*(["'].*(["']|None|nan)|\{\s*["'].*\}|(None|nan)\s*,.*["'])\s*\]""", re.DOTALL)
@@ -58,8 +58,8 @@ def _parse_list(cell: str, column: str) -> list[object] | str:
 
 def text_of(value: object, column: str) -> str:
     """Check a text, a whole number, or a passage such as `{"title": ..., "text": ...}`, and return it as a text."""
-    text = joined_text([value], [column])
-    return text if isinstance(value, str) else joined(text, [body_of(value, column)])
+    text = join_text([value], [column])
+    return text if isinstance(value, str) else remember_parts(text, [body_of(value, column)])
 
 
 def body_of(value: object, column: str) -> object:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..formats.source import folded
+from ..formats.source import fold_name
 
 QUERIES = ("query", "anchor", "question", "prompt")
 # Tevatron's and DPR's rows may also have a short `answer`, so their passages come first.
@@ -55,7 +55,7 @@ class NamedColumns:
     @property
     def folded_names(self) -> list[str]:
         """Every named column, in the form in which names are compared."""
-        return [folded(name) for name in (self.query, self.positive, self.label, *self.negative_names) if name]
+        return [fold_name(name) for name in (self.query, self.positive, self.label, *self.negative_names) if name]
 
     @property
     def negative_names(self) -> list[str]:
@@ -64,7 +64,7 @@ class NamedColumns:
 
 
 @dataclass(frozen=True)
-class Layout:
+class PairLayout:
     """Which of one shard's columns hold which part of its pairs."""
 
     query: str
@@ -76,14 +76,14 @@ class Layout:
 
 
 def _snake_case(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", folded(name))
+    return re.sub(r"[\s-]+", "_", fold_name(name))
 
 
 def find_spelling(wanted: str, names: Sequence[str]) -> str | None:
     """Return a name as the table spells it, or None if the table has no such column."""
     if wanted in names:
         return wanted
-    return next((name for name in names if folded(name) == folded(wanted)), None)
+    return next((name for name in names if fold_name(name) == fold_name(wanted)), None)
 
 
 def find_usual_name(usual_names: Sequence[str], names: Sequence[str]) -> str | None:
@@ -101,7 +101,7 @@ def find_usual_name(usual_names: Sequence[str], names: Sequence[str]) -> str | N
 def find_query_and_positive(names: Sequence[str], named: NamedColumns, by_place: bool) -> tuple[str, str] | None:
     """Find the two columns. With `by_place`, a column that is not named or recognised is the first that is free."""
     taken = named.folded_names
-    free = [name for name in names if folded(name) not in taken]
+    free = [name for name in names if fold_name(name) not in taken]
     query = find_spelling(named.query, names) if named.query else find_usual_name(QUERIES, free)
     positive = find_spelling(named.positive, names) if named.positive else find_usual_name(POSITIVES, free)
     if by_place:
@@ -131,7 +131,7 @@ def holds_lists(name: str) -> bool:
     return name == "neg" or (name.endswith("s") and name != "pos")
 
 
-def output_names(layout: Layout, named: NamedColumns) -> tuple[str, str]:
+def output_names(layout: PairLayout, named: NamedColumns) -> tuple[str, str]:
     """Name the first two columns of the mined rows, which hold one text each."""
     if not layout.header:
         return "query", "positive"

@@ -35,7 +35,7 @@ class _JoinedText(str):
     parts: tuple[str, ...]
 
 
-def joined(text: str, parts: Iterable[object]) -> str:
+def remember_parts(text: str, parts: Iterable[object]) -> str:
     """Return the text, which remembers those of its parts that are not blank or all of it."""
     part_texts = [str(part) for part in parts if part is not None]
     proper_parts = tuple(part for part in part_texts if part.strip() and part != text)
@@ -56,7 +56,7 @@ def without_prompt(text: str, prompt: str) -> str:
     if not prompt or not text.startswith(prompt):
         return text
     bare = text.removeprefix(prompt)
-    return joined(bare, parts_of(text)) if bare.strip() else text
+    return remember_parts(bare, parts_of(text)) if bare.strip() else text
 
 
 def form_key(text: str) -> bytes:
@@ -132,7 +132,7 @@ class TokenKeys:
         return [row.sort().values for row in rows] if self._ignores_order else rows
 
 
-class Copies:
+class CopyDetector:
     """Tells whether a passage repeats one of a query's positives."""
 
     def __init__(self, passage: Callable[[int], str], tokens: TokenKeys) -> None:

@@ -8,17 +8,17 @@ from contextlib import closing
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..formats.source import Seen
+from ..formats.source import ReadFindings
 from ..options import DEFAULT_OPTIONS, ReadOptions
-from ..rows import Fault, refuse
+from ..rows import Fault, raise_fault
 from ..shards import Shard
 from ..tables import TableReader
-from .columns import Layout, NamedColumns, find_spelling, output_names
+from .columns import NamedColumns, PairLayout, find_spelling, output_names
 from .forms import form_key
 from .labelled_answers import LabelledAnswers
 from .layouts import find_layout
 from .notes import describe_dropped, list_names
-from .reading import input_shards
+from .reading import find_input_shards
 from .row_parser import PairCounts, PairRow, RowParser
 
 
@@ -48,7 +48,7 @@ class PairSource(ABC):
         return []
 
 
-class Pairs(PairSource):
+class PairReader(PairSource):
     """The pairs in files or Python values. Columns that are not named are recognised in each shard."""
 
     def __init__(
@@ -60,7 +60,7 @@ class Pairs(PairSource):
     ) -> None:
         self._options = options
         self._named = named or NamedColumns()
-        self.layouts = self._find_layouts(input_shards(data, ["query", "positive"], options, outputs))
+        self.layouts = self._find_layouts(find_input_shards(data, ["query", "positive"], options, outputs))
         if not self.layouts:
             raise ValueError("There are no pairs.")
         self._check_named_negatives()
@@ -72,11 +72,11 @@ class Pairs(PairSource):
         self._with_negatives = False
 
     @property
-    def _first_layout(self) -> Layout:
+    def _first_layout(self) -> PairLayout:
         _, layout = self.layouts[0]
         return layout
 
-    def _find_layouts(self, shards: list[Shard]) -> list[tuple[Shard, Layout]]:
+    def _find_layouts(self, shards: list[Shard]) -> list[tuple[Shard, PairLayout]]:
         """Return each shard that is not empty, with its columns."""
         if shards and shards[0].is_dataset:  # whose runs of rows have the same columns
             shards = [replace(shards[0], stop=shards[-1].stop)]
@@ -141,13 +141,13 @@ class Pairs(PairSource):
                 layout = replace(layout, negatives=())
             yield from self._read_shard(shard, layout, counts)
 
-    def _read_shard(self, shard: Shard, layout: Layout, counts: PairCounts) -> Iterator[PairRow]:
+    def _read_shard(self, shard: Shard, layout: PairLayout, counts: PairCounts) -> Iterator[PairRow]:
         optional = [*layout.negatives, layout.label] if layout.label else layout.negatives
         options = replace(self._options, header=layout.header)
         reader = TableReader([layout.query, layout.positive], optional=optional, options=options)
         parser = RowParser(shard, layout, counts)
-        seen = Seen()
-        for batch in reader.batches(shard, refuse, seen):
+        seen = ReadFindings()
+        for batch in reader.batches(shard, raise_fault, seen):
             for number, line, cells in batch.by_row():
                 try:
                     row = parser.parse(cells)
@@ -177,7 +177,7 @@ class Pairs(PairSource):
         return f"{read}, which may be mined as negatives; --keep-negatives keeps them all."
 
 
-def _describe_layout(layout: Layout, with_negatives: bool) -> str:
+def _describe_layout(layout: PairLayout, with_negatives: bool) -> str:
     parts = [f"queries from {layout.query!r}", f"positives from {layout.positive!r}"]
     if layout.label:
         parts.append(f"labels from {layout.label!r} (0 marks a wrong answer)")

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from xxhash import xxh3_128_digest
 
-from .forms import form_key, joined, parts_of
+from .forms import form_key, parts_of, remember_parts
 from .row_parser import PairRow
 
 _TABLES = """
@@ -51,7 +51,7 @@ class LabelledAnswers:
     def wrong_answers(self, query: bytes) -> list[str]:
         """Return a query's wrong answers, each once, in the order of the input."""
         found = self._database.execute("SELECT text, body FROM wrong WHERE query = ? ORDER BY rowid", (query,))
-        return [joined(text, [body]) for text, body in found]
+        return [remember_parts(text, [body]) for text, body in found]
 
 
 def _answer_key(text: str) -> bytes:

@@ -6,9 +6,9 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 
-from ..formats.source import Seen, folded
+from ..formats.source import ReadFindings, fold_name
 from ..options import ReadOptions
-from ..rows import as_list, refuse
+from ..rows import as_list, raise_fault
 from ..shards import Shard
 from ..tables import TableReader
 from .cells import as_label, label_values
@@ -17,8 +17,8 @@ from .columns import (
     POSITIVES,
     POSSIBLE_LABELS,
     QUERIES,
-    Layout,
     NamedColumns,
+    PairLayout,
     find_query_and_positive,
     find_spelling,
     find_usual_name,
@@ -26,7 +26,7 @@ from .columns import (
 )
 
 
-def find_layout(shard: Shard, options: ReadOptions, named: NamedColumns) -> Layout | None:
+def find_layout(shard: Shard, options: ReadOptions, named: NamedColumns) -> PairLayout | None:
     """Return a shard's columns, or None if the shard is empty."""
     if shard.format == "lines":
         raise ValueError(f"{shard.name} is read as lines, which hold no pairs. Set `format` to csv, tsv or jsonl.")
@@ -54,10 +54,10 @@ class _LayoutFinder:
         self._named = named
         self._has_header = options.header
 
-    def find(self) -> Layout | None:
+    def find(self) -> PairLayout | None:
         names = self._read_column_names()
         if not names:
-            next(self._reader().batches(self._shard, refuse), None)  # raises the fault, if the shard has one
+            next(self._reader().batches(self._shard, raise_fault), None)  # raises the fault, if the shard has one
             return None
         pair_columns = self._find_pair_columns(names)
         if pair_columns is None:
@@ -71,7 +71,7 @@ class _LayoutFinder:
         negatives = self._find_negatives(pair_columns, remaining)
         others = [name for name in remaining if name not in negatives]
         query, positive = pair_columns
-        return Layout(query, positive, tuple(negatives), label, tuple(others), self._has_header)
+        return PairLayout(query, positive, tuple(negatives), label, tuple(others), self._has_header)
 
     def _reader(self, *columns: str) -> TableReader:
         return TableReader(columns, options=self._options)
@@ -89,8 +89,8 @@ class _LayoutFinder:
         return self._reader().column_names(self._shard)
 
     def _read_all_keys(self, pair_columns: tuple[str, str]) -> list[str]:
-        seen = Seen()
-        for _ in self._reader(*pair_columns).batches(self._shard, refuse, seen):
+        seen = ReadFindings()
+        for _ in self._reader(*pair_columns).batches(self._shard, raise_fault, seen):
             pass
         return list(seen.columns)
 
@@ -147,7 +147,7 @@ class _LayoutFinder:
         """Return the labels that a column has, or none if it has other values too."""
         labels: set[bool | None] = set()
         reader = TableReader(pair_columns, optional=[column], options=self._options)
-        for batch in reader.batches(self._shard, refuse):
+        for batch in reader.batches(self._shard, raise_fault):
             try:
                 for cell in as_list(batch.columns[-1]):
                     labels.update(as_label(value) for value in label_values(cell))
@@ -167,6 +167,6 @@ def _remaining_columns(names: list[str], pair_columns: tuple[str, str]) -> list[
     spellings: dict[str, str] = {}
     for name in names:
         if name and find_spelling(name, pair_columns) is None:
-            first_spelling = spellings.pop(folded(name), name)
-            spellings[folded(name)] = first_spelling
+            first_spelling = spellings.pop(fold_name(name), name)
+            spellings[fold_name(name)] = first_spelling
     return list(spellings.values())

@@ -7,17 +7,17 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ..document_columns import DocumentColumns
-from ..documents import DocumentReader, joined_text
-from ..formats.source import Seen
+from ..documents import DocumentReader, join_text
+from ..formats.source import ReadFindings
 from ..options import ReadOptions
 from ..passage_objects import is_passage_list
-from ..rows import Fault, refuse
+from ..rows import Fault, raise_fault
 from ..shards import Shard
 from .cells import body_of, text_of
 from .columns import find_spelling
-from .forms import joined
+from .forms import remember_parts
 from .notes import describe_dropped, list_names
-from .reading import input_shards
+from .reading import find_input_shards
 
 
 class PassageSource(ABC):
@@ -32,11 +32,11 @@ class PassageSource(ABC):
         return []
 
 
-class Passages(PassageSource):
+class PassageReader(PassageSource):
     """The texts of a corpus in files or Python values, without blank ones. A corpus that is None has none."""
 
     def __init__(self, data: object, options: ReadOptions, columns: list[str], outputs: Sequence[str] = ()) -> None:
-        self._shards = [] if data is None else input_shards(data, columns[:1] or ["text"], options, outputs)
+        self._shards = [] if data is None else find_input_shards(data, columns[:1] or ["text"], options, outputs)
         self._options = options
         text_columns = columns or _default_columns(self._shards)
         self._reader = DocumentReader(None, text_columns, [], options, text_argument="corpus_columns")
@@ -47,7 +47,7 @@ class Passages(PassageSource):
         blank = 0
         descriptions = []
         for shard in self._shards:
-            seen = Seen()
+            seen = ReadFindings()
             if shard.format == "lines":
                 used_columns = []
                 texts = self._texts_of_lines(shard, seen)
@@ -67,13 +67,13 @@ class Passages(PassageSource):
             dropped = describe_dropped(Counter({"blank passages": blank}))
             self._notes = [*dict.fromkeys(descriptions), f"Read {kept:,} passages. {dropped}"]
 
-    def _texts_of_lines(self, shard: Shard, seen: Seen) -> Iterator[str]:
-        for documents in self._reader.documents(shard, refuse, seen):
+    def _texts_of_lines(self, shard: Shard, seen: ReadFindings) -> Iterator[str]:
+        for documents in self._reader.documents(shard, raise_fault, seen):
             yield from documents.texts
 
-    def _texts_of_table(self, shard: Shard, columns: DocumentColumns, seen: Seen) -> Iterator[str]:
+    def _texts_of_table(self, shard: Shard, columns: DocumentColumns, seen: ReadFindings) -> Iterator[str]:
         reader = columns._replace(ids=[]).make_reader(self._options)
-        for batch in reader.batches(shard, refuse, seen):
+        for batch in reader.batches(shard, raise_fault, seen):
             for row, line, cells in batch.by_row():
                 try:
                     texts = _texts_of_row(cells, columns.texts)
@@ -101,12 +101,12 @@ def _texts_of_row(cells: list[object], columns: list[str]) -> list[str]:
     has_only_lists = len(lists) > 0 and len(lists) + cells.count(None) == len(cells)
     if has_only_lists:
         return [text_of(passage, column) for passages, column in lists for passage in passages]
-    text = joined_text(cells, columns)
+    text = join_text(cells, columns)
     bodies = [body_of(cell, column) for cell, column in zip(cells, columns)]
-    return [joined(text, bodies)]
+    return [remember_parts(text, bodies)]
 
 
-def _describe_columns(used: Sequence[str], seen: Seen) -> str:
+def _describe_columns(used: Sequence[str], seen: ReadFindings) -> str:
     if not used:
         return "Corpus: passages from its lines."
     description = f"Corpus: passages from {list_names(used)}."

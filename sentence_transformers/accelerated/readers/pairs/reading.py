@@ -13,11 +13,11 @@ from ..options import DEFAULT_OPTIONS, ReadOptions
 from ..shards import Shard, find_shards
 
 
-class Files(tuple[str, ...]):
+class FilePaths(tuple[str, ...]):
     """Paths, globs or URLs, which a list of strings would leave in doubt."""
 
 
-def input_shards(
+def find_input_shards(
     data: object, columns: Sequence[str], options: ReadOptions = DEFAULT_OPTIONS, outputs: Sequence[str] = ()
 ) -> list[Shard]:
     """List the shards of files or of Python values, whose rows are dicts or the values of `columns`.
@@ -42,7 +42,7 @@ def _as_files_or_dataset(data: object, columns: Sequence[str]) -> object:
     is_data_frame = hasattr(data, "iloc") and hasattr(data, "columns")
     if is_data_frame:
         return Dataset.from_pandas(data, preserve_index=False)
-    if not isinstance(data, Iterable) or isinstance(data, str | Dataset | Files):
+    if not isinstance(data, Iterable) or isinstance(data, str | Dataset | FilePaths):
         return data
     items = list(data)
     if items and all(_is_path(item) for item in items):

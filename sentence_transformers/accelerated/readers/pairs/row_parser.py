@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..shards import Shard
 from .cells import is_number, labels_of, text_of, values_in
-from .columns import Layout, NamedColumns
+from .columns import NamedColumns, PairLayout
 
 _FEWEST_IDS = 10  # numbers in a column without any other text, for them to be taken for ids
 
@@ -36,7 +36,7 @@ class PairCounts:
 class RowParser:
     """Checks the rows of one shard, and counts what it drops."""
 
-    def __init__(self, shard: Shard, layout: Layout, counts: PairCounts) -> None:
+    def __init__(self, shard: Shard, layout: PairLayout, counts: PairCounts) -> None:
         self._shard = shard
         self._layout = layout
         self._counts = counts

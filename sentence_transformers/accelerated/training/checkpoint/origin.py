@@ -11,7 +11,7 @@ from sentence_transformers.sentence_transformer.modules import Transformer
 from torch import Tensor, nn
 
 from ...digests import digest_tensors
-from ...utils.compat.torch_ops import changes_of
+from ...utils.compat.torch_ops import count_in_place_changes
 from ...utils.errors import CannotResumeError
 from ...utils.fingerprint import vocabulary_digest
 from ..step.master_weights import adapter_parameter_ids, in_fp32
@@ -79,7 +79,7 @@ def continues_run(model: BaseModel, origin: str | None, checkpoint: Path) -> boo
 def _is_untrained(model: BaseModel) -> bool:
     """Whether a static model's table is still torch's standard normal draw, which a loaded one was not filled with."""
     table = next(model.parameters(), None)
-    if model.transformers_model is not None or table is None or not changes_of(table):
+    if model.transformers_model is not None or table is None or not count_in_place_changes(table):
         return False
     values = table.detach().float()
     tolerance = 5 / table.numel() ** 0.5  # five standard errors of the mean

@@ -12,7 +12,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from ...distributed.process_group import ProcessGroup
-from ...utils.checks import amount, checked_count, count, interval
+from ...utils.checks import checked_count, checked_stock_count, checked_stock_interval, checked_stock_number
 from ..backends.optimizer import OptimizerOptions
 
 _SCHEDULERS = ("constantlr", "warmupconstant", "warmuplinear", "warmupcosine", "warmupcosinewithhardrestarts")
@@ -69,7 +69,10 @@ class FitArguments:
     def __post_init__(self) -> None:
         if self.epochs == 0:
             raise ValueError("epochs must be above 0.")
-        if self.rollback_on_spike is not None and amount("rollback_on_spike", self.rollback_on_spike) <= 1:
+        if (
+            self.rollback_on_spike is not None
+            and checked_stock_number("rollback_on_spike", self.rollback_on_spike) <= 1
+        ):
             raise ValueError(f"rollback_on_spike must be above 1, such as 1.5, got {self.rollback_on_spike!r}.")
         if self.objective_sampling not in _SAMPLINGS:
             raise ValueError(f"objective_sampling must be one of {_SAMPLINGS}, got {self.objective_sampling!r}.")
@@ -128,7 +131,7 @@ def _to_optional_count(name: str, value: object) -> int:
 
 
 def _to_clipping_norm(name: str, value: object) -> float:
-    return 0 if value == math.inf else amount(name, value)
+    return 0 if value == math.inf else checked_stock_number(name, value)
 
 
 def _to_rates(name: str, value: object) -> dict[str, float]:
@@ -136,29 +139,29 @@ def _to_rates(name: str, value: object) -> dict[str, float]:
         return {}
     if not isinstance(value, Mapping) or not all(key and isinstance(key, str) for key in value):
         raise TypeError("learning_rates must be a dict from name patterns to rates, such as {'embeddings': 0}.")
-    return {pattern: amount(f"learning_rates[{pattern!r}]", rate) for pattern, rate in value.items()}
+    return {pattern: checked_stock_number(f"learning_rates[{pattern!r}]", rate) for pattern, rate in value.items()}
 
 
 # Each takes an argument's name and value. An argument without an entry is kept as it is.
 _CONVERTERS: dict[str, Callable[[str, Any], object]] = {
-    "epochs": amount,
-    "steps_per_epoch": interval,
-    "warmup_steps": amount,
+    "epochs": checked_stock_number,
+    "steps_per_epoch": checked_stock_interval,
+    "warmup_steps": checked_stock_number,
     "optimizer_params": _to_dict,
-    "weight_decay": amount,
-    "evaluation_steps": interval,
+    "weight_decay": checked_stock_number,
+    "evaluation_steps": checked_stock_interval,
     "output_path": _to_absolute_path,
     "max_grad_norm": _to_clipping_norm,
     "checkpoint_path": _to_absolute_path,
-    "checkpoint_save_steps": interval,
-    "checkpoint_save_total_limit": count,
+    "checkpoint_save_steps": checked_stock_interval,
+    "checkpoint_save_total_limit": checked_stock_count,
     "resume_from_checkpoint": _to_path_or_flag,
-    "rollback_window": count,
-    "max_rollbacks": count,
+    "rollback_window": checked_stock_count,
+    "max_rollbacks": checked_stock_count,
     "max_steps": _to_optional_count,
-    "min_lr": amount,
+    "min_lr": checked_stock_number,
     "learning_rates": _to_rates,
-    "logging_steps": interval,
+    "logging_steps": checked_stock_interval,
     "batch_size": checked_count,
     "shuffle": _to_flag,
     "early_stopping_patience": _to_optional_count,

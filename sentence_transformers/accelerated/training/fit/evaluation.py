@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypedDict
 
 from sentence_transformers import CrossEncoder
 
-from ...encoding.engines.ranks import with_shared_encoding
+from ...encoding.engines.ranks import run_with_shared_encoding
 from ...utils.logging import logger
 from ..backends.base import Backend
 from ..checkpoint.best_model import OutputFolder, OutputFolderState
@@ -94,7 +94,7 @@ class Evaluation:
         work = partial(self._run_evaluator, epoch, step)
         if isinstance(self._model, CrossEncoder):
             return self._group.broadcast_object(work)
-        return with_shared_encoding(self._model, self._group, work)
+        return run_with_shared_encoding(self._model, self._group, work)
 
     def _run_evaluator(self, epoch: float, step: int) -> _Verdict:
         """Return the evaluator's score as the one metric to log, or else all its metrics without a score."""

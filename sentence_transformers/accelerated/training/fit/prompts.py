@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from sentence_transformers.base.model import BaseModel
 
-from ...data.collate import Roles
+from ...data.collate import ColumnRoles
 from ...utils.compat.upstream import resolve_prompt
 from ..step.objective import Objective
 from .arguments import FitArguments
@@ -49,17 +49,17 @@ def with_roles(objectives: Sequence[Objective], args: FitArguments, saved: dict[
     return [replace(objective, roles=_choose_roles(objective, args, saved)) for objective in objectives]
 
 
-def _choose_roles(objective: Objective, args: FitArguments, saved: dict[str, str] | None) -> Roles:
+def _choose_roles(objective: Objective, args: FitArguments, saved: dict[str, str] | None) -> ColumnRoles:
     query_prompt = args.query_prompt if objective.prompt is None else objective.prompt
     document_prompt = args.document_prompt
     given_prompts = [prompt for prompt in (args.query_prompt, args.document_prompt) if prompt is not None]
     own_lengths = objective.is_dataset or bool(given_prompts)
     if saved is None:
-        return Roles(query_prompt, document_prompt, own_lengths)
+        return ColumnRoles(query_prompt, document_prompt, own_lengths)
     has_queries = objective.traits.has_queries
     if query_prompt is None:
         query_prompt = saved["query" if has_queries else "default"]
     if document_prompt is None:
         document_prompt = saved["document" if has_queries else "default"]
     known_prompts = {query_prompt, document_prompt, *saved.values(), *given_prompts} - {""}
-    return Roles(query_prompt, document_prompt, own_lengths or has_queries, tuple(sorted(known_prompts)))
+    return ColumnRoles(query_prompt, document_prompt, own_lengths or has_queries, tuple(sorted(known_prompts)))

@@ -118,15 +118,15 @@ class LoopBuilder:
 
     def _open_loaders(self, objectives: list[Objective], batching: Batching) -> MultiTaskScheduler:
         """Open each objective's loader, and return the scheduler that takes steps from them."""
-        self.cleanup.enter_context(rng.moving_on())
+        self.cleanup.enter_context(rng.reseeding_afterwards())
         seed = self.group.broadcast_object(rng.draw_seed)
         loaders = []
         for index, objective in enumerate(objectives):
             # The first loader goes on from the script's own random state, and so shuffles as it would in a plain loop.
             if index == 0:
-                stream = rng.Stream(rng.capture())
+                stream = rng.RandomStream(rng.capture_state())
             else:
-                stream = rng.Stream.seeded(seed, "loader", index, self.group.rank)
+                stream = rng.RandomStream.seeded(seed, "loader", index, self.group.rank)
             loaders.append(self._open_loader(objective, batching, stream))
         return MultiTaskScheduler(
             loaders,
@@ -139,7 +139,7 @@ class LoopBuilder:
             seed=seed,
         )
 
-    def _open_loader(self, objective: Objective, batching: Batching, stream: rng.Stream) -> Loader:
+    def _open_loader(self, objective: Objective, batching: Batching, stream: rng.RandomStream) -> Loader:
         opening = open_loader(
             objective.data,
             objective.title,

@@ -10,7 +10,7 @@ from ...data.batches import Batching
 from ...data.loader import Loader, open_loader
 from ...distributed.process_group import ProcessGroup
 from ...losses.traits import models_in
-from ...utils.rng import Stream, seed_batch
+from ...utils.rng import RandomStream, seed_batch
 from ..backends.base import Backend
 from ..step.master_weights import parameter_ids
 from ..step.objective import Objective
@@ -59,11 +59,11 @@ class Validation:
         for optimizations in self._prepared.optimizations.values():
             optimizations.refresh()
 
-    def _open_loader(self, objective: Objective, stream: Stream) -> AbstractContextManager[Loader]:
+    def _open_loader(self, objective: Objective, stream: RandomStream) -> AbstractContextManager[Loader]:
         return open_loader(objective.data, objective.title, objective.traits.needs, self._batching, stream, self._group)
 
     def _check_length(self, objective: Objective) -> None:
-        with self._open_loader(objective, Stream.seeded()) as loader:
+        with self._open_loader(objective, RandomStream.seeded()) as loader:
             length = loader.length
         if not length:
             problem = "has no length, so it might never end" if length is None else "is empty"
@@ -74,7 +74,7 @@ class Validation:
         sums = StepLosses(self._group)
         rows = 0
         batches_done = 0
-        stream = Stream.seeded("validation", self._group.rank)
+        stream = RandomStream.seeded("validation", self._group.rank)
         with self._open_loader(step.objective, stream) as loader, torch.no_grad():
             if not self._has_compared_ranks:
                 loader.compare_ranks(trains=False)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ...distributed.process_group import ProcessGroup
 from ...distributed.sharding import balanced_shares
 from ...losses.traits import BATCH_NORMS, models_in, own_modules
-from ...modeling.features import Features, on_host, padded_rows, sent, take
+from ...modeling.features import Features, copy_to_device, count_padded_rows, on_host, take_rows
 from ...modeling.stock_path import loss_reason
 from ...utils.patching import override
 from .collectives import restoring_order
@@ -85,7 +85,7 @@ class _DividedForward:
     def __call__(self, features: Features, **kwargs: Any) -> Features:
         # The model ignores what an earlier pass has left in its input.
         inputs = {key: value for key, value in features.items() if key not in _OUTPUTS}
-        row_count = padded_rows(inputs)
+        row_count = count_padded_rows(inputs)
         self._divides = row_count is not None and not (self._has_batch_norm and row_count < self._group.size)
         if not self._divides:  # rows cannot be told apart, or are too few, so every rank embeds them all
             return self._forward(features, **kwargs)
@@ -94,7 +94,7 @@ class _DividedForward:
         shares = balanced_shares(lengths, self._group.size)
         own_rows = shares[self._group.rank]
         # A rank without a row runs the first one and drops it: all ranks then go through the same code.
-        local = take(inputs, own_rows or [0])
+        local = take_rows(inputs, own_rows or [0])
         earlier = self._earlier_passes.get(id(features))
         if earlier is not None and _LAYER_OUTPUTS in earlier.local:
             local[_LAYER_OUTPUTS] = earlier.local[_LAYER_OUTPUTS]
@@ -104,7 +104,7 @@ class _DividedForward:
         order = restoring_order(shares)
 
         def gather(rows: Tensor) -> Tensor:
-            return self._group.gather_rows(rows[: len(own_rows)])[sent(order, rows.device)]
+            return self._group.gather_rows(rows[: len(own_rows)])[copy_to_device(order, rows.device)]
 
         return self._output_class(features, output, gather)
 

@@ -16,13 +16,13 @@ from sentence_transformers.base.model import BaseModel
 from torch import Tensor
 
 from ...data.batches import GlobalBatch, HeldBatch
-from ...data.collate import check_routes, columns_of, labels_of
+from ...data.collate import check_routes, collate_labels, tokenize_columns
 from ...data.rows import Batch, Row
 from ...distributed.process_group import ProcessGroup
 from ...distributed.sharding import balanced_shares, even_shares
 from ...losses.traits import Scope
-from ...modeling.features import Column, Features, padded_rows, take, token_count
-from ...modeling.tokenizing.batch import has_plain_preprocessing, preprocessing_settings
+from ...modeling.features import Column, Features, count_padded_rows, take_rows, token_count
+from ...modeling.tokenizing.batch import has_unmodified_preprocessing, preprocessing_settings
 from ...utils.compat.upstream import padded_inputs
 from .collectives import restoring_order, sum_over_ranks, true_on_any_rank
 from .objective import Objective
@@ -81,7 +81,7 @@ class LocalBatcher:
         self._label_type = torch.float64 if self.model.dtype == torch.float64 else torch.float32
         # A tokenizer cannot serve two threads, and a user's preprocessing may draw random numbers.
         tokenizer_is_busy = self.objective.traits.may_tokenize or self.reads_padding
-        self.works_ahead = not tokenizer_is_busy and has_plain_preprocessing(self.model)
+        self.works_ahead = not tokenizer_is_busy and has_unmodified_preprocessing(self.model)
         self._thread = ThreadPoolExecutor(1, "tokenize")
 
     def split_by_width(self, batches: list[Batch]) -> list[GlobalBatch]:
@@ -143,7 +143,7 @@ class LocalBatcher:
         with padded_inputs(self.model) if is_global else nullcontext():
             local = self.collate(batch, own_rows, global_padding)
         for column in local.columns:
-            column.keeps_padding = self.reads_padding and bool(padded_rows(column))
+            column.keeps_padding = self.reads_padding and bool(count_padded_rows(column))
 
         weighted_by_rows = division is _Division.OWN_ROWS and self.objective.traits.scope is not Scope.SELF
         counts_tokens = self.group.is_main or not is_global
@@ -228,16 +228,16 @@ class LocalBatcher:
         places = own_rows if sees_all else list(range(len(rows)))
         labels = self._select_labels(rows, places)
         if global_padding and 0 < len(places) < len(rows):
-            columns = columns_of(self.model, rows, self.objective.roles)
-            if all(padded_rows(column) for column in columns):
+            columns = tokenize_columns(self.model, rows, self.objective.roles)
+            if all(count_padded_rows(column) for column in columns):
                 parts = [_cut_column(column, places) for column in columns]
                 return LocalBatch([part for part in parts if part], labels)
         selected = [rows[place] for place in places]
-        return LocalBatch(columns_of(self.model, selected, self.objective.roles), labels)
+        return LocalBatch(tokenize_columns(self.model, selected, self.objective.roles), labels)
 
     def _select_labels(self, rows: list[Row], places: list[int]) -> Tensor | None:
         # The labels of all rows are converted, so that their type does not depend on this rank's rows.
-        labels = labels_of(self.model, rows)
+        labels = collate_labels(self.model, rows)
         if labels is None:
             return None
         if labels.dtype == torch.float64:
@@ -268,7 +268,7 @@ def _cut_column(column: Column, own_rows: list[int]) -> Column | None:
     kept = [place_of_row[row] for row in own_rows if row in place_of_row]
     if not kept:
         return None
-    part = Column(take(column, kept))
+    part = Column(take_rows(column, kept))
     part.text_ids = column.text_ids[kept]
     part.texts = [column.texts[place] for place in kept]
     part.prompt = column.prompt

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import nn
 
 from ...digests import digest_tensors
-from ...modeling.hooks import origin
+from ...modeling.hooks import defining_module
 from ...utils.compat.torch_modules import hook_tables
 from ...utils.observing_hook import ObservingHook
 from ..backends.base import Backend
@@ -111,7 +111,7 @@ def _find_replaced_methods(root: nn.Module) -> list[tuple[str, int]]:
 
 
 def _is_users(function: object) -> bool:
-    return not origin(function).startswith(_LIBRARIES)
+    return not defining_module(function).startswith(_LIBRARIES)
 
 
 def _check_hooks(before: _Hooks, after: _Hooks, trains_a_copy: bool) -> None:

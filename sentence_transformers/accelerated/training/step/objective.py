@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from ...data.collate import NO_ROLES, Roles
+from ...data.collate import NO_ROLES, ColumnRoles
 from ...losses.traits import LossTraits
 
 
@@ -25,4 +25,4 @@ class Objective:
     prompt: str | None = None
     negatives: int | None = None  # how many to draw from a row's pool
     weight: float | None = None  # the odds that a step draws this objective
-    roles: Roles = NO_ROLES
+    roles: ColumnRoles = NO_ROLES

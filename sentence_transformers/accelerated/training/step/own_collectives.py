@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from ...distributed.process_group import ProcessGroup
 from ...modeling.features import Features
 from ...utils.compat.distributed import collective_entry_points
-from ...utils.compat.upstream import row_count, row_range
+from ...utils.compat.upstream import row_count, slice_rows
 from ...utils.patching import override
 
 _COLLECTIVE = re.compile("gather|reduce|all_to_all|broadcast|send|recv")
@@ -69,7 +69,7 @@ class GatheringLoss:
                 self._gathers = True
         stop_dividing()
         start, stop = self._own_rows(columns)
-        own_columns = [row_range(dict(column), start, stop) for column in columns]
+        own_columns = [slice_rows(dict(column), start, stop) for column in columns]
         return forward(own_columns, None if labels is None else labels[start:stop])
 
     def _interrupt_if_rows_are_sent(self, columns: list[Features], collective: FrameType) -> None:

@@ -10,7 +10,7 @@ import torch
 from sentence_transformers.base.model import BaseModel
 from torch import nn
 
-from ...modeling.cpu.allocator import memory_kept
+from ...modeling.cpu.allocator import keeping_freed_memory
 from ...modeling.optimize import ModelOptimizations, optimize
 from .precision import AutocastFactory
 
@@ -32,7 +32,7 @@ class SpeedupProber:
         optimizations = optimize(model, within, self._compile_options, device)
         runs_on_cpu = (device or model.device).type == "cpu"
         if runs_on_cpu and not self._allocator_is_tuned:
-            self._cleanup.enter_context(memory_kept(huge_pages=True))
+            self._cleanup.enter_context(keeping_freed_memory(huge_pages=True))
             self._allocator_is_tuned = True
         return optimizations
 

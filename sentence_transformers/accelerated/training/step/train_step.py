@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from ...data.batches import GlobalBatch
-from ...data.rows import Batch, with_drawn_negatives
+from ...data.rows import Batch, sample_negatives
 from ...losses.base import GlobalMeanLoss
-from ...losses.traits import MODELS, Scope, figures_of, models_in, own_modules, reads_tokens
-from ...modeling.features import sent, to_device
+from ...losses.traits import MODELS, Scope, models_in, own_modules, reads_tokens, take_figures
+from ...modeling.features import copy_to_device, to_device
 from ...modeling.optimize import ModelOptimizations, optimize
 from ...modeling.probe import Padding
 from ...modeling.stock_path import loss_reason
@@ -96,7 +96,7 @@ class TrainStep:
         """Draw the negatives of a loader's batches, unless the loader has done so."""
         if isinstance(batches[0], GlobalBatch):
             return cast(list[GlobalBatch], batches)
-        drawn = with_drawn_negatives(cast(list[Batch], batches), self.objective.negatives, seed)
+        drawn = sample_negatives(cast(list[Batch], batches), self.objective.negatives, seed)
         return self.batcher.split_by_width(drawn)
 
     def local_batch(self, batch: GlobalBatch) -> LocalBatch:
@@ -155,7 +155,7 @@ class TrainStep:
             loss = torch.stack(list(loss.values())).sum()
         elif isinstance(self._loss, GlobalMeanLoss):
             terms.update(self._loss.parts)
-        terms.update(figures_of(self._loss))
+        terms.update(take_figures(self._loss))
         terms["loss"] = loss
         return terms
 
@@ -170,7 +170,7 @@ class TrainStep:
                 stack.enter_context(self._dividing_global_batch())
             if batch.order is not None:
                 assert traits.takes_embeddings is not None
-                order = sent(batch.order, backend.weights.device)
+                order = copy_to_device(batch.order, backend.weights.device)
                 inner_loss = backend.working_copy(traits.takes_embeddings)
                 stack.enter_context(gathering_embeddings(inner_loss, backend.group, order))
             for miner in traits.miners:

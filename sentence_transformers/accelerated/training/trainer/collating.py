@@ -11,7 +11,7 @@ from torch import nn
 
 from ...data.batches import GlobalBatch, HeldBatch
 from ...modeling.features import Column, Features
-from ...modeling.tokenizing.batch import has_plain_preprocessing, tokenize
+from ...modeling.tokenizing.batch import has_unmodified_preprocessing, tokenize
 from ...utils.model_settings import is_from_library
 from ..checkpoint.trainer_state import ColumnIds
 from ..step.local_batch import LocalBatch, LocalBatcher
@@ -33,7 +33,7 @@ def is_unmodified_collator(collator: object) -> bool:
     preprocess = getattr(collator, "preprocess_fn", None)
     model = getattr(preprocess, "__self__", None)
     is_models_method = isinstance(model, nn.Sequential) and preprocess == getattr(model, "preprocess", None)
-    return is_from_library(type(collator)) and is_models_method and has_plain_preprocessing(model)
+    return is_from_library(type(collator)) and is_models_method and has_unmodified_preprocessing(model)
 
 
 @dataclass(eq=False)

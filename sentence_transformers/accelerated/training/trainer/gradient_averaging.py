@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...distributed.process_group import ProcessGroup
-from ...utils.compat.torch_ops import changes_of
+from ...utils.compat.torch_ops import count_in_place_changes
 from ...utils.patching import override
 from ..backends.ddp import ReplicatedBackend
 from ..step.collectives import average_tensor, true_on_any_rank
@@ -46,7 +46,9 @@ class AveragingBackward:
 
     def _gradient_versions(self) -> list[tuple[int, int] | None]:
         gradients = [parameter.grad for parameter in self._parameters]
-        return [None if gradient is None else (id(gradient), changes_of(gradient)) for gradient in gradients]
+        return [
+            None if gradient is None else (id(gradient), count_in_place_changes(gradient)) for gradient in gradients
+        ]
 
     def _backward(self, backward: Callable[..., None], averages: bool, *args: Any, **kwargs: Any) -> None:
         if self._in_backward:

@@ -10,12 +10,12 @@ from sentence_transformers.base.data_collator import DEFAULT_LABEL_COLUMNS
 from sentence_transformers.base.model import BaseModel
 
 from ...data.arrow import has_transform, is_dataset, row_costs
-from ...data.dataset_rows import ColumnRules, is_list_of_texts, with_records
+from ...data.dataset_rows import ColumnRules, format_as_dicts, is_list_of_texts
 from ...data.list_columns import check_lists
 from ...data.rows import RowNeeds
-from ...data.teacher_scores import is_list, padded_scores
+from ...data.teacher_scores import is_list_label, pad_scores
 from ...modeling.features import Column, Features
-from ...utils.compat.upstream import without_order_warning
+from ...utils.compat.upstream import silence_order_warning
 from ...utils.model_settings import is_from_library
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def collate(collator: Collator, model: BaseModel, records: list[Record], scored:
 def _collate_lists(collator: Collator, model: BaseModel, records: list[Record]) -> Features:
     text_columns = _find_text_columns(records[0])
     label = _find_label_column(records[0])
-    has_scores = label is not None and all(is_list(record[label]) for record in records)
+    has_scores = label is not None and all(is_list_label(record[label]) for record in records)
     shared = {_DATASET_NAME: records[0][_DATASET_NAME]} if _DATASET_NAME in records[0] else {}
 
     single_columns = text_columns[:2]
@@ -64,7 +64,7 @@ def _collate_lists(collator: Collator, model: BaseModel, records: list[Record]) 
     inputs = collator([{**shared, **_select(record, single_columns)} for record in records])
     if label is not None and has_scores:
         scores = [np.asarray(record[label], float).tolist() for record in records]
-        inputs["label"] = padded_scores(scores, model)
+        inputs["label"] = pad_scores(scores, model)
 
     all_rows = list(range(len(records)))
     inputs[_OWNERS] = [all_rows, all_rows]  # of the queries and the positives
@@ -73,7 +73,7 @@ def _collate_lists(collator: Collator, model: BaseModel, records: list[Record]) 
         for place in range(max(len(texts) for texts in lists)):
             owners = [row for row, texts in enumerate(lists) if place < len(texts)]
             inputs[_OWNERS].append(owners)
-            column = without_order_warning(collator, name)([{**shared, name: lists[row][place]} for row in owners])
+            column = silence_order_warning(collator, name)([{**shared, name: lists[row][place]} for row in owners])
             for key, value in column.items():
                 if key not in shared:
                     inputs[f"{name} {place}{key[len(name) :]}"] = value
@@ -103,7 +103,7 @@ def check_data(data: Dataset, needs_of: Callable[[str | None], RowNeeds | None],
     needs = needs_of(name)
     if needs is None:
         return
-    data = with_records(data)
+    data = format_as_dicts(data)
     if needs.scores or _has_lists(data[0]):
         title = f"the data set {name!r}" if name else "the data set"
         rules = ColumnRules(list(data[0]), title, needs, warn=False)

@@ -19,9 +19,9 @@ from sentence_transformers.base.sampler import DefaultBatchSampler
 from torch.utils.data import ConcatDataset, DataLoader
 
 from ...data.arrow import has_transform, is_dataset, is_same_on_all_ranks, row_costs
-from ...data.batches import GlobalBatch, HeldBatch, IndexedBatch, linked
-from ...data.dataloaders.batch_samplers import is_upstreams
-from ...data.dataloaders.opening import raw, rebuilt
+from ...data.batches import GlobalBatch, HeldBatch, IndexedBatch, link_batches
+from ...data.dataloaders.batch_samplers import is_upstream_sampler
+from ...data.dataloaders.opening import collate_unchanged, rebuild_dataloader
 from ...data.rank_data import check_datasets, divided_data_error
 from ...data.row_hashes import dataset_digest
 from ...digests import digest_items
@@ -102,7 +102,9 @@ class GlobalBatchLoader:
         )
         self._collator = loader.collate_fn
         self._collates = self.yields_inputs or not is_unmodified_collator(self._collator)
-        loader.collate_fn = partial(_collate_whole_batch, self._collator, model) if self._collates else raw
+        loader.collate_fn = (
+            partial(_collate_whole_batch, self._collator, model) if self._collates else collate_unchanged
+        )
         loader.pin_memory = False
 
         config = accelerator.dataloader_config
@@ -125,7 +127,11 @@ class GlobalBatchLoader:
         if not is_same_data:
             check_datasets(self._parts, self._title, self._options.trains, self._options.drew_at_random, group)
         is_repeatable = not (self.is_stream or self._collates or self._has_transform())
-        seed = getattr(self.batch_sampler, "seed", None) if is_repeatable and is_upstreams(self.batch_sampler) else None
+        seed = (
+            getattr(self.batch_sampler, "seed", None)
+            if is_repeatable and is_upstream_sampler(self.batch_sampler)
+            else None
+        )
         seeds = set(group.all_gather_object(seed))
         if seed is None or len(seeds) > 1:
             return None
@@ -214,7 +220,7 @@ class GlobalBatchLoader:
         self._position_before_first_batch = None
         if resumed is not None and resumed["epoch_ended"] and self._taken == skip:
             # The stream ends just where the run stopped, and that epoch's end has been handled.
-            rng.restore(resumed["now"]["global"])
+            rng.restore_state(resumed["now"]["global"])
             self._epochs_before_resume += 1
             self._epoch += 1
             self._prepared.set_epoch(self._epoch)
@@ -230,7 +236,7 @@ class GlobalBatchLoader:
         then = resumed["taken_rows"]
         if self.is_stream and then is not None and gives_other_rows(self.dataset, then, self._taken_rows):
             raise _other_rows_error()
-        rng.restore(resumed["now"]["global"])
+        rng.restore_state(resumed["now"]["global"])
 
     def _sample_indices(self, skip: int, resumed: LoaderPosition | None) -> Iterator[list[int]]:
         batches = iter(self.batch_sampler)
@@ -239,7 +245,7 @@ class GlobalBatchLoader:
 
     def _batches_by_index(self, costs: np.ndarray, skip: int, resumed: LoaderPosition | None) -> Iterator[GlobalBatch]:
         sampled = self._sample_indices(skip, resumed)
-        return linked(IndexedBatch(np.array(indices), self._read_rows, costs) for indices in sampled)
+        return link_batches(IndexedBatch(np.array(indices), self._read_rows, costs) for indices in sampled)
 
     def _read_rows(self, indices: list[int]) -> list[Record]:
         """Read rows, which upstream's samplers take from one data set."""
@@ -274,7 +280,9 @@ class GlobalBatchLoader:
         else:
             sampler = self._sample_indices(skip, resumed)
             batches = iter(
-                rebuilt(self._loader, self.dataset, batch_sampler=sampler, collate_fn=self._loader.collate_fn)
+                rebuild_dataloader(
+                    self._loader, self.dataset, batch_sampler=sampler, collate_fn=self._loader.collate_fn
+                )
             )
         for number, batch in enumerate(batches, skip + 1):
             # Stock reads one batch ahead, which after the last one lets the sampler make its final draws.
@@ -295,10 +303,10 @@ class GlobalBatchLoader:
     def _capture_random_state(self) -> LoaderRandomState:
         generator = getattr(self.batch_sampler, "generator", None)
         samplers_state = generator.get_state() if isinstance(generator, torch.Generator) else None
-        return {"global": rng.capture(), "sampler": samplers_state}
+        return {"global": rng.capture_state(), "sampler": samplers_state}
 
     def _restore_random_state(self, state: LoaderRandomState) -> None:
-        rng.restore(state["global"])
+        rng.restore_state(state["global"])
         if state["sampler"] is not None and getattr(self.batch_sampler, "generator", None) is not None:
             self.batch_sampler.generator.set_state(state["sampler"])
 

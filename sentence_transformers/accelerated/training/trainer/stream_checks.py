@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from itertools import islice
 
-from ...data.rank_data import SCANNED_ROWS, from_one_source
+from ...data.rank_data import SCANNED_ROWS, are_from_one_source
 from ...data.row_hashes import SAMPLED_ROWS, RowHashes
 from ...digests import item_id
 from ...distributed.process_group import ProcessGroup
@@ -39,8 +39,8 @@ def gives_other_rows(stream: Iterable[Record], then: ColumnIds, now: ColumnIds) 
     differing = {name for name in then.keys() | now.keys() if then.get(name) != now.get(name)}
     if not differing:
         return False
-    first = hash_columns(_read_first_rows(stream, _PROBED_ROWS, rng.Stream.seeded(1)))
-    second = hash_columns(_read_first_rows(stream, _PROBED_ROWS, rng.Stream.seeded(2)))
+    first = hash_columns(_read_first_rows(stream, _PROBED_ROWS, rng.RandomStream.seeded(1)))
+    second = hash_columns(_read_first_rows(stream, _PROBED_ROWS, rng.RandomStream.seeded(2)))
     return any(first.get(name) == second.get(name) for name in differing)
 
 
@@ -53,16 +53,16 @@ def is_divided(
     group: ProcessGroup,
 ) -> bool:
     """Whether the ranks have divided a stream. A rank that begins otherwise must hold the main process's rows."""
-    begins_alike = group.is_main or hash_columns(_read_first_rows(stream, rows, rng.Stream(start))) == first_batch
+    begins_alike = group.is_main or hash_columns(_read_first_rows(stream, rows, rng.RandomStream(start))) == first_batch
     if all(group.all_gather_object(begins_alike)):
         return False
     count = SAMPLED_ROWS if group.is_main else SCANNED_ROWS
-    own = RowHashes.of_rows(_read_first_rows(stream, count, rng.Stream(start)))
+    own = RowHashes.of_rows(_read_first_rows(stream, count, rng.RandomStream(start)))
     on_main = group.broadcast_object(lambda: own)
-    holds_same_rows = from_one_source(on_main, own, at_random, augmented=True)
+    holds_same_rows = are_from_one_source(on_main, own, at_random, augmented=True)
     return not all(group.all_gather_object(holds_same_rows))
 
 
-def _read_first_rows(stream: Iterable[Record], count: int, draws: rng.Stream) -> list[Record]:
+def _read_first_rows(stream: Iterable[Record], count: int, draws: rng.RandomStream) -> list[Record]:
     with draws.active():
         return list(islice(stream, count))

@@ -16,7 +16,7 @@ from ...data.rank_data import drew_at_random
 from ...data.rows import RowNeeds
 from ...distributed import launcher
 from ...distributed.process_group import world_group
-from ...losses.traits import figures_of, traits_of
+from ...losses.traits import take_figures, traits_of
 from ...modeling.features import Features
 from ...utils import rng
 from ...utils.patching import override
@@ -39,7 +39,9 @@ class TrainingMixin(BaseTrainer):
     _call: TrainerCall | None = None  # None outside `train` and `evaluate`, and where stock's step has to run
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._scripts_random_state = rng.capture()  # from which the data was drawn; stock now seeds all ranks alike
+        self._scripts_random_state = (
+            rng.capture_state()
+        )  # from which the data was drawn; stock now seeds all ranks alike
         super().__init__(*args, **kwargs)
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -165,7 +167,7 @@ class TrainingMixin(BaseTrainer):
         """Log as upstream does, and add what the losses have measured, such as `masked_share`."""
         if "loss" in logs and self._call is not None:
             for dataset_name, loss in losses_of(self).items():
-                for name, figure in figures_of(loss).items():
+                for name, figure in take_figures(loss).items():
                     key = f"{dataset_name}_{name}" if dataset_name else name
                     logs[key] = mean_over_ranks(float(figure), self._call.group)
         super().log(logs, *args, **kwargs)

@@ -43,7 +43,7 @@ def is_sharded(model: nn.Module) -> bool:
 
 
 @contextmanager
-def accelerate_state_kept() -> Iterator[None]:
+def preserving_accelerate_state() -> Iterator[None]:
     """Undo what making an Accelerator does to Accelerate's singletons.
 
     Otherwise it would reset the accumulation of the user's own Accelerator and fix the precision of later ones.

@@ -64,7 +64,7 @@ def class_forward(module: nn.Module) -> Callable[..., Any] | None:
     return getattr(type(module), "forward", None)
 
 
-def uncompiled(function: object) -> Callable[..., Any] | None:
+def unwrap_compiled(function: object) -> Callable[..., Any] | None:
     """Return the original of a function that `torch.compile` made, or None for any other function."""
     return getattr(function, "_torchdynamo_orig_callable", None)
 
@@ -74,7 +74,7 @@ def is_compiled(model: nn.Module) -> bool:
     return any(
         module._compiled_call_impl is not None
         or "_orig_mod" in module._modules
-        or uncompiled(vars(module).get("forward")) is not None
+        or unwrap_compiled(vars(module).get("forward")) is not None
         for module in model.modules()
     )
 
@@ -95,9 +95,9 @@ def _without_finalizer(kind: type) -> type:
     return type(kind.__name__, (kind,), {"__del__": lambda _: None, "__module__": kind.__module__})
 
 
-def copy_replacing(root: M, forwards: Mapping[nn.Module, Callable[..., object]]) -> M:
+def copy_with_forwards(root: M, forwards: Mapping[nn.Module, Callable[..., object]]) -> M:
     """Return a shallow copy in which these modules have another `forward`. Only the modules above them are copied."""
-    children = {name: copy_replacing(child, forwards) for name, child in root._modules.items() if child is not None}
+    children = {name: copy_with_forwards(child, forwards) for name, child in root._modules.items() if child is not None}
     has_same_children = all(child is root._modules[name] for name, child in children.items())
     if has_same_children and root not in forwards:
         return root

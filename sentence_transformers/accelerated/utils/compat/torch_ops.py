@@ -89,7 +89,7 @@ def mark_dynamic(tensor: Tensor, dimension: int) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, dimension)
 
 
-def changes_of(tensor: Tensor) -> int:
+def count_in_place_changes(tensor: Tensor) -> int:
     """Return how often the tensor was changed in place. Inference tensors keep no count."""
     return 0 if tensor.is_inference() else tensor._version
 

@@ -52,7 +52,7 @@ def stock_class(model: BaseModel) -> type[BaseModel]:
     return next(kind for kind in type(model).__mro__ if kind.__module__.startswith("sentence_transformers."))
 
 
-def overrides(model: BaseModel, *names: str) -> bool:
+def overrides_method(model: BaseModel, *names: str) -> bool:
     """Whether a subclass or an instance attribute replaces one of these methods."""
     return any(_unbound_method(model, name) is not _unbound_method(stock_class(model), name) for name in names)
 
@@ -112,7 +112,7 @@ def row_count(features: dict[str, Any]) -> int:
     return gradcache._get_batch_size(features)
 
 
-def row_range(features: dict[str, Any], start: int, stop: int) -> dict[str, Any]:
+def slice_rows(features: dict[str, Any], start: int, stop: int) -> dict[str, Any]:
     """Slice rows out of features of any kind, trimming their shared padding unless the model reads padding."""
     if getattr(features, "keeps_padding", False):
         return {key: value[start:stop] if isinstance(value, Tensor) else value for key, value in features.items()}
@@ -125,7 +125,7 @@ def make_scheduler(model: SentenceTransformer, optimizer: Optimizer, name: str, 
     return get_scheduler(optimizer, scheduler=name, warmup_steps=warmup, t_total=total)
 
 
-def without_order_warning(collator: BaseDataCollator, column: str) -> BaseDataCollator:
+def silence_order_warning(collator: BaseDataCollator, column: str) -> BaseDataCollator:
     """Keep upstream's collator from warning that a column, which it gets alone, is out of order."""
     if hasattr(collator, "_warned_columns"):
         collator._warned_columns.add((column,))
