@@ -112,7 +112,7 @@ def compare(texts: list[str], ways: list[str], folder: Path, rounds: int) -> Non
 
 def update(texts: list[str], count: int, folder: Path) -> None:
     """Fill an output with random vectors under the real model's name, then change 1%, shuffle, and cut other shards."""
-    from sentence_transformers.accelerated.encoding.encoder import ChunkEncoder
+    from sentence_transformers.accelerated.encoding.chunk_encoder import ChunkEncoder
 
     model = st.SentenceTransformer(MODEL)
     real_encode = ChunkEncoder.encode

@@ -13,7 +13,7 @@ import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.accelerated import explain_speedups
 from sentence_transformers.accelerated.modeling import optimize
-from sentence_transformers.accelerated.modeling.cpu.streams import open_batch_threads
+from sentence_transformers.accelerated.modeling.cpu.batch_threads import open_batch_threads
 from sentence_transformers.accelerated.modeling.packing import attention
 from sentence_transformers.accelerated.utils.fingerprint import fingerprint
 from sentence_transformers.accelerated.utils.switches import MAX_BATCH_TOKENS, SPEEDUPS

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 from sentence_transformers import SentenceTransformer
-from sentence_transformers.accelerated.encoding.encoder import ChunkEncoder
-from sentence_transformers.accelerated.encoding.engines.local import InProcessEngine
+from sentence_transformers.accelerated.encoding.chunk_encoder import ChunkEncoder
+from sentence_transformers.accelerated.encoding.engines.base import InProcessEngine
 from sentence_transformers.accelerated.encoding.engines.pool import Pool
 from sentence_transformers.accelerated.encoding.options import EncodeOptions
 from sentence_transformers.accelerated.encoding.runtime import Runtime

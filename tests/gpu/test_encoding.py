@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from sentence_transformers.accelerated.compression import export_onnx, fake_quantize, shrink
-from sentence_transformers.accelerated.encoding.encoder import ChunkEncoder
+from sentence_transformers.accelerated.encoding.chunk_encoder import ChunkEncoder
 from sentence_transformers.accelerated.encoding.options import EncodeOptions
 from sentence_transformers.sentence_transformer.losses import LayerwiseDistillationLoss
 from torch.utils.data import DataLoader

@@ -6,7 +6,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from sentence_transformers.accelerated.encoding.encoder import ChunkEncoder
+from sentence_transformers.accelerated.encoding.chunk_encoder import ChunkEncoder
 from sentence_transformers.accelerated.encoding.options import EncodeOptions
 from sentence_transformers.accelerated.modeling.packing.packer import Packer
 from sentence_transformers.accelerated.modeling.probe import Padding, padding_of

@@ -16,7 +16,7 @@ from sentence_transformers.accelerated.mining import texts
 from sentence_transformers.accelerated.mining.candidates import CandidateStore
 from sentence_transformers.accelerated.mining.output import MiningOutput
 from sentence_transformers.accelerated.readers.batches import in_batches
-from sentence_transformers.accelerated.readers.pairs.inputs import Pair
+from sentence_transformers.accelerated.readers.pairs.pair_reader import Pair
 
 from ..support import models
 from ..support.corpora import write

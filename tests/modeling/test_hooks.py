@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from sentence_transformers.accelerated.encoding.encoder import ChunkEncoder
+from sentence_transformers.accelerated.encoding.chunk_encoder import ChunkEncoder
 from sentence_transformers.accelerated.encoding.options import EncodeOptions
 from sentence_transformers.accelerated.modeling.probe import Padding, padding_of
 from sentence_transformers.sentence_transformer import losses as L

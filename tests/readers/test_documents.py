@@ -14,7 +14,7 @@ import pytest
 from datasets import Dataset
 from sentence_transformers.accelerated.readers.batches import BATCH_BYTES, estimate_bytes
 from sentence_transformers.accelerated.readers.documents import DocumentReader
-from sentence_transformers.accelerated.readers.formats.source import ReadFindings
+from sentence_transformers.accelerated.readers.formats.columns import ReadFindings
 from sentence_transformers.accelerated.readers.options import ReadOptions
 from sentence_transformers.accelerated.readers.rows import as_list, raise_fault
 from sentence_transformers.accelerated.readers.shards import find_shards

@@ -6,8 +6,8 @@ import pytest
 from sentence_transformers import InputExample
 from sentence_transformers.accelerated.readers.options import ReadOptions
 from sentence_transformers.accelerated.readers.pairs.columns import NamedColumns
-from sentence_transformers.accelerated.readers.pairs.forms import Words
-from sentence_transformers.accelerated.readers.pairs.inputs import Pair, PairReader
+from sentence_transformers.accelerated.readers.pairs.pair_reader import Pair, PairReader
+from sentence_transformers.accelerated.readers.pairs.text_forms import Words
 
 from ..support.corpora import write
 

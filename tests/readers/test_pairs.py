@@ -11,8 +11,8 @@ from sentence_transformers import InputExample
 from sentence_transformers.accelerated.readers.batches import in_batches
 from sentence_transformers.accelerated.readers.options import ReadOptions
 from sentence_transformers.accelerated.readers.pairs.columns import NamedColumns
-from sentence_transformers.accelerated.readers.pairs.inputs import Pair, PairReader
-from sentence_transformers.accelerated.readers.pairs.passages import PassageReader
+from sentence_transformers.accelerated.readers.pairs.pair_reader import Pair, PairReader
+from sentence_transformers.accelerated.readers.pairs.passage_reader import PassageReader
 from sentence_transformers.accelerated.readers.tables import MOST_CHARACTERS
 
 from ..support.corpora import write

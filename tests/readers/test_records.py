@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as some
 from sentence_transformers.accelerated.readers.formats import json_stream
+from sentence_transformers.accelerated.readers.formats.columns import ReadFindings, WantedColumns
 from sentence_transformers.accelerated.readers.formats.files import SourceFile
-from sentence_transformers.accelerated.readers.formats.source import ReadFindings, WantedColumns
 from sentence_transformers.accelerated.readers.options import ReadOptions
 from sentence_transformers.accelerated.readers.records import read_numbered_records, read_records, read_texts
 

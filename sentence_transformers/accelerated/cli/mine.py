@@ -65,7 +65,7 @@ def mine(
     """
     arguments = python_arguments(locals())
     from ..mining import mine_negatives  # which needs an extra, unlike --help
-    from ..readers.pairs.reading import FilePaths
+    from ..readers.pairs.input_shards import FilePaths
 
     if corpus:
         arguments["corpus"] = FilePaths(corpus)

@@ -61,7 +61,7 @@ def train(
     from ..jobs.options import options_from
     from ..readers.options import ReadOptions
     from ..readers.pairs.columns import NamedColumns
-    from ..readers.pairs.reading import FilePaths
+    from ..readers.pairs.input_shards import FilePaths
 
     result = fine_tune(
         model,

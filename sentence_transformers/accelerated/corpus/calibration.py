@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ..encoding.call import EngineCall
-from ..encoding.engines.local import Engine
+from ..encoding.collecting import encode_window
+from ..encoding.engine_call import EngineCall
+from ..encoding.engines.base import Engine
 from ..encoding.quantization import compute_ranges
-from ..encoding.streaming import encode_window
 from ..readers.column_types import FINGERPRINT
 from ..readers.documents import DocumentBatch, DocumentReader
 from ..readers.shards import Shard

@@ -10,7 +10,7 @@ import pyarrow as pa
 from sentence_transformers import SentenceTransformer
 
 from ..encoding.batching import split_into_windows
-from ..encoding.engines.local import EncodeJob, create_in_process_engine
+from ..encoding.engines.base import EncodeJob, create_in_process_engine
 from ..encoding.engines.pool import Pool
 from ..encoding.quantization import needs_ranges
 from ..encoding.runtime import Runtime
@@ -18,7 +18,7 @@ from ..jobs.loading import load_model
 from ..jobs.options import options_from
 from ..readers.column_types import EMBEDDING, embedding_column
 from ..readers.documents import check_column_names, join_text
-from ..readers.formats.source import find_columns
+from ..readers.formats.columns import find_columns
 from ..storage.folder import Location
 from .options import VectorOptions, text_column_names
 from .vectors import VectorConverter, build_call

@@ -7,8 +7,8 @@ from functools import cached_property
 
 from ..digests import digest_items
 from ..distributed.process_group import ProcessGroup
-from ..encoding.call import EngineCall
-from ..encoding.engines.local import Engine
+from ..encoding.engine_call import EngineCall
+from ..encoding.engines.base import Engine
 from ..jobs.context import JobContext
 from ..readers.documents import DocumentReader
 from ..readers.shards import Shard, share_of

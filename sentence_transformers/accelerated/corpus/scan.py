@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 
 from ..digests import digest_file, digest_items
 from ..readers.documents import DocumentBatch, DocumentReader
-from ..readers.formats.source import ReadFindings, fold_name
+from ..readers.formats.columns import ReadFindings, fold_name
 from ..readers.rows import Fault
 from ..readers.shards import Shard
 from ..readers.tables import TableReader

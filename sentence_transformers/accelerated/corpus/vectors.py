@@ -10,7 +10,7 @@ from sentence_transformers import SentenceTransformer
 
 from ..encoding.api import create_windowed_call
 from ..encoding.batching import Window
-from ..encoding.call import EngineCall
+from ..encoding.engine_call import EngineCall
 from ..encoding.quantization import Quantizer, quantize_vectors
 from ..jobs.loading import default_prompt
 from .options import VectorOptions, precision_of

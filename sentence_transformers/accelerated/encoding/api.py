@@ -30,7 +30,8 @@ from ..utils.compat.upstream import (
     stock_stop_pool,
 )
 from .batching import is_single_input
-from .call import EngineCall
+from .collecting import ChunkIterator, encode_all
+from .engine_call import EngineCall
 from .engines.pool import Pool, WorkerGroup, resolve_devices
 from .engines.ranks import current_evaluator_engine
 from .engines.stock_pool import StockPool, start_stock_pool
@@ -42,7 +43,6 @@ from .outputs import Encoded, to_stock_type
 from .own_methods import options_for_method, refuse_file_from_within
 from .runtime import Runtime
 from .stock_arguments import DEFAULT_BATCH_SIZE, extend_docstring, named_arguments, split_inputs_and_options
-from .streaming import ChunkIterator, encode_all
 
 _OUTPUT_PATH_HELP = "output_path: Write to this `.npy` file and return it memory-mapped. The same call resumes it."
 _BUDGET_HELP = "max_batch_tokens: The most tokens in one forward pass. A longer text runs alone."

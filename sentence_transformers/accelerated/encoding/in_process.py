@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from sentence_transformers.base.model import BaseModel
 
-from ..modeling.cpu.streams import open_batch_threads
+from ..modeling.cpu.batch_threads import open_batch_threads
 from ..modeling.fallback import FASTER_PATH, run_or_fall_back
 from ..modeling.optimize import optimize
 from ..modeling.stock_path import stock_reason
 from ..utils.checks import checked_count
 from ..utils.compat.upstream import CALL_STEPS, input_length, is_served_by_ranks, overrides_method, place_modules
 from ..utils.switches import default_max_batch_tokens
-from .encoder import ChunkEncoder, create_executor
+from .chunk_encoder import ChunkEncoder, create_executor
 from .outputs import Encoded
 from .stock_arguments import named_arguments
 

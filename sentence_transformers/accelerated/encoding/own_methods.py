@@ -23,7 +23,7 @@ from sentence_transformers.base.model import BaseModel
 from ..utils.compat.upstream import overrides_method, stock_class
 from ..utils.patching import override
 from .batching import is_single_input
-from .call import EngineCall
+from .engine_call import EngineCall
 from .engines.subclasses import hand_path_to, is_running, method_with_path
 from .npy.writer import encode_to_file
 from .options import pop_scoring, task_arguments

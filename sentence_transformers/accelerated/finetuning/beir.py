@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 from ..readers.documents import join_text
 from ..readers.options import DEFAULT_OPTIONS, ReadOptions
 from ..readers.pairs.cells import is_number
-from ..readers.pairs.reading import find_input_shards
+from ..readers.pairs.input_shards import find_input_shards
 from ..readers.rows import Fault, raise_fault
 from ..readers.tables import TableReader
 from .retrieval import RetrievalSet

@@ -17,7 +17,7 @@ from ..digests import digest_items
 from ..encoding.api import create_windowed_call
 from ..jobs.arrow_files import open_arrow_writer
 from ..mining.teacher import identify_teacher
-from ..readers.pairs.inputs import Pair, PairReader
+from ..readers.pairs.pair_reader import Pair, PairReader
 from ..training.fit.metrics import METRICS, SETTINGS
 from ..utils.fingerprint import vocabulary_digest
 from ..utils.stored_format import Content

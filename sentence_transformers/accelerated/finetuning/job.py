@@ -22,9 +22,9 @@ from ..jobs.input_checks import refuse_inputs_in
 from ..mining.job import describe_models
 from ..readers.options import ReadOptions
 from ..readers.pairs.columns import NamedColumns
-from ..readers.pairs.inputs import PairReader
-from ..readers.pairs.passages import PassageReader
-from ..readers.pairs.reading import FilePaths
+from ..readers.pairs.input_shards import FilePaths
+from ..readers.pairs.pair_reader import PairReader
+from ..readers.pairs.passage_reader import PassageReader
 from ..storage.folder import Location
 from ..utils.errors import CannotResumeError
 from ..utils.logging import logger

@@ -17,8 +17,8 @@ from sentence_transformers.base.modules import Router
 from ..digests import item_id
 from ..modeling.tokenizing.batch import has_own_lengths
 from ..readers.batches import in_batches
-from ..readers.pairs.forms import TokenKeys, Words, parts_of, without_prompt, words_key
-from ..readers.pairs.inputs import Pair
+from ..readers.pairs.pair_reader import Pair
+from ..readers.pairs.text_forms import TokenKeys, Words, parts_of, without_prompt, words_key
 from .retrieval import RetrievalSet
 
 ROWS_CHECKED_AT_ONCE = 1024

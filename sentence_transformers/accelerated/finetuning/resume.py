@@ -10,7 +10,7 @@ from ..jobs.context import JobContext
 from ..jobs.model_record import compare_records, record_model
 from ..mining.similarity import Similarity
 from ..mining.teacher import record_teacher
-from ..readers.pairs.inputs import PairReader
+from ..readers.pairs.pair_reader import PairReader
 from ..utils.stored_format import Content
 from . import earlier_formats
 from .folder import RunFolder

@@ -22,8 +22,8 @@ from ..digests import digest_items, item_id
 from ..jobs.arrow_files import read_arrow_rows, write_arrow_rows
 from ..mining.scoring import NearestPassages
 from ..mining.similarity import Similarity
-from ..readers.pairs.forms import without_prompt, words_key
-from ..readers.pairs.inputs import Pair
+from ..readers.pairs.pair_reader import Pair
+from ..readers.pairs.text_forms import without_prompt, words_key
 
 _CUTOFF = 10
 _FEWEST_QUERIES = 20

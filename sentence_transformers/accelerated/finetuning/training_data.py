@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from ..jobs.arrow_files import read_arrow_rows, write_arrow_rows
 from ..readers.batches import in_batches
-from ..readers.pairs.forms import form_key, parts_of, remember_parts, without_prompt
-from ..readers.pairs.inputs import Pair, PairSource
-from ..readers.pairs.passages import PassageSource
+from ..readers.pairs.pair_reader import Pair, PairSource
+from ..readers.pairs.passage_reader import PassageSource
+from ..readers.pairs.text_forms import form_key, parts_of, remember_parts, without_prompt
 from .leaks import ROWS_CHECKED_AT_ONCE, LeakFinder
 
 _SCHEMA = pa.schema(

@@ -6,8 +6,8 @@ from dataclasses import asdict
 
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
-from ..encoding.call import EngineCall
-from ..encoding.engines.local import create_in_process_engine
+from ..encoding.engine_call import EngineCall
+from ..encoding.engines.base import create_in_process_engine
 from ..encoding.npy.record import EmbeddingRecord
 from ..encoding.runtime import Runtime
 from ..utils.stored_format import Content

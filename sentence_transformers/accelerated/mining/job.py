@@ -21,9 +21,9 @@ from ..jobs.loading import describe_model
 from ..readers.documents import check_column_names
 from ..readers.options import ReadOptions
 from ..readers.pairs.columns import NamedColumns
-from ..readers.pairs.forms import CopyDetector, TokenKeys
-from ..readers.pairs.inputs import PairReader, PairSource
-from ..readers.pairs.passages import PassageReader, PassageSource
+from ..readers.pairs.pair_reader import PairReader, PairSource
+from ..readers.pairs.passage_reader import PassageReader, PassageSource
+from ..readers.pairs.text_forms import CopyDetector, TokenKeys
 from ..storage.folder import Location
 from ..utils.logging import logger
 from .candidates import CandidateStore

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..readers.pairs.forms import CopyDetector
+from ..readers.pairs.text_forms import CopyDetector
 from ..utils.checks import checked_count, checked_real
 from .candidates import Candidates
 from .texts import QueryLinks, TextSummary

@@ -15,11 +15,11 @@ from sentence_transformers import CrossEncoder
 from torch import nn
 
 from ..distributed import launcher
-from ..encoding.call import EngineCall
-from ..encoding.engines.local import create_in_process_engine
+from ..encoding.collecting import encode_window
+from ..encoding.engine_call import EngineCall
+from ..encoding.engines.base import create_in_process_engine
 from ..encoding.engines.pool import Pool
 from ..encoding.runtime import Runtime
-from ..encoding.streaming import encode_window
 from ..jobs.context import JobContext
 from ..jobs.model_record import compare_records, record_model
 from ..jobs.progress import Advance

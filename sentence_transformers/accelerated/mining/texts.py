@@ -15,8 +15,8 @@ from xxhash import xxh3_128, xxh3_128_digest
 
 from ..jobs.arrow_files import build_table
 from ..readers.batches import in_batches
-from ..readers.pairs.forms import form_key, parts_of, without_prompt
-from ..readers.pairs.inputs import Pair
+from ..readers.pairs.pair_reader import Pair
+from ..readers.pairs.text_forms import form_key, parts_of, without_prompt
 from ..utils.io import atomic_file
 from .database import create_database, open_database
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from .batches import BATCH_BYTES, BATCH_ROWS, estimate_bytes
-from .formats.source import ReadFindings, WantedColumns, distinct_names
+from .formats.columns import ReadFindings, WantedColumns, distinct_names
 from .rows import IsNeeded, RowBatch
 from .shards import Shard
 

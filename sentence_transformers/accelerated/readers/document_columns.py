@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from .formats.source import fold_name
+from .formats.columns import fold_name
 from .options import ReadOptions
 from .rows import RowBatch
 from .shards import Shard

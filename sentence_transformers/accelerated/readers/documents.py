@@ -17,7 +17,7 @@ from xxhash import xxh3_64_hexdigest, xxh3_128_hexdigest
 from .column_types import FINGERPRINT, ID, OWN_COLUMNS, as_array
 from .document_columns import DocumentColumns, match_numbered_columns
 from .formats.arrow import ArrowColumn
-from .formats.source import ReadFindings, find_columns, fold_name
+from .formats.columns import ReadFindings, find_columns, fold_name
 from .formats.table_layout import DELIMITERS
 from .formats.text import checked_encoding
 from .options import DEFAULT_OPTIONS, ReadOptions

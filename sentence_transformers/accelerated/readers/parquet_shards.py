@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from .formats.arrow import without_views
+from .formats.columns import ReadFindings, WantedColumns, distinct_names
 from .formats.files import SourceFile, open_bytes
 from .formats.parquet import open_parquet, read_row_group
-from .formats.source import ReadFindings, WantedColumns, distinct_names
 from .row_groups import GroupShare, group_shares
 from .rows import READ_ERRORS, Fault, IsNeeded, RowBatch
 from .shards import Shard

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeGuard
 
-from .formats.source import find_columns, fold_name, pick_values
+from .formats.columns import find_columns, fold_name, pick_values
 from .rows import Fault, RowBatch
 
 Passage = Mapping[str, object]

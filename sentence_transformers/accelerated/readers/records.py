@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from ..utils.checks import require
+from .formats.columns import NumberedRecords, ReadFindings, WantedColumns
 from .formats.delimited import read_delimited
 from .formats.files import DAMAGE, SourceFile, format_suffix, open_bytes
 from .formats.json_records import read_json_records
 from .formats.lines import read_lines
-from .formats.source import NumberedRecords, ReadFindings, WantedColumns
 from .formats.text import TextFile
 from .options import ReadOptions
 

@@ -13,8 +13,8 @@ import pyarrow as pa
 from ..storage.folder import open_for_reading
 from .batches import BATCH_BYTES, BATCH_ROWS, estimate_bytes
 from .dataset_shards import read_dataset_shard
+from .formats.columns import NumberedRecords, ReadFindings, WantedColumns
 from .formats.files import DAMAGE, SourceFile, check_archive, is_archive_name
-from .formats.source import NumberedRecords, ReadFindings, WantedColumns
 from .options import DEFAULT_OPTIONS, ReadOptions
 from .parquet_shards import read_parquet_shard
 from .records import read_numbered_records

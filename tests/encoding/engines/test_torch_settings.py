@@ -15,7 +15,7 @@ from sentence_transformers.accelerated.encoding.engines.pool import resolve_devi
 from sentence_transformers.accelerated.encoding.engines.ranks import run_with_shared_encoding
 from sentence_transformers.accelerated.encoding.runtime import Runtime
 from sentence_transformers.accelerated.modeling.cpu import matmul
-from sentence_transformers.accelerated.modeling.cpu.streams import open_batch_threads
+from sentence_transformers.accelerated.modeling.cpu.batch_threads import open_batch_threads
 from sentence_transformers.accelerated.utils.torch_settings import TorchSettings
 from torch.nn.attention import SDPBackend, sdpa_kernel
 

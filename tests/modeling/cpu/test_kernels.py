@@ -1,6 +1,6 @@
 import pytest
 import torch
-from sentence_transformers.accelerated.encoding import encoder
+from sentence_transformers.accelerated.encoding import chunk_encoder as encoder
 from sentence_transformers.accelerated.modeling import optimize
 from sentence_transformers.accelerated.modeling.cpu import matmul
 from sentence_transformers.accelerated.modeling.cpu.dropout import attention, dropout

@@ -3,7 +3,7 @@ from unittest import mock
 import pytest
 import torch
 from sentence_transformers import InputExample
-from sentence_transformers.accelerated.encoding.encoder import ChunkEncoder
+from sentence_transformers.accelerated.encoding.chunk_encoder import ChunkEncoder
 from sentence_transformers.accelerated.encoding.options import EncodeOptions
 from sentence_transformers.accelerated.modeling.architectures import PACKABLE
 from sentence_transformers.accelerated.modeling.packing import attention

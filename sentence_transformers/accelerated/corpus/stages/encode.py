@@ -14,8 +14,8 @@ import numpy as np
 import pyarrow as pa
 
 from ...encoding.batching import Window
-from ...encoding.call import EngineCall
-from ...encoding.engines.local import EncodeJob
+from ...encoding.engine_call import EngineCall
+from ...encoding.engines.base import EncodeJob
 from ...jobs.progress import Advance
 from ...modeling.tokenizing.batch import are_truncated
 from ...readers.column_types import embedding_column

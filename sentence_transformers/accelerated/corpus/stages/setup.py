@@ -13,8 +13,8 @@ from sentence_transformers import SentenceTransformer
 
 from ...digests import digest_items
 from ...distributed.process_group import ProcessGroup
-from ...encoding.call import EngineCall
-from ...encoding.engines.local import Engine
+from ...encoding.engine_call import EngineCall
+from ...encoding.engines.base import Engine
 from ...encoding.npy.record import EmbeddingRecord
 from ...jobs.context import JobContext
 from ...jobs.loading import default_prompt

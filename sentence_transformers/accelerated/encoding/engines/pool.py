@@ -26,7 +26,7 @@ from ...utils.logging import logger
 from ..batching import Window
 from ..outputs import Encoded, concatenate, restore_order
 from ..runtime import Runtime
-from .local import EncodeJob, Engine, Results, create_in_process_engine
+from .base import EncodeJob, Engine, Results, create_in_process_engine
 from .queues import InputQueue, ThisProcess
 from .shared_rows import SharedRows, can_share_rows
 from .supervisor import POOL_STOPPED, ChunkTask, ModelSnapshot, WindowRequest, WorkerSupervisor

@@ -19,7 +19,7 @@ from ...utils.torch_settings import TorchSettings
 from ..batching import Window
 from ..options import VECTOR_OPTIONS, EncodeOptions
 from ..outputs import Encoded, to_tensor
-from .local import EncodeJob, Engine
+from .base import EncodeJob, Engine
 
 
 class OutputQueue(queue.Queue[Any]):

@@ -17,11 +17,11 @@ from ...utils.fingerprint import model_digest
 from ...utils.logging import logger
 from ...utils.torch_settings import TorchSettings
 from ..batching import Window
-from ..encoder import ChunkEncoder, StockEncoder, create_encoder_for_runtime
+from ..chunk_encoder import ChunkEncoder, StockEncoder, create_encoder_for_runtime
 from ..options import EncodeOptions
 from ..outputs import Encoded
 from ..runtime import Runtime
-from .local import EncodeJob, FinishedChunks, InProcessEngine, Results, encode_together
+from .base import EncodeJob, FinishedChunks, InProcessEngine, Results, encode_together
 
 T = TypeVar("T")
 

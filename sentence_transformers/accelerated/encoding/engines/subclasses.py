@@ -22,7 +22,7 @@ from ...utils.model_settings import is_from_library
 from ..batching import Window
 from ..outputs import Encoded, to_array
 from ..runtime import Runtime
-from .local import EncodeJob, Engine, InProcessEngine, Results, create_in_process_engine
+from .base import EncodeJob, Engine, InProcessEngine, Results, create_in_process_engine
 from .pool import PoolEngine
 from .ranks import RanksEngine
 

@@ -19,7 +19,7 @@ from ...utils.torch_settings import TorchSettings
 from ..batching import Window
 from ..outputs import Encoded
 from ..runtime import Runtime
-from .local import EncodeJob
+from .base import EncodeJob
 from .shared_rows import RowPlaces, SharedRows
 from .transfer import ModelPickle
 from .worker import Worker, WorkerDiedError

@@ -26,7 +26,7 @@ from ...modeling.cpu.allocator import keeping_freed_memory
 from ...utils.checks import is_out_of_memory
 from ...utils.logging import logger
 from ...utils.torch_settings import TorchSettings
-from ..encoder import ChunkEncoder, create_encoder
+from ..chunk_encoder import ChunkEncoder, create_encoder
 from .channels import Channel, SocketChannel, channel_to_parent
 from .shared_rows import RowPlaces, write_rows
 from .transfer import load_model

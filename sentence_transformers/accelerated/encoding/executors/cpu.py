@@ -16,7 +16,7 @@ from sentence_transformers.base.model import BaseModel
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from ...modeling.cpu.streams import BatchThreads
+from ...modeling.cpu.batch_threads import BatchThreads
 from ...modeling.features import Features, count_padded_rows, take_rows, to_device
 from ...modeling.hooks import has_user_hooks
 from ...modeling.packing.microbatch import MicroBatchCosts

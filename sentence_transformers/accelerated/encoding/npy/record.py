@@ -17,10 +17,10 @@ from ...utils.fingerprint import differing_parts, format1_vocabulary_digest, par
 from ...utils.io import write_json
 from ...utils.stored_format import StoredFormat
 from ..batching import WINDOW_ROWS
-from ..call import EngineCall
-from ..engines.local import Engine
+from ..collecting import encode_window
+from ..engine_call import EngineCall
+from ..engines.base import Engine
 from ..quantization import needs_ranges, quantize_vectors
-from ..streaming import encode_window
 
 # Format 1 hashed unused weights too, and neither the tokenizer nor the configuration. Formats 1 and 2 took int8 ranges
 # from a sample, and bounded a window by its strings alone. No record is migrated: a file keeps the format in which it

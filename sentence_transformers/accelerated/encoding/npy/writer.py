@@ -19,8 +19,8 @@ from ...utils.checks import length_of
 from ...utils.io import file_lock, flush, require_writable, when_unused
 from ...utils.logging import logger
 from ..batching import Window
-from ..call import EngineCall
-from ..engines.local import EncodeJob, Engine
+from ..engine_call import EngineCall
+from ..engines.base import EncodeJob, Engine
 from ..quantization import Quantizer
 from .file import EmbeddingFile
 from .record import FORMAT, EmbeddingRecord, is_in_memory, record_path

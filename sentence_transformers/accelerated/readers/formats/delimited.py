@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import chain
 
+from .columns import NumberedRecords, ReadFindings, WantedColumns, fold_name, pick_values
 from .files import SourceFile, open_bytes
-from .source import NumberedRecords, ReadFindings, WantedColumns, fold_name, pick_values
 from .table_layout import TableLayout, find_first_row, find_header
 from .text import FlawedLine, TextFile
 

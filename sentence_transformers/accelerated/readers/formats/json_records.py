@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from functools import lru_cache
 
+from .columns import NumberedRecords, ReadFindings, WantedColumns, find_columns, pick_values
 from .json_stream import DEEPEST, JsonStream, NumberedValues, parse_json
-from .source import NumberedRecords, ReadFindings, WantedColumns, find_columns, pick_values
 from .text import FlawedLine, TextFile
 
 _ARRAY_OF_OBJECTS = re.compile(r"\s*\[\s*\{")

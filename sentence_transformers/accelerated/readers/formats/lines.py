@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .source import NumberedRecords, WantedColumns
+from .columns import NumberedRecords, WantedColumns
 from .table_layout import DELIMITERS, count_named_columns
 from .text import FlawedLine, TextFile
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..batches import BATCH_BYTES, BATCH_ROWS
-from .source import NumberedRecords, ReadFindings, WantedColumns, distinct_names
+from .columns import NumberedRecords, ReadFindings, WantedColumns, distinct_names
 
 _DECODED_ROWS = 32  # at a time: the metadata tells no row's size, and a dictionary hides even their sum
 _NO_LINE = 0

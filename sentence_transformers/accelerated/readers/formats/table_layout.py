@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice, takewhile, tee
 from typing import NamedTuple
 
-from .source import fold_name
+from .columns import fold_name
 
 DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;|"}  # the likeliest first
 _NO_DELIMITER = "\uffff"  # for a table of one column; Unicode keeps this character out of texts

@@ -10,7 +10,7 @@ from numbers import Number
 from ..documents import join_text
 from ..passage_objects import Passage, is_passage_list, title_and_body
 from .columns import holds_lists
-from .forms import remember_parts
+from .text_forms import remember_parts
 
 # A list of texts or passages as Python prints it, which pandas does when it saves a CSV file.
 _PYTHON_LIST = re.compile(r"""\[\s*(["'].*(["']|None|nan)|\{\s*["'].*\}|(None|nan)\s*,.*["'])\s*\]""", re.DOTALL)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..formats.source import fold_name
+from ..formats.columns import fold_name
 
 QUERIES = ("query", "anchor", "question", "prompt")
 # Tevatron's and DPR's rows may also have a short `answer`, so their passages come first.

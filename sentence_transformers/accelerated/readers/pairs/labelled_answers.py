@@ -7,8 +7,8 @@ from collections.abc import Iterable
 
 from xxhash import xxh3_128_digest
 
-from .forms import form_key, parts_of, remember_parts
 from .row_parser import PairRow
+from .text_forms import form_key, parts_of, remember_parts
 
 _TABLES = """
     CREATE TABLE wrong (query BLOB, answer BLOB, text TEXT, body TEXT, UNIQUE (query, answer));

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 
-from ..formats.source import ReadFindings, fold_name
+from ..formats.columns import ReadFindings, fold_name
 from ..options import ReadOptions
 from ..rows import as_list, raise_fault
 from ..shards import Shard

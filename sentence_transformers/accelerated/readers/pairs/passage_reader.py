@@ -8,16 +8,16 @@ from collections.abc import Iterator, Sequence
 
 from ..document_columns import DocumentColumns
 from ..documents import DocumentReader, join_text
-from ..formats.source import ReadFindings
+from ..formats.columns import ReadFindings
 from ..options import ReadOptions
 from ..passage_objects import is_passage_list
 from ..rows import Fault, raise_fault
 from ..shards import Shard
 from .cells import body_of, text_of
 from .columns import find_spelling
-from .forms import remember_parts
+from .input_shards import find_input_shards
 from .notes import describe_dropped, list_names
-from .reading import find_input_shards
+from .text_forms import remember_parts
 
 
 class PassageSource(ABC):

@@ -17,7 +17,7 @@ from sentence_transformers.base.model import BaseModel
 from torch import Tensor
 
 from ..modeling.branches import hidden_size
-from ..modeling.cpu.streams import BatchThreads
+from ..modeling.cpu.batch_threads import BatchThreads
 from ..modeling.fallback import FASTER_PATH, run_or_fall_back
 from ..modeling.hooks import has_user_hooks
 from ..modeling.optimize import ModelOptimizations, optimize

@@ -11,8 +11,8 @@ import torch
 from ..utils.checks import length_of
 from ..utils.logging import logger
 from .batching import Window
-from .call import EngineCall
-from .engines.local import EncodeJob, Engine, Results
+from .engine_call import EngineCall
+from .engines.base import EncodeJob, Engine, Results
 from .outputs import Encoded, concatenate_lazily
 from .quantization import Calibration, Quantizer, quantize_vectors
 

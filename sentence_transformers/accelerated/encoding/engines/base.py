@@ -16,7 +16,7 @@ from ...modeling.probe import Padding
 from ...utils.compat.upstream import input_length
 from ...utils.torch_settings import TorchSettings
 from ..batching import Window, split_into_chunks
-from ..encoder import ChunkEncoder, create_encoder_for_runtime
+from ..chunk_encoder import ChunkEncoder, create_encoder_for_runtime
 from ..options import EncodeOptions
 from ..outputs import Encoded, restore_order
 from ..runtime import Runtime

@@ -32,7 +32,7 @@ from ..utils.compat.upstream import (
 from ..utils.logging import logger
 from ..utils.model_settings import is_pool
 from .batching import WINDOW_ROWS, Window, split_into_windows
-from .engines.local import EncodeJob, Engine, create_in_process_engine
+from .engines.base import EncodeJob, Engine, create_in_process_engine
 from .engines.pool import Device, Pool, PoolEngine, WorkerGroup, resolve_devices
 from .engines.ranks import RanksEngine, current_evaluator_engine
 from .engines.subclasses import LentEngine, MethodEngine, call_override

@@ -8,18 +8,18 @@ from contextlib import closing
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..formats.source import ReadFindings
+from ..formats.columns import ReadFindings
 from ..options import DEFAULT_OPTIONS, ReadOptions
 from ..rows import Fault, raise_fault
 from ..shards import Shard
 from ..tables import TableReader
 from .columns import NamedColumns, PairLayout, find_spelling, output_names
-from .forms import form_key
+from .input_shards import find_input_shards
 from .labelled_answers import LabelledAnswers
 from .layouts import find_layout
 from .notes import describe_dropped, list_names
-from .reading import find_input_shards
 from .row_parser import PairCounts, PairRow, RowParser
+from .text_forms import form_key
 
 
 class Pair(NamedTuple):
