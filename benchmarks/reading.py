@@ -64,7 +64,7 @@ class Meter:
 def read(folder: Path) -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # so that the calling thread does the tokenizer's work
     taking = (MultiTaskScheduler, "next_step"), (transformers.Trainer, "get_batch_samples")
-    meter = Meter(*taking, (LocalBatcher, "local_batch"), (LocalBatcher, "_prepared"))
+    meter = Meter(*taking, (LocalBatcher, "local_batch"), (LocalBatcher, "_tokenize_own_part"))
     found = {}
     for way in WAYS:
         model = st.SentenceTransformer(str(folder / "model"))

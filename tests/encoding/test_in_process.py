@@ -10,7 +10,7 @@ import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer, SparseEncoder
 from sentence_transformers import __version__ as VERSION
 from sentence_transformers.accelerated import explain_speedups
-from sentence_transformers.accelerated.encoding.executors.cpu import chunks_for_streams
+from sentence_transformers.accelerated.encoding.executors.cpu import chunks_for_threads
 from sentence_transformers.accelerated.modeling import optimize
 from sentence_transformers.accelerated.modeling.architectures import MASKED_ATTENTION, PACKABLE
 from sentence_transformers.accelerated.modeling.cpu import matmul
@@ -126,7 +126,7 @@ def test_the_streams_chunks_hold_each_row_once_and_outgrow_no_batch_of_stocks(se
     draw = np.random.default_rng(seed)
     lengths = draw.integers(1, draw.choice([3, 200, 20_000]), draw.integers(1, 400)).tolist()
     batch_size = int(draw.integers(1, 65))
-    chunks = chunks_for_streams(lengths, batch_size)
+    chunks = chunks_for_threads(lengths, batch_size)
     assert sorted(row for chunk in chunks for row in chunk) == list(range(len(lengths)))
     assert all(len(chunk) * max(lengths[row] for row in chunk) <= batch_size * max(lengths) for chunk in chunks)
 

@@ -133,7 +133,7 @@ def test_a_wrong_kernel_is_found_before_its_first_use(broken):
     draws = torch.Generator().manual_seed(0)
     on_cpu = [torch.randn(1, 2, 52, 16, generator=draws, requires_grad=True) for _ in range(3)]
     on_gpu = [each.detach().to(GPU, HALF).requires_grad_() for each in on_cpu]
-    for function in (varlen.checked_kernel, varlen._warn_once):
+    for function in (varlen.checked_kernel, varlen.warn_once):
         function.cache_clear()
     with mock.patch.object(varlen, "flash_attention", broken), logged() as messages:
         packed_attention(on_gpu, lengths, AttentionPattern(), dropout_p=1e-9).square().sum().backward()

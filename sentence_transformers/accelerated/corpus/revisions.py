@@ -33,7 +33,7 @@ _SCAN_OR_IDS_NAME = re.compile(rf"{WORK}/[0-9a-f]{{12}}\.(keys|rejected|ids)")
 _TASK_NOTE_NAME = re.compile(rf"{WORK}/task-\d+-[0-9a-f]{{32}}-\d+\.json")
 _STEP_NAME = re.compile(rf"{WORK}/(\d{{8}}-)?[0-9a-f]{{12}}\.changes")
 
-# The entries of a `EmbeddingRecord` that are arguments of `encode_corpus` too.
+# The entries of an `EmbeddingRecord` that are arguments of `encode_corpus` too.
 _RECORDED_ARGUMENT = re.compile(r"^(prompt|truncate_dim|normalize_embeddings|runtime|ranges)\b")
 
 

@@ -54,7 +54,7 @@ def create_executor(
     divide: bool,
     pooled_only: bool = True,
     max_batch_tokens: int | None = None,
-    streams: BatchThreads | None = None,
+    batch_threads: BatchThreads | None = None,
     measures: bool = False,
 ) -> Executor:
     """Make a shallow copy of the model that has the speed-ups, and return the executor for its device.
@@ -65,20 +65,20 @@ def create_executor(
         divide: Whether the copy divides a batch into micro-batches itself, as it must for stock's batches.
         pooled_only: The caller reads sentence embeddings or scores, and no token's output.
         max_batch_tokens: The token budget for stock's batches.
-        streams: The CPU streams between which stock's batches are divided.
+        batch_threads: The CPU threads between which stock's batches are divided.
         measures: Whether a timing may decide on packing, since the rounding need not be the same in every run.
     """
     optimized = optimizations.for_inference(
         divide=divide,
         pooled_only=pooled_only,
         max_tokens=max_batch_tokens,
-        streams=1 if streams is None else streams.count,
+        concurrent_batches=1 if batch_threads is None else batch_threads.count,
         measures=measures,
     )
     if model.device.type != "cpu":
         return GpuExecutor(model, optimized, max_batch_tokens)
     costs = MicroBatchCosts.on_cpu(hidden_size(model), training=False)
-    return CpuExecutor(model, optimized, costs, optimizations.packs, streams)
+    return CpuExecutor(model, optimized, costs, optimizations.packs, batch_threads)
 
 
 class ChunkEncoder:

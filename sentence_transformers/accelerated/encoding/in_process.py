@@ -54,14 +54,14 @@ def _run_with_speedups(
     place_modules(model)
     output_value = named_arguments(method, args, kwargs).get("output_value", "sentence_embedding")
     optimizations = optimize(model.eval())
-    with open_batch_threads(model.device) as streams:
+    with open_batch_threads(model.device) as batch_threads:
         executor = create_executor(
             model,
             optimizations,
             divide=True,
             pooled_only=output_value == "sentence_embedding",
             max_batch_tokens=budget,
-            streams=streams,
+            batch_threads=batch_threads,
             measures=True,
         )
         if executor.optimized is model:

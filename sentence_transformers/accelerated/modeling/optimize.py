@@ -295,7 +295,7 @@ class ModelOptimizations:
         divide: bool,
         pooled_only: bool = False,
         max_tokens: int | None = None,
-        streams: int = 1,
+        concurrent_batches: int = 1,
         measures: bool = False,
     ) -> BaseModel:
         """Return a shallow copy that has the speed-ups, so that other threads can go on using the model.
@@ -306,7 +306,7 @@ class ModelOptimizations:
             divide: Whether a batch may be run in several micro-batches.
             pooled_only: The caller reads sentence embeddings or scores, and no token's output.
             max_tokens: The most tokens of a micro-batch.
-            streams: How many batches run side by side, and so share the CPU's threads.
+            concurrent_batches: How many batches run side by side, and so share the CPU's threads.
             measures: Whether a timing may decide on packing. The rounding then need not repeat from run to run.
         """
         model = self._model
@@ -317,7 +317,7 @@ class ModelOptimizations:
             divide=divide,
             pooled_only=pooled_only,
             max_tokens=max_tokens,
-            concurrent_batches=streams,
+            concurrent_batches=concurrent_batches,
             measures=measures and not torch.are_deterministic_algorithms_enabled(),
         )
         fast = copy_with_forwards(model, self._fast_forwards(model, purpose))

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from sentence_transformers.accelerated.encoding import chunk_encoder as encoder
+from sentence_transformers.accelerated.encoding import chunk_encoder
 from sentence_transformers.accelerated.modeling import optimize
 from sentence_transformers.accelerated.modeling.cpu import matmul
 from sentence_transformers.accelerated.modeling.cpu.dropout import attention, dropout
@@ -69,7 +69,7 @@ def test_training_on_onednn(zoo, onednn):
 
 
 def test_encoding_on_onednn(model, onednn):
-    found = encoder.ChunkEncoder(model).encode(models.texts(50), encoder.EncodeOptions())
+    found = chunk_encoder.ChunkEncoder(model).encode(models.texts(50), encoder.EncodeOptions())
     assert found == pytest.approx(model.encode(models.texts(50)), abs=1e-5)
 
 

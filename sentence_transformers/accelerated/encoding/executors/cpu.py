@@ -1,7 +1,7 @@
 """The executor for CPUs, where small batches of like length are fastest.
 
 A pool's worker or a rank has its share of the cores, and runs a chunk's micro-batches one after another. An in-process
-call has all cores, and divides its batches between two streams.
+call has all cores, and divides its batches between two threads.
 """
 
 from __future__ import annotations
@@ -47,13 +47,13 @@ class CpuExecutor:
         optimized: BaseModel,
         costs: MicroBatchCosts,
         packs: bool,
-        streams: BatchThreads | None = None,
+        batch_threads: BatchThreads | None = None,
     ) -> None:
         self.optimized = optimized
         self._model = model
         self._costs = costs
         self._packs = packs
-        self._streams = streams
+        self._batch_threads = batch_threads
 
     def embed(self, texts: list[str], options: EncodeOptions) -> np.ndarray | None:
         """Tokenise the chunk once, and run it in micro-batches of like length."""
@@ -81,19 +81,19 @@ class CpuExecutor:
         return self.optimized(to_device(features, self._model.device), **options.extra)["sentence_embedding"]
 
     def replace_batch_loop(self) -> None:
-        """Divide the batches of stock's loop between the streams, if there are any."""
+        """Divide the batches of stock's loop between the batch threads, if there are any."""
         stock_loop = getattr(self.optimized, INFERENCE_METHOD, None)
-        if stock_loop is None or self._streams is None:
+        if stock_loop is None or self._batch_threads is None:
             return
         longest = longest_read_characters(self._model)
-        vars(self.optimized)[INFERENCE_METHOD] = partial(_run_on_streams, stock_loop, self._streams, longest)
+        vars(self.optimized)[INFERENCE_METHOD] = partial(_run_on_threads, stock_loop, self._batch_threads, longest)
         vars(self.optimized)["preprocess"] = partial(tokenize, self._model)
 
 
-def _run_on_streams(
-    stock_loop: Callable[..., Any], streams: BatchThreads, longest: float, inputs: list[object], **arguments: Any
+def _run_on_threads(
+    stock_loop: Callable[..., Any], batch_threads: BatchThreads, longest: float, inputs: list[object], **arguments: Any
 ) -> Tensor | list[object]:
-    """Stand in for stock's `_inference`, and call it for each of the streams' chunks."""
+    """Stand in for stock's `_inference`, and call it for each chunk, on the batch threads."""
     lengths = [int(max(1, min(input_length(item), longest))) for item in inputs]
     largest_stock_batch = min(len(inputs), arguments["batch_size"]) * max(lengths, default=0)
     if largest_stock_batch < _FEWEST_CHARACTERS or not _may_be_regrouped(inputs, arguments.get("activation_fn")):
@@ -103,8 +103,8 @@ def _run_on_streams(
         chunk_arguments = {**arguments, "batch_size": len(chunk), "show_progress_bar": False}
         return stock_loop([inputs[row] for row in chunk], **chunk_arguments)
 
-    chunks = chunks_for_streams(lengths, arguments["batch_size"])
-    finished = zip(chunks, streams.map(run_as_one_batch, chunks))
+    chunks = chunks_for_threads(lengths, arguments["batch_size"])
+    finished = zip(chunks, batch_threads.map(run_as_one_batch, chunks))
     outputs: list[Any] = [None] * len(inputs)
     is_matrix = False
     for chunk, part in tqdm(finished, desc="Batches", total=len(chunks), disable=not arguments["show_progress_bar"]):
@@ -132,7 +132,7 @@ def _are_texts(items: Sequence[object]) -> bool:
     return all(isinstance(item, str) for item in items)
 
 
-def chunks_for_streams(lengths: Sequence[int], batch_size: int) -> list[list[int]]:
+def chunks_for_threads(lengths: Sequence[int], batch_size: int) -> list[list[int]]:
     """Cut the rows, longest first, into chunks that are no larger with their padding than stock's first batch."""
     order = sorted(range(len(lengths)), key=lambda row: -lengths[row])
     largest = min(_LARGEST_CHUNK, batch_size * max(lengths))
@@ -140,7 +140,7 @@ def chunks_for_streams(lengths: Sequence[int], batch_size: int) -> list[list[int
     chunks = []
     start = 0
     while start < len(order):
-        # The chunks shrink towards the end, so that the streams finish together.
+        # The chunks shrink towards the end, so that the threads finish together.
         characters = min(largest, max(_SMALLEST_CHUNK, characters_left // 3))
         rows = max(1, characters // lengths[order[start]])
         chunk = order[start : start + rows]

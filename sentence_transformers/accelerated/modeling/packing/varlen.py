@@ -15,6 +15,7 @@ from torch import Tensor
 from ...utils.checks import is_out_of_memory
 from ...utils.compat.torch_ops import efficient_attention, flash_attention
 from ...utils.logging import logger
+from ..probe import warn_once
 
 MOST_TEXTS = 65_535  # CUDA's limit for the dimension of the grid that counts them
 _REACH = 3  # of the sliding window in the check
@@ -144,17 +145,12 @@ def checked_kernel(spec: AttentionSpec, flash_enabled: bool, efficient_enabled: 
         problems.append(f"{_name_of(kernel)} is off by {error:.1%}")
     if problems:
         way = "padded attention" if chosen is None else _name_of(chosen)
-        _warn_once(f"Packed batches in {spec.dtype} on {spec.device.type} use {way}: {'; '.join(problems)}.")
+        warn_once(f"Packed batches in {spec.dtype} on {spec.device.type} use {way}: {'; '.join(problems)}.")
     return chosen
 
 
 def _name_of(kernel: Kernel) -> str:
     return kernel.__name__.removeprefix("_")
-
-
-@cache
-def _warn_once(message: str) -> None:
-    logger.warning(message)
 
 
 @contextmanager

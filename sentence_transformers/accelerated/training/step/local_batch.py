@@ -104,9 +104,9 @@ class LocalBatcher:
         if prefetched and prefetched.batch is batch and not global_padding and prefetched.settings == self.settings():
             local = prefetched.job.result()
         else:
-            local = self._prepared(batch, global_padding)
+            local = self._tokenize_own_part(batch, global_padding)
         if self._has_ignored_rows(local):
-            return self._prepared(batch, global_padding, whole=True)
+            return self._tokenize_own_part(batch, global_padding, whole=True)
         return self._complete_across_ranks(local, batch)
 
     @contextmanager
@@ -116,7 +116,7 @@ class LocalBatcher:
             yield
             return
         settings = self.settings()
-        job = self._thread.submit(self._prepared, batch, global_padding=False)
+        job = self._thread.submit(self._tokenize_own_part, batch, global_padding=False)
         self._prefetched = _Prefetched(batch, settings, job)
         try:
             yield
@@ -127,7 +127,7 @@ class LocalBatcher:
         """Return what tokenising depends on and a callback may change."""
         return preprocessing_settings(self.model)
 
-    def _prepared(self, batch: GlobalBatch, global_padding: bool, whole: bool = False) -> LocalBatch:
+    def _tokenize_own_part(self, batch: GlobalBatch, global_padding: bool, whole: bool = False) -> LocalBatch:
         """Do the part of the work that needs no other rank."""
         division = _Division.WHOLE_BATCH if whole else self._choose_division(batch, global_padding)
         is_global = division is _Division.WHOLE_BATCH
