@@ -69,7 +69,7 @@ def test_training_on_onednn(zoo, onednn):
 
 
 def test_encoding_on_onednn(model, onednn):
-    found = chunk_encoder.ChunkEncoder(model).encode(models.texts(50), encoder.EncodeOptions())
+    found = chunk_encoder.ChunkEncoder(model).encode(models.texts(50), chunk_encoder.EncodeOptions())
     assert found == pytest.approx(model.encode(models.texts(50)), abs=1e-5)
 
 

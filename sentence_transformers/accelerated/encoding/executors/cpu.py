@@ -30,7 +30,7 @@ from .base import run_within_memory
 # These sizes are in characters.
 _SMALLEST_CHUNK = 1000
 _LARGEST_CHUNK = 8192
-# Each stream has a heap of its own. Together they need about the memory of one padded batch of this size.
+# Each thread has a heap of its own. Together they need about the memory of one padded batch of this size.
 _FEWEST_CHARACTERS = 20_000
 
 _ELEMENTWISE_ACTIVATIONS = (nn.Identity, nn.Sigmoid, nn.Tanh)
