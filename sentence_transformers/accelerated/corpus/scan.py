@@ -69,6 +69,8 @@ def _copy_to_work_folder(name: str, scratch: Folder, output: Folder) -> str:
 
 def refuse_fault(fault: Fault) -> NoReturn:
     """End a job that does not skip bad rows."""
+    if fault.rest:  # skipping would lose the rest of the shard, and the cause may be a wrong option
+        raise ValueError(str(fault))
     raise ValueError(f"{fault} Correct this, or leave out bad rows with --on-error skip (on_error='skip').")
 
 
