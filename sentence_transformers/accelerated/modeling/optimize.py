@@ -58,7 +58,7 @@ Forward = Callable[..., Features]
 _PROBED_SETTINGS = ("can_flatten_inputs", "processing_kwargs", "max_seq_length", "modality_config", "query_expansion")
 
 
-class _Verdict(NamedTuple):
+class _ProbeVerdict(NamedTuple):
     """What probing a model has shown."""
 
     conditions: list[object]  # under which the verdict holds
@@ -79,8 +79,8 @@ class _Purpose:
     measures: bool = False
 
 
-_UNPROBED = _Verdict([], Padding.MATTERS, None)
-_verdicts: WeakKeyDictionary[BaseModel, _Verdict] = WeakKeyDictionary()
+_UNPROBED = _ProbeVerdict([], Padding.MATTERS, None)
+_verdicts: WeakKeyDictionary[BaseModel, _ProbeVerdict] = WeakKeyDictionary()
 
 
 def optimize(
@@ -136,7 +136,7 @@ class ModelOptimizations:
                 raise
             self._verdict = _UNPROBED  # not cached, since memory may be free next time
         else:
-            self._verdict = _Verdict(conditions, padding, packs)
+            self._verdict = _ProbeVerdict(conditions, padding, packs)
             _verdicts[model] = self._verdict
 
     @property

@@ -42,9 +42,8 @@ def match_numbered_columns(
     names = list(dict.fromkeys(name for name in wanted if not name.isdecimal()))
     if not names:
         return named._replace(header=False)
-    if {fold_name(name) for name in names} <= {
-        fold_name(cell) for cell in first_row
-    }:  # this file of the job has a header
+    first_cells = {fold_name(cell) for cell in first_row}
+    if all(fold_name(name) in first_cells for name in names):  # this file of the job has a header
         return named
 
     free_numbers = [number for number in numbers if number not in wanted]

@@ -111,10 +111,9 @@ class LoopBuilder:
         return preparation.place_weights(objectives)
 
     def _prepare_models(self, preparation: StepPreparation, weights: Weights) -> PreparedModels:
-        prepared = preparation.prepare_models(weights)
         self.cleanup.callback(self.model.eval)
         self.cleanup.callback(weights.root.zero_grad)
-        return prepared
+        return preparation.prepare_models(weights)
 
     def _open_loaders(self, objectives: list[Objective], batching: Batching) -> MultiTaskScheduler:
         """Open each objective's loader, and return the scheduler that takes steps from them."""

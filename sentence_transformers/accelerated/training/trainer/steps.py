@@ -175,9 +175,8 @@ class TrainerSteps:
         """Yield the inputs for the Trainer's own step, with the models ready to run this rank's part of them."""
         next_step = self._step_for(local.following) if local.following and step.batcher.works_ahead else step
         if self._group.size > 1 and (self._has_own_code or step.objective.traits.draws):
-            rng.restore_state(
-                self._group.broadcast_object(rng.capture_state)
-            )  # the main process draws as one process would
+            # The main process draws as one process would.
+            rng.restore_state(self._group.broadcast_object(rng.capture_state))
         inputs = copy.copy(local.inputs)
         if local.labels is not None:
             inputs["label"] = local.labels

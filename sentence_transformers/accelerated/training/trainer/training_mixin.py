@@ -39,9 +39,8 @@ class TrainingMixin(BaseTrainer):
     _call: TrainerCall | None = None  # None outside `train` and `evaluate`, and where stock's step has to run
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._scripts_random_state = (
-            rng.capture_state()
-        )  # from which the data was drawn; stock now seeds all ranks alike
+        # The script drew its data from this state. Stock's constructor then seeds all ranks alike.
+        self._scripts_random_state = rng.capture_state()
         super().__init__(*args, **kwargs)
 
     def create_accelerator_and_postprocess(self) -> None:
