@@ -6,6 +6,8 @@ from sentence_transformers.accelerated.cli.app import flags_of
 from sentence_transformers.accelerated.cli.messages import describe_error, naming_flags, say
 from sentence_transformers.accelerated.utils.logging import logger
 
+from ..support.corpora import write
+
 
 @pytest.mark.parametrize(
     ("command", "message", "expected"),
@@ -42,3 +44,25 @@ def test_choices_are_taken_in_any_letter_case(command, tmp_path):
     code, _, errors = command("encode", "model", "input", "output", "--dtype", "int7")
     assert code == 2
     assert "int7" in errors
+
+
+MISTAKES = {
+    "encode ./absent {documents} {output}": "There is no model folder ./absent.",
+    "encode {model} {documents} {output} --device gpu": "--device takes names such as",
+    "encode {model} {documents} {output} --device cuda:99": "Name another with --device",
+    "encode {model} {documents} {output} --device cpu --prompt-name absent": "Set --prompt-name to one of",
+    "encode {model} {documents} {output} --keep id": "Take it out of --keep.",
+    "encode {model} {pairs} {output} --device cpu": "--id and --text",
+    "mine {model} {pairs} {output} --min-score 0.9 --max-score 0.1": "--min-score is above --max-score",
+    "mine {model} {pairs} {output} --faiss-parameters nprobe=2": "--faiss-parameters needs --faiss-index",
+    "mine {model} {pairs} {output} --negative absent": "Correct --negative,",
+}
+
+
+@pytest.mark.parametrize("line", MISTAKES)
+def test_a_mistake_is_answered_with_the_flag_to_change(command, zoo, tmp_path, line):
+    paths = {"model": zoo / "bert", "output": tmp_path / "output"}
+    paths["documents"] = write(tmp_path / "documents.jsonl", [{"id": 1, "text": "bap"}])
+    paths["pairs"] = write(tmp_path / "pairs.jsonl", [{"query": "bap", "positive": "lot"}])
+    error, _, _ = command(*(word.format(**paths) for word in line.split()))
+    assert MISTAKES[line] in error

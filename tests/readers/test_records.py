@@ -1,6 +1,8 @@
+import bz2
 import gzip
 import io
 import json
+import lzma
 import os
 from unittest import mock
 
@@ -268,3 +270,26 @@ def test_carriage_returns_end_lines_only_in_a_file_without_line_feeds():
     assert rows_of(f"a\nb\r{long}\nc".encode(), "a.txt") == ["a", f"b\r{long}", "c"]
     with pytest.raises(ValueError, match="both CR and LF line ends"):
         rows_of(f"b\r{long}\nc".encode(), "a.txt")
+
+
+@pytest.mark.parametrize(("suffix", "compress"), [("bz2", bz2.compress), ("xz", lzma.compress), ("gz", gzip.compress)])
+def test_no_stream_of_an_archive_is_lost(tmp_path, suffix, compress):
+    path = tmp_path / f"a.txt.{suffix}"
+    first = compress(b"a\n" * 50_000)
+    second = compress(b"b\n")
+    for padding in (b"", bytes(4), bytes(1 << 17)):
+        path.write_bytes(first + padding + second + padding)
+        assert list(read_texts(path)) == ["a"] * 50_000 + ["b"]
+    flipped = bytes([second[0] ^ 1]) + second[1:]
+    for damaged in (flipped, second[:-5]):
+        path.write_bytes(first + damaged)
+        with pytest.raises(ValueError, match=path.name):
+            list(read_texts(path))
+
+
+@pytest.mark.parametrize("first", ["BZh is a text", "+/v8 is a text+more", "long " * 60_000], ids=len)
+@pytest.mark.parametrize("end", ["\n", "\r", "\r\n"])
+def test_the_first_line_does_not_change_how_a_file_is_read(tmp_path, first, end):
+    path = tmp_path / "a.txt"
+    path.write_bytes(end.join([first, "b", "c"]).encode())
+    assert list(read_texts(path)) == [first, "b", "c"]

@@ -42,7 +42,7 @@ def say(message: str) -> None:
 
 def describe_error(error: Exception) -> str:
     """Return an error as one line. An error of a type that we do not raise keeps its type's name."""
-    is_expected = isinstance(error, ValueError | OSError | ImportError | RuntimeError)
+    is_expected = isinstance(error, ValueError | OSError | ImportError | RuntimeError | FloatingPointError)
     message = _reword(str(error)) if is_expected else repr(error)
     return "error: " + " ".join(message.split())
 

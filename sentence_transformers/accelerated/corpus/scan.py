@@ -71,7 +71,9 @@ def refuse_fault(fault: Fault) -> NoReturn:
     """End a job that does not skip bad rows."""
     if fault.rest:  # skipping would lose the rest of the shard, and the cause may be a wrong option
         raise ValueError(str(fault))
-    raise ValueError(f"{fault} Correct this, or leave out bad rows with --on-error skip (on_error='skip').")
+    lacks_column = "has no column" in fault.reason
+    remedy = "Name the columns with `id_column` and `text_columns`" if lacks_column else "Correct this"
+    raise ValueError(f"{fault} {remedy}, or leave out bad rows with --on-error skip (on_error='skip').")
 
 
 def serialize_fault(fault: Fault) -> bytes:

@@ -24,6 +24,11 @@ def build_call(
     stored_prompt: str | None = None,
 ) -> EngineCall:
     """Return the encoding call. Unless `options` name a prompt, the call has `stored_prompt`, or else the model's."""
+    if options.prompt is None and options.prompt_name is not None and options.prompt_name not in model.prompts:
+        raise ValueError(
+            f"The model has no prompt named {options.prompt_name!r}. Set `prompt_name` to one of "
+            f"{list(model.prompts)}, or give the text itself with `prompt`."
+        )
     arguments: dict[str, object] = {
         "precision": options.precision,
         "ranges": options.ranges,

@@ -311,6 +311,9 @@ def _rewording_advice_of_fit(folder: RunFolder) -> Iterator[None]:
     except CannotResumeError as error:
         cause, _, _ = str(error).partition(". ")
         raise ValueError(f"{cause}. Delete {folder.checkpoints} to train from the start.") from error
+    except FloatingPointError as error:
+        cause, _, _ = str(error).partition(". ")
+        raise FloatingPointError(f"{cause}. Run it again with a lower `learning_rate` and `overwrite`.") from error
     finally:
         logger.removeFilter(_reword_stop_message)
 

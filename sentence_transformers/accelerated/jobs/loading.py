@@ -56,6 +56,8 @@ def load_model(
         return model
 
     name = os.fspath(model)
+    if _is_path(name) and not os.path.exists(name):
+        raise FileNotFoundError(f"There is no model folder {name}. Check the path, or name a model on the Hub.")
     found = saved_kind(_with_organisation(name, model_class))
     if found not in _LOADABLE_AS[wanted]:
         raise ValueError(_wrong_kind_message(name, found, wanted))
@@ -66,6 +68,11 @@ def load_model(
             raise
         advice = "If you trust it, pass --trust-remote-code (trust_remote_code=True)."
         raise ValueError(f"{name} has code of its own. {advice}") from None
+
+
+def _is_path(name: str) -> bool:
+    """Whether a name cannot be that of a Hub repository, which is "model" or "organisation/model"."""
+    return name.startswith((".", "/")) or name.endswith("/") or name.count("/") > 1 or "\\" in name
 
 
 def _wrong_kind_message(name: str, found: str, wanted: str) -> str:

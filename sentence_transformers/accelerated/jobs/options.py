@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import torch
 from accelerate import Accelerator
 
 from ..storage.folder import Location
@@ -27,6 +28,23 @@ class JobOptions:
     batch_size: int | None = None
     trust_remote_code: bool = False
     show_progress_bar: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.devices is not None and not isinstance(self.devices, str):
+            for device in self.devices:
+                _check_device(device)
+
+
+def _check_device(name: str) -> None:
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise ValueError(f"`devices` takes names such as cpu or cuda:0, got {name!r}.") from None
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise ValueError(
+            f"There is no device {device}: torch sees {torch.cuda.device_count()} CUDA devices. Name another with "
+            "`devices`, or leave that out."
+        )
 
 
 def options_from(kind: type[OptionsT], arguments: Mapping[str, object]) -> OptionsT:

@@ -68,6 +68,8 @@ class MiningOptions:
     def __post_init__(self) -> None:
         if self.output_format not in OUTPUT_FORMATS:
             raise ValueError(f"output_format must be one of {', '.join(OUTPUT_FORMATS)}, got {self.output_format!r}.")
+        if self.faiss_parameters and self.faiss_index is None:
+            raise ValueError("`faiss_parameters` needs `faiss_index`, such as HNSW32. Without one the search is exact.")
 
     @property
     def faiss(self) -> FaissSettings | None:

@@ -49,6 +49,8 @@ class SelectionRules:
             checked_count("range_max", self.range_max, least=self.range_min + self.num_negatives)
         for name in ("absolute_margin", "relative_margin", "max_score", "min_score"):
             checked_real(name, getattr(self, name))
+        if self.min_score is not None and self.max_score is not None and self.min_score > self.max_score:
+            raise ValueError("`min_score` is above `max_score`, so no passage could be a negative. Change either.")
         if self.sampling_strategy not in ("top", "random"):
             raise ValueError(f"sampling_strategy must be 'top' or 'random', got {self.sampling_strategy!r}.")
 

@@ -70,7 +70,10 @@ class DocumentReader:
         output_names = [name.casefold() for name in (*OWN_COLUMNS, *self.keep_columns)]
         for name in self.keep_columns:
             if output_names.count(name.casefold()) > 1:
-                raise ValueError(f"The output has a column {name!r} already, so it cannot be carried along.")
+                raise ValueError(
+                    f"The output has a column {name!r} already, so it cannot be carried along. Take it out of "
+                    "`keep_columns`."
+                )
 
     def columns_of(self, shard: Shard) -> DocumentColumns:
         """Return the columns that are read from a shard. A file of lines has none, so its lines are the texts."""

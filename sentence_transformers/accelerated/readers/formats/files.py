@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bz2
 import io
 import posixpath
 import shutil
@@ -14,6 +15,7 @@ from xopen import xopen
 
 from ...utils.checks import require
 from ..options import DEFAULT_OPTIONS, ReadOptions
+from .joined_streams import DECOMPRESSORS, JoinedStreams
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -85,6 +87,8 @@ def _decompress(file: BinaryIO, name: str) -> BinaryIO:
     if is_archive_name(name):
         _refuse_empty_archive(file)
     compression = _COMPRESSIONS.get(_last_suffix(name))
+    if compression in DECOMPRESSORS:
+        return io.BufferedReader(_ArchiveReader(JoinedStreams(file, compression)))
     if compression == "lz4":  # which xopen lacks
         require("parquet", "pyarrow")
         import pyarrow
@@ -92,7 +96,9 @@ def _decompress(file: BinaryIO, name: str) -> BinaryIO:
         data = pyarrow.CompressedInputStream(file, compression)
     else:
         data = xopen(file, "rb", threads=0, format=compression)
-    return file if data is file else io.BufferedReader(_ArchiveReader(data))
+    if data is file or isinstance(data, bz2.BZ2File):  # xopen takes a text that begins with "BZh" for bz2
+        return file
+    return io.BufferedReader(_ArchiveReader(data))
 
 
 def _refuse_empty_archive(file: BinaryIO) -> None:
@@ -106,7 +112,7 @@ def _refuse_empty_archive(file: BinaryIO) -> None:
 class _ArchiveReader(io.RawIOBase):
     """Raises one kind of error for damage, whichever library unpacks the file."""
 
-    def __init__(self, data: BinaryIO) -> None:
+    def __init__(self, data: BinaryIO | JoinedStreams) -> None:
         self._data = data
 
     def readable(self) -> bool:

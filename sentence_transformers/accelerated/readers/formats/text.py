@@ -41,6 +41,8 @@ class TextFile:
         self._data = io.BufferedReader(data, _START_BYTES)  # type: ignore[type-var]
         start = self._data.peek(_START_BYTES)
         marked_encoding, _ = identify_sig_or_bom(start)
+        if marked_encoding == "utf_7":  # whose mark is "+/v8", with which an ordinary text may begin
+            marked_encoding = None
         given_encoding = None if is_json else source.options.encoding
         self._encoding = checked_encoding(marked_encoding or given_encoding or "utf-8")
         _refuse_to_garble_utf8(start, self._encoding)
@@ -58,7 +60,7 @@ class TextFile:
         number = 0
         while line := stream.readline(longest):
             number += 1
-            if refuses_line_feeds and isinstance(stream.newlines, tuple):
+            if refuses_line_feeds and isinstance(stream.newlines, tuple) and "\r" in stream.newlines:
                 raise ValueError("the file has both CR and LF line ends. Save it with one kind.")
             if len(line) == longest:
                 while line and not line.endswith("\n"):
@@ -77,7 +79,9 @@ class TextFile:
 
     def _has_cr_line_ends(self, is_table: bool) -> bool:
         """Return whether a lone carriage return ends a record. In a file with line feeds it is part of a text."""
-        first_line, _, later_lines = self.start.partition("\n")
+        first_line, line_feed, later_lines = self.start.partition("\n")
+        if not line_feed and not is_table:  # also if the first line is longer than `start`
+            return True
         if later_lines and not is_table:  # a table may have line feeds in its quoted cells
             return False
         return "\r" in first_line.rstrip("\r")

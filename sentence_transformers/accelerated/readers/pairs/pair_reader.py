@@ -92,7 +92,10 @@ class PairReader(PairSource):
         for name in self._named.negative_names:
             if find_spelling(name, found) is None:
                 others = list(self._first_layout.others)
-                raise ValueError(f"The pairs have no column {name!r} of negatives. Their others are {others!r:.200}.")
+                raise ValueError(
+                    f"The pairs have no column {name!r} of negatives. Their others are {others!r:.200}. Correct "
+                    "`negative_columns`, or leave it out."
+                )
 
     def leave_out(self, is_output: Callable[[str], bool]) -> None:
         """Pass over the files that are other runs' outputs, unless there are no others."""

@@ -83,7 +83,7 @@ class RowParser:
     def _required_text(self, value: object, column: str) -> str:
         text = self._text(value, column)
         if not text and not self._shard.is_dataset:  # in a file, that is a sign of a shifted or missing cell
-            raise ValueError(f"{column!r} is empty.")
+            raise ValueError(f"{column!r} is empty. Fill it in, or remove the row.")
         return text
 
     def _negatives(self, cell: object, column: str) -> list[str]:
