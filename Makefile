@@ -3,7 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 OLDEST := 6.0.0
-ON_CPU := CUDA_VISIBLE_DEVICES=
+# The tests share two cores, so an OpenMP thread that waits must sleep and not spin.
+ON_CPU := CUDA_VISIBLE_DEVICES= OMP_WAIT_POLICY=PASSIVE
 # A test mostly waits for its ranks or workers, so two files run at a time.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import tempfile
+from collections import defaultdict
 from unittest import mock
 
 import pytest
@@ -113,3 +114,18 @@ def command(monkeypatch, capsys):
     handler = signal.getsignal(signal.SIGTERM)
     yield run
     signal.signal(signal.SIGTERM, handler)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark as slow those cases of a `quick_cases(n)` test that are not among n evenly spaced ones."""
+    cases = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("quick_cases") and not item.get_closest_marker("slow"):
+            cases[item.parent, item.originalname].append(item)
+    for group in cases.values():
+        (count,) = group[0].get_closest_marker("quick_cases").args
+        quick = {len(group) * (2 * place + 1) // (2 * count) for place in range(count)}
+        for index, item in enumerate(group):
+            if index not in quick:
+                item.add_marker(pytest.mark.slow)

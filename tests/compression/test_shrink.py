@@ -29,6 +29,7 @@ def teacher(zoo, kind="bert"):
 
 @pytest.mark.parametrize("kind", ["bert", "roberta"])
 @pytest.mark.parametrize("sizes", IN_STOCK + IN_THIS_PACKAGE, ids=str)
+@pytest.mark.quick_cases(3)
 def test_a_smaller_copy_saves_loads_and_runs_in_the_pool(zoo, tmp_path, kind, sizes):
     model = teacher(zoo, kind)
     before = model.encode(HELD_OUT)

@@ -29,6 +29,7 @@ def model():
 
 
 @pytest.mark.parametrize(("line", "message"), BAD.values(), ids=BAD)
+@pytest.mark.quick_cases(3)
 def test_a_bad_row_is_named_or_skipped(job, model, rows, inputs, output, monkeypatch, line, message):
     monkeypatch.setattr(documents, "MOST_CHARACTERS", 200)
     job()

@@ -101,6 +101,7 @@ def test_a_retry_keeps_the_list_of_changes(job, rows, inputs, tmp_path, listed):
 
 
 @pytest.mark.parametrize(("seed", "turns_without_prompt"), [(0, 3), (1, 6)])
+@pytest.mark.quick_cases(1)
 def test_changes_since_any_revision_are_the_rows_that_differ(job, inputs, output, listed, seed, turns_without_prompt):
     rng = random.Random(seed)
     texts = models.texts(3)
@@ -169,6 +170,7 @@ def test_a_part_in_a_store_is_checked_when_it_is_read(job, model, rows, inputs, 
 
 @pytest.mark.parametrize("name", ["_manifest.json", "_job/revision-00000002.json", "_job/reported.json"])
 @pytest.mark.parametrize("content", [b"", b"[]", b'{"format": "sentence-transformers-accelerated corpus"}', None])
+@pytest.mark.quick_cases(3)
 def test_a_lost_record_is_made_again(job, model, rows, inputs, output, listed, name, content):
     job()
     if content is None:

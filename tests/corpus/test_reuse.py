@@ -38,6 +38,7 @@ def test_only_new_and_changed_texts_are_encoded(job, model, rows, inputs, tmp_pa
         ({"keep_columns": "text"}, "keep_columns"),
     ],
 )
+@pytest.mark.quick_cases(2)
 def test_another_option_is_refused_by_name(job, model, rows, output, options, named):
     job()
     with pytest.raises(ValueError, match=f"{named}.*--overwrite"):

@@ -32,6 +32,7 @@ def test_each_row_has_one_reader(sizes, tasks, ranks):
 
 
 @pytest.mark.parametrize(("count", "first"), [(2, 0), (5, 1)])
+@pytest.mark.quick_cases(1)
 def test_tasks_in_any_order_make_and_update_one_output(job, model, rows, inputs, tmp_path, output, count, first):
     for corpus, encoded in ((rows, 90), (edited(rows), 6)):
         shard(inputs, corpus)
@@ -75,6 +76,7 @@ def test_an_id_that_two_tasks_have_is_found_by_the_last(job, rows, inputs, outpu
 
 
 @pytest.mark.parametrize("layout", ["shards", "one file", "data set"])
+@pytest.mark.quick_cases(1)
 def test_ranks_divide_the_input(two, zoo, model, rows, inputs, output, layout):
     def run(corpus):
         source = Dataset.from_list(corpus) if layout == "data set" else inputs

@@ -56,6 +56,7 @@ def test_a_sampler_with_more_batches_than_its_length_gives_a_step_for_each(reque
 
 
 @pytest.mark.parametrize("step", [5, 8, 12, 20])
+@pytest.mark.quick_cases(1)
 def test_such_a_run_resumes_exactly_also_on_another_number_of_processes(two, zoo, tmp_path, step):
     def train(size, **options):
         model = models.load(zoo)
@@ -231,6 +232,7 @@ DIVIDED = {
 
 @pytest.mark.parametrize("divided", [True, False])
 @pytest.mark.parametrize("name", DIVIDED)
+@pytest.mark.quick_cases(5)
 def test_data_that_the_ranks_divided_themselves_is_refused(two, zoo, name, divided):
     def own_rows():
         return range(rank() if divided else 0, 48, 2)
@@ -298,6 +300,7 @@ def test_a_teacher_that_reads_its_padding_teaches_alike_on_any_number_of_process
 
 
 @pytest.mark.parametrize("name", READS_PADDING)
+@pytest.mark.quick_cases(2)
 def test_a_model_that_reads_its_padding_trains_alike_on_any_number_of_processes(two, zoo, name):
     def train(size, make_loss=READS_PADDING[name][0]):
         torch.manual_seed(0)

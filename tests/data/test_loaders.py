@@ -88,6 +88,7 @@ LOADERS = {
 
 
 @pytest.mark.parametrize("name", LOADERS)
+@pytest.mark.quick_cases(3)
 def test_every_row_once_an_epoch(two, zoo, name):
     seen = two.run(watch(zoo, LOADERS[name], epochs=2))
     assert all_rows(seen) == sorted(2 * list(range(37)))

@@ -118,6 +118,7 @@ def train(zoo, data, *kind):
 
 
 @pytest.mark.parametrize("name", SHARDS)
+@pytest.mark.quick_cases(3)
 def test_a_sharded_data_set_is_refused_on_every_rank(two, zoo, name):
     def run(entry):
         random.seed(0)
@@ -149,6 +150,7 @@ DRAWS = {
 
 
 @pytest.mark.parametrize("name", DRAWS)
+@pytest.mark.quick_cases(1)
 def test_a_drawn_data_set_gives_the_weights_of_the_main_processs(two, zoo, model, name):
     results = two.run(lambda: fit(zoo, DRAWS[name](rank()), batch_size=2))
     assert_same_training(results, (weights(model), fit(zoo, DRAWS[name](0), batch_size=4)))
@@ -192,6 +194,7 @@ def as_unseeded(seed, make):
 
 
 @pytest.mark.parametrize("name", UNSEEDED)
+@pytest.mark.quick_cases(1)
 def test_an_unseeded_script_trains_on_the_main_processs_draw(two, zoo, model, name):
     make = UNSEEDED[name]
     results = two.run(lambda: fit(zoo, as_unseeded(rank(), make), batch_size=2))

@@ -29,6 +29,7 @@ def broken(stage):
 
 
 @pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.quick_cases(1)
 def test_in_process_calls(zoo, model, tmp_path, stage):
     reranker = models.cross_encoder(zoo, tmp_path / "reranker")
     sparse = models.splade(zoo, tmp_path / "sparse")

@@ -46,6 +46,7 @@ def with_lora(model):
 
 
 @pytest.mark.parametrize(("name", "options"), PACKED)
+@pytest.mark.quick_cases(5)
 def test_every_packed_architecture(zoo, tmp_path, speedups, monkeypatch, name, options):
     model = models.of_architecture(zoo, tmp_path, name, **options)
     assert_packed_as_stock(speedups, model, lambda: model.encode(TEXTS))
@@ -65,6 +66,7 @@ def test_other_known_architectures_run_by_length(zoo, tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "side"), [("bert", "right"), ("mpnet", "right"), ("roberta", "left"), ("qwen3", "left")]
 )
+@pytest.mark.quick_cases(5)
 def test_every_pooling(zoo, tmp_path, speedups, name, side, pooling):
     model = models.of_architecture(zoo, tmp_path, name, pooling, side=side)
     assert_packed_as_stock(speedups, model, lambda: model.encode(TEXTS))
@@ -141,6 +143,7 @@ def test_texts_of_one_token(zoo, tmp_path, speedups):
 
 @pytest.mark.parametrize("change", [lambda model: model, with_lora], ids=["unmodified", "LoRA"])
 @pytest.mark.parametrize("query_side", ["another network", "the same network", "static"])
+@pytest.mark.quick_cases(2)
 def test_the_routes_of_a_router(zoo, speedups, query_side, change):
     documents = list(change(models.load(zoo)))
     if query_side == "another network":
@@ -169,6 +172,7 @@ def test_a_peft_wrapper(model, speedups):
         ("llama", {"side": "left"}),
     ],
 )
+@pytest.mark.quick_cases(3)
 def test_cross_encoders(zoo, tmp_path, speedups, name, options):
     model = models.cross_encoder(zoo, tmp_path, name, **options)
     assert_packed_as_stock(speedups, model, lambda: model.predict(PAIRS, activation_fn=torch.nn.Identity()))
@@ -204,6 +208,7 @@ def test_a_language_model_as_reranker(zoo, tmp_path, speedups):
 
 
 @pytest.mark.parametrize(("name", "strategy"), [("bert", "max"), ("distilbert", "max"), ("modernbert", "max")])
+@pytest.mark.quick_cases(1)
 def test_splade(zoo, tmp_path, speedups, name, strategy):
     model = models.splade(zoo, tmp_path, name, strategy)
     for options in ({}, {"max_active_dims": 5}, {"convert_to_sparse_tensor": False, "convert_to_tensor": False}):

@@ -81,6 +81,7 @@ OWN = {
 
 
 @pytest.mark.parametrize("change", OWN)
+@pytest.mark.quick_cases(5)
 def test_a_change_after_the_first_call_leads_to_stocks_path(model, speedups, change):
     model.encode(TEXTS)
     OWN[change](model)

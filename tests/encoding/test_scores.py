@@ -24,6 +24,7 @@ def reranker(zoo, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "labels"), [("bert", 1), ("bert", 3), ("convbert", 1)])
+@pytest.mark.quick_cases(1)
 def test_a_pool_gives_stocks_scores(zoo, tmp_path, name, labels):
     model = models.cross_encoder(zoo, tmp_path, name, num_labels=labels, embedding_size=models.WIDTH)
     calls = [
@@ -55,6 +56,7 @@ def test_a_new_interpreter_scores_alike(reranker, monkeypatch):
 
 
 @pytest.mark.parametrize("labels", [1, 3])
+@pytest.mark.quick_cases(1)
 def test_a_file_resumes_and_refuses_another_call(zoo, tmp_path, labels):
     model = models.cross_encoder(zoo, tmp_path / "model", num_labels=labels)
     path = tmp_path / "scores.npy"

@@ -28,6 +28,7 @@ def stop_after_training(scores_before):
     return mock.patch.object(RetrievalScorer, "score_queries", side_effect=[scores_before, Stop])
 
 
+@pytest.mark.quick_cases(1)
 def test_ranks_train_the_model_of_one_process(ranks, zoo, model, saved_teacher, tmp_path):
     def train(name):
         trained = models.load(zoo)

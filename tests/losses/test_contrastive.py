@@ -67,6 +67,7 @@ def test_raw_gradients_equal_those_of_one_process(ranks, zoo, name):
 
 @pytest.mark.parametrize("count", [29, 25])  # tails of 5 rows and of 1
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.quick_cases(4)
 def test_fit_trains_on_every_row(ranks, zoo, name, count):
     make_loss, formula = CASES[name]
 

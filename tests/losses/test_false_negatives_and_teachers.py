@@ -106,6 +106,7 @@ def loss_of(model, name, widths=None):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.quick_cases(3)
 def test_fit_equals_the_reference_and_logs_the_masked_share(ranks, zoo, tmp_path, name):
     def train():
         model = models.load(zoo)
@@ -125,6 +126,7 @@ def test_fit_equals_the_reference_and_logs_the_masked_share(ranks, zoo, tmp_path
 
 @pytest.mark.parametrize("widths", [None, [WIDTH, 8]])
 @pytest.mark.parametrize("name", ["all", "cached"])
+@pytest.mark.quick_cases(2)
 def test_the_trainer_takes_lists_of_any_length(ranks, zoo, name, widths):
     def build():
         model = models.load(zoo)

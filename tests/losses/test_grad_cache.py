@@ -13,6 +13,7 @@ from .test_distillation import BACK_ENDS
 
 @pytest.mark.parametrize("matryoshka", [False, True])
 @pytest.mark.parametrize("name", ["in-batch", "hard", "both"])
+@pytest.mark.quick_cases(2)
 def test_mini_batches_give_the_gradient_of_the_whole_batch(two, zoo, name, matryoshka):
     make_loss, formula = CASES[name]
     widths = [WIDTH, 8] if matryoshka else [WIDTH]

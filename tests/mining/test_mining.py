@@ -42,6 +42,7 @@ def assert_same(rows, expected, activation=None):
 
 @pytest.mark.parametrize("has_teacher", [False, True])
 @pytest.mark.parametrize("rules", RULES, ids=str)
+@pytest.mark.quick_cases(3)
 def test_the_negatives_are_upstreams(model, pairs, corpus, teacher, monkeypatch, rules, has_teacher):
     monkeypatch.setattr(embedding, "_BLOCK_ROWS", 16)
     monkeypatch.setattr(scoring, "_CPU_SCORES_AT_ONCE", 64)
@@ -84,6 +85,7 @@ def test_no_negative_is_a_known_positive_and_each_rule_is_counted(model, pairs, 
     assert removed == {"known positive": 24, "the query itself": 1}
 
 
+@pytest.mark.quick_cases(1)
 def test_ranks_divide_the_work_and_get_one_processes_rows(ranks, zoo, model, pairs, corpus, teacher, saved_teacher):
     options = {"corpus": corpus, "relative_margin": 0.01, "sampling_strategy": "random", "num_negatives": 2}
 

@@ -1,12 +1,17 @@
 """Tiny models with random weights, and texts for them. Nothing is downloaded."""
 
+import functools
 import random
 
+import jinja2
 import torch
 import transformers
 from sentence_transformers import CrossEncoder, InputExample, SentenceTransformer, SparseEncoder
 from sentence_transformers.sentence_transformer import modules
 from sentence_transformers.sparse_encoder.modules import SpladePooling
+
+# Each save of a model compiles the same template for its card, which takes longer than all else that it does.
+jinja2.Environment.compile = functools.lru_cache(jinja2.Environment.compile)
 
 WORDS = [first + second + third for first in "bdfgklmn" for second in "aeiou" for third in "prst"]
 VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS, *"abcdefghijklmnopqrstuvwxyz0123456789.,:"]

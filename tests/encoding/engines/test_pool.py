@@ -22,6 +22,7 @@ def pool(model):
 
 
 @pytest.mark.parametrize("kind", models.KINDS)
+@pytest.mark.quick_cases(2)
 def test_every_way_in_equals_stock_even_where_padding_matters(zoo, kind):
     model = models.load(zoo, kind)
     expected = model.encode(TEXTS, batch_size=8)

@@ -121,6 +121,7 @@ class Binary(SentenceTransformer):
 
 
 @pytest.mark.parametrize("kind", [Shortening, WithSecondModel, Quiet, Binary])
+@pytest.mark.quick_cases(1)
 def test_workers_give_what_an_override_gives_alone(zoo, kind, tmp_path):
     model = load(zoo, kind)
     options = {"precision": "float32"}
@@ -290,6 +291,7 @@ class DelegatingOnce(Prefixing):
 
 
 @pytest.mark.parametrize("kind", [Delegating, Forwarding, DelegatingOnce])
+@pytest.mark.quick_cases(1)
 def test_an_encode_that_is_built_on_encode_multi_process_has_its_effect_once(zoo, expected, kind):
     model = load(zoo, kind)
     with model.start_multi_process_pool(["cpu"]) as model.pool:

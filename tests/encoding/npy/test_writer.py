@@ -218,6 +218,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("finished", [False, True])
 @pytest.mark.parametrize("name", CHANGES)
+@pytest.mark.quick_cases(6)
 def test_a_changed_call_is_refused_by_name(model, path, name, finished):
     if finished:
         model.encode_multi_process(TEXTS, output_path=path)
@@ -261,6 +262,7 @@ def test_a_newer_record_is_refused(model, path):
         model.encode_multi_process(TEXTS, output_path=path)
 
 
+@pytest.mark.slow
 def test_a_second_writer_is_refused(model, two, zoo, path):
     def second_writer():
         with pytest.raises(RuntimeError, match="Another job is already writing"):
@@ -277,6 +279,7 @@ def test_a_second_writer_is_refused(model, two, zoo, path):
 
 @pytest.mark.parametrize("precision", ["float32", "int8", "uint8", "binary", "ubinary"])
 @pytest.mark.parametrize("method", ["encode_query", "encode_document"])
+@pytest.mark.quick_cases(3)
 def test_options_work_when_streaming(model, path, method, precision):
     model.prompts.update(query="bap: ", document="dap: ")
     options = {"precision": precision, "truncate_dim": 16, "normalize_embeddings": True}
@@ -307,6 +310,7 @@ def test_int8_has_the_ranges_of_all_rows_across_a_resume_and_for_queries(model, 
 
 
 @pytest.mark.parametrize("wrap", [list, iter])
+@pytest.mark.quick_cases(1)
 def test_int8_clips_no_late_or_rare_row(path, wrap):
     model = models.by_formula()
     texts = ["bap dar", "bap bap dar"] * 9000

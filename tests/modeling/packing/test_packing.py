@@ -23,6 +23,7 @@ TEXTS = [*models.texts(20, longest=100), "bap [PAD] dap", "bap", "dap"]
 
 
 @pytest.mark.parametrize("name", sorted(PACKABLE))
+@pytest.mark.quick_cases(5)
 def test_every_packed_architecture_gives_stocks_vectors(zoo, tmp_path, name):
     model = of_architecture(zoo, tmp_path, name)
     assert Packer.checked(model) is not None
@@ -62,6 +63,7 @@ def test_a_repeated_text_is_encoded_once(model):
 
 @pytest.mark.parametrize("way", ["usual", "adaptive layers", "attention as on a GPU"])
 @pytest.mark.parametrize("kind", ["bert", "roberta", "llama", "mpnet"])
+@pytest.mark.quick_cases(3)
 def test_training_skips_the_padding_and_keeps_the_gradient(zoo, monkeypatch, kind, way):
     # For a model as tiny as this one, more passes would not pay.
     monkeypatch.setattr(MicroBatchCosts, "on_cpu", lambda *_, **__: MicroBatchCosts(overhead=8, max_tokens=300))
@@ -92,6 +94,7 @@ def test_training_skips_the_padding_and_keeps_the_gradient(zoo, monkeypatch, kin
 
 
 @pytest.mark.parametrize("by", ["accelerator", "user"])
+@pytest.mark.quick_cases(1)
 def test_a_compiled_model_trains_alike_and_comes_back_unmodified(zoo, by):
     model = models.load(zoo)
     rows = models.examples(8)
@@ -118,6 +121,7 @@ def test_a_compiled_model_trains_alike_and_comes_back_unmodified(zoo, by):
         pytest.param("qwen3, checkpointed", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_compiling_packs_with_one_graph_for_all_lengths(zoo, tmp_path, case):
     name = case.partition(",")[0]
     graphs = []

@@ -103,6 +103,7 @@ def assert_stocks_tokens(model, texts, **options):
 
 @pytest.mark.parametrize("side", ["right", "left"])
 @pytest.mark.parametrize("kind", ["bert", "qwen2"])
+@pytest.mark.quick_cases(1)
 def test_long_pairs_are_cut_and_keep_stocks_tokens(model, bare, monkeypatch, kind, side):
     model = model if kind == "bert" else decoder(bare, kind)  # both leave an odd number of tokens for the pair
     model.tokenizer.truncation_side = side

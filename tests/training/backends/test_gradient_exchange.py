@@ -62,6 +62,7 @@ def train(zoo, make_loss, accumulation=1, load=models.load):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.quick_cases(2)
 def test_overlapping_changes_no_bit(three, zoo, name):
     def both():
         overlapped = train(zoo, *CASES[name])

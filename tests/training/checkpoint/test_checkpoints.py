@@ -85,6 +85,7 @@ OTHER_DATA = {
 
 
 @pytest.mark.parametrize("name", OTHER_DATA)
+@pytest.mark.quick_cases(2)
 def test_loaders_with_a_state_resume_exactly_in_a_later_epoch(zoo, tmp_path, name):
     whole = run(zoo, OTHER_DATA[name], 4, checkpoint_path=tmp_path, checkpoint_save_steps=9, epochs=3)()
     assert torch.equal(
@@ -105,6 +106,7 @@ def test_a_stream_resumes_without_tokenising_the_skipped_rows(zoo, model, tmp_pa
     assert tokenised.count("bap") == 12
 
 
+@pytest.mark.slow
 def test_another_number_of_processes_reaches_the_same_weights(two, three, zoo, tmp_path):
     whole, _ = two.run(run(zoo, size=3, kind="bert", checkpoint_path=tmp_path, checkpoint_save_steps=5))
     start = {"kind": "bert", "resume_from_checkpoint": tmp_path / "checkpoint-5"}
@@ -112,6 +114,7 @@ def test_another_number_of_processes_reaches_the_same_weights(two, three, zoo, t
         torch.testing.assert_close(resumed, whole, atol=2e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_another_global_batch_neither_skips_nor_repeats_a_row(two, three, zoo, tmp_path):
     def loader():
         return DataLoader(numbered(128), batch_size=8, shuffle=True)
@@ -134,6 +137,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.quick_cases(1)
 def test_a_damaged_checkpoint_is_passed_over(zoo, tmp_path, damage):
     spied(zoo, tmp_path, checkpoint_save_steps=2, checkpoint_save_total_limit=2)()
     assert sorted(os.listdir(tmp_path)) == ["checkpoint-4", "checkpoint-6"]
@@ -201,6 +205,7 @@ def test_the_best_model_survives_a_resume(zoo, tmp_path, same_folder):
 
 
 @pytest.mark.parametrize(("number", "kind"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)])
+@pytest.mark.quick_cases(1)
 def test_a_signal_on_any_rank_writes_a_checkpoint_and_exits(two, zoo, tmp_path, number, kind):
     def objectives(model, size, signalled=False):
         def send(spy, *_):

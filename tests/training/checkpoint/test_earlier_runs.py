@@ -221,6 +221,7 @@ def signalled_at(event, step):
 
 @pytest.mark.parametrize("kind", ["Dataset", "stream"])
 @pytest.mark.parametrize(("event", "step"), [("on_step_begin", 1), ("on_pre_optimizer_step", 3), ("on_step_end", 2)])
+@pytest.mark.quick_cases(2)
 def test_a_checkpoint_on_a_signal_resumes_bit_for_bit(two, zoo, tmp_path, kind, event, step):
     build = building(zoo, COSINE, lambda: DATA[kind](ROWS[:24]), "dropout")
     options = {"folder": str(tmp_path), "batch": 4, "gradient_accumulation_steps": 2, "max_steps": 5}

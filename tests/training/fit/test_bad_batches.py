@@ -105,6 +105,7 @@ def burst(zoo, corrupt, size=4, **options):
     )
 
 
+@pytest.mark.slow
 def test_a_burst_of_corrupt_rows_ruins_a_run_unless_it_rolls_back(two, zoo):
     clean = burst(zoo, [])[0]
     ruined = burst(zoo, range(18, 24))[0]

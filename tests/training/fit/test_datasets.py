@@ -37,6 +37,7 @@ def fit(zoo, data, make_loss=MNRL, batch=6, kind="bert", **options):
 
 @pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.parametrize("name", ["CoSENTLoss", "MarginMSELoss", "MatryoshkaLoss", "GISTEmbedLoss"])
+@pytest.mark.quick_cases(4)
 def test_a_data_set_gives_the_weights_of_one_process(ranks, zoo, name, streamed):
     make_loss, rows = CASES[name]
     data = dataset_of(rows[:14])
@@ -74,6 +75,7 @@ def noisy(rows):
 
 
 @pytest.mark.parametrize("way", ["same", "other on a rank", "transform"])
+@pytest.mark.quick_cases(1)
 def test_shuffling_and_draws_depend_on_neither_the_ranks_nor_a_resume(two, zoo, tmp_path, way):
     def train(**options):
         torch.manual_seed(options.pop("seed", rank()))

@@ -91,6 +91,7 @@ def test_validation_chooses_the_best_model_and_leaves_training_alone(zoo, tmp_pa
 
 
 @pytest.mark.parametrize("back_end", ["zero3", "fsdp2"])
+@pytest.mark.slow
 def test_sharded_runs_log_the_figures_of_one_process(two, zoo, tmp_path, back_end):
     def train():
         with sharding(back_end) as made:

@@ -78,6 +78,7 @@ def recipe(model, size):
     [{"objective_sampling": "proportional"}, {"objective_weights": {"retrieval": 2, "classes": 1, "mined": 2}}],
     ids=["proportional", "weights"],
 )
+@pytest.mark.quick_cases(1)
 def test_the_whole_recipe_resumes_bit_for_bit(two, zoo, tmp_path, sampling):
     options = {**sampling, "prompts": {"retrieval": "bap: "}, "negatives_per_row": 2, "min_lr": 2e-4}
     whole, _ = two.run(run(zoo, recipe, checkpoint_path=tmp_path, checkpoint_save_steps=5, **options))

@@ -41,6 +41,7 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("make_data", [dataset_of, lambda rows: DataLoader(rows, 2)], ids=["Dataset", "DataLoader"])
+@pytest.mark.quick_cases(5)
 def test_each_text_gets_one_prompt(two, zoo, model, name, make_data):
     rows, options, expected = CASES[name]
 

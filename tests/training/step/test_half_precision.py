@@ -60,6 +60,7 @@ def test_fit_gives_the_weights_of_fp32_and_saves_them(two, stored, tmp_path, kin
 
 
 @pytest.mark.parametrize("kind", ["bert", "fp16"])
+@pytest.mark.quick_cases(1)
 def test_the_trainer_gives_stocks_weights_of_fp32_and_resumes(two, stored, tmp_path, kind):
     def build(convert=lambda model: model):
         model = convert(models.load(stored, kind))
@@ -75,6 +76,7 @@ def test_the_trainer_gives_stocks_weights_of_fp32_and_resumes(two, stored, tmp_p
 
 
 @pytest.mark.parametrize("frozen", ["embeddings", "layer.1.", "query", "weight", "LayerNorm"])
+@pytest.mark.quick_cases(2)
 def test_frozen_weights_keep_their_type_and_values(stored, tmp_path, speedups, frozen):
     model = freeze(models.load(stored), frozen)
     expected = in_fp32(model)
@@ -203,6 +205,7 @@ def test_zero_3_with_mixed_precision_does_not_round_a_model_that_it_loads(two, z
 
 
 @pytest.mark.parametrize("name", ALL)
+@pytest.mark.quick_cases(11)
 def test_every_loss_trains_a_bf16_model_as_in_fp32(stored, name):
     def train(convert):
         torch.manual_seed(0)

@@ -154,6 +154,7 @@ def expected_with_callback(zoo, name):
 
 @pytest.mark.parametrize("group", ["one", "two"])
 @pytest.mark.parametrize("name", CALLBACKS)
+@pytest.mark.quick_cases(4)
 def test_what_a_callback_changes_counts_on_every_rank(request, zoo, group, name):
     ranks = request.getfixturevalue(group)
     results = ranks.run(lambda: train_with_callback(zoo, name, 8 // ranks.size))

@@ -98,6 +98,7 @@ def test_the_cases_cover_every_upstream_loss():
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.quick_cases(10)
 def test_two_ranks_give_the_weights_of_one_process(two, zoo, name):
     compare(two, lambda: models.load(zoo), *CASES[name])
 

@@ -29,6 +29,7 @@ RUNS = {
 
 
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.quick_cases(2)
 def test_a_checkpoint_resumes_on_another_number_of_processes(two, zoo, tmp_path, name):
     make_loss, data, options = RUNS[name]
     build = building(zoo, make_loss, data)

@@ -68,6 +68,7 @@ def splade_loss(model):
 class TestOneProcess:
     @pytest.mark.parametrize("change", [lambda model: model, with_lora], ids=["plain", "LoRA"])
     @pytest.mark.parametrize(("name", "options"), [("mpnet", {}), ("modernbert", {}), ("mistral", {}), *BIDIRECTIONAL])
+    @pytest.mark.quick_cases(3)
     def test_architectures(self, zoo, tmp_path, name, options, change):
         model = change(models.of_architecture(zoo, tmp_path, name, **options))
         assert_trains_as_stock(model, L.MultipleNegativesRankingLoss)
@@ -83,6 +84,7 @@ class TestOneProcess:
             L.InBatchPlusHardNegativesLoss,
         ],
     )
+    @pytest.mark.quick_cases(2)
     def test_losses_with_first_token_pooling(self, zoo, make_loss):
         assert_trains_as_stock(models.load(zoo, "roberta"), make_loss, gradient_accumulation_steps=2)
 
@@ -129,6 +131,7 @@ class TestOneProcess:
 
     @pytest.mark.parametrize("prompts", [None, {"query": "bap ", "positive": "gas dap "}])
     @pytest.mark.parametrize(("name", "pooling", "side"), [("bert", "cls", "right"), ("qwen3", "lasttoken", "left")])
+    @pytest.mark.quick_cases(1)
     def test_columns_share_a_pass(self, zoo, tmp_path, name, pooling, side, prompts):
         model = models.of_architecture(zoo, tmp_path, name, pooling, side=side)
         model[1].include_prompt = False

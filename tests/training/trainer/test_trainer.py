@@ -46,12 +46,14 @@ def building(zoo, make_loss, data, kind="bert", **more):
 
 
 @pytest.mark.parametrize("name", ALL)
+@pytest.mark.quick_cases(11)
 def test_every_loss_gives_the_weights_of_one_process(two, zoo, name):
     make_loss, rows = ALL[name]
     compare(two, building(zoo, make_loss, rows[:13]))
 
 
 @pytest.mark.parametrize("name", ["CosineSimilarityLoss", "MultipleNegativesRankingLoss-gather", "both-cached"])
+@pytest.mark.quick_cases(2)
 def test_accumulation_clipping_and_a_last_batch_that_leaves_ranks_empty(ranks, zoo, name):
     make_loss, rows = ALL[name]
     options = {"gradient_accumulation_steps": 2, "max_grad_norm": 0.5, "num_train_epochs": 2}
@@ -92,6 +94,7 @@ DATA = {
 
 
 @pytest.mark.parametrize("name", DATA)
+@pytest.mark.quick_cases(3)
 def test_samplers_and_kinds_of_data_hold_for_the_global_batch(two, zoo, name):
     data, options = DATA[name]
     compare(two, building(zoo, MNRL, data), num_train_epochs=2, **options)
@@ -178,6 +181,7 @@ def test_what_a_callback_changes_counts_from_the_next_step(two, zoo):
 
 
 @pytest.mark.parametrize("name", ["CosineSimilarityLoss", "GlobalOrthogonalRegularizationLoss", "CoSENTLoss"])
+@pytest.mark.quick_cases(1)
 def test_the_log_and_the_best_model_are_stocks(two, zoo, tmp_path, name):
     held_out = examples(11, seed=4)
     columns = [*zip(*(row.texts for row in held_out)), [row.label for row in held_out]]
