@@ -116,7 +116,7 @@ def test_what_is_ambiguous_is_refused_until_an_option_decides(tmp_path, name, co
         ("a.jsonl", b'{"text": "a"}\n{"text": null}\n', "record 1 has None"),
         ("a.jsonl", b'{"text": "a"}\n{"text": \n', "line 2 is not JSON"),
         ("a.tsv", b"text\na\tb\n", "line 2 has 2 fields"),
-        ("a.txt.gz", gzip.compress(b"a\n" * 99)[:-9], "ended before"),
+        ("a.txt.gz", gzip.compress(b"a\n" * 99, mtime=0)[:-9], "ended before"),
     ],
 )
 def test_a_broken_file_gets_a_message_with_the_cause(tmp_path, name, content, message):
