@@ -80,6 +80,7 @@ IMPOSSIBLE = {
 
 
 @pytest.mark.parametrize("cause", IMPOSSIBLE)
+@pytest.mark.quick_cases(2)
 def test_what_no_tokenizer_can_carry_is_refused_with_a_way_out(model, tmp_path, cause):
     IMPOSSIBLE[cause](model)
     with pytest.raises(ValueError, match=f"{cause}.*tokenizer=False"):

@@ -80,6 +80,7 @@ def test_importance_beats_a_random_choice(model, monkeypatch):
 
 @pytest.mark.parametrize("kind", ["bert", "roberta"])
 @pytest.mark.parametrize("sizes", [{"layers": [1]}, {"heads": 1}, {"intermediate_size": 20}], ids=str)
+@pytest.mark.quick_cases(2)
 def test_refitting_brings_the_copy_closer_on_other_texts(zoo, kind, sizes):
     model = models.load(zoo, kind)
     before = weights(model)
@@ -91,6 +92,7 @@ def test_refitting_brings_the_copy_closer_on_other_texts(zoo, kind, sizes):
 
 @pytest.mark.parametrize("texts", [TEXTS[:1], TEXTS[:1] * 50, TEXTS[:3], TEXTS[:6] * 9], ids=["1", "1s", "3", "6s"])
 @pytest.mark.parametrize("sizes", [{"heads": 1}, {"intermediate_size": 20}], ids=str)
+@pytest.mark.quick_cases(3)
 def test_refitting_on_few_texts_does_no_harm(model, texts, sizes):
     expected = model.encode(HELD_OUT)
     cut, refitted = (shrink(model, texts, refit=refit, **sizes).encode(HELD_OUT) for refit in (False, True))
@@ -98,6 +100,7 @@ def test_refitting_on_few_texts_does_no_harm(model, texts, sizes):
 
 
 @pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad, lambda: torch.autocast("cpu")])
+@pytest.mark.quick_cases(1)
 def test_the_callers_modes_change_nothing(zoo, mode):
     sizes = {"hidden_size": 16, "intermediate_size": 20, "refit": True}
     with mode():

@@ -59,6 +59,7 @@ def test_a_damaged_shard_is_named_and_costs_no_vector(job, model, rows, inputs, 
 
 @pytest.mark.parametrize("name", ["0.parquet", "1.jsonl", "2.csv.gz"])
 @pytest.mark.parametrize("option", ["id_column", "text_columns", "keep_columns"])
+@pytest.mark.quick_cases(3)
 def test_a_missing_column_lists_those_that_exist(job, inputs, name, option):
     with pytest.raises(ValueError, match=rf"{name}.*no column 'body': \['id', 'text'\]"):
         job(inputs=inputs / name, **{option: "body"})

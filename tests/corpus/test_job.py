@@ -76,6 +76,7 @@ def test_without_ids_the_file_and_row_name_a_document(job, model, tmp_path, outp
         ([1, 2], ["x", 3], ["1", "2", "x", "3"]),
     ],
 )
+@pytest.mark.quick_cases(2)
 def test_ids_are_kept_exactly(job, model, tmp_path, output, first, second, expected):
     texts = iter(models.texts(9))
     for name, ids in (("a.parquet", first), ("b.jsonl", second)):
@@ -127,6 +128,7 @@ def test_a_carried_column_gets_one_type_for_all_shards(job, tmp_path, output):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "int8", "uint8", "binary", "ubinary"])
+@pytest.mark.quick_cases(2)
 def test_each_dtype_opens_in_pandas_duckdb_and_lancedb(job, model, rows, tmp_path, output, dtype):
     import lancedb
 
@@ -157,6 +159,7 @@ def test_the_manuals_faiss_index(job, model, rows, output):
 
 
 @pytest.mark.parametrize("options", [{}, {"prompt": ""}, {"prompt": "bes "}, {"prompt_name": "query"}])
+@pytest.mark.quick_cases(2)
 def test_prompts(model, rows, inputs, output, options):
     model.prompts = {"query": "bap bar ", "document": "dip dir dis "}
     encode_corpus(model, inputs, output, "id", devices=["cpu"], **options)
@@ -171,6 +174,7 @@ def test_truncated_documents_are_counted_with_their_prompt(model, tmp_path, outp
 
 
 @pytest.mark.parametrize(("runtime", "cosine"), [("onnx", 0.99999), ("onnx-int8", 0.98)])
+@pytest.mark.quick_cases(1)
 def test_runtimes(job, model, rows, inputs, output, runtime, cosine):
     encode_corpus(model, inputs, output, "id", runtime=runtime, devices=["cpu"])
     found = np.stack([vectors(output)[row["id"]] for row in rows])

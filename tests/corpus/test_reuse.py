@@ -10,6 +10,7 @@ from ..support.corpora import EDITS, assert_holds, changes, counts, edited, mani
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int8"])
+@pytest.mark.quick_cases(1)
 def test_only_new_and_changed_texts_are_encoded(job, model, rows, inputs, tmp_path, output, dtype):
     job(dtype=dtype)
     before = vectors(output)

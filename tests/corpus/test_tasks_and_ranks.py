@@ -48,6 +48,7 @@ def test_tasks_in_any_order_make_and_update_one_output(job, model, rows, inputs,
 
 
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("int8", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_tasks_at_the_same_time(job, zoo, rows, inputs, tmp_path, output, dtype):
     copies = [models.load(zoo) for _ in range(4)]
     pools = [each.start_multi_process_pool(["cpu"]) for each in copies]

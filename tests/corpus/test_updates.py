@@ -33,6 +33,7 @@ def test_an_unchanged_corpus_touches_no_part(job, output):
 
 
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])
+@pytest.mark.quick_cases(1)
 def test_other_files_of_changes(job, rows, inputs, tmp_path, suffix):
     job()
     shard(inputs, edited(rows))
@@ -43,6 +44,7 @@ def test_other_files_of_changes(job, rows, inputs, tmp_path, suffix):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.quick_cases(1)
 def test_any_series_of_edits_gives_the_fresh_result(job, model, inputs, tmp_path, output, monkeypatch, seed):
     monkeypatch.setattr(parts, "_PART_BYTES", 1000)
     rng = random.Random(seed)
@@ -123,6 +125,7 @@ def test_a_kill_at_any_step_of_an_update_loses_no_vector_and_no_change(job, mode
 
 
 @pytest.mark.parametrize("harm", ["deleted part", "damaged part", "no log"])
+@pytest.mark.quick_cases(1)
 def test_a_harmed_output_is_made_whole(job, model, rows, output, harm):
     job()
     part = next(output.glob("*.parquet"))

@@ -37,6 +37,7 @@ def no_duplicates(size):
 
 
 @pytest.mark.parametrize("group", ["one", "two"])
+@pytest.mark.quick_cases(1)
 def test_a_sampler_with_more_batches_than_its_length_gives_a_step_for_each(request, zoo, group):
     ranks = request.getfixturevalue(group)
     plain = no_duplicates(8).batch_sampler

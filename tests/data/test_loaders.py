@@ -181,6 +181,7 @@ UPSTREAM = {
 
 
 @pytest.mark.parametrize("name", UPSTREAM)
+@pytest.mark.quick_cases(2)
 def test_upstreams_data_classes_give_the_weights_of_one_process(two, zoo, name):
     def train(size):
         model = models.load(zoo)

@@ -50,6 +50,7 @@ LOSSES = {
 
 @pytest.mark.parametrize("loss", LOSSES)
 @pytest.mark.parametrize("name", ROUTERS)
+@pytest.mark.quick_cases(2)
 def test_the_first_column_is_the_query_and_the_others_are_documents(two, zoo, name, loss):
     def train():
         model = build(zoo, name)

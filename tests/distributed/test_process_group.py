@@ -41,6 +41,7 @@ def ended():
 
 
 @pytest.mark.parametrize("second", ["the old one", "a new one", "none"])
+@pytest.mark.quick_cases(1)
 def test_a_second_fit_trains_on_all_ranks(two, zoo, model, second):
     def train():
         model = models.load(zoo)

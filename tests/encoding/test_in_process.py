@@ -88,6 +88,7 @@ def test_every_pooling(zoo, tmp_path, speedups, name, side, pooling):
     ids=str,
 )
 @pytest.mark.parametrize("kind", ["bert", "roberta"])
+@pytest.mark.quick_cases(5)
 def test_every_output(zoo, kind, options):
     model = models.load(zoo, kind)
     assert_as_stock(lambda: model.encode(TEXTS, **options))
@@ -109,6 +110,7 @@ def test_hidden_states_reach_a_layer_pooling(zoo, speedups):
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize("name", ["bert", "mpnet", "modernbert"])
+@pytest.mark.quick_cases(1)
 def test_onednn_gets_few_shapes_on_any_processor(zoo, tmp_path, speedups, monkeypatch, name):
     for module in (matmul, optimize):
         monkeypatch.setattr(module, "prefers_onednn", lambda: True)

@@ -40,6 +40,7 @@ def test_ranks_train_the_model_of_one_process(ranks, zoo, model, saved_teacher, 
     assert_same_training(on_ranks, (weights(model), train("one")), tolerance=0.05)  # Adam magnifies rounding
 
 
+@pytest.mark.slow
 def test_the_passage_prompt_is_used_once_and_saved_as_the_document_prompt(zoo, tmp_path):
     queries = {f"q{n}": query for n, query in enumerate(QUERIES[:9])}
     beir = write_beir_folder(tmp_path / "beir", queries, dict(enumerate(PASSAGES)), {f"q{n}": n for n in range(9)})
@@ -61,6 +62,7 @@ def test_the_passage_prompt_is_used_once_and_saved_as_the_document_prompt(zoo, t
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_checkpoint_in_half_precision_trains_and_resumes_as_its_weights_in_fp32(model, tmp_path, dtype):
     half = str(tmp_path / "half")
     output = tmp_path / "out"
@@ -77,6 +79,7 @@ def test_a_checkpoint_in_half_precision_trains_and_resumes_as_its_weights_in_fp3
     assert_same_training([weights(SentenceTransformer(str(output)))], (start, weights(model)), tolerance=0)
 
 
+@pytest.mark.slow
 def test_overwrite_replaces_a_model_with_another_pooling_and_only_its_files(zoo, tmp_path):
     names = ["NOTES.txt", "README.md", "model.safetensors.bak", "1_Pooling/why.txt", ".work/checkpoints/log.txt"]
     notes = [tmp_path / name for name in names]

@@ -35,6 +35,7 @@ def test_every_query_is_either_held_out_or_trained_on(model, tmp_path):
 
 
 @pytest.mark.parametrize("recipe", [ONE_STEP, Recipe(num_negatives=30, relative_margin=None)], ids=["given", "mined"])
+@pytest.mark.quick_cases(1)
 def test_a_held_out_query_is_trained_on_in_no_role_and_no_form(model, tmp_path, recipe):
     with_query_as_negative = [(query, text, QUERIES[n - 1].title()) for n, (query, text) in enumerate(PAIRS)]
     reversed_pairs = [(text, query) for query, text in PAIRS]
@@ -60,6 +61,7 @@ def test_a_held_out_query_is_trained_on_in_no_role_and_no_form(model, tmp_path, 
     ],
     ids=["twice", "longer", "prefixed", "reversed"],
 )
+@pytest.mark.quick_cases(2)
 def test_a_held_out_pair_is_not_trained_on_with_words_added_or_cut(model, tmp_path, restate):
     pairs = [(f"ask {query}", f"tell {text}") for query, text in zip(models.WORDS[:30], models.WORDS[30:])]
     copies = [restate(*pair) for pair in pairs]

@@ -111,6 +111,7 @@ def test_a_run_with_the_faults_of_format_2_gets_true_scores_or_is_replaced(tmp_p
     assert (output / "notes.txt").exists()
 
 
+@pytest.mark.slow
 def test_an_unfinished_run_in_half_precision_begins_again(zoo, tmp_path):
     recipe = Recipe(num_negatives=0)
     expected = fine_tune(models.load(zoo).bfloat16(), PAIRS, tmp_path, recipe)

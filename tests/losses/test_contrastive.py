@@ -41,6 +41,7 @@ SHARES = {1: [[5], [1]], 2: [[3, 2], [1, 0], [0, 5]], 3: [[2, 2, 1], [1, 0, 0], 
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.quick_cases(3)
 def test_raw_gradients_equal_those_of_one_process(ranks, zoo, name):
     make_loss, formula = CASES[name]
 
@@ -82,6 +83,7 @@ def test_fit_trains_on_every_row(ranks, zoo, name, count):
 
 
 @pytest.mark.parametrize("name", ["in-batch", "hard", "both"])
+@pytest.mark.quick_cases(1)
 def test_under_matryoshka(two, zoo, name):
     make_loss, formula = CASES[name]
 
@@ -101,6 +103,7 @@ def test_under_matryoshka(two, zoo, name):
 
 
 @pytest.mark.parametrize(("kind", "adaptive"), [("gpt2", False), ("bert", True)])
+@pytest.mark.quick_cases(1)
 def test_ragged_rows_do_not_depend_on_the_ranks(two, zoo, kind, adaptive):
     def train(size):
         model = models.load(zoo, kind)
@@ -113,6 +116,7 @@ def test_ragged_rows_do_not_depend_on_the_ranks(two, zoo, kind, adaptive):
 
 @pytest.mark.parametrize(("name", "pieces"), [("in-batch", None), ("hard", None), ("both", None), ("both", 2)])
 @pytest.mark.parametrize("group", ["one", "two"])
+@pytest.mark.quick_cases(3)
 def test_in_the_trainer(request, zoo, tmp_path, group, name, pieces):
     ranks = request.getfixturevalue(group)
     (make_loss, formula) = CASES[name]

@@ -70,6 +70,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.quick_cases(2)
 def test_fit_gives_the_weights_of_the_formula(ranks, zoo, case):
     sizes, options, terms = CASES[case]
 
@@ -86,6 +87,7 @@ def test_fit_gives_the_weights_of_the_formula(ranks, zoo, case):
 
 
 @pytest.mark.parametrize("task", [L.InBatchPlusHardNegativesLoss, L.CoSENTLoss])
+@pytest.mark.quick_cases(1)
 def test_with_a_task_loss(two, zoo, task):
     rows = examples(13)
 
@@ -131,6 +133,7 @@ def everything(zoo, teacher="roberta"):
     return objectives
 
 
+@pytest.mark.slow
 def test_resuming_is_exact_and_needs_the_same_teacher(two, zoo, tmp_path):
     whole, _ = two.run(run(zoo, everything(zoo), checkpoint_path=tmp_path, checkpoint_save_steps=1))
     resumed, _ = two.run(run(zoo, everything(zoo), resume_from_checkpoint=tmp_path / "checkpoint-1"))

@@ -175,6 +175,7 @@ def test_a_list_of_negatives_equals_columns_for_upstreams_losses(two, zoo):
         trainers.run(lambda: build(dataset_of(ROWS)))
 
 
+@pytest.mark.slow
 def test_matryoshka_does_not_take_scores_for_vectors(two, zoo):
     rows = [InputExample(texts=row.texts, label=list(range(WIDTH))) for row in examples(6, WIDTH + 1)]
 
@@ -237,6 +238,7 @@ def test_scores_are_ignored_without_a_teacher_weight(zoo, kind):
 
 @pytest.mark.parametrize(("label", "cause"), [([1.0], "has 1 scores"), ([1.0, math.nan, 2.0], "NaN"), (None, "None")])
 @pytest.mark.parametrize("way", ["loader", "dataset", "stream", "trainer"])
+@pytest.mark.quick_cases(4)
 def test_a_bad_label_is_named_with_its_row_on_every_rank(two, zoo, way, label, cause):
     rows = copy.deepcopy(ROWS)
     rows[8].label = label

@@ -38,6 +38,7 @@ def triplets(model, rows, positive_term):
 
 
 @pytest.mark.parametrize("positive_term", [False, True])
+@pytest.mark.quick_cases(2)
 def test_fit_gives_the_weights_of_the_formula(ranks, zoo, positive_term):
     def train():
         model = models.load(zoo)

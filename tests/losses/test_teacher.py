@@ -23,6 +23,7 @@ def load(zoo, name):
 
 @pytest.mark.parametrize("teacher", ["bert", "roberta", "llama", "bert flash", "roberta flash", "llama flash"])
 @pytest.mark.parametrize("student", ["bert", "llama", "bert flash", "roberta flash"])
+@pytest.mark.quick_cases(8)
 def test_a_teacher_gives_the_vectors_of_its_own_encode(zoo, student, teacher):
     texts = models.texts(6)
     ours = load(zoo, student)
@@ -36,6 +37,7 @@ def test_a_teacher_gives_the_vectors_of_its_own_encode(zoo, student, teacher):
 @pytest.mark.parametrize(
     ("student", "teacher"), [("bert flash", "roberta"), ("bert", "roberta flash"), ("llama", "roberta")]
 )
+@pytest.mark.quick_cases(1)
 def test_distillation_gives_the_weights_of_the_formula(zoo, student, teacher):
     model = load(zoo, student)
     model.fit([(DataLoader(ROWS, 6), L.LayerwiseDistillationLoss(model, load(zoo, teacher)))], **SGD)
@@ -47,6 +49,7 @@ def test_distillation_gives_the_weights_of_the_formula(zoo, student, teacher):
 
 @pytest.mark.parametrize("kind", [L.GISTEmbedLoss, L.CachedGISTEmbedLoss])
 @pytest.mark.parametrize(("student", "guide"), [("bert flash", "roberta"), ("bert", "roberta flash")])
+@pytest.mark.quick_cases(2)
 def test_a_guide_reads_each_text_on_its_own(zoo, kind, student, guide):
     rows = models.examples(16)
     model = load(zoo, student)

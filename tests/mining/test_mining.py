@@ -116,6 +116,7 @@ def test_two_workers_give_the_rows_of_one(model, pairs, corpus, teacher):
 
 
 @pytest.mark.parametrize(("index", "parameters"), [("HNSW32", "efSearch=128"), ("IVF2,SQ8", "nprobe=2")])
+@pytest.mark.quick_cases(1)
 def test_faiss_finds_the_same_in_a_small_corpus(model, pairs, corpus, index, parameters):
     options = {"range_max": 20, "num_negatives": 3, **ON_CPU}
     rows = mine_negatives(model, pairs, corpus, faiss_index=index, faiss_parameters=parameters, **options)
@@ -148,6 +149,7 @@ def test_fit_and_the_trainer_read_the_output(zoo, model, pairs, corpus, teacher,
 
 
 @pytest.mark.parametrize("suffix", ["parquet", "jsonl", "csv.gz", "tsv"])
+@pytest.mark.quick_cases(2)
 def test_files_and_python_values_give_the_same_rows(model, pairs, corpus, tmp_path, suffix):
     records = [{"id": n, "Positive": row["positive"], "Anchor": row["anchor"]} for n, row in enumerate(pairs)]
     pairs_file = write(tmp_path / f"pairs.{suffix}", records)

@@ -41,6 +41,7 @@ class ByMaximum(SentenceTransformer):
         ("manhattan", "HNSW32"),
     ],
 )
+@pytest.mark.quick_cases(2)
 def test_the_search_uses_the_models_own_similarity(zoo, model, similarity, index):
     by_cosine, _ = find_nearest(model, 3)
     if similarity == "own":
@@ -93,6 +94,7 @@ class ScaledCrossEncoder(CrossEncoder):
 
 
 @pytest.mark.parametrize("teacher_class", [CrossEncoder, ScaledCrossEncoder])
+@pytest.mark.quick_cases(1)
 def test_a_teachers_scores_are_logits_and_the_rules_see_its_activation(model, teacher, teacher_class):
     teacher.__class__ = teacher_class
     limit = float(np.median(teacher.predict([(query, text) for query in QUERIES for text in PASSAGES])))

@@ -28,6 +28,7 @@ def write_pairs(folder, pairs):
     write(folder / "pairs.jsonl", [{"query": query, "positive": positive} for query, positive in pairs])
 
 
+@pytest.mark.slow
 def test_a_kill_loses_no_scores(model, pairs, corpus, teacher, tmp_path, monkeypatch):
     monkeypatch.setattr(teacher_stage, "_FIRST_BLOCK_PAIRS", 30)
     monkeypatch.setattr(teacher_stage, "_MOST_BLOCK_PAIRS", 50)
@@ -127,6 +128,7 @@ def test_the_input_is_never_overwritten(model, pairs, tmp_path):
 @pytest.mark.parametrize(
     ("name", "file_name"), [("mined", "mined/negatives.parquet"), ("mined.parquet", "mined.parquet")]
 )
+@pytest.mark.quick_cases(1)
 def test_the_output_is_never_input_and_only_its_own_files_are_deleted(model, tmp_path, name, file_name):
     data = tmp_path / "data"
     output = data / name

@@ -33,6 +33,7 @@ def trace(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["bert", "roberta", "mpnet", "llama", "gpt2"])
+@pytest.mark.quick_cases(2)
 def test_onnx_gives_stocks_vectors(zoo, kind):
     model = models.load(zoo, kind)
     model.append(modules.Dense(models.WIDTH, 16))

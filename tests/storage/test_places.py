@@ -65,6 +65,7 @@ def test_changes_never_replace_an_input(job, inputs, tmp_path, spellings):
 
 
 @pytest.mark.parametrize(("ranges", "length"), [(True, True), (False, True), (False, False)])
+@pytest.mark.quick_cases(1)
 def test_files_from_a_web_server(job, model, rows, inputs, output, monkeypatch, ranges, length):
     monkeypatch.setattr(storage, "_REMOTE_BUFFER", 256)
     shard(inputs, rows, ["parquet", "json", "csv.gz"])
@@ -115,6 +116,7 @@ def endpoint(monkeypatch):
 @pytest.mark.parametrize(
     ("refusal", "message"), [((404, "NoSuchBucket"), "Create the bucket"), ((403, "AccessDenied"), "AccessDenied")]
 )
+@pytest.mark.quick_cases(1)
 def test_a_store_that_takes_no_output_is_named_before_any_work(job, endpoint, output, monkeypatch, refusal, message):
     monkeypatch.setattr(storage, "_PATIENCE", 30)
     with refusing_store(*refusal) as server:

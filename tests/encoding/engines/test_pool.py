@@ -44,6 +44,7 @@ def test_every_way_in_equals_stock_even_where_padding_matters(zoo, kind):
         {"processing_kwargs": {"text": {"max_length": 8}}},
     ],
 )
+@pytest.mark.quick_cases(2)
 def test_options_equal_stock(model, pool, options):
     model.prompts["query"] = "dap: "
     model.set_pooling_include_prompt(False)

@@ -75,6 +75,7 @@ class Mixed(Doubling, SentenceTransformer):
 
 @pytest.mark.parametrize("kind", [Prefixing, Mixed])
 @pytest.mark.parametrize("method", ["encode", "encode_query", "encode_document"])
+@pytest.mark.quick_cases(2)
 def test_a_file_holds_a_subclasss_last_step(zoo, kind, method, tmp_path):
     model = load(zoo, kind)
     model.prompts.update(query="dap ", document="fit ")

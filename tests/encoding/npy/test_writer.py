@@ -56,6 +56,7 @@ def assert_as_uninterrupted(zoo, path):
 
 @pytest.mark.parametrize("count", [2000, 256, 0])
 @pytest.mark.parametrize("wrap", [list, iter])
+@pytest.mark.quick_cases(2)
 def test_a_standard_file_in_input_order(model, path, wrap, count):
     vectors = model.encode_multi_process(wrap(TEXTS[:count]), output_path=path)
     assert isinstance(vectors, np.memmap)
@@ -77,6 +78,7 @@ def test_an_unfinished_file_does_not_load_and_is_resumed(zoo, model, path):
 
 
 @pytest.mark.parametrize("fault", ["kill", "ctrl-c", "full disk"])
+@pytest.mark.quick_cases(1)
 def test_a_process_that_dies_loses_only_the_rows_under_way(zoo, model, path, fault):
     def send_signal():
         if fault == "kill":
@@ -113,6 +115,7 @@ FIELDS = {"first row": range(8), "row count": range(8, 16), "input hash": range(
 
 
 @pytest.mark.parametrize("field", FIELDS)
+@pytest.mark.quick_cases(2)
 def test_a_flipped_bit_in_the_progress_file_costs_only_its_window(tmp_path, field):
     model = models.by_formula()
     rng = random.Random(field)
@@ -333,6 +336,7 @@ def test_an_int8_file_survives_a_failure_in_its_last_steps(model, path, step):
     assert_as_stocks_int8(found, model, TEXTS[:300])
 
 
+@pytest.mark.slow
 def test_ranks_share_an_int8_file(two, zoo, model, path):
     def encode():
         return np.array(models.load(zoo).encode_multi_process(iter(TEXTS), output_path=path, precision="int8"))

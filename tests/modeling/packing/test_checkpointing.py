@@ -52,6 +52,7 @@ def expected(zoo, kind="bert"):
 @pytest.mark.parametrize("pieces", [None, 3])
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("kind", ["bert", "llama"])
+@pytest.mark.quick_cases(4)
 def test_the_gradient_is_the_references(zoo, kind, way, pieces):
     with mock.patch.object(Packer, "run", autospec=True, side_effect=Packer.run) as run:
         result = train(checkpointed(zoo, kind, way), pieces=pieces)
@@ -65,6 +66,7 @@ def test_reentrant_on_two_ranks(two, zoo):
 
 @pytest.mark.parametrize("pieces", [None, 3])
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.quick_cases(2)
 def test_dropout_is_replayed(zoo, way, pieces):
     result = train(checkpointed(zoo, "dropout", way), pieces=pieces)
     with mock.patch.object(kernels, "recomputes_layers"):  # the same dropout kernel

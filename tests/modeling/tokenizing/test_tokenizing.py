@@ -175,6 +175,7 @@ def with_chat_template(model, template=TEMPLATE):
 
 @pytest.mark.parametrize("side", ["right", "left"])
 @pytest.mark.parametrize("kind", ["bert", "qwen2", "chat"])
+@pytest.mark.quick_cases(2)
 def test_any_long_text_keeps_stocks_tokens_and_is_read_in_small_parts(model, bare, kind, side):
     if kind == "qwen2":
         model = decoder(bare, kind)

@@ -62,7 +62,7 @@ def train(zoo, make_loss, accumulation=1, load=models.load):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.quick_cases(2)
+@pytest.mark.slow
 def test_overlapping_changes_no_bit(three, zoo, name):
     def both():
         overlapped = train(zoo, *CASES[name])

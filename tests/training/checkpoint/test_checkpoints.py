@@ -228,6 +228,7 @@ def test_a_signal_on_any_rank_writes_a_checkpoint_and_exits(two, zoo, tmp_path, 
 
 
 @pytest.mark.parametrize("limit", [20_000, 200_000])  # too little for the model, or for the state
+@pytest.mark.quick_cases(1)
 def test_a_full_disk_leaves_the_earlier_checkpoint(zoo, tmp_path, limit):
     def train(epochs):
         options = {"checkpoint_path": tmp_path, "checkpoint_save_total_limit": 1, "resume_from_checkpoint": True}

@@ -45,6 +45,7 @@ def files_in(folder):
 
 
 @pytest.mark.parametrize("kind", DATA)
+@pytest.mark.quick_cases(2)
 def test_fit_refuses_a_resume_with_one_other_row(zoo, tmp_path, kind):
     whole = fit(models.load(zoo), DATA[kind](ROWS), checkpoint_path=tmp_path, checkpoint_save_steps=2)
     resume = {"resume_from_checkpoint": tmp_path / "checkpoint-2"}
@@ -55,6 +56,7 @@ def test_fit_refuses_a_resume_with_one_other_row(zoo, tmp_path, kind):
 
 
 @pytest.mark.parametrize("kind", ["Dataset", "transform", "stream"])
+@pytest.mark.quick_cases(1)
 def test_the_trainer_refuses_a_resume_with_one_other_row(two, zoo, tmp_path, kind):
     def train(rows, **options):
         return trainers.run(building(zoo, COSINE, lambda: DATA[kind](rows)), max_steps=3, **options)[1]
@@ -233,6 +235,7 @@ def test_a_checkpoint_on_a_signal_resumes_bit_for_bit(two, zoo, tmp_path, kind, 
 
 
 @pytest.mark.parametrize("first_run", [9, 3], ids=["killed later", "stopped at the stream's end"])
+@pytest.mark.quick_cases(1)
 def test_a_stream_resumes_after_an_epoch_without_evaluating_again(two, zoo, tmp_path, first_run):
     def shuffled():
         return DATA["stream"](ROWS[:20]).shuffle(seed=1)

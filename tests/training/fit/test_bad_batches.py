@@ -26,6 +26,7 @@ def with_nan(*rows):
 
 @pytest.mark.parametrize("scaled", [False, True])
 @pytest.mark.parametrize("what", ["loss", "gradient"])
+@pytest.mark.quick_cases(2)
 def test_a_non_finite_update_is_skipped_on_all_ranks(two, zoo, what, scaled):
     def train():
         model = models.load(zoo)

@@ -35,6 +35,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.quick_cases(4)
 def test_every_rank_gets_an_error_that_names_the_cause(two, zoo, name):
     make_loader, options, kind, message = CASES[name]
     for error in two.errors(watch(zoo, make_loader, **options)):
@@ -73,6 +74,7 @@ def test_a_loss_of_another_model_is_refused(zoo, model):
 @pytest.mark.parametrize(
     "loss", [L.CosineSimilarityLoss, L.MultipleNegativesRankingLoss, L.InBatchPlusHardNegativesLoss]
 )
+@pytest.mark.quick_cases(5)
 def test_a_failure_on_one_rank_ends_all_with_its_traceback(two, zoo, place, loss):
     def planted_failure(here, on_rank):
         if here == place and rank() == on_rank:

@@ -46,6 +46,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.quick_cases(4)
 def test_any_ranks_give_the_weights_of_one_process(ranks, zoo, tmp_path, name):
     labels, rows, options, criterion = CASES[name]
     model = models.cross_encoder(zoo, tmp_path, num_labels=labels)

@@ -64,6 +64,7 @@ class Scripted:
         ([3, 2, 1], True, False, 2),
     ],
 )
+@pytest.mark.quick_cases(2)
 def test_the_right_model_is_saved(model, tmp_path, scores, greater, save_best, saved):
     evaluator = Scripted(scores, greater)
     fit(model, evaluator=evaluator, epochs=3, output_path=tmp_path, save_best_model=save_best)

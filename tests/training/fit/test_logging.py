@@ -31,6 +31,7 @@ def mean_loss(model, rows, in_batch, hard):
         return sum(float(contrastive(model, each, in_batch, hard)) * len(each) for each in batches(rows, 6)) / len(rows)
 
 
+@pytest.mark.quick_cases(1)
 def test_tensorboard_and_the_file_get_means_over_all_ranks(ranks, zoo, model, tmp_path):
     def train():
         model = models.load(zoo)
@@ -67,6 +68,7 @@ def validated(zoo, size, kind="bert", **options):
     return weights(model)
 
 
+@pytest.mark.quick_cases(1)
 def test_validation_counts_each_row_and_each_step_once(ranks, zoo, model, tmp_path):
     ranks.run(lambda: validated(zoo, 6 // ranks.size, evaluation_steps=4, epochs=2, output_path=tmp_path, **STILL))
     lines = list(map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines()))

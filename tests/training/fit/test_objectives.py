@@ -34,6 +34,7 @@ def sampled(zoo, size, sizes=SIZES, accumulation=1, **options):
 
 
 @pytest.mark.parametrize("accumulation", [1, 2])
+@pytest.mark.quick_cases(2)
 def test_a_proportional_epoch_uses_every_row_once(ranks, zoo, accumulation):
     seen = ranks.run(lambda: sampled(zoo, 2, accumulation=accumulation, objective_sampling="proportional", epochs=2))
     every = [1000 * number + row for number, count in enumerate(SIZES.values()) for row in range(count)]

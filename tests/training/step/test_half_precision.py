@@ -53,6 +53,7 @@ def in_fp32(model):
 
 
 @pytest.mark.parametrize("kind", ["bert", "fp16"])
+@pytest.mark.quick_cases(1)
 def test_fit_gives_the_weights_of_fp32_and_saves_them(two, stored, tmp_path, kind):
     results = two.run(lambda: fit(models.load(stored, kind), 2, output_path=tmp_path, **SGD))
     assert_same_training(results, in_fp32(models.load(stored, kind)))

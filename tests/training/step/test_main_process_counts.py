@@ -208,6 +208,7 @@ def test_a_sharded_run_follows_a_callback_or_refuses(two, zoo, back_end):
 
 
 @pytest.mark.parametrize("step", [2, 3])
+@pytest.mark.quick_cases(1)
 def test_a_run_resumes_with_the_layers_that_it_had_unfrozen(two, zoo, tmp_path, step):
     def train(**options):
         adam = {"optimizer_class": torch.optim.AdamW, "scheduler": "warmuplinear", "warmup_steps": 1}

@@ -111,6 +111,7 @@ def test_a_rank_may_have_no_row(two, zoo, name):
 
 @pytest.mark.parametrize("name", ["CosineSimilarityLoss", "MultipleNegativesRankingLoss"])
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "convbert", "roberta"])
+@pytest.mark.quick_cases(3)
 def test_other_architectures_train_even_where_padding_matters(two, zoo, kind, name):
     compare(two, lambda: models.load(zoo, kind), *CASES[name])
 

@@ -116,6 +116,7 @@ def in_one_process(model, make_loss, rows=ROWS, size=4):
 
 
 @pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.quick_cases(3)
 def test_a_users_loss_in_fit(two, zoo, model, name):
     def train():
         own = models.load(zoo)
@@ -167,6 +168,7 @@ def with_batch_norm(zoo):
 
 
 @pytest.mark.parametrize("make_loss", [L.CosineSimilarityLoss, MNRL, L.GatheredInBatchNegativesLoss])
+@pytest.mark.slow
 def test_batch_norm_has_the_statistics_of_the_global_batch(three, zoo, make_loss):
     def train():
         own = with_batch_norm(zoo)
@@ -195,6 +197,7 @@ def with_clamped_gradients(zoo):
 
 
 @pytest.mark.parametrize("make_loss", [L.CosineSimilarityLoss, L.GatheredInBatchNegativesLoss])
+@pytest.mark.slow
 def test_a_hook_on_a_gradient_sees_that_of_the_global_batch(three, zoo, make_loss):
     def train():
         own = with_clamped_gradients(zoo)
@@ -261,6 +264,7 @@ def compare(ranks, mixin, build, **options):
         (ChangesItsBatches, L.CosineSimilarityLoss, 2),
     ],
 )
+@pytest.mark.quick_cases(2)
 def test_a_subclass_gets_what_stock_gives_it_in_one_process(two, zoo, mixin, make_loss, accumulation):
     compare(two, mixin, building(zoo, make_loss, ROWS), batch=4, gradient_accumulation_steps=accumulation)
 
@@ -313,6 +317,7 @@ class WaitingPooling(modules.Pooling):
 
 
 @pytest.mark.parametrize("part", ["model", "module"])
+@pytest.mark.quick_cases(1)
 def test_a_models_own_save_may_wait_for_the_other_ranks(two, zoo, tmp_path, part):
     def build():
         model = WaitingModel(str(zoo / "bert"), device="cpu") if part == "model" else models.load(zoo)

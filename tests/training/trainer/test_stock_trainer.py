@@ -90,6 +90,7 @@ class TestOneProcess:
 
     @pytest.mark.parametrize("name", ["bert", "modernbert"])
     @pytest.mark.parametrize("reentrant", [False, True])
+    @pytest.mark.quick_cases(2)
     def test_gradient_checkpointing(self, zoo, tmp_path, name, reentrant):
         options = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": reentrant}}
         assert_trains_as_stock(models.of_architecture(zoo, tmp_path, name), L.TripletLoss, **options)
@@ -105,6 +106,7 @@ class TestOneProcess:
         assert_trains_as_stock(models.cross_encoder(zoo, tmp_path, name), cross.BinaryCrossEntropyLoss, SCORED)
 
     @pytest.mark.parametrize("strategy", ["max", "sum"])
+    @pytest.mark.quick_cases(1)
     def test_splade(self, zoo, tmp_path, strategy):
         assert_trains_as_stock(models.splade(zoo, tmp_path, strategy=strategy), splade_loss)
 

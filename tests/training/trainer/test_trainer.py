@@ -114,6 +114,7 @@ def several_datasets():
 
 
 @pytest.mark.parametrize("order", ["round_robin", "proportional"])
+@pytest.mark.quick_cases(1)
 def test_several_data_sets_with_their_own_losses_and_prompts(two, zoo, order):
     options = {"multi_dataset_batch_sampler": order, "prompts": {"triples": {"text0": "bap: "}}, "weight_decay": 0.1}
     compare(two, building(zoo, several_losses, several_datasets), num_train_epochs=2, **options)
