@@ -149,6 +149,20 @@ def test_a_join_that_cannot_spill_gets_more_memory(job, model, rows, output, mon
     assert_holds(output, model, rows)
 
 
+def test_only_the_statement_that_needs_more_memory_gets_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(database, "_LEAST_MEMORY", 8 << 20)
+    monkeypatch.setattr(database, "_MEMORY_PER_THREAD", 8 << 20)
+    limit = "SELECT current_setting('memory_limit')"
+    hungry = "SELECT len(list(range)) FROM range(2_000_000)"
+    with database.open_database(tmp_path) as opened:
+        before = opened.execute(limit)
+        with monkeypatch.context() as patch, pytest.raises(OSError, match="more memory"):
+            patch.setattr(database, "_MOST_DOUBLINGS", 0)
+            opened.execute(hungry)
+        assert opened.fetch_number(hungry) == 2_000_000
+        assert opened.execute(limit) == before
+
+
 def test_any_carried_type_survives_an_update(job, tmp_path, output):
     columns = {
         "uuid": pa.array([b"0123456789abcdef", None, b"fedcba9876543210"], pa.uuid()),

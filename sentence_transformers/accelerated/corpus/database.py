@@ -31,7 +31,7 @@ def open_database(scratch: Path) -> Iterator[Database]:
 
 
 class Database:
-    """Runs queries under a memory limit that grows with the tables, and doubles when a query needs more."""
+    """Runs queries under a memory limit that grows with the tables, and doubles for a statement that needs more."""
 
     def __init__(self, connection: duckdb.DuckDBPyConnection) -> None:
         self._connection = connection
@@ -51,7 +51,19 @@ class Database:
         rows = []
         for statement in self._connection.extract_statements(query):
             rows = self._execute_statement(statement, parameters)
+            self._restore_memory_limit()
         return rows
+
+    def _restore_memory_limit(self) -> None:
+        """Undo the doublings that one statement needed, since later ones would fill the memory and not spill."""
+        doublings = self._doublings
+        if doublings == 0:
+            return
+        self._doublings = 0
+        try:
+            self._set_limits()
+        except duckdb.OutOfMemoryException:  # more is in use, such as by a result that is being read
+            self._doublings = doublings
 
     def _execute_statement(self, statement: duckdb.Statement, parameters: dict[str, object]) -> list[tuple[Any, ...]]:
         """DuckDB cannot spill everything, so a statement that fails for want of memory runs again with more."""
