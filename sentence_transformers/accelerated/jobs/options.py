@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from accelerate import Accelerator
 
+from ..encoding.engines.pool import check_device_exists
 from ..storage.folder import Location
 
 if TYPE_CHECKING:
@@ -37,14 +38,11 @@ class JobOptions:
 
 def _check_device(name: str) -> None:
     try:
-        device = torch.device(name)
+        check_device_exists(torch.device(name))
     except RuntimeError:
         raise ValueError(f"`devices` takes names such as cpu or cuda:0, got {name!r}.") from None
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise ValueError(
-            f"There is no device {device}: torch sees {torch.cuda.device_count()} CUDA devices. Name another with "
-            "`devices`, or leave that out."
-        )
+    except ValueError as error:
+        raise ValueError(f"{error} Name another with `devices`, or leave that out.") from None
 
 
 def options_from(kind: type[OptionsT], arguments: Mapping[str, object]) -> OptionsT:

@@ -82,9 +82,14 @@ def resolve_devices(target_devices: Iterable[Device] | None, runtime: Runtime) -
     for device in devices:
         if device.type != "cpu" and not runtime.is_torch:
             raise ValueError(f"The ONNX runtimes work on CPUs only. Use runtime='torch' on {device}.")
-        if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-            raise ValueError(f"There is no device {device}: torch sees {torch.cuda.device_count()} CUDA devices.")
+        check_device_exists(device)
     return ["cpu" if device.type == "cpu" else str(device) for device in devices]
+
+
+def check_device_exists(device: torch.device) -> None:
+    """Refuse a CUDA device that this machine lacks."""
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"There is no device {device}: torch sees {torch.cuda.device_count()} CUDA devices.")
 
 
 class WorkerGroup:
