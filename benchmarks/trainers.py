@@ -4,6 +4,7 @@ python benchmarks/trainers.py data/
 
 A row is a query, its passage and a hard negative. Each rank has the same number of rows in a step, so two ranks have
 twice the global batch. The first step is not timed. It is a whole one, so that the process has all its memory by then.
+As a control, two one-rank runs that exchange nothing train side by side. They show what a second core gives.
 """
 
 import argparse
@@ -13,12 +14,13 @@ import statistics
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import kinds
 import scores
-from common import measure, report
+from common import Result, measure, report
 from datasets import Dataset
 from sentence_transformers.cross_encoder.losses import LambdaLoss
 from sentence_transformers.multi_vector_encoder.losses import MultiVectorMultipleNegativesRankingLoss
@@ -76,6 +78,15 @@ def batches_in_order(dataset: Dataset, batch_size: int, **_: Any) -> list[list[i
     return [list(range(start, start + batch_size)) for start in range(0, len(dataset), batch_size)]
 
 
+def run_round(job: list[object]) -> dict[str, Result]:
+    one_rank = measure(__file__, job)
+    two_ranks = measure(__file__, job, processes=2)
+    with ThreadPoolExecutor(2) as threads:
+        first, second = threads.map(lambda _: measure(__file__, job), range(2))
+    separate = {kind: first[kind] + second[kind] for kind in first}
+    return {"1 rank": one_rank, "2 ranks": two_ranks, "2 separate runs": separate}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=lambda path: Path(path).resolve())
@@ -85,12 +96,13 @@ def main() -> None:
     args = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
     job = [args.data, args.steps, *args.only]
-    rounds = [[measure(__file__, job, processes=ranks) for ranks in (1, 2)] for _ in range(args.rounds)]
+    rounds = [run_round(job) for _ in range(args.rounds)]
     for kind in args.only:
-        ratios = [two[kind] / one[kind] for one, two in rounds]
-        alone = statistics.median(one[kind] for one, _ in rounds)
-        spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        print(f"{kind:20} {alone:.2f} rows a second on 1 rank, and {spread} times that on 2")
+        alone = statistics.median(rates["1 rank"][kind] for rates in rounds)
+        print(f"{kind}: {alone:.2f} rows a second on 1 rank")
+        for name in ("2 ranks", "2 separate runs"):
+            ratios = [rates[name][kind] / rates["1 rank"][kind] for rates in rounds]
+            print(f"  {name:16} {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) times that")
 
 
 if __name__ == "__main__":
