@@ -38,6 +38,7 @@ setup(
         "accelerate>=1.10",
         "transformers>=5,<6",
         "tqdm",
+        "psutil",
         "numpy",
         "cloudpickle>=3",
         "xxhash>=3",
@@ -52,6 +53,7 @@ setup(
         "corpus": ["pyarrow>=19", "fsspec[http]>=2024.12", "duckdb>=1.5", "semantic-text-splitter>=0.27"],
         "deepspeed": ["deepspeed>=0.20,<0.21"],
         "faiss": ["faiss-cpu"],
+        "lora": ["peft>=0.18"],
         "mining": [
             "pyarrow>=19",
             "fsspec[http]>=2024.12",

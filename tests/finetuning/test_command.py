@@ -6,6 +6,7 @@ import time
 
 import psutil
 import pytest
+import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.accelerated.finetuning import Recipe, fine_tune
 from sentence_transformers.sentence_transformer.evaluation import InformationRetrievalEvaluator
@@ -14,6 +15,7 @@ from ..support import models
 from ..support.corpora import write
 from ..support.ranks import environment, launch_command
 from ..support.reference import assert_same_training, weights
+from .helpers import learnable_pairs, mismatch, read_report
 
 PASSAGES = models.texts(120, seed=5)
 RECORDS = [{"anchor": " ".join([*text.split()[:2], models.WORDS[0]]), "positive": text} for text in PASSAGES]
@@ -51,7 +53,7 @@ def test_train_reports_true_scores_and_is_not_done_twice(command, zoo, data, bei
 
     def train(*flags, learning_rate=1e-3):
         code, printed, _ = command(
-            "train", zoo / "bert", data, output, "--eval", beir, "--learning-rate", learning_rate, *flags
+            "train", zoo / "bert", data, output, "--eval", beir, "--learning-rate", learning_rate, "--select", "last", *flags
         )
         return code, printed
 
@@ -67,7 +69,7 @@ def test_train_reports_true_scores_and_is_not_done_twice(command, zoo, data, bei
 
     written = (output / "model.safetensors").stat().st_mtime_ns
     _, printed_again = train()
-    assert printed_again.splitlines() == printed.splitlines()[-1:]
+    assert printed_again.splitlines() == printed.splitlines()[-4:]
     error, _ = train("--epochs", 7)
     assert error.endswith("another --epochs. Name a new folder, or replace that run with --overwrite.")
     write(data, RECORDS[:79])
@@ -80,6 +82,21 @@ def test_train_reports_true_scores_and_is_not_done_twice(command, zoo, data, bei
     assert f"after: {after:.4f}" in printed
     assert ("WORSE" in printed) == (after < before)
     assert (output / "model.safetensors").stat().st_mtime_ns != written
+
+
+def test_mismatched_pairs_end_well_with_the_starting_model(command, zoo, model, tmp_path):
+    records = [{"query": query, "positive": text} for query, text in mismatch(learnable_pairs())]
+    output = tmp_path / "out"
+    code, printed, _ = command("train", zoo / "bert", write(tmp_path / "pairs.csv", records), output, "--learning-rate", 3e-3)
+    assert code == 0
+    assert "the output is the starting model" in printed
+    assert "may be mismatched" in printed
+    assert torch.equal(weights(SentenceTransformer(str(output))), weights(model))
+    report = read_report(output)
+    assert report["kept_start"]
+    assert report["after"] == report["before"]
+    assert report["choice"]["last_step"] < 40  # of 80
+    assert "# An unchanged" in (output / "README.md").read_text()
 
 
 def test_a_folder_with_other_files_is_refused(command, zoo, data, beir):
@@ -103,7 +120,8 @@ def test_overwrite_spares_the_users_files(command, zoo, data, tmp_path):
 @pytest.mark.parametrize("name", ["mine", "train"])
 def test_other_kinds_of_model_and_bad_flags_are_refused(command, zoo, data, saved_teacher, tmp_path, name):
     output = tmp_path / "out"
-    error, _, _ = command(name, saved_teacher, data, output)
+    as_dense_model = [saved_teacher] if name == "mine" else [saved_teacher, "--retriever", saved_teacher]
+    error, _, _ = command(name, *as_dense_model, data, output)
     assert "is a cross-encoder" in error
     error, _, _ = command(name, zoo / "bert", data, output, "--teacher", zoo / "bert")
     assert "needs a cross-encoder" in error
@@ -118,6 +136,12 @@ def test_other_kinds_of_model_and_bad_flags_are_refused(command, zoo, data, save
         (["--max-seq-length", 100_000], "error: --max-seq-length is 100000, but the model has"),
         (["--teacher", "any", "--num-negatives", 0], "--num-negatives cannot be 0. Raise it, or leave out --teacher."),
         (["--eval", "absent"], "Name a folder with a corpus, queries and qrels as --eval."),
+        (["--matryoshka", "32,half"], "--matryoshka must be numbers of dimensions"),
+        (["--matryoshka", "64,16"], "--matryoshka has the size 64, but the model's vectors have 32"),
+        (["--report-to", "tenserboard"], "--report-to takes"),
+        (["--max-minutes", 0.0001], "--max-minutes is too short"),
+        (["--retriever", "any"], "--retriever finds a reranker's candidates"),
+        (["--score", "grade"], "has no column 'grade' of scores"),
     ],
 )
 def test_an_error_names_flags(command, zoo, data, tmp_path, flags, expected):
@@ -130,7 +154,7 @@ def test_train_resumes_after_a_kill_under_a_launcher(two, zoo, model, data, tmp_
     """A launch costs three interpreters' imports, so the run that is not killed uses the session's ranks."""
     killed = tmp_path / "killed"
     arguments = ["-m", "sentence_transformers.accelerated", "train", zoo / "bert", data, killed]
-    arguments += ["--epochs", 4, "--batch-size", 8]
+    arguments += ["--epochs", 4, "--batch-size", 4, "--select", "last"]
 
     launcher = subprocess.Popen(launch_command(2, *arguments), env=environment())
     while not list(killed.glob(".work/checkpoints/checkpoint-*")):
@@ -147,6 +171,6 @@ def test_train_resumes_after_a_kill_under_a_launcher(two, zoo, model, data, tmp_
     assert resumed.stdout.count("after:") == 1
 
     whole = tmp_path / "whole"
-    two.run(lambda: fine_tune(zoo / "bert", data, whole, Recipe(epochs=4, batch_size=8)))
+    two.run(lambda: fine_tune(zoo / "bert", data, whole, Recipe(epochs=4, batch_size=4, select="last")))
     expected = weights(SentenceTransformer(str(whole)))
     assert_same_training([weights(SentenceTransformer(str(killed)))], (weights(model), expected), tolerance=0)

@@ -12,27 +12,22 @@ from datasets import Dataset
 from safetensors.torch import load_file
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.accelerated.finetuning import Recipe, fine_tune
-from sentence_transformers.accelerated.finetuning.folder import RunFolder
-from sentence_transformers.accelerated.finetuning.training import train_model
+from sentence_transformers.accelerated.finetuning.run.folder import RunFolder
+from sentence_transformers.accelerated.finetuning.training.fit_call import train_model
 from sentence_transformers.accelerated.retrieval.scorer import RetrievalScorer
 from sentence_transformers.sentence_transformer import modules
 
 from ..support import models
 from ..support.corpora import write
 from ..support.reference import assert_same_training, weights
-from .helpers import ONE_STEP, PAIRS, PASSAGES, QUERIES, Stop, patch_training, write_beir_folder
-
-
-def stop_after_training(scores_before):
-    """Give a run these first scores, and end it where it would score the trained model."""
-    return mock.patch.object(RetrievalScorer, "score_queries", side_effect=[scores_before, Stop])
+from .helpers import ONE_STEP, PAIRS, PASSAGES, QUERIES, Stop, patch_training, stop_after_training, write_beir_folder
 
 
 @pytest.mark.quick_cases(1)
 def test_ranks_train_the_model_of_one_process(ranks, zoo, model, saved_teacher, tmp_path):
     def train(name):
         trained = models.load(zoo)
-        recipe = Recipe(epochs=1, batch_size=8, num_negatives=2, learning_rate=1e-3)
+        recipe = Recipe(epochs=1, batch_size=8, num_negatives=2, learning_rate=1e-3, select="last")
         fine_tune(trained, PAIRS, tmp_path / name, recipe, teacher=saved_teacher)
         return weights(trained)
 
@@ -49,7 +44,7 @@ def test_the_passage_prompt_is_used_once_and_saved_as_the_document_prompt(zoo, t
     def train(name, pairs, **prompts):
         model = models.load(zoo)
         model.prompts.update(prompts)
-        result = fine_tune(model, pairs, tmp_path / name, Recipe(batch_size=64), evaluation=beir)
+        result = fine_tune(model, pairs, tmp_path / name, Recipe(batch_size=64, select="last"), evaluation=beir)
         return result, weights(model)
 
     result, trained_weights = train("a", PAIRS, query="lit ", passage="lot ")
@@ -66,14 +61,14 @@ def test_the_passage_prompt_is_used_once_and_saved_as_the_document_prompt(zoo, t
 def test_a_checkpoint_in_half_precision_trains_and_resumes_as_its_weights_in_fp32(model, tmp_path, dtype):
     half = str(tmp_path / "half")
     output = tmp_path / "out"
-    recipe = Recipe(batch_size=3)
+    recipe = Recipe(batch_size=1, select="last")
     model.to(dtype).save(half)
     start = weights(model.float())
     expected = fine_tune(model, PAIRS, tmp_path / "full", recipe)
 
-    with stop_after_training(expected.before), pytest.raises(Stop):
+    with stop_after_training(), pytest.raises(Stop):
         fine_tune(half, PAIRS, output, recipe)
-    shutil.rmtree(output / ".work/checkpoints/checkpoint-12")
+    shutil.rmtree(output / ".work/checkpoints/checkpoint-36")
     assert fine_tune(half, PAIRS, output, recipe) == expected
     assert {weight.dtype for weight in load_file(output / "model.safetensors").values()} == {torch.float32}
     assert_same_training([weights(SentenceTransformer(str(output)))], (start, weights(model)), tolerance=0)
@@ -108,7 +103,7 @@ def test_overwrite_replaces_a_model_with_another_pooling_and_only_its_files(zoo,
 
 
 def test_a_run_that_cannot_resume_names_the_way_out(zoo, tmp_path):
-    with stop_after_training([0.0]), pytest.raises(Stop):
+    with stop_after_training(), pytest.raises(Stop):
         fine_tune(models.load(zoo), PAIRS, tmp_path, ONE_STEP)
     other_rows = Dataset.from_list([{"a": "bap", "b": "lot"}])
     with (
@@ -129,7 +124,7 @@ def test_a_signal_is_answered_in_the_commands_words(model, tmp_path, caplog):
             train_model(*arguments, **options)
 
     with patch_training(train_until_signal), pytest.raises(SystemExit):
-        fine_tune(model, PAIRS, tmp_path, Recipe(num_negatives=0, batch_size=8))
+        fine_tune(model, PAIRS, tmp_path, Recipe(num_negatives=0, batch_size=8, select="last"))
     assert "Stopped after step 1. Run the same command to resume." in caplog.messages
 
 

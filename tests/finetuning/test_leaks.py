@@ -1,10 +1,11 @@
 """No evaluation query is trained on, in any role or form."""
 
-import pandas as pd
+from unittest import mock
+
 import pytest
-from sentence_transformers.accelerated.finetuning import Recipe, fine_tune
-from sentence_transformers.accelerated.finetuning.holding_out import hold_out_queries
-from sentence_transformers.accelerated.finetuning.leaks import LeakFinder, RestatedPairFinder
+from sentence_transformers.accelerated.finetuning import Recipe, fine_tune, job
+from sentence_transformers.accelerated.finetuning.data.holding_out import hold_out_queries
+from sentence_transformers.accelerated.finetuning.data.leaks import LeakFinder, RestatedPairFinder
 from sentence_transformers.accelerated.readers.pairs.pair_reader import Pair
 from sentence_transformers.accelerated.retrieval.retrieval_set import RetrievalSet
 
@@ -17,8 +18,8 @@ def rows_trained_on(model, data, output, recipe=ONE_STEP, **options):
     said = []
     with patch_training(Stop) as train, pytest.raises(Stop):
         fine_tune(model, data, output, recipe, say=said.append, **options)
-    _, _, rows, _ = train.call_args.args
-    return rows.to_list(), " ".join(said)
+    _, _, _, lesson, _ = train.call_args.args
+    return lesson.rows.to_list(), " ".join(said)
 
 
 def held_out_queries(rows):
@@ -26,16 +27,28 @@ def held_out_queries(rows):
     return hold_out_queries(lambda: pairs).queries
 
 
-def test_every_query_is_either_held_out_or_trained_on(model, tmp_path):
+def test_every_query_is_either_tested_or_validated_or_trained_on(model, tmp_path):
     pairs = [(" ".join([*text.split()[:2], models.WORDS[0]]), text) for text in models.texts(80, seed=5)]
-    result = fine_tune(model, pairs, tmp_path, Recipe(epochs=0.1))
-    held_out = held_out_queries(pairs)
-    trained = set(pd.read_parquet(tmp_path / ".work/mined")["query"])
-    assert len(result.after) == len(held_out) > 5
-    assert trained == {query for query, _ in pairs} - set(held_out)
+    with mock.patch.object(job, "DenseValidation", wraps=job.DenseValidation) as validation:
+        rows, said = rows_trained_on(model, pairs, tmp_path, Recipe())
+    trained = {row["query"] for row in rows}
+    tested = set(held_out_queries(pairs))
+    validated = {pair.query for pair in validation.call_args.args[0]}
+    assert f"on {len(tested)} held-out queries" in said
+    assert len(validated) > len(tested) > 5
+    assert sorted([*trained, *tested, *validated]) == sorted({query for query, _ in pairs})
 
 
-@pytest.mark.parametrize("recipe", [ONE_STEP, Recipe(num_negatives=30, relative_margin=None)], ids=["given", "mined"])
+def test_a_validation_query_is_trained_on_in_no_role(model, tmp_path):
+    data = [*PAIRS, *((text, query.upper()) for query, text in PAIRS)]
+    with mock.patch.object(job, "DenseValidation", wraps=job.DenseValidation) as validation:
+        rows, _ = rows_trained_on(model, data, tmp_path, Recipe(num_negatives=30, relative_margin=None), corpus=QUERIES)
+    validated = {pair.query.lower() for pair in validation.call_args.args[0]}
+    assert len(validated) > 5
+    assert validated.isdisjoint(text.lower() for row in rows for text in (row["query"], row["positive"], *row["negatives"]))
+
+
+@pytest.mark.parametrize("recipe", [ONE_STEP, Recipe(num_negatives=30, relative_margin=None, select="last")], ids=["given", "mined"])
 @pytest.mark.quick_cases(1)
 def test_a_held_out_query_is_trained_on_in_no_role_and_no_form(model, tmp_path, recipe):
     with_query_as_negative = [(query, text, QUERIES[n - 1].title()) for n, (query, text) in enumerate(PAIRS)]

@@ -7,15 +7,18 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.accelerated.finetuning import Recipe, fine_tune
-from sentence_transformers.accelerated.finetuning.state import RUN_FORMAT, RunState
-from sentence_transformers.accelerated.finetuning.training import train_model
+from sentence_transformers.accelerated.finetuning.run.state import RUN_FORMAT, RunState
+from sentence_transformers.accelerated.finetuning.training.fit_call import train_model
+from sentence_transformers.accelerated.utils.fingerprint import lasting_digest
 from sentence_transformers.sentence_transformer.modules import Normalize
 
 from ..support import models
 from ..support.reference import assert_same_training, weights
-from .helpers import Stop, patch_training
+from .helpers import Stop, patch_training, read_report
 from .test_leaks import held_out_queries
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -29,17 +32,18 @@ def read_state(output):
     return json.loads((output / ".work/run.json").read_text())
 
 
-def make_unfinished(output, version):
-    """Make a finished run look like one that an earlier format began."""
-    state = read_state(output)
-    state["version"] = version
-    del state["after"]
-    if version == 1:
-        del state["settings"]["embedding_learning_rate"]
-    (output / ".work/run.json").write_text(json.dumps(state))
+def copy_unfinished(tmp_path, version):
+    """Copy a run that format 3 has left after 10 of its 15 steps, and make it look like one of this version."""
+    output = shutil.copytree(STORED / "training-run-3-unfinished", tmp_path / "model")
+    if version < 3:
+        state = {**read_state(STORED / f"training-run-{version}"), "files": []}
+        state["settings"]["epochs"] = 5
+        del state["after"]
+        (output / ".work/run.json").write_text(json.dumps(state))
+    return output
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_a_training_run_is_recognised_as_finished(tmp_path, version):
     original = STORED / f"training-run-{version}"
     output = shutil.copytree(original, tmp_path / "model")
@@ -51,8 +55,26 @@ def test_a_training_run_is_recognised_as_finished(tmp_path, version):
     assert result.after == stored["after"]
 
 
+def test_a_finished_run_of_format_3_opens_with_the_arguments_of_its_day(tmp_path):
+    output = shutil.copytree(STORED / "training-run-3", tmp_path / "model")
+    model = models.by_formula()
+    with patch_training(AssertionError):
+        assert fine_tune(model, PAIRS, output, replace(RECIPE, epochs=None, temperature=None)).choice is None
+    assert torch.equal(weights(model), weights(SentenceTransformer(str(output))))
+    with pytest.raises(ValueError, match="another `matryoshka`"):
+        fine_tune(models.by_formula(), PAIRS, output, replace(RECIPE, matryoshka=[2]))
+
+
+def test_a_report_has_the_keys_of_its_format(tmp_path):
+    fine_tune(models.by_formula(), PAIRS, tmp_path, replace(RECIPE, select="last"))
+    stored = read_report(STORED / "training-run-4")
+    report = read_report(tmp_path)
+    assert report.keys() == stored.keys()
+    assert [report[name].keys() >= stored[name].keys() for name in ("choice", "settings", "change")] == [True] * 3
+
+
 def test_the_state_is_written_as_it_was_read():
-    stored = read_state(STORED / "training-run-3")
+    stored = read_state(STORED / "training-run-4")
     rewritten = {**RUN_FORMAT.header(), **RunState.from_json(stored).to_json()}
     assert json.dumps(rewritten) == json.dumps(stored)
 
@@ -111,27 +133,28 @@ def test_a_run_with_the_faults_of_format_2_gets_true_scores_or_is_replaced(tmp_p
     assert (output / "notes.txt").exists()
 
 
-@pytest.mark.slow
-def test_an_unfinished_run_in_half_precision_begins_again(zoo, tmp_path):
-    recipe = Recipe(num_negatives=0)
-    expected = fine_tune(models.load(zoo).bfloat16(), PAIRS, tmp_path, recipe)
-    make_unfinished(tmp_path, version=2)
+def test_an_unfinished_run_in_half_precision_begins_again(tmp_path):
+    output = copy_unfinished(tmp_path, version=2)
+    state = read_state(output)
+    state["settings"]["model"] = lasting_digest(models.by_formula().bfloat16())
+    (output / ".work/run.json").write_text(json.dumps(state))
     with patch_training(train_model) as train:
-        assert fine_tune(models.load(zoo).bfloat16(), PAIRS, tmp_path, recipe) == expected
+        fine_tune(models.by_formula().bfloat16(), PAIRS, output, replace(RECIPE, epochs=5, select="last"))
     assert not train.call_args.kwargs["resume_from_checkpoint"]
 
 
-def test_an_unfinished_run_of_format_1_goes_on_at_one_rate(zoo, model, tmp_path):
-    recipe = replace(RECIPE, epochs=5, learning_rate=1e-4)
-    whole = models.load(zoo)
-    fine_tune(whole, PAIRS, tmp_path, replace(recipe, embedding_learning_rate=1e-4))
-    shutil.rmtree(tmp_path / ".work/checkpoints/checkpoint-15")
-    make_unfinished(tmp_path, version=1)
-
-    with pytest.raises(ValueError, match="another `embedding_learning_rate`"):
-        fine_tune(models.load(zoo), PAIRS, tmp_path, replace(recipe, embedding_learning_rate=1e-3))
-    resumed = models.load(zoo)
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_an_unfinished_run_goes_on_to_the_weights_that_its_release_gave(tmp_path, version):
+    output = copy_unfinished(tmp_path, version)
+    recipe = replace(RECIPE, epochs=5)
+    with pytest.raises(ValueError, match="another `learning_rate`"):
+        fine_tune(models.by_formula(), PAIRS, output, replace(recipe, learning_rate=0.1))
     said = []
-    fine_tune(resumed, PAIRS, tmp_path, recipe, say=said.append)
-    assert "one learning rate" in said[0]
-    assert_same_training([weights(resumed)], (weights(model), weights(whole)), tolerance=0)
+    with patch_training(train_model) as train:
+        fine_tune(models.by_formula(), PAIRS, output, recipe, say=said.append)
+    assert train.call_args.kwargs["resume_from_checkpoint"]
+    assert ("one learning rate" in " ".join(said)) == (version == 1)
+    (expected,) = load_file(STORED / "training-run-3-unfinished/expected.safetensors").values()
+    trained = weights(SentenceTransformer(str(output)))
+    assert_same_training([trained], (weights(models.by_formula()), expected.flatten()))
+    assert not (output / ".work/mined").exists()

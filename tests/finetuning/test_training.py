@@ -9,19 +9,33 @@ from accelerate import Accelerator
 from datasets import Dataset
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.accelerated.finetuning import Recipe, fine_tune
-from sentence_transformers.accelerated.finetuning.training import build_loss, choose_learning_rates, train_model
+from sentence_transformers.accelerated.finetuning.training import fit_call
+from sentence_transformers.accelerated.finetuning.training.defaults import choose_settings
+from sentence_transformers.accelerated.finetuning.training.lessons import build_dense_loss
+from sentence_transformers.accelerated.finetuning.training.rates import default_embedding_rate
+from sentence_transformers.accelerated.finetuning.training.scale import ScoreScale
 
 from ..support import models
 from ..support.reference import assert_same_training, weights
-from .helpers import ONE_STEP, PAIRS, PASSAGES, QUERIES
+from .helpers import NO_PROMPTS, ONE_STEP, PAIRS, PASSAGES, QUERIES
 
 ROWS = {"query": models.texts(8, seed=1), "positive": models.texts(8, seed=2)}
+
+
+def build_loss(recipe, model, rows, by_cosine=True):
+    scale = ScoreScale.measure(model, rows, NO_PROMPTS)
+    settings = choose_settings(recipe, model, rows, scale)
+    return settings, build_dense_loss(recipe, settings, model, False, None if by_cosine else scale.typical_length)
 
 
 def measure_rates(model, **settings):
     """Return each parameter's learning rate, by which Adam's first step moves it."""
     before = {name: weight.detach().clone() for name, weight in model.named_parameters()}
-    train_model(Recipe(**settings), model, Dataset.from_dict(ROWS), Accelerator(), show_progress_bar=False)
+    recipe = Recipe(**{"select": "last", "learning_rate": 5e-5, **settings})
+    rows = Dataset.from_dict(ROWS)
+    chosen, loss = build_loss(recipe, model, rows)
+    lesson = fit_call.Lesson(rows, loss, NO_PROMPTS)
+    fit_call.train_model(recipe, chosen, model, lesson, Accelerator(), show_progress_bar=False)
     return {name: float((weight.detach() - before[name]).abs().max()) for name, weight in model.named_parameters()}
 
 
@@ -43,7 +57,8 @@ def test_a_given_rate_is_used(model, rate):
 
 
 def test_a_limit_on_tokens_reaches_the_loss(model):
-    assert build_loss(Recipe(mini_batch_num_tokens=64), model, has_teacher=False).mini_batch_num_tokens == 64
+    _, loss = build_loss(Recipe(mini_batch_num_tokens=64), model, Dataset.from_dict(ROWS))
+    assert loss.mini_batch_num_tokens == 64
 
 
 def test_a_static_model_has_one_rate():
@@ -59,11 +74,10 @@ def test_a_rate_that_no_weight_would_get_is_refused_before_any_work(tmp_path, ra
 
 
 @pytest.mark.parametrize(
-    ("rate", "steps", "expected"), [(1e-5, 25, [2e-4]), (5e-5, 400, [3e-4]), (5e-5, 20_000, []), (2e-3, 25, [])]
+    ("rate", "steps", "expected"), [(1e-5, 25, 2e-4), (5e-5, 400, 3e-4), (5e-5, 20_000, 5e-5), (2e-3, 25, 2e-3)]
 )
-def test_a_long_run_or_a_high_rate_gets_less_or_nothing(model, rate, steps, expected):
-    rates = choose_learning_rates(Recipe(learning_rate=rate), model, steps)
-    assert list(rates.values()) == pytest.approx(expected)
+def test_a_long_run_or_a_high_rate_gets_less_or_nothing(rate, steps, expected):
+    assert default_embedding_rate(rate, steps) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("similarity", ["dot", "euclidean"])
@@ -77,9 +91,9 @@ def test_a_model_trains_on_its_own_similarity(ranks, zoo, similarity):
 
     def take_one_sgd_step_on_the_recipes_loss():
         model = load()
-        with mock.patch.object(SentenceTransformer, "fit") as fit:
-            train_model(Recipe(symmetric=False), model, Dataset.from_dict(columns), Accelerator())
-        (objectives,) = fit.call_args.args
+        rows = Dataset.from_dict(columns)
+        _, loss = build_loss(Recipe(symmetric=False, temperature=0.05), model, rows, by_cosine=False)
+        objectives = [(rows, loss)]
         options = {"optimizer_class": torch.optim.SGD, "optimizer_params": {"lr": 0.1}, "scheduler": "constantlr"}
         model.fit(objectives, weight_decay=0, max_grad_norm=0, show_progress_bar=False, **options)
         return weights(model)
@@ -107,3 +121,23 @@ def test_a_similarity_method_that_the_loss_cannot_train_is_refused(model, tmp_pa
     model.__class__ = WithOwnSimilarity
     with pytest.raises(ValueError, match="`similarity` method of its own"):
         fine_tune(model, PAIRS, tmp_path, ONE_STEP)
+
+
+def test_the_temperature_follows_the_spread_of_the_models_cosines(model):
+    rows = Dataset.from_dict(ROWS)
+    temperatures = [choose_settings(Recipe(), model, rows, ScoreScale(0, spread, 1)).temperature for spread in (0, 0.06, 1)]
+    assert temperatures == sorted(set(temperatures))
+    assert temperatures[-1] == 0.05
+
+
+def test_a_teachers_scores_may_have_any_scale(model):
+    scores = torch.randn(8, 3, generator=torch.Generator().manual_seed(0))
+
+    def choose(factor, shift):
+        rows = Dataset.from_dict({**ROWS, "scores": (factor * scores + shift).tolist()})
+        return choose_settings(Recipe(), model, rows, ScoreScale(0, 0.1, 1), learns_scores=True).teacher
+
+    logits = choose(10, -3)
+    probabilities = choose(0.1, 0.5)
+    assert logits.teacher_temperature == pytest.approx(100 * probabilities.teacher_temperature)
+    assert logits.teacher_margin == pytest.approx(100 * probabilities.teacher_margin)

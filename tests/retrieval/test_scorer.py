@@ -14,7 +14,7 @@ from ..support import models
 
 def score(model, retrieval_set):
     with model.start_multi_process_pool(["cpu"]) as pool:
-        return RetrievalScorer(model, NO_PROMPTS, pool).score_queries(retrieval_set)
+        return RetrievalScorer(model, NO_PROMPTS, pool).rank(retrieval_set).score_queries()
 
 
 @pytest.mark.parametrize("similarity", ["dot", "euclidean", "manhattan"])

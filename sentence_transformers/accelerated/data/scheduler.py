@@ -56,6 +56,7 @@ class MultiTaskScheduler:
 
         self.step = 0
         self.total_steps = max_steps or self._steps_in(self._epochs)
+        self.step_limit: int | None = None  # that a time limit sets
         self.exhausted: Loader | None = None  # a loader that could not be started anew
         self._epochs_done = 0
         self._steps_done = 0  # in this epoch
@@ -63,8 +64,13 @@ class MultiTaskScheduler:
         self._quota = [0] * len(loaders)  # the batches that each objective still has in this epoch
 
     @property
+    def last_step(self) -> int:
+        """The step after which the run is expected to end."""
+        return self.total_steps if self.step_limit is None else min(self.total_steps, self.step_limit)
+
+    @property
     def running(self) -> bool:
-        return self.step < self.total_steps and self._epochs_done < self._epochs and self.exhausted is None
+        return self.step < self.last_step and self._epochs_done < self._epochs and self.exhausted is None
 
     @property
     def epoch_ended(self) -> bool:

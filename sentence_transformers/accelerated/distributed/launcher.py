@@ -62,7 +62,8 @@ def is_set(flag: str) -> bool:
     return os.environ.get(flag, "").lower() in ("1", "true", "yes", "y", "on")
 
 
-def _on_cpu() -> bool:
+def is_on_cpu() -> bool:
+    """Whether training runs on the CPU, for want of a GPU or by the environment's choice."""
     return is_set("ACCELERATE_USE_CPU") or get_device_name() == "cpu"
 
 
@@ -81,9 +82,9 @@ def _launched_with_deepspeed() -> bool:
 def _partial_state() -> PartialState:
     """Return Accelerate's record of the launch. The first call in a process starts the process group."""
     if not _launched_with_deepspeed():
-        return PartialState(cpu=_on_cpu())
+        return PartialState(cpu=is_on_cpu())
     require("deepspeed", "deepspeed")
-    return PartialState(backend="gloo") if _on_cpu() else PartialState()  # cpu=True would drop DeepSpeed
+    return PartialState(backend="gloo") if is_on_cpu() else PartialState()  # cpu=True would drop DeepSpeed
 
 
 def _rejoin_if_ended(state: PartialState) -> None:
@@ -140,7 +141,7 @@ def accelerator_or_default(accelerator: Accelerator | None) -> Iterator[Accelera
 def _default_accelerator() -> Accelerator:
     if _launched_with_deepspeed():
         return Accelerator()
-    accelerator = Accelerator(cpu=_on_cpu())
+    accelerator = Accelerator(cpu=is_on_cpu())
     if is_set("ACCELERATE_USE_FSDP") and accelerator.distributed_type is DistributedType.MULTI_CPU:
         # Accelerate drops its FSDP plugin on CPUs, where FSDP2 itself works.
         accelerator.state.distributed_type = DistributedType.FSDP

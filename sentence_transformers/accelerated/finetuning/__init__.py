@@ -4,8 +4,10 @@ from ..utils.checks import require
 
 require("mining", "pyarrow", "fsspec", "duckdb", "semantic_text_splitter", "datasets", "matplotlib")
 
+from ..readers.options import ReadOptions  # noqa: E402
+from ..readers.pairs.columns import NamedColumns  # noqa: E402
 from .api import fine_tune  # noqa: E402
 from .recipe import Recipe  # noqa: E402
 from .result import FineTuningResult  # noqa: E402
 
-__all__ = ["FineTuningResult", "Recipe", "fine_tune"]
+__all__ = ["FineTuningResult", "NamedColumns", "ReadOptions", "Recipe", "fine_tune"]

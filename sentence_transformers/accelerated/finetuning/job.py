@@ -1,336 +1,260 @@
-"""The stages of one call of `fine_tune`: score, mine, train and score again. Each is kept for a later call."""
+"""The stages of one call of `fine_tune`: score, mine, train, select, score again and publish."""
 
 from __future__ import annotations
 
-import logging
-import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
-from functools import partial
-from pathlib import Path
+import gc
+import shutil
+import time
+from contextlib import nullcontext
+from dataclasses import asdict, replace
 from statistics import fmean
+from typing import Any
 
-from datasets import Dataset
-from sentence_transformers import CrossEncoder, SentenceTransformer
+import numpy as np
+from accelerate import Accelerator
+from sentence_transformers.base.model import BaseModel
 
-from ..corpus.vectors import NotFiniteError
-from ..curves import draw_curves
-from ..digests import digest_items
+from ..curves import draw_curves, read_curves
 from ..distributed import launcher
-from ..jobs.context import JobContext
-from ..jobs.input_checks import refuse_inputs_in
-from ..mining.job import describe_models
-from ..readers.options import ReadOptions
-from ..readers.pairs.columns import NamedColumns
-from ..readers.pairs.input_shards import FilePaths
-from ..readers.pairs.pair_reader import PairReader
-from ..readers.pairs.passage_reader import PassageReader
-from ..retrieval.beir import read_beir_folder
-from ..retrieval.retrieval_set import RetrievalSet
-from ..retrieval.scorer import RetrievalScorer
-from ..storage.folder import Location
-from ..utils.errors import CannotResumeError
-from ..utils.logging import logger
-from . import earlier_formats
-from .folder import CURVES, RunFolder
-from .holding_out import hold_out_queries
-from .leaks import LeakFinder
-from .models import RunModels, convert_half_to_fp32, load_run_models
-from .recipe import Recipe
+from ..jobs.context import open_job
+from ..jobs.options import JobOptions
+from ..training.fit.metrics import METRICS
+from ..utils.io import flush_tree, write_json
+from ..utils.stored_format import Content
+from .budget import estimate_saving_seconds
+from .models import choose_prompts, convert_half_to_fp32, load_saved_weights
+from .options import FineTuningOptions
+from .preparation import Run, RunPreparation
 from .result import FineTuningResult
-from .resume import RunPlanner
-from .state import EarlierStart, RunState
-from .training import count_steps, mine_rows, train_model
-from .training_data import PairFilter, TrainingCorpus, TrainingPairs
+from .run.folder import CARD, CURVES, REPORT
+from .run.report import build_card, build_report
+from .selection.blending import WeightBlender
+from .selection.decision import FEWEST_TO_VALIDATE, Choice, is_clearly_worse, suspect_few_pairs
+from .selection.reported_scores import DenseScorer, GradedScorer, ReportedScorer, RerankerScorer, SizeScores
+from .selection.selector import SHARES, Selector
+from .selection.validation import DenseValidation, GradedValidation, RerankerValidation, Validation
+from .tracking import tracking
+from .training.lora import adapting_with_lora
+from .training.stage import TrainingStage
 
-_FEWEST_STEPS_BETWEEN_CHECKPOINTS = 10
-_MOST_STEPS_BETWEEN_CHECKPOINTS = 500
-_KEPT_CHECKPOINTS = 2
+_LEAST_TRAINING_SECONDS = 1e-3  # which gives one step
 
 
-@dataclass(frozen=True)
-class FineTuningOptions:
-    """What a run is given. `fine_tune` describes each option."""
+def run_job(options: FineTuningOptions) -> FineTuningResult:
+    """Fine-tune on the launcher's ranks, or else in this process."""
+    job_options = JobOptions(trust_remote_code=options.trust_remote_code, show_progress_bar=options.show_progress_bar)
+    with open_job(job_options) as context, launcher.accelerator_or_default(context.accelerator) as accelerator:
+        run = RunPreparation(context, options, launcher.device_of(accelerator)).prepare()
+        if run.state.after is None:
+            FineTuningJob(run, accelerator).run()
+        elif isinstance(options.model, BaseModel):
+            load_saved_weights(options.model, options.output, options.trust_remote_code)
+        if run.state.choice is not None:  # also after a kill at the very end
+            gc.collect()  # Windows cannot delete a file that a `Dataset` still maps
+            context.group.sync()
+            context.run_on_main(run.folder.remove_work)
+        return read_result(run)
 
-    model: SentenceTransformer | Location
-    data: object
-    output: Location
-    recipe: Recipe
-    evaluation: Location | None
-    corpus: object
-    corpus_columns: Sequence[str] | None
-    teacher: CrossEncoder | Location | None
-    max_seq_length: int | None
-    columns: NamedColumns | None
-    reading: ReadOptions
-    overwrite: bool
-    say: Callable[[str], object]
 
-    def __post_init__(self) -> None:
-        if self.teacher is not None and self.recipe.num_negatives == 0:
-            raise ValueError(
-                "A teacher scores the mined negatives, so `num_negatives` cannot be 0. Raise it, or leave out "
-                "`teacher`."
-            )
+def read_result(run: Run) -> FineTuningResult:
+    state = run.state
+    assert state.before is not None and state.after is not None
+    by_size = {}
+    for size, before in state.before_by_size.items():
+        by_size[int(size)] = FineTuningResult(before, state.after_by_size[size], state.metric)
+    return FineTuningResult(state.before, state.after, state.metric, by_size, state.choice)
 
 
 class FineTuningJob:
-    """Fine-tunes on one rank. The main process reads the input and writes the output, and the ranks divide the rest."""
+    """Runs the stages that an unfinished run has left, on one rank."""
 
-    # `_prepare` sets these.
-    _models: RunModels
-    _retrieval_set: RetrievalSet
-    _state: RunState
-    # `_open_inputs` sets these, on the main process alone. The other ranks read the texts in the work folder.
-    _pairs: PairReader
-    _passages: PassageReader
+    def __init__(self, run: Run, accelerator: Accelerator) -> None:
+        self._run = run
+        self._accelerator = accelerator
+        self._model = run.models.model
+        self._state = run.state
+        self._scorer = self._choose_scorer()
+        self._validation: Validation | None = None  # on the main process alone
+        self._stage: TrainingStage | None = None
 
-    def __init__(self, context: JobContext, options: FineTuningOptions) -> None:
-        self._context = context
-        self._options = options
-        self._say = options.say
-        self._accelerator = context.enter(launcher.accelerator_or_default(context.accelerator))  # for `fit`
-        self._folder = RunFolder(options.output)
-        self._training_pairs = TrainingPairs(self._folder.pairs)
-        # The main process fills these in `_begin_run`.
-        self._training_corpus: TrainingCorpus | None = None
-        self._notes: list[str] = []
+    def run(self) -> None:
+        run = self._run
+        before = self._score_start()
+        if self._state.earlier is not None and self._state.earlier.trained:
+            self._score_earlier_model()
+            return
+        validation_size = run.context.run_on_main(self._open_validation)
+        if run.recipe.select == "best" and validation_size < FEWEST_TO_VALIDATE:
+            self._finish(Choice(0.0, 0, 0, self._suspect_without_training(validation_size)), before)
+            return
 
-    def run(self) -> FineTuningResult:
-        """Run every stage that has work left, and return the scores."""
-        self._prepare()
-        state = self._state
-        if state.before is not None and state.after is not None:
-            return FineTuningResult(state.before, state.after)
-
-        for note in self._notes:
-            self._say(note)
-        if state.before is None:
-            state.before = self._score(self._models.model)
-            self._save_state()
-        self._say_first_score(state.before)
-
-        if state.earlier is not None and state.earlier.trained:
-            trained_model = self._load_saved_model()
-        else:
-            self._train(self._build_rows())
-            self._publish_model()
-            trained_model = self._models.model
-
-        state.after = self._score(trained_model)
-        self._save_state()
-        return FineTuningResult(state.before, state.after)
-
-    def _prepare(self) -> None:
-        """Open the inputs, load the models, claim the output, and find out what is left to do in it."""
-        context = self._context
-        options = self._options
-        if options.corpus is not None and options.recipe.num_negatives == 0:
-            self._say("Left out: `corpus`, which is only searched for negatives, and `num_negatives` is 0.")
-        context.run_on_main(self._open_inputs)
-        self._models = load_run_models(context, options.recipe, options.model, options.teacher, options.max_seq_length)
-        context.run_on_main(self._lock_output)
-        self._retrieval_set = context.run_on_main(self._choose_retrieval_set)
-        self._state = context.run_on_main(self._begin_run)
-        if self._state.earlier is not None:
-            self._adopt_earlier_start(self._state.earlier)
-
-    def _open_inputs(self) -> None:
-        """Check the output and the input files, so that a mistake shows before any model is loaded."""
-        options = self._options
-        corpora = options.corpus if isinstance(options.corpus, FilePaths) else [options.corpus]
-        inputs = [options.model, options.teacher, options.evaluation, options.data, *corpora]
-        refuse_inputs_in([self._folder.path], inputs)
-        self._folder.check_is_ours()
-        output_paths = [str(self._folder.path)]
-        self._pairs = PairReader(options.data, options.reading, options.columns, output_paths)
-        self._passages = PassageReader(
-            options.corpus, options.reading, list(options.corpus_columns or ()), output_paths
-        )
-
-    def _lock_output(self) -> None:
-        self._context.enter(self._folder.lock())
-
-    def _choose_retrieval_set(self) -> RetrievalSet:
-        if self._options.evaluation is not None:
-            return read_beir_folder(Path(self._options.evaluation).expanduser())
-        held_out = hold_out_queries(partial(self._pairs.read, with_negatives=True))
-        return held_out.store_passages(self._folder.held_out)
-
-    def _begin_run(self) -> RunState:
-        """Compare this run with the one in the folder, and write the pairs to train on if training is still to do."""
-        settings = self._collect_settings()
-        planner = RunPlanner(self._context, self._folder, settings, self._models, self._retrieval_set, self._pairs)
-        state, replaced_files = planner.plan(self._options.overwrite)
-        self._notes = self._describe_models(state)
-        if state.after is None and state.earlier is None:
-            self._write_training_data(state)
-            if replaced_files is not None:
-                self._folder.remove_run(replaced_files)
-            self._folder.write_run(state)
-        return state
-
-    def _collect_settings(self) -> dict[str, object]:
-        recipe = asdict(self._options.recipe)
-        del recipe["mini_batch_num_tokens"]  # it changes no result, so a run may go on with another
-        return {
-            **recipe,
-            "max_seq_length": self._options.max_seq_length,
-            "evaluation": self._retrieval_set.digest(),
-            "query ids": self._retrieval_set.digest_query_ids(),
-            "corpus": digest_items(self._passages),
-            "data": digest_items(self._pairs.read(with_negatives=True)),
-        }
-
-    def _describe_models(self, state: RunState) -> list[str]:
-        lines = describe_models(self._models.model, self._models.teacher, state.prompts)
-        if self._models.was_half_precision:
-            if state.earlier is None:
-                lines.append("The model is stored in half precision. It is scored, trained and saved in fp32.")
+        self._stage = TrainingStage(run, self._accelerator)
+        rank = run.recipe.lora
+        with nullcontext() if rank is None else adapting_with_lora(self._model, rank, run.recipe.seed):
+            if run.recipe.select == "best":
+                choice, after = self._train_and_select(before)
             else:
-                lines.append("An earlier release trained this run in half precision. `overwrite` trains it in fp32.")
-        return lines
+                last_step = self._train(seconds_to_select=0)
+                choice, after = Choice(1.0, last_step, last_step), self._scorer.score(self._model)
+        self._finish(choice, after)
 
-    def _write_training_data(self, state: RunState) -> None:
-        leak_finder = LeakFinder(self._retrieval_set, self._models.model, state.prompts)
-        pair_filter = PairFilter(
-            leak_finder,
-            is_held_out=self._options.evaluation is None,
-            checks_negatives=self._options.recipe.num_negatives == 0,
-        )
-        self._training_pairs.write(pair_filter.filter(self._pairs.read(with_negatives=True)))
-        self._training_corpus = TrainingCorpus(self._passages, leak_finder)
-        self._notes = [*self._pairs.notes(), *self._passages.notes(), *self._notes, *pair_filter.notes()]
+    def _choose_scorer(self) -> ReportedScorer:
+        run = self._run
+        assert run.test_set is not None
+        if run.graded_test_pairs:
+            return GradedScorer(run.context, GradedValidation(run.graded_test_pairs, run.state.prompts, run.sizes))
+        if not run.models.is_reranker:
+            return DenseScorer(run.context, run.test_set, run.state.prompts, run.sizes)
+        retriever = run.models.retriever
+        return RerankerScorer(DenseScorer(run.context, run.test_set, choose_prompts(retriever)), retriever)
 
-    def _adopt_earlier_start(self, earlier: EarlierStart) -> None:
-        """Say how a run that an earlier release began differs, and stop scoring the queries that it trained on."""
-        if earlier.version == 1 and self._options.recipe.embedding_learning_rate is None:
-            self._say("An earlier release began this run, so it keeps one learning rate for all weights.")
-        if earlier.gave_away:
-            self._retrieval_set = self._retrieval_set.without_queries(earlier.gave_away)
-            self._say(
-                f"An earlier release trained this run on {len(earlier.gave_away):,} evaluation queries, so only the "
-                f"other {len(self._retrieval_set.queries):,} are scored. With `overwrite` it is trained anew without "
-                "them."
-            )
-
-    def _score(self, model: SentenceTransformer) -> list[float]:
-        self._folder.check_is_shared()
-        with self._context.start_workers(model) as pool:
-            scorer = RetrievalScorer(model, self._state.prompts, pool, self._context.accelerator)
-            try:
-                return scorer.score_queries(self._retrieval_set)
-            except NotFiniteError:
-                raise ValueError(
-                    "The model's vectors are not finite. If training diverged, lower `learning_rate` and "
-                    "`embedding_learning_rate`."
-                ) from None
-
-    def _save_state(self) -> None:
-        self._context.group.broadcast_object(partial(self._folder.write_run, self._state))
-
-    def _say_first_score(self, scores: list[float]) -> None:
-        evaluation = self._options.evaluation
-        source = "held-out queries" if evaluation is None else f"queries of {os.fspath(evaluation)}"
-        self._say(f"nDCG@10 before training, on {len(self._retrieval_set.queries):,} {source}: {fmean(scores):.4f}")
-
-    def _build_rows(self) -> Dataset:
-        """Return the rows to train on, with their negatives."""
-        mines_negatives = self._options.recipe.num_negatives > 0
-        if self._state.earlier is not None:
-            path = self._context.run_on_main(partial(earlier_formats.restore_rows, self._folder, mines_negatives))
-            return Dataset.from_file(str(path))
-        if mines_negatives:
-            return self._mine()
-        rows = Dataset.from_file(str(self._training_pairs.path))
-        return rows.select_columns(["query", "positive", "negatives"])
-
-    def _mine(self) -> Dataset:
-        teacher = self._models.teacher
-        corpus = self._training_corpus
-        rows = mine_rows(
-            self._options.recipe,
-            self._models.model,
-            self._training_pairs,
-            teacher,
-            corpus=corpus,
-            query_prompt=self._state.prompts["query"],
-            corpus_prompt=self._state.prompts["document"],
-            output=self._folder.mined,
-            overwrite=True,
-            accelerator=self._context.accelerator,
-            show_progress_bar=self._context.shows_progress,
-            say=lambda line: None,  # this job has said what it uses
-        )
-        if corpus is not None and corpus.left_out:
-            self._say(f"Left out {corpus.left_out:,} passages of the corpus that are an evaluation query.")
-        self._say(f"Mined {rows.report}")
-        if teacher is not None:
-            teacher.cpu()
-        return rows
-
-    def _train(self, rows: Dataset) -> None:
-        folder = self._folder
+    def _score_start(self) -> SizeScores:
+        run = self._run
         state = self._state
-        recipe = replace(self._options.recipe, embedding_learning_rate=state.settings["embedding_learning_rate"])
-        checkpoints = self._context.group.broadcast_object(folder.list_checkpoints)
-        with _rewording_advice_of_fit(folder):
-            train_model(
-                recipe,
-                self._models.model,
-                rows,
-                self._accelerator,
-                has_teacher=self._models.teacher is not None,
-                prompts=state.prompts,
-                by_cosine=state.earlier is not None,
-                output_path=folder.draft,
-                checkpoint_path=folder.checkpoints,
-                checkpoint_save_steps=_choose_checkpoint_interval(count_steps(recipe, len(rows))),
-                checkpoint_save_total_limit=_KEPT_CHECKPOINTS,
-                resume_from_checkpoint=len(checkpoints) > 0,
-                show_progress_bar=self._context.shows_progress,
-            )
+        if state.before is None:
+            began = time.monotonic()
+            state.before, *smaller = self._scorer.score(self._model)
+            state.before_by_size = dict(zip(map(str, run.sizes[1:]), smaller))
+            state.scoring_seconds = time.monotonic() - began
+            run.save_state()
+        if run.is_test_held_out:
+            source = "held-out pairs" if run.graded_test_pairs else "held-out queries"
+        else:
+            source = "queries of the test set"
+        run.say(f"{state.metric} before training, on {len(state.before):,} {source}: {fmean(state.before):.4f}")
+        return [state.before, *state.before_by_size.values()]
 
-    def _publish_model(self) -> None:
-        folder = self._folder
-        taken_names = self._context.run_on_main(self._draw_curves_and_publish)
-        for name in taken_names:
-            self._say(f"{folder.path / name} is not from this run, and stays. The run's own is in {folder.draft}.")
-
-    def _draw_curves_and_publish(self) -> list[str]:
-        draw_curves(self._folder.draft, self._folder.draft / CURVES)
-        return self._folder.publish_model(self._state)
-
-    def _load_saved_model(self) -> SentenceTransformer:
-        model = self._context.load_model(self._folder.path)
+    def _score_earlier_model(self) -> None:
+        """Give true scores to a run that format 1 or 2 has finished. Its files stay as they are."""
+        model = self._run.context.load_model(self._run.folder.path)
         convert_half_to_fp32(model)
-        return model
+        (self._state.after,) = self._scorer.score(model)
+        load_saved_weights(self._model, self._run.folder.path, self._run.options.trust_remote_code)
+        self._run.save_state()
 
+    def _open_validation(self) -> int:
+        """Return how many validation queries or graded pairs there are."""
+        run = self._run
+        if run.splitter is None or not run.splitter.validation_pairs:
+            return 0
+        pairs = run.splitter.validation_pairs
+        if run.is_graded:
+            self._validation = GradedValidation(pairs, run.state.prompts, run.sizes)
+        elif run.models.is_reranker:
+            retriever = run.models.retriever
+            assert retriever is not None
+            retriever.to(launcher.device_of(self._accelerator))
+            self._validation = RerankerValidation(pairs, retriever, choose_prompts(retriever))
+        else:
+            self._validation = DenseValidation(pairs, run.state.prompts, run.sizes)
+        return self._validation.size
 
-def _choose_checkpoint_interval(steps: int) -> int:
-    """Save after each tenth of a run, unless that is very short or very long."""
-    return min(max(steps // 10, _FEWEST_STEPS_BETWEEN_CHECKPOINTS), _MOST_STEPS_BETWEEN_CHECKPOINTS)
+    def _suspect_without_training(self, validation_size: int) -> str:
+        def count_queries() -> int:
+            assert self._run.splitter is not None
+            return len({pair.query for pair in self._run.splitter.validation_pairs})
 
+        if self._run.context.run_on_main(count_queries) < 2 * FEWEST_TO_VALIDATE:
+            return suspect_few_pairs(validation_size)
+        return "Hardly any validation query can be ranked. The pairs may be mismatched, or all have the same positive."
 
-@contextmanager
-def _rewording_advice_of_fit(folder: RunFolder) -> Iterator[None]:
-    """Replace the advice of `fit` about its own arguments, which the user of `fine_tune` does not have."""
-    logger.addFilter(_reword_stop_message)
-    try:
-        yield
-    except CannotResumeError as error:
-        cause, _, _ = str(error).partition(". ")
-        raise ValueError(f"{cause}. Delete {folder.checkpoints} to train from the start.") from error
-    except FloatingPointError as error:
-        cause, _, _ = str(error).partition(". ")
-        raise FloatingPointError(f"{cause}. Run it again with a lower `learning_rate` and `overwrite`.") from error
-    finally:
-        logger.removeFilter(_reword_stop_message)
+    def _train_and_select(self, before: SizeScores) -> tuple[Choice, SizeScores]:
+        """Leave the model with the weights that validation chooses, unless the test shows them to be worse."""
+        run = self._run
+        assert self._stage is not None
+        settings = self._stage.settings
+        selector = Selector(run.context, self._model, self._validation)
+        blender = WeightBlender(self._model)
+        last_step = self._train(
+            seconds_to_select=len(SHARES) * selector.seconds_a_measurement,
+            evaluator=selector.evaluate,
+            evaluation_steps=settings.validation_steps,
+            early_stopping_patience=settings.patience,
+            save_best_model=False,
+        )
+        gains = run.context.run_on_main(lambda: read_curves(run.folder.trained)["evaluator/score"])
+        was_cut_short = run.recipe.max_minutes is not None and last_step < settings.steps_per_epoch
+        choice = selector.choose(blender, gains, was_cut_short)
+        if choice.kept_start:
+            return choice, before
 
+        after = self._scorer.score(self._model)
+        if not is_clearly_worse(np.mean(before, axis=0), np.mean(after, axis=0)):
+            return choice, after
+        blender.apply(0.0)
+        suspicion = (
+            f"The trained model gained on validation, but fell to {np.mean(after):.4f} from {np.mean(before):.4f} on "
+            "the test. The pairs may teach another task than the test's."
+        )
+        return replace(choice, share=0.0, suspicion=suspicion), before
 
-def _reword_stop_message(record: logging.LogRecord) -> bool:
-    step = getattr(record, "stopped_after_step", None)
-    if step is not None:
-        record.msg = f"Stopped after step {step}. Run the same command to resume."
-    return True
+    def _train(self, seconds_to_select: float, **options: Any) -> int:
+        """Train within the time that the later stages leave, and return the last step."""
+        run = self._run
+        state = self._state
+        assert self._stage is not None
+        seconds = run.seconds_left()
+        is_trained = state.last_step is not None and run.context.run_on_main(run.folder.list_checkpoints)
+        if is_trained:  # `fit` then only loads its last checkpoint
+            options["max_steps"] = state.last_step
+        elif seconds is not None:
+            seconds -= seconds_to_select + state.scoring_seconds + estimate_saving_seconds(self._model)
+            options["max_minutes"] = max(seconds, _LEAST_TRAINING_SECONDS) / 60
+        with tracking(self._accelerator, run.options.report_to, run.folder.tracker_logs, self._describe_settings()):
+            self._stage.train(**options)
+        state.last_step = run.context.run_on_main(lambda: max(read_curves(run.folder.trained)["train/lr"]))
+        run.save_state()
+        return state.last_step
+
+    def _finish(self, choice: Choice, after: SizeScores) -> None:
+        """Publish the model with its report. The run counts as finished only once all its files are in place."""
+        run = self._run
+        finished = replace(self._state, choice=choice, after=after[0])
+        finished.after_by_size = dict(zip(self._state.before_by_size, after[1:]))
+        if not run.models.is_reranker:
+            self._model.prompts.update(self._state.prompts)
+        taken_names = run.context.run_on_main(lambda: self._publish(read_result(replace(run, state=finished))))
+        for name in taken_names:
+            run.say(
+                f"{run.folder.path / name} is not from this run, and stays. The run's own is in {run.folder.draft}."
+            )
+        self._state.choice = choice
+        self._state.after = finished.after
+        self._state.after_by_size = finished.after_by_size
+        run.save_state()
+
+    def _publish(self, result: FineTuningResult) -> list[str]:
+        folder = self._run.folder
+        draft = folder.draft
+        shutil.rmtree(draft, ignore_errors=True)
+        self._model.save(str(draft), create_model_card=False)
+        if self._stage is not None:
+            shutil.copyfile(folder.trained / METRICS, draft / METRICS)
+            draw_curves(draft, draft / CURVES)
+        report = build_report(result, self._run.is_test_held_out, self._count_rows(), self._describe_settings())
+        write_json(draft / REPORT, report)
+        (draft / CARD).write_text(build_card(self._model, result, report), encoding="utf-8")
+        flush_tree(draft)
+        return folder.publish_model(self._state)
+
+    def _count_rows(self) -> Content:
+        splitter = self._run.splitter
+        if splitter is None:  # an earlier release has prepared the rows
+            assert self._stage is not None
+            return {"training": len(self._stage.rows)}
+        counts = splitter.inputs.pairs.counts()
+        mining = self._state.mining or {}
+        dropped = {**+counts.dropped, **mining.get("dropped", {})}
+        return {"read": counts.rows, "pairs": counts.pairs, **splitter.counts, "dropped": dropped}
+
+    def _describe_settings(self) -> Content:
+        """Return the recipe, with the values that were chosen for what it left open."""
+        settings = {**asdict(self._run.recipe), "max_seq_length": self._model.max_seq_length}
+        if not isinstance(settings["max_seq_length"], int):  # a static model's is infinite
+            settings["max_seq_length"] = None
+        settings.update(query_prompt=self._state.prompts["query"], document_prompt=self._state.prompts["document"])
+        if self._stage is not None:
+            chosen = asdict(self._stage.settings)
+            teacher = chosen.pop("teacher")
+            settings.update(chosen, num_negatives=self._stage.num_negatives, **(teacher._asdict() if teacher else {}))
+        return settings

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import torch
+import torch.nn.functional as F
 from sentence_transformers import SentenceTransformer
 from torch import Tensor
 
@@ -25,6 +26,8 @@ class HardNegativesLoss(ContrastiveBase):
         teacher_weight: Add so many times the KL divergence from a teacher's scores. A row's label is then a list of
             scores for its positive and its negatives.
         teacher_temperature: What those scores are divided by.
+        teacher_margin: Mask a row's own negative that the teacher scores less than this below the positive. The KL
+            divergence still has it.
     """
 
     def summed_parts(self, local: LocalEmbeddings) -> dict[str, Tensor]:
@@ -138,6 +141,7 @@ class InBatchPlusHardNegativesLoss(GatheredInBatchNegativesLoss):
         false_negative_margin: float | None = None,
         teacher_weight: float = 0.0,
         teacher_temperature: float = 1.0,
+        teacher_margin: float | None = None,
     ) -> None:
         super().__init__(
             model,
@@ -148,7 +152,7 @@ class InBatchPlusHardNegativesLoss(GatheredInBatchNegativesLoss):
             symmetric=symmetric,
             false_negative_margin=false_negative_margin,
         )
-        self._use_teacher(teacher_weight, teacher_temperature)
+        self._use_teacher(teacher_weight, teacher_temperature, teacher_margin)
 
     def summed_parts(self, local: LocalEmbeddings) -> dict[str, Tensor]:
         return super().summed_parts(local) | _hard_negative_terms(self, local)
@@ -167,6 +171,9 @@ def _hard_negative_terms(loss: ContrastiveBase, local: LocalEmbeddings) -> dict[
         )
         kept_cosines = negative_cosines.masked_fill(is_false_negative, -torch.inf)
     logits = _arrange_by_row(local, positive_cosines, kept_cosines) / loss.temperature
+    if local.teacher_scores is not None and loss.teacher_margin is not None:
+        is_rated_highly = local.teacher_scores[:, 1:] > local.teacher_scores[:, :1] - loss.teacher_margin
+        logits = logits.masked_fill(F.pad(is_rated_highly, (1, 0)).to(logits.device), -torch.inf)
     terms = {"hard": -logits.log_softmax(dim=1)[:, 0].sum()}
 
     if local.teacher_scores is not None:  # the teacher has judged every negative, so none is masked

@@ -74,6 +74,7 @@ class ContrastiveBase(GlobalMeanLoss):
     false_negative_margin: float | None = None
     teacher_weight = 0.0
     teacher_temperature = 1.0
+    teacher_margin: float | None = None
     _masked_shares = _MaskedShares()  # since `take_figures`
 
     def __init__(
@@ -86,6 +87,7 @@ class ContrastiveBase(GlobalMeanLoss):
         false_negative_margin: float | None = None,
         teacher_weight: float = 0.0,
         teacher_temperature: float = 1.0,
+        teacher_margin: float | None = None,
     ) -> None:
         super().__init__(model)
         self.temperature = checked_number("temperature", temperature)
@@ -93,11 +95,14 @@ class ContrastiveBase(GlobalMeanLoss):
         if mini_batch_num_tokens is not None:
             self.mini_batch_num_tokens = checked_count("mini_batch_num_tokens", mini_batch_num_tokens)
         self.false_negative_margin = checked_real("false_negative_margin", false_negative_margin)
-        self._use_teacher(teacher_weight, teacher_temperature)
+        self._use_teacher(teacher_weight, teacher_temperature, teacher_margin)
 
-    def _use_teacher(self, weight: float, temperature: float) -> None:
+    def _use_teacher(self, weight: float, temperature: float, margin: float | None) -> None:
         self.teacher_weight = checked_number("teacher_weight", weight, may_be_zero=True)
         self.teacher_temperature = checked_number("teacher_temperature", temperature)
+        self.teacher_margin = checked_real("teacher_margin", margin)
+        if margin is not None and not weight:
+            raise ValueError("teacher_margin needs a teacher's scores, which are read with a teacher_weight above 0.")
 
     def summed_parts(self, local: LocalEmbeddings) -> dict[str, Tensor]:
         """Return the loss's terms by name, each summed over this rank's rows."""
@@ -197,6 +202,8 @@ class ContrastiveBase(GlobalMeanLoss):
         if self.teacher_weight:
             config["teacher_weight"] = self.teacher_weight
             config["teacher_temperature"] = self.teacher_temperature
+        if self.teacher_margin is not None:
+            config["teacher_margin"] = self.teacher_margin
         return config
 
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
 from datasets import Dataset
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
@@ -79,6 +79,21 @@ class MiningOptions:
         return FaissSettings(self.faiss_index, self.faiss_parameters)
 
 
+class FoundCandidates(NamedTuple):
+    """The texts of a job, each query's scored candidates, and the rules that choose among those."""
+
+    texts: TextStore
+    candidates: CandidateStore
+    selector: NegativeSelector
+
+    def check_complete(self) -> None:
+        if len(self.candidates.find_missing(self.texts.summary.queries)):
+            raise RuntimeError(
+                f"Some results are missing from {self.candidates.folder.parent}. Check that the ranks share it, and "
+                "run the job again."
+            )
+
+
 class MiningJob:
     """Mines on one rank. The main process reads the input and writes the rows, and the ranks divide the rest."""
 
@@ -102,6 +117,12 @@ class MiningJob:
 
     def run(self) -> Dataset:
         """Run every stage that has work left, and return the mined rows."""
+        found = self.find_candidates()
+        arrow_file, report = self._context.run_on_main(partial(self._write_rows, found))
+        return self._load_rows(arrow_file, report)
+
+    def find_candidates(self) -> FoundCandidates:
+        """Run every stage before the selection. What this returns can be read until the job's context ends."""
         context = self._context
         context.run_on_main(self._open_inputs)
         self._load_models()
@@ -119,10 +140,8 @@ class MiningJob:
         candidates = search.run(texts, self._output.work)
         if self._teacher is not None:
             candidates = TeacherStage(context, self._teacher, texts).run(candidates)
-
-        write_rows = partial(self._write_rows, texts, candidates, ranks.range_max, prompts["document"])
-        arrow_file, report = context.run_on_main(write_rows)
-        return self._load_rows(arrow_file, report)
+        copies = CopyDetector(texts.passage, TokenKeys(self._model, "document", prompts["document"]))
+        return FoundCandidates(texts, candidates, NegativeSelector(self._rules, ranks.range_max, copies))
 
     def _open_inputs(self) -> None:
         """Check the output and the input files, so that a mistake shows before any model is loaded."""
@@ -178,17 +197,11 @@ class MiningJob:
             say = self._options.say or logger.info
             say(line)
 
-    def _write_rows(
-        self, texts: TextStore, candidates: CandidateStore, range_max: np.ndarray, document_prompt: str
-    ) -> tuple[Path, MiningReport]:
+    def _write_rows(self, found: FoundCandidates) -> tuple[Path, MiningReport]:
         """Select the negatives and write the output. Return an Arrow file of the same rows, and the report."""
         output = self._output
-        if len(candidates.find_missing(texts.summary.queries)):
-            raise RuntimeError(
-                f"Some results are missing from {output.work}. Check that the ranks share it, and run the job again."
-            )
-        copies = CopyDetector(texts.passage, TokenKeys(self._model, "document", document_prompt))
-        selector = NegativeSelector(self._rules, range_max, copies)
+        texts, candidates, selector = found
+        found.check_complete()
         builder = RowBuilder(
             texts, selector, self._pairs.columns, self._options.output_format, self._options.output_scores
         )

@@ -122,6 +122,7 @@ class NegativeSelector:
     rules: SelectionRules
     range_max: np.ndarray  # of each query, from query 1 on
     copies: CopyDetector
+    baseline: float = 0.0  # the score from which `relative_margin` measures the positive's
 
     def select_given(self, row: Candidates, links: QueryLinks) -> list[int]:
         """Return the places in the row of the given negatives, without those that are a positive or the query."""
@@ -160,7 +161,7 @@ class NegativeSelector:
         if rules.absolute_margin is not None:
             ranking.remove("absolute_margin", ranking.scores + rules.absolute_margin > positive_score)
         if rules.relative_margin is not None:
-            highest_score = positive_score - abs(positive_score) * rules.relative_margin
+            highest_score = positive_score - abs(positive_score - self.baseline) * rules.relative_margin
             ranking.remove("relative_margin", ranking.scores > highest_score)
         if rules.max_score is not None:
             ranking.remove("max_score", ranking.scores > rules.max_score)

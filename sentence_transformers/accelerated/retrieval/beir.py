@@ -19,6 +19,8 @@ from .retrieval_set import RetrievalSet
 
 RowT = TypeVar("RowT")
 
+TEST_QRELS = ("qrels.tsv", "qrels/test.tsv", "qrels/dev.tsv")
+TRAINING_QRELS = ("qrels/train.tsv",)
 _NO_HEADER = ReadOptions(header=False)
 
 
@@ -28,11 +30,11 @@ class _Judgement(NamedTuple):
     gain: float
 
 
-def read_beir_folder(folder: Path) -> RetrievalSet:
-    """Read `corpus.jsonl`, `queries.jsonl`, and the qrels of the test or else the dev split."""
+def read_beir_folder(folder: Path, qrels_names: Sequence[str] = TEST_QRELS) -> RetrievalSet:
+    """Read `corpus.jsonl`, `queries.jsonl`, and the first of the qrels that exists: by default test, or else dev."""
     corpus_file = _find_file(folder, "corpus.jsonl")
     queries_file = _find_file(folder, "queries.jsonl")
-    qrels_file = _find_file(folder, "qrels.tsv", "qrels/test.tsv", "qrels/dev.tsv")
+    qrels_file = _find_file(folder, *qrels_names)
 
     gains = defaultdict[str, dict[str, float]](dict)
     judged_ids = set()
@@ -61,6 +63,21 @@ def read_beir_folder(folder: Path) -> RetrievalSet:
         query_ids=list(gains),
         unanswerable=len((judged_ids & query_texts.keys()) - gains.keys()),
     )
+
+
+def read_wrong_answers(folder: Path, qrels_names: Sequence[str]) -> dict[str, list[str]]:
+    """Return the ids of the passages that the qrels have judged and found not relevant, by the query's id."""
+    gains = {(query, passage): gain for query, passage, gain in _read_judgements(_find_file(folder, *qrels_names))}
+    wrong_answers = defaultdict[str, list[str]](list)
+    for (query, passage), gain in gains.items():
+        if gain <= 0:
+            wrong_answers[query].append(passage)
+    return dict(wrong_answers)
+
+
+def has_file(folder: Path, *names: str) -> bool:
+    """Whether the folder has one of these files, compressed or not."""
+    return any((folder / f"{name}{suffix}").is_file() for name in names for suffix in ("", ".gz"))
 
 
 def _read_queries(path: Path) -> dict[str, str]:

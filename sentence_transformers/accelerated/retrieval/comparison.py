@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import stats
 
 from ..corpus.options import VectorOptions
 from ..corpus.vectors import check_sparse_options
@@ -20,6 +18,7 @@ from .evaluation import score_model
 from .metrics import MRR, NDCG, RECALL
 from .retrieval_set import RetrievalSet
 from .scorer import RetrievalScores
+from .uncertainty import Estimate
 
 EVALUATION_FORMAT = StoredFormat("evaluation", version=1)
 _LEVEL_OF_CHANCE = 0.05
@@ -36,12 +35,8 @@ class Difference(NamedTuple):
 
     @classmethod
     def between(cls, scores: RetrievalScores, other: RetrievalScores, against: int) -> Difference:
-        changes = np.subtract(scores.by_query[NDCG], other.by_query[NDCG])
-        if len(changes) < 2 or not changes.any():
-            return cls(against, fmean(changes), 1.0)
-        error = changes.std(ddof=1) / np.sqrt(len(changes))
-        p_value = 2 * stats.t.sf(abs(changes.mean()) / error, len(changes) - 1) if error else 0.0
-        return cls(against, fmean(changes), float(p_value))
+        change = Estimate.of(np.subtract(scores.by_query[NDCG], other.by_query[NDCG]))
+        return cls(against, change.mean, change.p_value)
 
     @property
     def is_beyond_chance(self) -> bool:

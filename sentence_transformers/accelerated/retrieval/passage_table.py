@@ -36,6 +36,7 @@ class PassageTable:
         _check_judged_ids(judged_ids, relevant)
 
         numbers = pc.rank(ids).to_numpy().astype(np.int64)
+        self.numbers = numbers  # by row
         # The ids of the passages that are relevant or have a query's id, by their numbers.
         self.judged_ids = dict(zip(numbers[is_judged.to_numpy()].tolist(), judged_ids))
         _, distinct_rows, texts = np.unique(np.frombuffer(hashes, "S16"), return_index=True, return_inverse=True)

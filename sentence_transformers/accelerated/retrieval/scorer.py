@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -31,11 +31,12 @@ from ..encoding.runtime_check.sample import spread_candidates
 from ..encoding.settling import choose_for_calls
 from ..readers.batches import in_batches
 from ..readers.pairs.text_forms import without_prompt
-from .metrics import DEEPEST, METRICS, NDCG, score_ranking
+from .metrics import DEEPEST
 from .nearest import NearestPassages
 from .passage_table import PassageTable
+from .rankings import Rankings
 from .retrieval_set import RetrievalSet
-from .similarity import similarity_of
+from .similarity import Prepared, similarity_of
 
 _PASSAGES_AT_ONCE = 4096
 
@@ -68,12 +69,18 @@ class RetrievalScorer:
     runtime: str | None = None  # of each call
     show_progress_bar: bool = False
 
-    def score_queries(self, retrieval_set: RetrievalSet) -> list[float]:
-        """Return the nDCG@10 of each query that has a relevant passage."""
-        return self.score(retrieval_set).by_query[NDCG][: len(retrieval_set.queries)]
-
     def score(self, retrieval_set: RetrievalSet) -> RetrievalScores:
         """Return each query's metrics. As in BEIR, a passage with the query's own id competes only if relevant."""
+        rankings = self.rank(retrieval_set)
+        return RetrievalScores(rankings.score(), rankings.texts_a_second, rankings.runtime, rankings.prompts)
+
+    def rank(self, retrieval_set: RetrievalSet) -> Rankings:
+        """Return each query's best passages."""
+        (rankings,) = self.rank_at_sizes(retrieval_set, [None])
+        return rankings
+
+    def rank_at_sizes(self, retrieval_set: RetrievalSet, sizes: Sequence[int | None]) -> list[Rankings]:
+        """Encode the texts once, and rank by each number of first dimensions. None stands for the whole vectors."""
         if not retrieval_set.has_ids:
             retrieval_set = retrieval_set.with_ids_from_words()
         table = PassageTable(retrieval_set)
@@ -86,22 +93,27 @@ class RetrievalScorer:
         similarity = similarity_of(self.model, keeps_ties=True)
         query_texts = [without_prompt(query, prompt_of(query_call)) for query in retrieval_set.queries]
         queries = concatenate([vectors for _, vectors in _encode(query_call, enumerate(query_texts), "float32")])
+
+        def prepare(vectors: Encoded, size: int | None) -> Prepared:
+            return similarity.prepare_encoded(vectors if size is None else np.asarray(vectors)[:, :size])
+
         # One more than are scored makes up for the passage with the query's own id.
-        nearest = NearestPassages(similarity.prepare_encoded(queries), DEEPEST + 1, similarity, breaks_ties=True)
+        searches = [
+            NearestPassages(prepare(queries, size), DEEPEST + 1, similarity, breaks_ties=True) for size in sizes
+        ]
         began = time.perf_counter()
         total = distinct_count if splitter is None else None
         blocks = _encode(passage_call, read_passages(), self.options.dtype, ranges, total)
         for rows, vectors in blocks if splitter is None else _with_whole_documents(blocks):
             distinct_rows, owners = np.unique(rows, return_inverse=True)
             numbers, copies = table.with_copies(distinct_rows)
-            nearest.add(numbers, similarity.prepare_encoded(vectors), partial(_score_passages, owners, copies))
+            for size, nearest in zip(sizes, searches):
+                nearest.add(numbers, prepare(vectors, size), partial(_score_passages, owners, copies))
 
-        return RetrievalScores(
-            by_query=_score_rankings(retrieval_set, nearest.ids(), table.judged_ids),
-            texts_a_second=distinct_count / (time.perf_counter() - began),
-            runtime=passage_call.runtime_name,
-            prompts={"query": prompt_of(query_call), "document": prompt_of(passage_call)},
-        )
+        speed = distinct_count / (time.perf_counter() - began)
+        prompts = {"query": prompt_of(query_call), "document": prompt_of(passage_call)}
+        runtime = passage_call.runtime_name
+        return [Rankings(retrieval_set, table, nearest.ids(), speed, runtime, prompts) for nearest in searches]
 
     def _build_calls(self, retrieval_set: RetrievalSet) -> tuple[EngineCall, EngineCall]:
         """Return the calls for the queries and for the passages, which run in the same precision."""
@@ -190,17 +202,3 @@ def _score_passages(owners: np.ndarray, copies: np.ndarray, scores: Tensor) -> T
     places = torch.from_numpy(owners).expand_as(scores)
     best = scores.new_full((len(scores), int(owners.max()) + 1), -torch.inf).scatter_reduce(1, places, scores, "amax")
     return best[:, torch.from_numpy(copies)]
-
-
-def _score_rankings(
-    retrieval_set: RetrievalSet, rankings: np.ndarray, judged_ids: Mapping[int, str]
-) -> dict[str, list[float]]:
-    by_query: dict[str, list[float]] = {metric: [] for metric in METRICS}
-    for query, (numbers, gains) in enumerate(zip(rankings, retrieval_set.gains)):
-        ranked_ids = [judged_ids.get(number) for number in numbers.tolist()]
-        own_id = retrieval_set.query_ids[query] if retrieval_set.query_ids else None
-        if own_id is not None and own_id not in gains and own_id in ranked_ids:
-            ranked_ids.remove(own_id)
-        for metric, score in score_ranking(ranked_ids, gains).items():
-            by_query[metric].append(score)
-    return {metric: scores + [0.0] * retrieval_set.unanswerable for metric, scores in by_query.items()}

@@ -14,6 +14,7 @@ import struct
 import subprocess
 import sys
 import threading
+from collections.abc import Mapping
 from contextlib import suppress
 from multiprocessing import reduction
 from multiprocessing.connection import Connection, Pipe
@@ -143,20 +144,26 @@ def socket_pair() -> tuple[SocketChannel, SocketChannel]:
     return SocketChannel(ours), SocketChannel(theirs)
 
 
-def start_interpreter(module: str) -> tuple[subprocess.Popen[bytes], Channel]:
-    """Start a Python that runs `main(ends)` of the module. `channel_to_parent(ends)` is its end of the channel."""
+def start_interpreter(
+    module: str, variables: Mapping[str, str] | None = None
+) -> tuple[subprocess.Popen[bytes], Channel]:
+    """Start a Python that runs `main(ends)` of the module. `channel_to_parent(ends)` is its end of the channel.
+
+    `variables` are added to its environment.
+    """
+    environment = {**os.environ, **variables} if variables else None
     command = [sys.executable, "-c", _BOOTSTRAP, module]
     paths = [path for path in sys.path if isinstance(path, str)]
     if not has_socket_pairs():
         pipe = subprocess.PIPE
-        process = subprocess.Popen([*command, "stdio", *paths], stdin=pipe, stdout=pipe, bufsize=0)
+        process = subprocess.Popen([*command, "stdio", *paths], stdin=pipe, stdout=pipe, bufsize=0, env=environment)
         assert isinstance(process.stdout, io.RawIOBase) and isinstance(process.stdin, io.RawIOBase)
         return process, StreamChannel(process.stdout, process.stdin, _GREETING)
     ours, theirs = socket_pair()
     try:
         command += [str(theirs.fileno()), *paths]
         process = subprocess.Popen(
-            command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, start_new_session=True
+            command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, start_new_session=True, env=environment
         )
     finally:
         theirs.close()

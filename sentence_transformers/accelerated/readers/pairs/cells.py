@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections.abc import Mapping, Sequence
-from numbers import Number
+from decimal import Decimal
+from numbers import Number, Real
 
 from ..documents import join_text
 from ..passage_objects import Passage, is_passage_list, title_and_body
@@ -16,6 +18,7 @@ from .text_forms import remember_parts
 _PYTHON_LIST = re.compile(r"""\[\s*(["'].*(["']|None|nan)|\{\s*["'].*\}|(None|nan)\s*,.*["'])\s*\]""", re.DOTALL)
 _LABEL_OF_WORD = {"true": 1, "yes": 1, "false": 0, "no": 0}
 _NUMBER = re.compile(r"\s*-?\d+(\.\d+)?\s*")
+_DECIMAL_COMMA = re.compile(r"\s*-?(0,\d+|\d+,(\d{1,2}|\d{4,}))\s*")  # "1,200" may be a thousand and more
 _LONGEST_NUMBER = 31  # characters
 
 
@@ -112,3 +115,30 @@ def labels_of(cell: object, column: str, answer_count: int) -> list[bool]:
     if len(labels) != answer_count:
         raise ValueError(f"{column!r} has {len(labels)} labels for {answer_count} answer(s). {advice}")
     return labels
+
+
+def as_score(value: object) -> float | None:
+    """Return a value as a finite number, or None if it is none."""
+    if isinstance(value, str):
+        try:
+            value = float(value.replace(",", ".") if _DECIMAL_COMMA.fullmatch(value) else value)
+        except ValueError:
+            return None
+    if isinstance(value, Real | Decimal) and math.isfinite(value):
+        return float(value)
+    return None
+
+
+def scores_of(cell: object, column: str, text_count: int) -> list[float]:
+    """Return the one score that a cell must have for each of so many texts."""
+    advice = "Correct it, or set `score_column` to '' to train without scores."
+    values = [] if cell is None or cell == "" else label_values(cell)
+    if len(values) != text_count:
+        raise ValueError(f"{column!r} has {len(values)} score(s) for {text_count} text(s). {advice}")
+    scores = []
+    for value in values:
+        score = as_score(value)
+        if score is None:
+            raise ValueError(f"{column!r} has {value!r:.60} in place of a number such as 0.5. {advice}")
+        scores.append(score)
+    return scores

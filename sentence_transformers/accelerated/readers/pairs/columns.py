@@ -28,6 +28,19 @@ LABELS = (
     "is_answer",
 )
 POSSIBLE_LABELS = ("score", "target", "rel", "match", "y")  # labels only if they hold both 0 and 1, and nothing else
+GRADES = ("score", "similarity", "similarity_score", "relatedness_score", "relevance", "grade", "rating")
+TEACHER_SCORES = ("pos_scores", "neg_scores")  # FlagEmbedding's
+# The two texts of pairs that are of use only with a grade or a label.
+JUDGED_PAIRS = (
+    ("sentence1", "sentence2"),
+    ("sentence_1", "sentence_2"),
+    ("sentence_a", "sentence_b"),
+    ("text1", "text2"),
+    ("text_1", "text_2"),
+    ("text_a", "text_b"),
+    ("question1", "question2"),
+    *(("query", passage) for passage in ("passage", "document", "text", "response")),
+)
 # Such as "negative", "hard_negatives", "neg_2", "rejected_response" and "wrong_answer".
 _NEGATIVE = re.compile(
     r"(?P<source>(hard|mined|bm25|dense|random|easy|synthetic)_?)*"
@@ -45,6 +58,7 @@ class NamedColumns:
     positive: str | None = None
     negatives: str | Sequence[str] | None = None
     label: str | None = None
+    score: str | None = None
 
     def __post_init__(self) -> None:
         names = self.folded_names
@@ -55,7 +69,8 @@ class NamedColumns:
     @property
     def folded_names(self) -> list[str]:
         """Every named column, in the form in which names are compared."""
-        return [fold_name(name) for name in (self.query, self.positive, self.label, *self.negative_names) if name]
+        names = (self.query, self.positive, self.label, self.score, *self.negative_names)
+        return [fold_name(name) for name in names if name]
 
     @property
     def negative_names(self) -> list[str]:
@@ -73,6 +88,13 @@ class PairLayout:
     label: str | None = None
     others: tuple[str, ...] = ()
     header: bool = True  # else the columns are numbered from 1
+    grade: str | None = None  # how well the two texts of a row match
+    teacher_scores: tuple[str, ...] = ()  # the columns for the positives and for the negatives
+
+    @property
+    def optional(self) -> list[str]:
+        """The columns that are read after the query and the positive, in their order."""
+        return [name for name in (*self.negatives, *self.teacher_scores, self.grade, self.label) if name]
 
 
 def _snake_case(name: str) -> str:
@@ -111,6 +133,16 @@ def find_query_and_positive(names: Sequence[str], named: NamedColumns, by_place:
         if not positive and not named.positive and unused:
             positive = unused.pop(0)
     return (query, positive) if query and positive else None
+
+
+def find_judged_pair(names: Sequence[str]) -> tuple[str, str] | None:
+    """Find two columns such as `sentence1` and `sentence2`, whose names do not say that the texts match."""
+    for first_name, second_name in JUDGED_PAIRS:
+        first = find_usual_name([first_name], names)
+        second = find_usual_name([second_name], names)
+        if first and second:
+            return first, second
+    return None
 
 
 def find_usual_negatives(names: Sequence[str]) -> list[str]:

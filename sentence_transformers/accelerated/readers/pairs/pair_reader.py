@@ -28,12 +28,16 @@ class Pair(NamedTuple):
     query: str
     positive: str
     negatives: list[str]
+    scores: tuple[float, ...] = ()  # its grade, or a teacher's scores of the positive and then of the negatives
 
 
 class PairSource(ABC):
     """Pairs that can be read again and again."""
 
     columns: tuple[str, str]  # the names of the query and the positive in the output
+    has_labels = False
+    is_graded = False  # then a "positive" matches its query only as well as its score says
+    has_teacher_scores = False
 
     @abstractmethod
     def read(self, with_negatives: bool) -> Iterator[Pair]:
@@ -47,6 +51,10 @@ class PairSource(ABC):
         """Say which columns the last reading used, and what it dropped."""
         return []
 
+    def counts(self) -> PairCounts:
+        """Return what the last reading found and dropped."""
+        return PairCounts()
+
 
 class PairReader(PairSource):
     """The pairs in files or Python values. Columns that are not named are recognised in each shard."""
@@ -57,13 +65,18 @@ class PairReader(PairSource):
         options: ReadOptions = DEFAULT_OPTIONS,
         named: NamedColumns | None = None,
         outputs: Sequence[str] = (),
+        with_scores: bool = False,
     ) -> None:
+        self._with_scores = with_scores
         self._options = options
         self._named = named or NamedColumns()
         self.layouts = self._find_layouts(find_input_shards(data, ["query", "positive"], options, outputs))
         if not self.layouts:
             raise ValueError("There are no pairs.")
         self._check_named_negatives()
+        self._check_scores_agree()
+        self.is_graded = self._first_layout.grade is not None
+        self.has_teacher_scores = bool(self._first_layout.teacher_scores)
         self.columns = output_names(self._first_layout, self._named)
         self.has_labels = any(layout.label for _, layout in self.layouts)
         self._left_out_files: list[str] = []
@@ -82,7 +95,7 @@ class PairReader(PairSource):
             shards = [replace(shards[0], stop=shards[-1].stop)]
         layouts = []
         for shard in shards:
-            layout = find_layout(shard, self._options, self._named)
+            layout = find_layout(shard, self._options, self._named, self._with_scores)
             if layout is not None:
                 layouts.append((shard, layout))
         return layouts
@@ -96,6 +109,17 @@ class PairReader(PairSource):
                     f"The pairs have no column {name!r} of negatives. Their others are {others!r:.200}. Correct "
                     "`negative_columns`, or leave it out."
                 )
+
+    def _check_scores_agree(self) -> None:
+        names_by_kind = {
+            (bool(layout.grade), bool(layout.teacher_scores)): shard.name for shard, layout in self.layouts
+        }
+        if len(names_by_kind) > 1:
+            first, second, *_ = names_by_kind.values()
+            raise ValueError(
+                f"{first} and {second} do not have the same kind of scores. Name their column of grades with "
+                "`score_column`, or set that to '' to train without scores."
+            )
 
     def leave_out(self, is_output: Callable[[str], bool]) -> None:
         """Pass over the files that are other runs' outputs, unless there are no others."""
@@ -112,8 +136,9 @@ class PairReader(PairSource):
         read_rows = self._read_labelled_rows if self.has_labels else self._read_rows
         for row in read_rows(with_negatives, counts):
             counts.pairs += len(row.positives)
-            for positive in row.positives:
-                yield Pair(row.query, positive, list(row.negatives))
+            for place, positive in enumerate(row.positives):
+                scores = (row.positive_scores[place], *row.negative_scores) if row.positive_scores else ()
+                yield Pair(row.query, positive, list(row.negatives), scores)
         self._counts = counts
         self._with_negatives = with_negatives
         if not counts.pairs:
@@ -141,13 +166,12 @@ class PairReader(PairSource):
     def _read_rows(self, with_negatives: bool, counts: PairCounts) -> Iterator[PairRow]:
         for shard, layout in self.layouts:
             if not with_negatives:
-                layout = replace(layout, negatives=())
+                layout = replace(layout, negatives=(), teacher_scores=())
             yield from self._read_shard(shard, layout, counts)
 
     def _read_shard(self, shard: Shard, layout: PairLayout, counts: PairCounts) -> Iterator[PairRow]:
-        optional = [*layout.negatives, layout.label] if layout.label else layout.negatives
         options = replace(self._options, header=layout.header)
-        reader = TableReader([layout.query, layout.positive], optional=optional, options=options)
+        reader = TableReader([layout.query, layout.positive], optional=layout.optional, options=options)
         parser = RowParser(shard, layout, counts)
         seen = ReadFindings()
         for batch in reader.batches(shard, raise_fault, seen):
@@ -170,6 +194,9 @@ class PairReader(PairSource):
         lines.append(f"{self._describe_counts()} {describe_dropped(self._counts.dropped)}")
         return lines
 
+    def counts(self) -> PairCounts:
+        return self._counts
+
     def _describe_counts(self) -> str:
         read = f"Read {self._counts.rows:,} rows, with {self._counts.pairs:,} pairs"
         if not self.has_labels:
@@ -181,11 +208,19 @@ class PairReader(PairSource):
 
 
 def _describe_layout(layout: PairLayout, with_negatives: bool) -> str:
+    if layout.grade:
+        description = (
+            f"Graded pairs: texts from {layout.query!r} and {layout.positive!r}; scores from {layout.grade!r}. "
+            "If every pair is a match, set `score_column` to ''."
+        )
+        return f"{description} Left out: {list_names(layout.others)}." if layout.others else description
     parts = [f"queries from {layout.query!r}", f"positives from {layout.positive!r}"]
     if layout.label:
         parts.append(f"labels from {layout.label!r} (0 marks a wrong answer)")
     if with_negatives:
         parts.append(f"negatives from {list_names(layout.negatives)}" if layout.negatives else "no column of negatives")
+    if layout.teacher_scores:
+        parts.append(f"a teacher's scores from {list_names(layout.teacher_scores)}")
     description = f"Pairs: {'; '.join(parts)}."
     if layout.negatives and not with_negatives:
         description += f" Left out without --keep-negatives: {list_names(layout.negatives)}."

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..shards import Shard
-from .cells import is_number, labels_of, text_of, values_in
+from .cells import is_number, labels_of, scores_of, text_of, values_in
 from .columns import NamedColumns, PairLayout
 
 _FEWEST_IDS = 10  # numbers in a column without any other text, for them to be taken for ids
@@ -21,6 +21,8 @@ class PairRow(NamedTuple):
     positives: list[str]
     wrong_answers: list[str]  # those with the label 0
     negatives: list[str]
+    positive_scores: Sequence[float] = ()  # grades, or a teacher's
+    negative_scores: Sequence[float] = ()
 
 
 @dataclass
@@ -45,7 +47,7 @@ class RowParser:
         self._columns_with_words: set[str] = set()
 
     def parse(self, cells: Sequence[object]) -> PairRow | None:
-        """Return a row's texts, or None if it is dropped. The cells are the query, positive, negatives and label."""
+        """Return a row's texts, or None if it is dropped. The query and the positive precede `layout.optional`."""
         layout = self._layout
         dropped = self._counts.dropped
         self._counts.rows += 1
@@ -66,7 +68,17 @@ class RowParser:
         negatives = []
         for cell, column in zip(further_cells, layout.negatives):
             negatives += self._negatives(cell, column)
-        return PairRow(str(query), positives, wrong_answers, negatives)
+        row = PairRow(str(query), positives, wrong_answers, [text for text in negatives if text])
+        cells_by_column = dict(zip(layout.optional, further_cells))
+        if layout.grade:
+            return row._replace(positive_scores=_scores_of_texts(cells_by_column, layout.grade, answers))
+        if layout.teacher_scores:
+            positive_column, negative_column = layout.teacher_scores
+            return row._replace(
+                positive_scores=_scores_of_texts(cells_by_column, positive_column, answers),
+                negative_scores=_scores_of_texts(cells_by_column, negative_column, negatives),
+            )
+        return row
 
     def _text(self, value: object, column: str) -> str:
         """Return a value's text, or "" if it is blank, and note whether it is a number."""
@@ -87,13 +99,13 @@ class RowParser:
         return text
 
     def _negatives(self, cell: object, column: str) -> list[str]:
-        """Return a cell's negatives, without null and blank ones: a row may have fewer than there are columns."""
+        """Return a cell's negatives, with "" for null and blank ones: a row may have fewer than there are columns."""
         if cell is None or cell == "":
             return []
         values = values_in(cell, column, self._is_spreadsheet)
         texts = ["" if value is None else self._text(value, column) for value in values]
         self._counts.dropped["blank negatives"] += texts.count("")
-        return [text for text in texts if text]
+        return texts
 
     def refuse_ids(self, named: NamedColumns) -> None:
         """Refuse a column of numbers that was taken for texts by its place or its name alone."""
@@ -120,3 +132,9 @@ class RowParser:
 
     def _has_only_numbers(self, column: str) -> bool:
         return self._numbers_in_column[column] >= _FEWEST_IDS and column not in self._columns_with_words
+
+
+def _scores_of_texts(cells: Mapping[str, object], column: str, texts: list[str]) -> list[float]:
+    """Return a column's scores of the texts that are not blank."""
+    scores = scores_of(cells[column], column, len(texts))
+    return [score for score, text in zip(scores, texts) if text]

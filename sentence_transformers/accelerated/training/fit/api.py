@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from ...distributed.launcher import accelerator_or_default
 from ...distributed.process_group import ProcessGroup, world_group
+from ..step.precision import UseAmp
 from .arguments import FitArguments
 from .evaluation import Evaluator, ScoreCallback
 from .objectives import FitObjectives, GivenObjectives, ObjectiveOptions
@@ -34,7 +35,7 @@ def fit(
     output_path: str | os.PathLike[str] | None = None,
     save_best_model: bool = True,
     max_grad_norm: float = 1,
-    use_amp: bool = False,
+    use_amp: UseAmp = False,
     callback: ScoreCallback | None = None,
     show_progress_bar: bool = True,
     checkpoint_path: str | os.PathLike[str] | None = None,
@@ -61,6 +62,7 @@ def fit(
     document_prompt: str | None = None,
     early_stopping_patience: int | None = None,
     resume_on_other_rows: bool = False,
+    max_minutes: float | None = None,
 ) -> None:
     """Train on every process that the launcher started. All of them must call this.
 
@@ -82,7 +84,7 @@ def fit(
         output_path: Gets the best model, or else the last, and the evaluator's files under `eval`.
         save_best_model: Whether the evaluator chooses the saved model.
         max_grad_norm: Gradients are clipped to this norm; 0 or None turns that off.
-        use_amp: fp16 on a GPU, unless the Accelerator has a mixed precision of its own.
+        use_amp: True for fp16 on a GPU, or "bf16". The Accelerator's own mixed precision goes first.
         callback: Called on the main process with (score, epoch, steps) after each evaluation.
         show_progress_bar: Show the start-up line and a bar, once a machine.
         checkpoint_path: Gets `checkpoint-<step>` folders.
@@ -114,6 +116,8 @@ def fit(
             its best weights.
         resume_on_other_rows: Resume although the data no longer gives the rows that it gave before the checkpoint.
             Rows may then be repeated or missed.
+        max_minutes: Take only the steps that fit into this time, and let the learning rate decay over those. The last
+            evaluation and the saving come after it.
     """
     given = dict(locals())  # the arguments, by name
     with accelerator_or_default(accelerator) as accelerator, world_group().guard(), ExitStack() as cleanup:

@@ -12,8 +12,15 @@ from typing import Any
 from torch.optim import Optimizer
 
 from ...distributed.process_group import ProcessGroup
-from ...utils.checks import checked_count, checked_stock_count, checked_stock_interval, checked_stock_number
+from ...utils.checks import (
+    checked_count,
+    checked_number,
+    checked_stock_count,
+    checked_stock_interval,
+    checked_stock_number,
+)
 from ..backends.optimizer import OptimizerOptions
+from ..step.precision import UseAmp
 
 _SCHEDULERS = ("constantlr", "warmupconstant", "warmuplinear", "warmupcosine", "warmupcosinewithhardrestarts")
 _SAMPLINGS = ("round_robin", "proportional")
@@ -35,7 +42,7 @@ class FitArguments:
     output_path: Path | None
     save_best_model: bool
     max_grad_norm: float  # 0: no clipping
-    use_amp: bool
+    use_amp: UseAmp
     show_progress_bar: bool
     checkpoint_path: Path | None
     checkpoint_save_steps: int
@@ -55,6 +62,7 @@ class FitArguments:
     document_prompt: str | None
     early_stopping_patience: int  # 0: off
     resume_on_other_rows: bool
+    max_minutes: float | None
 
     @classmethod
     def from_call(cls, given: Mapping[str, Any]) -> FitArguments:
@@ -80,6 +88,8 @@ class FitArguments:
             prompt = getattr(self, name)
             if not isinstance(prompt, str | None):
                 raise TypeError(f"{name} must be a text, such as 'query: ', got {prompt!r}.")
+        if self.max_minutes is not None:
+            checked_number("max_minutes", self.max_minutes)
         if self.rollback_window < 1:
             raise ValueError("rollback_window must be at least 1.")
         if not isinstance(self.scheduler, str):

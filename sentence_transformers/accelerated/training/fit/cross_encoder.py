@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...losses.pair_scores import PairScoreLoss
+from ..step.precision import UseAmp
 from . import api
 from .evaluation import Evaluator, ScoreCallback
 
@@ -35,7 +36,7 @@ def fit(
     output_path: str | None = None,
     save_best_model: bool = True,
     max_grad_norm: float = 1,
-    use_amp: bool = False,
+    use_amp: UseAmp = False,
     callback: ScoreCallback | None = None,
     show_progress_bar: bool = True,
     *,

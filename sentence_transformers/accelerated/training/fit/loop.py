@@ -19,6 +19,7 @@ from .learning_rates import LRScheduler
 from .metrics import MetricsLogger, RunningMetrics
 from .progress import TrainingProgress
 from .recovery import Rollback, StopRequest
+from .time_limit import TimeLimit
 from .updater import Updater
 
 
@@ -40,6 +41,7 @@ class TrainingLoop:
     checkpoints: CheckpointManager
     output: OutputFolder
     stop_request: StopRequest
+    time_limit: TimeLimit
 
     def train(self) -> None:
         """Take steps until the run ends, and save the model."""
@@ -62,11 +64,12 @@ class TrainingLoop:
         learning_rate = self._set_learning_rates()
         update = self.updater.update(objective, batches, self.scheduler.step, self._follow_unfreezing)
         self.metrics.add(objective, update, learning_rate, seconds=time.perf_counter() - began)
+        self.time_limit.follow(self.scheduler)
         self.rollback.observe(objective, update.loss, self.scheduler.step, last=not self.scheduler.running)
         self.progress.update(update.loss, learning_rate, update.rows)
 
     def _set_learning_rates(self) -> float:
-        return self.lr_scheduler.apply(self.scheduler.step - 1, self.scheduler.total_steps)
+        return self.lr_scheduler.apply(self.scheduler.step - 1, self.scheduler.last_step)
 
     def _follow_unfreezing(self) -> None:
         self._set_learning_rates()
@@ -124,7 +127,7 @@ class TrainingLoop:
 
     def _warn_if_data_ran_out(self) -> None:
         scheduler = self.scheduler
-        ended_short = scheduler.step < scheduler.total_steps and not self.evaluation.early_stopping.should_stop
+        ended_short = scheduler.step < scheduler.last_step and not self.evaluation.early_stopping.should_stop
         if ended_short and self.backend.group.is_main:
             cause = f"the loader of {scheduler.exhausted.name} ran out" if scheduler.exhausted else "a loader was short"
             logger.warning(f"Training ends after {scheduler.step} of {scheduler.total_steps} planned steps: {cause}.")

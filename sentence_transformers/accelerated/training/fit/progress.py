@@ -33,7 +33,7 @@ class TrainingProgress:
 
     def update(self, loss: float, learning_rate: float, rows: int) -> None:
         """Count one step."""
-        self._bar.total = self._scheduler.total_steps
+        self._bar.total = self._scheduler.last_step
         self._rows += rows
         speed = self._rows / (time.perf_counter() - self._started)
         self._bar.set_description(f"Epoch {self._scheduler.epoch:.2f}", refresh=False)

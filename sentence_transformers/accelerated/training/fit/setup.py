@@ -35,6 +35,7 @@ from .objectives import FitObjectives
 from .progress import TrainingProgress
 from .prompts import prompts_to_save, read_saved_prompts, with_roles
 from .recovery import Rollback, StopRequest
+from .time_limit import TimeLimit
 from .updater import Updater
 from .validation import Validation
 
@@ -52,6 +53,8 @@ class LoopBuilder:
     def build(
         self, objectives: FitObjectives, evaluator: Evaluator | None, callback: ScoreCallback | None
     ) -> TrainingLoop:
+        time_limit = TimeLimit(self.args.max_minutes, self.group)
+
         # First come the checks that can refuse the run, while nothing has been changed.
         start_backend = choose_backend(self.accelerator, self.model, objectives.training, self.args.optimizer_options)
         preparation = StepPreparation(self.model, self.accelerator, self.group, self.cleanup, self.args.use_amp)
@@ -98,6 +101,7 @@ class LoopBuilder:
             checkpoints=checkpoints,
             output=output,
             stop_request=self._listen_for_signals(),
+            time_limit=time_limit,
             **parts._asdict(),
         )
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from typing import Literal
 
 import torch
 from accelerate import Accelerator
@@ -15,13 +16,14 @@ from ...utils.logging import logger
 from ...utils.patching import override
 
 AutocastFactory = Callable[[], AbstractContextManager[object]]
+UseAmp = bool | Literal["bf16"]  # True is fp16, as in stock
 HALF_TYPES_BY_NAME = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 class Precision:
     """A run's autocast and loss scaler. Models run under autocast and losses in fp32, as they do under Accelerate."""
 
-    def __init__(self, accelerator: Accelerator, use_amp: bool, required: torch.dtype | None = None) -> None:
+    def __init__(self, accelerator: Accelerator, use_amp: UseAmp, required: torch.dtype | None = None) -> None:
         """`required` is the type in which the model must compute if no mixed precision is asked for."""
         if accelerator.mixed_precision == "fp8":
             raise ValueError("fit does not support mixed_precision='fp8'. Use 'bf16' or 'fp16'.")
@@ -36,7 +38,9 @@ class Precision:
             if use_amp and accelerator.mixed_precision == "no":
                 raise ValueError("Under DeepSpeed, set mixed_precision on the Accelerator in place of use_amp.")
         elif self.autocast is None:
-            if use_amp and self._device_type != "cpu":
+            if use_amp == "bf16":
+                self._use_own_autocast(torch.bfloat16)
+            elif use_amp and self._device_type != "cpu":
                 self._use_own_autocast(torch.float16)
             elif use_amp or accelerator.mixed_precision != "no":
                 self._warn_of_full_precision()

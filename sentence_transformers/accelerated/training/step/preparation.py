@@ -30,7 +30,7 @@ from ..backends.base import Backend
 from .local_batch import BatcherFactory, LocalBatcher
 from .master_weights import keep_trained_weights_in_fp32, required_autocast
 from .objective import Objective
-from .precision import Precision
+from .precision import Precision, UseAmp
 from .speedups import Optimizations, SpeedupProber
 from .train_step import TrainStep
 from .weights import Weights, join_modules, parameters_without_guides
@@ -75,7 +75,7 @@ class StepPreparation:
     accelerator: Accelerator
     group: ProcessGroup
     cleanup: ExitStack  # is closed when the call ends
-    use_amp: bool = False
+    use_amp: UseAmp = False
     casts_each_pass: bool = True  # else the caller keeps the model in `Precision.casting` for the whole call
 
     def __post_init__(self) -> None:

@@ -87,3 +87,9 @@ def load_hub_kernels(network: PreTrainedModel) -> None:
     """Load the kernels for the device that the network has in this process."""
     vars(network).pop("_kernels_device", None)  # the parent's
     network.set_use_kernels(True)
+
+
+def forget_adapters(network: PreTrainedModel) -> None:
+    """Have a network whose adapter layers are gone save its whole weights again."""
+    network._hf_peft_config_loaded = False
+    vars(network).pop("peft_config", None)

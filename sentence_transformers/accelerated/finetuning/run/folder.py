@@ -8,18 +8,20 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from ..jobs.work_folder import LocalWorkFolder
-from ..storage.folder import Location
-from ..training.checkpoint import format as checkpoint_format
-from ..training.fit.metrics import METRICS, SETTINGS
-from ..utils.io import WEIGHT_SUFFIXES, files_under, flush, when_unused
+from ...jobs.work_folder import LocalWorkFolder
+from ...storage.folder import Location
+from ...training.checkpoint import format as checkpoint_format
+from ...training.fit.metrics import METRICS
+from ...utils.io import WEIGHT_SUFFIXES, files_under, flush, when_unused
 from .state import RUN_FORMAT, RunState
 
+CARD = "README.md"
+REPORT = "report.json"
 CURVES = "curves.png"
 _HELD_OUT = "held-out.arrow"
 _PAIRS = "pairs.arrow"
-_LOGS = (METRICS, SETTINGS)
-_NOT_THE_MODEL = ("README.md", CURVES, *_LOGS)
+_UNSPLIT_PAIRS = "unsplit-pairs.arrow"
+_NOT_THE_MODEL = (CARD, REPORT, CURVES, METRICS)
 
 
 class RunFolder(LocalWorkFolder):
@@ -27,7 +29,7 @@ class RunFolder(LocalWorkFolder):
 
     format = RUN_FORMAT
     state_file = "run.json"
-    written_before_state = (_HELD_OUT, _PAIRS)
+    written_before_state = (_HELD_OUT, _PAIRS, _UNSPLIT_PAIRS)
     activity = "training"
 
     def __init__(self, output: Location) -> None:
@@ -37,9 +39,15 @@ class RunFolder(LocalWorkFolder):
         super().__init__(self.path, self.path / ".work")
         self.held_out = self.work / _HELD_OUT
         self.pairs = self.work / _PAIRS
+        self.unsplit_pairs = self.work / _UNSPLIT_PAIRS
         self.mined = self.work / "mined"
+        self.rows = self.work / "rows.arrow"
+        self.labelled_rows = self.work / "labelled-rows.arrow"
+        self.neighbours = self.work / "neighbours.npz"
         self.checkpoints = self.work / "checkpoints"
-        self.draft = self.work / "model"  # where `fit` writes, so that its files are known from the user's
+        self.trained = self.work / "model"  # where `fit` writes
+        self.draft = self.work / "chosen"  # what goes into the output, so that its files are known from the user's
+        self.tracker_logs = self.path / "runs"
 
     def foreign_names(self, names: list[str], has_state: bool) -> list[str]:
         """A new output may hold only hidden files. Once it is ours, the user may add any file."""
@@ -74,8 +82,27 @@ class RunFolder(LocalWorkFolder):
         self.write_state(stored)
         for name in files:
             self._remove_file(PurePosixPath(name))
+        self.remove_training()
+
+    def remove_training(self) -> None:
+        """Delete the checkpoints, and what `fit` has written beside them."""
         for checkpoint in self.list_checkpoints():
             checkpoint_format.remove(checkpoint)
+        checkpoint_format.remove_leftovers(self.checkpoints)
+        with suppress(OSError):  # it has files of the user's
+            self.checkpoints.rmdir()
+        shutil.rmtree(self.trained, ignore_errors=True)
+
+    def remove_work(self) -> None:
+        """Delete all that only a resume needs, and so every text of the data. The state stays."""
+        self.remove_training()
+        shutil.rmtree(self.mined, ignore_errors=True)
+        for path in (self.held_out, self.pairs, self.unsplit_pairs, self.rows, self.labelled_rows, self.neighbours):
+            for name in (path.name, f".{path.name}.draft"):
+                if (self.work / name).exists():
+                    when_unused(os.unlink, self.work / name)
+        if self.draft.exists() and not files_under(self.draft):
+            shutil.rmtree(self.draft)
 
     def _remove_file(self, name: PurePosixPath) -> None:
         """Delete a file in the output, and the subfolders that this leaves empty."""
@@ -112,9 +139,5 @@ class RunFolder(LocalWorkFolder):
     def _publish_file(self, name: str) -> None:
         target = self.path / name
         target.parent.mkdir(parents=True, exist_ok=True)
-        if name in _LOGS:  # a resumed `fit` reads its own again
-            with (self.draft / name).open("rb") as log, self.output.writing(name) as copy:
-                shutil.copyfileobj(log, copy)
-        else:
-            when_unused(os.replace, self.draft / name, target)
-            flush(target.parent)
+        when_unused(os.replace, self.draft / name, target)
+        flush(target.parent)

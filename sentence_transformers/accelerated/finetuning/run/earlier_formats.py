@@ -1,4 +1,7 @@
-"""Runs of formats 1 and 2, which recorded less about their model, scored by cosine, and did not look for leaks."""
+"""Runs of earlier formats, which had other defaults and validated nothing.
+
+Those of formats 1 and 2 also recorded less about their model, scored by cosine, and did not look for leaks.
+"""
 
 from __future__ import annotations
 
@@ -13,18 +16,20 @@ from pathlib import Path
 import pyarrow.parquet as pq
 from sentence_transformers import SentenceTransformer
 
-from ..digests import digest_items
-from ..encoding.api import create_windowed_call
-from ..jobs.arrow_files import open_arrow_writer
-from ..mining.teacher import identify_teacher
-from ..readers.pairs.pair_reader import Pair, PairReader
-from ..retrieval.retrieval_set import RetrievalSet
-from ..training.fit.metrics import METRICS, SETTINGS
-from ..utils.fingerprint import vocabulary_digest
-from ..utils.stored_format import Content
+from ...digests import digest_items
+from ...encoding.api import create_windowed_call
+from ...jobs.arrow_files import open_arrow_writer
+from ...mining.teacher import identify_teacher
+from ...readers.pairs.pair_reader import Pair, PairReader
+from ...retrieval.retrieval_set import RetrievalSet
+from ...training.fit.metrics import METRICS, SETTINGS
+from ...utils.fingerprint import vocabulary_digest
+from ...utils.stored_format import Content
+from ..data.holding_out import hold_out_queries
+from ..data.inputs import digest_pairs
+from ..models import RunModels
+from ..recipe import Recipe
 from .folder import CURVES, RunFolder
-from .holding_out import hold_out_queries
-from .models import RunModels
 
 _KNOWN_NEGATIVE_COLUMN = re.compile(r"negative(_\d+)?|negatives|neg")
 _MODEL_FILE = re.compile(
@@ -35,6 +40,21 @@ _MODEL_FILE = re.compile(
     r"|(generation|wordembedding|whitespacetokenizer|phrasetokenizer|cnn|lstm)_config\.json"
 )
 _ROWS_COPIED_AT_ONCE = 256
+_DEFAULTS = {
+    "epochs": 1,
+    "learning_rate": 5e-5,
+    "temperature": 0.05,
+    "num_negatives": 1,
+    "negatives_per_row": 1,
+    "teacher_weight": 1.0,
+    "teacher_temperature": 1.0,
+}
+
+
+def fill_defaults(recipe: Recipe) -> Recipe:
+    """Return the recipe that the same arguments stood for in those formats."""
+    defaults: Content = {name: value for name, value in _DEFAULTS.items() if getattr(recipe, name) is None}
+    return replace(recipe, select="last", **defaults)
 
 
 def translate_settings(
@@ -44,7 +64,7 @@ def translate_settings(
     translated = dict(settings)
     translated["model"] = models.stored_weights
     translated["teacher"] = None if models.teacher is None else digest_items([identify_teacher(models.teacher)])
-    translated["data"] = digest_items(_read_known_columns(pairs))
+    translated["data"] = digest_pairs(_read_known_columns(pairs))
     if not retrieval_set.has_ids and stored_settings["evaluation"] != settings["evaluation"]:
         translated["evaluation"] = _digest_held_out_set(pairs)
     return translated
@@ -63,12 +83,6 @@ def _digest_held_out_set(pairs: PairReader) -> str:
 
 def _was_known(negative_column: str) -> bool:
     return _KNOWN_NEGATIVE_COLUMN.fullmatch(negative_column.strip().casefold()) is not None
-
-
-def has_unread_negatives(pairs: PairReader) -> bool:
-    """Whether the pairs have a column of negatives that those releases did not read."""
-    columns = [column for _, layout in pairs.layouts for column in layout.negatives]
-    return not all(_was_known(column) for column in columns)
 
 
 def _read_known_columns(pairs: PairReader) -> Iterator[Pair]:
@@ -152,7 +166,7 @@ def restore_rows(folder: RunFolder, were_mined: bool) -> Path:
         raise FileNotFoundError(f"The run in {folder.path} cannot go on without {source}. Name a new folder.")
     if not were_mined:
         return source
-    arrow_file = folder.work / "rows.arrow"
+    arrow_file = folder.rows
     with pq.ParquetFile(source) as file, open_arrow_writer(arrow_file, file.schema_arrow.remove_metadata()) as writer:
         for batch in file.iter_batches(_ROWS_COPIED_AT_ONCE):
             writer.write(batch)

@@ -8,9 +8,9 @@ import torch
 from sentence_transformers import SentenceTransformer
 from torch import Tensor
 
-from ..losses import GatheredInBatchNegativesLoss, InBatchPlusHardNegativesLoss
-from ..losses.contrastive import LocalEmbeddings
-from ..modeling.autocast import at_least_fp32
+from ...losses import GatheredInBatchNegativesLoss, InBatchPlusHardNegativesLoss
+from ...losses.contrastive import LocalEmbeddings
+from ...modeling.autocast import at_least_fp32
 
 
 class OwnSimilarityLoss(InBatchPlusHardNegativesLoss):

@@ -11,15 +11,16 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder
+from sentence_transformers.base.model import BaseModel
 from sentence_transformers.base.modules import Router
 
-from ..digests import item_id
-from ..modeling.tokenizing.batch import has_own_lengths
-from ..readers.batches import in_batches
-from ..readers.pairs.pair_reader import Pair
-from ..readers.pairs.text_forms import TokenKeys, Words, parts_of, without_prompt, words_key
-from ..retrieval.retrieval_set import RetrievalSet
+from ...digests import item_id
+from ...modeling.tokenizing.batch import has_own_lengths
+from ...readers.batches import in_batches
+from ...readers.pairs.pair_reader import Pair
+from ...readers.pairs.text_forms import TokenKeys, Words, parts_of, without_prompt, words_key
+from ...retrieval.retrieval_set import RetrievalSet
 
 ROWS_CHECKED_AT_ONCE = 1024
 _MOST_REMEMBERED_TEXTS = 1 << 18
@@ -29,14 +30,11 @@ _ROLE_PREFIX = re.compile(r"\s*[^\W\d]+:\s+(?=\S)")  # such as "query: ", which 
 class LeakFinder:
     """Finds texts that have the words of an evaluation query, or that the model reads as the same tokens."""
 
-    def __init__(self, retrieval_set: RetrievalSet, model: SentenceTransformer, prompts: Mapping[str, str]) -> None:
+    def __init__(self, retrieval_set: RetrievalSet, model: BaseModel, prompts: Mapping[str, str]) -> None:
         self.prompts = prompts
         self.queries = set(retrieval_set.queries)
         self.restated_pairs = RestatedPairFinder(retrieval_set)
-        has_two_prompts = prompts["query"] != prompts["document"]
-        reads_roles_apart = has_two_prompts or has_own_lengths(model) or isinstance(model[0], Router)
-        roles = ["query", "document"] if reads_roles_apart else ["query"]
-        self._token_keys = [TokenKeys(model, role, prompts[role]) for role in roles]
+        self._token_keys = [TokenKeys(model, role, prompts[role]) for role in _list_roles(model, prompts)]
         self._queries_by_key = defaultdict[bytes, set[int]](set)
         for number, keys in enumerate(self._compute_keys(retrieval_set.queries)):
             for key in keys:
@@ -89,6 +87,15 @@ class LeakFinder:
             for keys, token_key in zip(all_keys, token_keys(texts)):
                 keys.append(token_key)
         return all_keys
+
+
+def _list_roles(model: BaseModel, prompts: Mapping[str, str]) -> list[str]:
+    """Return the roles in which the model reads a text differently. A reranker reads no text by itself."""
+    if isinstance(model, CrossEncoder):
+        return []
+    has_two_prompts = prompts["query"] != prompts["document"]
+    reads_roles_apart = has_two_prompts or has_own_lengths(model) or isinstance(model[0], Router)
+    return ["query", "document"] if reads_roles_apart else ["query"]
 
 
 class RestatedPairFinder:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 
 import pyarrow as pa
 
-from ..jobs.arrow_files import read_arrow_rows, write_arrow_rows
-from ..readers.batches import in_batches
-from ..readers.pairs.pair_reader import Pair, PairSource
-from ..readers.pairs.passage_reader import PassageSource
-from ..readers.pairs.text_forms import form_key, parts_of, remember_parts, without_prompt
+from ...jobs.arrow_files import read_arrow_rows, write_arrow_rows
+from ...readers.batches import in_batches
+from ...readers.pairs.pair_reader import Pair, PairSource
+from ...readers.pairs.passage_reader import PassageSource
+from ...readers.pairs.text_forms import form_key, parts_of, remember_parts, without_prompt
+from .holding_out import is_in_share
 from .leaks import ROWS_CHECKED_AT_ONCE, LeakFinder
 
 _SCHEMA = pa.schema(
@@ -21,6 +23,7 @@ _SCHEMA = pa.schema(
         "positive": pa.string(),
         "negatives": pa.list_(pa.string()),
         "untitled": pa.list_(pa.string()),  # the bodies of the positive and the negatives; null where there is no title
+        "scores": pa.list_(pa.float32()),
     }
 )
 
@@ -30,7 +33,6 @@ class PairFilter:
     """Leaves out the pairs and the negatives that must not be trained on, and counts them."""
 
     leak_finder: LeakFinder
-    is_held_out: bool  # whether the evaluation's queries come from the pairs themselves
     checks_negatives: bool  # for being their own pair's positive or query, which mining does otherwise
 
     kept_pairs: int = 0
@@ -40,21 +42,9 @@ class PairFilter:
     own_negatives: int = 0
 
     def filter(self, pairs: Iterable[Pair]) -> Iterator[Pair]:
-        """Yield the pairs to train on, without prompts that are written into their texts. Raise if there is none."""
+        """Yield the pairs to train on, without prompts that are written into their texts."""
         for batch in in_batches(pairs, ROWS_CHECKED_AT_ONCE):
             yield from self._filter_batch(batch)
-        if not self.kept_pairs:
-            raise ValueError(
-                f"No pair is left to train on. {self._describe_leaks()} "
-                "Give other pairs, or a higher `max_seq_length` if the queries begin alike."
-            )
-
-    def notes(self) -> list[str]:
-        """Say what `filter` has kept and left out."""
-        lines = [f"Training on {self.kept_pairs:,} pairs. {self._describe_leaks()}"]
-        if self.own_negatives:
-            lines.append(f"Dropped {self.own_negatives:,} given negatives that are a positive or the query.")
-        return lines
 
     def _filter_batch(self, batch: list[Pair]) -> Iterator[Pair]:
         finder = self.leak_finder
@@ -68,38 +58,31 @@ class PairFilter:
             elif pair.query in leaks or pair.positive in leaks or finder.restated_pairs.find(pair.query, pair.positive):
                 self.disguised_pairs += 1
             else:
-                negatives = [text for text in pair.negatives if text not in leaks]
-                self.evaluation_negatives += len(pair.negatives) - len(negatives)
+                kept = _keep_negatives(pair, [text not in leaks for text in pair.negatives])
+                self.evaluation_negatives += len(pair.negatives) - len(kept.negatives)
                 self.kept_pairs += 1
-                kept = self._without_prompts(pair._replace(negatives=negatives))
+                kept = without_prompts(kept, finder.prompts)
                 yield self._without_own_negatives(kept) if self.checks_negatives else kept
-
-    def _without_prompts(self, pair: Pair) -> Pair:
-        prompts = self.leak_finder.prompts
-        return Pair(
-            without_prompt(pair.query, prompts["query"]),
-            without_prompt(pair.positive, prompts["document"]),
-            [without_prompt(text, prompts["document"]) for text in pair.negatives],
-        )
 
     def _without_own_negatives(self, pair: Pair) -> Pair:
         """Remove the negatives that are the pair's query or positive in another form."""
         barred = {form_key(pair.query), *_form_keys(pair.positive)}
-        negatives = [text for text in pair.negatives if barred.isdisjoint(_form_keys(text))]
-        self.own_negatives += len(pair.negatives) - len(negatives)
-        return pair._replace(negatives=negatives)
+        kept = _keep_negatives(pair, [barred.isdisjoint(_form_keys(text)) for text in pair.negatives])
+        self.own_negatives += len(pair.negatives) - len(kept.negatives)
+        return kept
 
-    def _describe_leaks(self) -> str:
-        if self.is_held_out:
-            text = (
-                f"Held out {self.evaluation_pairs:,} pairs, and left out {self.disguised_pairs:,} more that have a "
-                "held-out query in another form or as their positive."
-            )
-        else:
-            text = f"Left out {self.evaluation_pairs + self.disguised_pairs:,} pairs that have a query of `evaluation`."
-        if self.evaluation_negatives:
-            text += f" Left out {self.evaluation_negatives:,} negatives that are such a query."
-        return text
+
+def without_prompts(pair: Pair, prompts: Mapping[str, str]) -> Pair:
+    return pair._replace(
+        query=without_prompt(pair.query, prompts["query"]),
+        positive=without_prompt(pair.positive, prompts["document"]),
+        negatives=[without_prompt(text, prompts["document"]) for text in pair.negatives],
+    )
+
+
+def _keep_negatives(pair: Pair, is_kept: list[bool]) -> Pair:
+    negatives = list(compress(pair.negatives, is_kept))
+    return pair._replace(negatives=negatives, scores=tuple(compress(pair.scores, [True, *is_kept])))
 
 
 def _form_keys(passage: str) -> list[bytes]:
@@ -121,30 +104,33 @@ class TrainingPairs(PairSource):
         for row in read_arrow_rows(self.path):
             passages = [row["positive"], *row["negatives"]]
             positive, *negatives = [remember_parts(text, [body]) for text, body in zip(passages, row["untitled"])]
-            yield Pair(row["query"], positive, negatives if with_negatives else [])
+            pair = Pair(row["query"], positive, negatives, tuple(row["scores"]))
+            yield pair if with_negatives else _keep_negatives(pair, [False] * len(negatives))
 
 
-def _to_row(pair: Pair) -> tuple[str, str, list[str], list[str | None]]:
+def _to_row(pair: Pair) -> tuple[object, ...]:
     bodies = []
     for passage in (pair.positive, *pair.negatives):
         parts = parts_of(passage)
         bodies.append(parts[0] if parts else None)
-    return pair.query, pair.positive, pair.negatives, bodies
+    return pair.query, pair.positive, pair.negatives, bodies, pair.scores
 
 
 class TrainingCorpus(PassageSource):
-    """A corpus without the evaluation's queries, and without prompts that are written into its texts."""
+    """A share of a corpus, without held-out queries, and without prompts that are written into its texts."""
 
-    def __init__(self, passages: PassageSource, leak_finder: LeakFinder) -> None:
+    def __init__(self, passages: PassageSource, leak_finders: list[LeakFinder], share: float) -> None:
         self._passages = passages
-        self._leak_finder = leak_finder
-        self.left_out = 0  # in the last reading
+        self._leak_finders = leak_finders
+        self._share = share
+        self.left_out = 0  # in the last reading, for being a held-out query
 
     def __iter__(self) -> Iterator[str]:
         self.left_out = 0
-        prompt = self._leak_finder.prompts["document"]
-        for batch in in_batches(self._passages, ROWS_CHECKED_AT_ONCE):
-            leaks = self._leak_finder.find_queries(batch)
+        prompt = self._leak_finders[0].prompts["document"]
+        drawn = (text for text in self._passages if is_in_share(text, self._share))
+        for batch in in_batches(drawn, ROWS_CHECKED_AT_ONCE):
+            leaks = {text for finder in self._leak_finders for text in finder.find_queries(batch)}
             for text in batch:
                 if text in leaks:
                     self.left_out += 1

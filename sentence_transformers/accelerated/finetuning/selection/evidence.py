@@ -1,0 +1,85 @@
+"""What a model's scores of held-out pairs say about it, in measures that do not depend on the scores' scale."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import optimize, special, stats
+
+from ...retrieval.metrics import NDCG, score_ranking
+
+_WRONG_SHARE = 0.1  # of the pairs, that the loss allows for; it bounds what one query can cost
+_SHARPNESSES = (0.01, 30.0)  # the least and the most that scores of deviation 1 are multiplied by
+_LEAST_Z_ABOVE_RANDOM = 2.33  # which chance passes once in a hundred times
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """How one model does on each held-out query, or on each graded pair."""
+
+    losses: np.ndarray
+    scores: np.ndarray  # whose mean is nDCG@10, or Spearman's correlation
+    agreement: float  # the share of comparisons in which the model agrees with the data; 0.5 is chance
+
+    @property
+    def is_above_random(self) -> bool:
+        """Whether the pairs rank better than random ones would, beyond chance."""
+        standard_error = math.sqrt(1 / (12 * len(self.losses)))  # of a mean of uniform numbers
+        return self.agreement - 0.5 > _LEAST_Z_ABOVE_RANDOM * standard_error
+
+    @classmethod
+    def average(cls, parts: Sequence[Measurement]) -> Measurement:
+        """Combine the measurements at several sizes of vector. The first is that of the whole vectors."""
+        losses = np.mean([part.losses for part in parts], axis=0)
+        return cls(losses, np.mean([part.scores for part in parts], axis=0), parts[0].agreement)
+
+
+def measure_ranking(scores: np.ndarray, is_positive: np.ndarray, is_negative: np.ndarray) -> Measurement:
+    """Measure a matrix of each query's scores. Every query has a positive and a negative; other entries are ignored.
+
+    The loss is a cross-entropy at the temperature that suits this model best. At a fixed one, a model would gain by
+    merely spreading its scores, as e5 does in its first steps, or by flattening them on pairs that do not match.
+    """
+    scores = scores.astype(np.float64)
+    counts = is_positive | is_negative
+    centred = scores - scores.mean(axis=1, where=counts, keepdims=True)
+    centred /= centred.std(where=counts) or 1
+    chance = is_positive.sum(axis=1) / counts.sum(axis=1)
+
+    def compute_losses(log_sharpness: float) -> np.ndarray:
+        probabilities = special.softmax(np.where(counts, centred * math.exp(log_sharpness), -np.inf), axis=1)
+        found = probabilities.sum(axis=1, where=is_positive)
+        return -np.log((1 - _WRONG_SHARE) * found + _WRONG_SHARE * chance)
+
+    best = optimize.minimize_scalar(lambda value: compute_losses(value).mean(), bounds=np.log(_SHARPNESSES))
+    ndcg = []
+    agreements = []
+    for row, positives, negatives in zip(scores, is_positive, is_negative):
+        ndcg.append(_compute_ndcg(row[positives], row[negatives]))
+        agreements.append((np.sign(row[positives, None] - row[negatives]).mean() + 1) / 2)
+    return Measurement(compute_losses(best.x), np.array(ndcg), float(np.mean(agreements)))
+
+
+def _compute_ndcg(positive_scores: np.ndarray, negative_scores: np.ndarray) -> float:
+    """Among equal scores the negatives come first."""
+    order = np.argsort(-np.concatenate([negative_scores, positive_scores]), kind="stable") - len(negative_scores)
+    gains = {str(place): 1.0 for place in range(len(positive_scores))}
+    return score_ranking([str(place) for place in order[:10]], gains)[NDCG]
+
+
+def measure_grading(predicted: np.ndarray, grades: np.ndarray) -> Measurement:
+    """Measure a model's scores of graded pairs. The mean loss is 1 minus Pearson's correlation."""
+    scores = 1 - _split_disagreement(stats.rankdata(predicted), stats.rankdata(grades))
+    # This is as far above 0.5, in standard errors of an agreement, as the correlation is above 0 in its own.
+    agreement = 0.5 + scores.mean() / math.sqrt(12)
+    return Measurement(_split_disagreement(predicted, grades), scores, float(agreement))
+
+
+def _split_disagreement(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Return a number for each pair of values, whose mean is 1 minus the correlation. A constant has none."""
+    if np.ptp(first) == 0 or np.ptp(second) == 0:
+        return np.ones(len(first))
+    return np.square(stats.zscore(first.astype(np.float64)) - stats.zscore(second.astype(np.float64))) / 2
