@@ -6,7 +6,7 @@ OLDEST := 6.0.0
 # The tests share two cores, so an OpenMP thread that waits must sleep and not spin.
 ON_CPU := CUDA_VISIBLE_DEVICES= OMP_WAIT_POLICY=PASSIVE
 # A test mostly waits for its ranks or workers, so two files run at a time.
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-slow test-gpu test-standin test-oldest lint
 

@@ -129,3 +129,5 @@ def pytest_collection_modifyitems(items):
         for index, item in enumerate(group):
             if index not in quick:
                 item.add_marker(pytest.mark.slow)
+    # These files take longest. If one of them began last, the other core would idle until its end.
+    items.sort(key=lambda item: "sharded" not in item.nodeid.partition("::")[0])

@@ -216,7 +216,7 @@ def test_the_examples_run_and_print_what_the_page_shows(page, hub, tmp_path, mon
 def is_shown(line, printed):
     """Tell whether a line of sample output was printed. Numbers, verdicts and hits depend on the model."""
     pattern = line.strip().removesuffix("...")
-    pattern = re.sub(r"The model got better\.", "", pattern)
+    pattern = re.sub(r"The model got better\.|^Kept .*", "", pattern)
     pattern = re.sub(r"(?<=\d\.\d{4})  [\w.]+$", "", pattern)
     return without_numbers(pattern) in without_numbers(printed)
 

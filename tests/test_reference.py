@@ -20,6 +20,7 @@ RELEASED = {
     ".compression": ["shrink", "fake_quantize", "export_onnx"],
     ".compression.pruned": ["PrunedTransformer"],
     ".encoding": ["load_ranges"],
+    ".finetuning": ["fine_tune", "Recipe"],
     ".digests": ["digest_tensors"],
     ".losses": ["HardNegativesLoss", "GatheredInBatchNegativesLoss", "InBatchPlusHardNegativesLoss"],
 }

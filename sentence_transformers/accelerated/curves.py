@@ -53,7 +53,10 @@ def draw_curves(output_path: str | os.PathLike[str], image: str | os.PathLike[st
 
     panels = _group_into_panels(read_curves(output_path))
     rows = math.ceil(len(panels) / _COLUMNS)
-    figure = Figure(figsize=(4.5 * _COLUMNS, 3 * rows), layout="constrained")
+    height = 3 * rows
+    figure = Figure(figsize=(4.5 * _COLUMNS, height))
+    # Fixed margins take half the time of a layout engine, which draws everything twice.
+    figure.subplots_adjust(left=0.06, right=0.98, bottom=0.55 / height, top=1 - 0.4 / height, wspace=0.25, hspace=0.45)
     for place, title in enumerate(sorted(panels, key=_losses_first), 1):
         _draw_panel(figure.add_subplot(rows, _COLUMNS, place, xlabel="step"), title, panels[title])
     figure.savefig(image)

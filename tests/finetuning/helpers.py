@@ -6,8 +6,8 @@ import random
 from unittest import mock
 
 from sentence_transformers.accelerated.finetuning import Recipe
-from sentence_transformers.accelerated.finetuning.training import stage
 from sentence_transformers.accelerated.finetuning.job import FineTuningJob
+from sentence_transformers.accelerated.finetuning.training import stage
 
 from ..support import models
 from ..support.corpora import write

@@ -53,7 +53,17 @@ def test_train_reports_true_scores_and_is_not_done_twice(command, zoo, data, bei
 
     def train(*flags, learning_rate=1e-3):
         code, printed, _ = command(
-            "train", zoo / "bert", data, output, "--eval", beir, "--learning-rate", learning_rate, "--select", "last", *flags
+            "train",
+            zoo / "bert",
+            data,
+            output,
+            "--eval",
+            beir,
+            "--learning-rate",
+            learning_rate,
+            "--select",
+            "last",
+            *flags,
         )
         return code, printed
 
@@ -87,7 +97,9 @@ def test_train_reports_true_scores_and_is_not_done_twice(command, zoo, data, bei
 def test_mismatched_pairs_end_well_with_the_starting_model(command, zoo, model, tmp_path):
     records = [{"query": query, "positive": text} for query, text in mismatch(learnable_pairs())]
     output = tmp_path / "out"
-    code, printed, _ = command("train", zoo / "bert", write(tmp_path / "pairs.csv", records), output, "--learning-rate", 3e-3)
+    code, printed, _ = command(
+        "train", zoo / "bert", write(tmp_path / "pairs.csv", records), output, "--learning-rate", 3e-3
+    )
     assert code == 0
     assert "the output is the starting model" in printed
     assert "may be mismatched" in printed

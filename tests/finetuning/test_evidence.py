@@ -11,7 +11,7 @@ from sentence_transformers.accelerated.finetuning.training.batches import Neighb
 
 def measure(scores):
     is_positive = np.eye(len(scores), dtype=bool)
-    return measure_ranking(scores, is_positive, ~is_positive)
+    return measure_ranking(scores, is_positive, ~is_positive, both_ways=True)
 
 
 def draw_scores(generator, lead, size=64):

@@ -14,7 +14,6 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.accelerated.finetuning import Recipe, fine_tune
 from sentence_transformers.accelerated.finetuning.run.folder import RunFolder
 from sentence_transformers.accelerated.finetuning.training.fit_call import train_model
-from sentence_transformers.accelerated.retrieval.scorer import RetrievalScorer
 from sentence_transformers.sentence_transformer import modules
 
 from ..support import models

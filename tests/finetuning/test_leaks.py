@@ -45,10 +45,14 @@ def test_a_validation_query_is_trained_on_in_no_role(model, tmp_path):
         rows, _ = rows_trained_on(model, data, tmp_path, Recipe(num_negatives=30, relative_margin=None), corpus=QUERIES)
     validated = {pair.query.lower() for pair in validation.call_args.args[0]}
     assert len(validated) > 5
-    assert validated.isdisjoint(text.lower() for row in rows for text in (row["query"], row["positive"], *row["negatives"]))
+    assert validated.isdisjoint(
+        text.lower() for row in rows for text in (row["query"], row["positive"], *row["negatives"])
+    )
 
 
-@pytest.mark.parametrize("recipe", [ONE_STEP, Recipe(num_negatives=30, relative_margin=None, select="last")], ids=["given", "mined"])
+@pytest.mark.parametrize(
+    "recipe", [ONE_STEP, Recipe(num_negatives=30, relative_margin=None, select="last")], ids=["given", "mined"]
+)
 @pytest.mark.quick_cases(1)
 def test_a_held_out_query_is_trained_on_in_no_role_and_no_form(model, tmp_path, recipe):
     with_query_as_negative = [(query, text, QUERIES[n - 1].title()) for n, (query, text) in enumerate(PAIRS)]

@@ -107,7 +107,9 @@ def test_a_teachers_scores_in_the_rows_stay_with_their_texts(model, tmp_path):
     records = []
     for number, (query, text) in enumerate(PAIRS[:40]):
         negatives = [tested, "", f"{models.WORDS[60 + number]} lot"]
-        records.append({"query": query, "pos": [text], "neg": negatives, "pos_scores": [number], "neg_scores": [1, 2, -number]})
+        records.append(
+            {"query": query, "pos": [text], "neg": negatives, "pos_scores": [number], "neg_scores": [1, 2, -number]}
+        )
     data = write(tmp_path / "rows.jsonl", records)
     rows, said = rows_trained_on(model, data, tmp_path / "rows", Recipe(select="last"))
     assert "a teacher's scores from 'pos_scores', 'neg_scores'" in said
@@ -126,21 +128,28 @@ def graded_records():
     for query, text in PAIRS:
         first, *translated = text.split()
         grade = int(generator.integers(4))
-        records.append({"sentence1": query, "sentence2": " ".join([first, *translated[:grade], *["lot"] * (3 - grade)]), "score": grade})
+        records.append(
+            {
+                "sentence1": query,
+                "sentence2": " ".join([first, *translated[:grade], *["lot"] * (3 - grade)]),
+                "score": grade,
+            }
+        )
     return records
 
 
 @pytest.mark.parametrize("kind", ["dense", pytest.param("reranker", marks=pytest.mark.slow)])
 def test_graded_pairs_are_scored_by_spearmans_correlation(model, teacher, tmp_path, kind):
     records = graded_records()
-    result = fine_tune(model if kind == "dense" else teacher, records, tmp_path, replace(QUICK, epochs=6))
+    output = tmp_path / "out"
+    result = fine_tune(model if kind == "dense" else teacher, records, output, replace(QUICK, epochs=6))
     held_out = held_out_queries([(row["sentence1"], row["sentence2"]) for row in records])
     first, second, grades = zip(*(row.values() for row in records if row["sentence1"] in held_out))
     if kind == "dense":
-        saved = SentenceTransformer(str(tmp_path))
+        saved = SentenceTransformer(str(output))
         scores = saved.similarity_pairwise(saved.encode(first), saved.encode(second))
     else:
-        scores = CrossEncoder(str(tmp_path)).predict(list(zip(first, second)))
+        scores = CrossEncoder(str(output)).predict(list(zip(first, second)))
     assert result.metric == "Spearman"
     assert fmean(result.after) == pytest.approx(spearmanr(scores, grades).statistic, abs=1e-3)
     assert result.change.mean > 0.2
@@ -160,7 +169,9 @@ def rerank(reranker, retriever):
 
 
 @pytest.mark.slow
-def test_a_reranker_trains_on_mined_negatives_and_is_scored_on_reranking(two, zoo, model, saved_teacher, beir, tmp_path):
+def test_a_reranker_trains_on_mined_negatives_and_is_scored_on_reranking(
+    two, zoo, model, saved_teacher, beir, tmp_path
+):
     fine_tune(model, beir, tmp_path / "retriever", QUICK)
     recipe = Recipe(select="last", learning_rate=1e-3)
 
@@ -180,11 +191,11 @@ def test_a_reranker_trains_on_mined_negatives_and_is_scored_on_reranking(two, zo
 
 def test_a_reranker_learns_nothing_from_mismatched_pairs(model, teacher, tmp_path):
     start = weights(teacher)
-    assert fine_tune(teacher, mismatch(PAIRS), tmp_path, QUICK, retriever=model).kept_start
-    assert torch.equal(weights(CrossEncoder(str(tmp_path))), start)
+    assert fine_tune(teacher, mismatch(PAIRS), tmp_path / "out", QUICK, retriever=model).kept_start
+    assert torch.equal(weights(CrossEncoder(str(tmp_path / "out"))), start)
 
 
 @pytest.mark.parametrize("setting", [{"matryoshka": [8]}, {"query_prompt": "lit "}, {"mini_batch_size": 4}])
 def test_a_setting_that_a_reranker_would_ignore_is_refused(teacher, tmp_path, setting):
     with pytest.raises(ValueError, match="does not apply to a reranker"):
-        fine_tune(teacher, PAIRS, tmp_path, Recipe(**setting))
+        fine_tune(teacher, PAIRS, tmp_path / "out", Recipe(**setting))

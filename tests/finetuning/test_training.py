@@ -1,6 +1,5 @@
 """The training that a `Recipe` stands for: its loss, and the rate of the token embeddings."""
 
-from unittest import mock
 
 import pytest
 import torch
@@ -125,7 +124,9 @@ def test_a_similarity_method_that_the_loss_cannot_train_is_refused(model, tmp_pa
 
 def test_the_temperature_follows_the_spread_of_the_models_cosines(model):
     rows = Dataset.from_dict(ROWS)
-    temperatures = [choose_settings(Recipe(), model, rows, ScoreScale(0, spread, 1)).temperature for spread in (0, 0.06, 1)]
+    temperatures = [
+        choose_settings(Recipe(), model, rows, ScoreScale(0, spread, 1)).temperature for spread in (0, 0.06, 1)
+    ]
     assert temperatures == sorted(set(temperatures))
     assert temperatures[-1] == 0.05
 

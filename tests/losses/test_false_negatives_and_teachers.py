@@ -274,3 +274,18 @@ def test_bad_options_are_refused(model, option):
     for kind in (HARD, BOTH):
         with pytest.raises(ValueError, match=next(iter(option))):
             kind(model, **option)
+
+
+def test_a_negative_that_the_teacher_rates_highly_counts_only_in_the_divergence(model):
+    query, positive, close, far = models.texts(4)
+
+    def compute_parts(texts, scores, **options):
+        loss = L.HardNegativesLoss(model, teacher_weight=1.0, **options)
+        loss(*model.smart_batching_collate([InputExample(texts=[query, positive, *texts], label=scores)]))
+        return {name: part.item() for name, part in loss.parts.items()}
+
+    masked = compute_parts([close, far], [5.0, 4.5, 1.0], teacher_margin=1)
+    unmasked = compute_parts([close, far], [5.0, 4.5, 1.0])
+    assert masked["hard"] == pytest.approx(compute_parts([far], [5.0, 1.0])["hard"], rel=1e-4)
+    assert masked["hard"] < unmasked["hard"]
+    assert masked["teacher"] == unmasked["teacher"]

@@ -34,7 +34,7 @@ def fine_tune(
     retriever: SentenceTransformer | Location | None = None,
     max_seq_length: int | None = None,
     columns: NamedColumns | None = None,
-    reading: ReadOptions = DEFAULT_OPTIONS,
+    reading: ReadOptions | None = None,
     overwrite: bool = False,
     devices: Sequence[str] | None = None,
     report_to: str | Sequence[str] = (),
@@ -69,6 +69,7 @@ def fine_tune(
         started_at: The `time.time()` from which the recipe's `max_minutes` count. By default that of this call.
     """
     recipe = Recipe() if recipe is None else recipe
+    reading = DEFAULT_OPTIONS if reading is None else reading
     started_at = time.time() if started_at is None else started_at
     report_to = check_trackers(report_to)
     options = options_from(FineTuningOptions, locals())

@@ -22,8 +22,9 @@ _CHARACTERS_A_TOKEN = 4
 _CHARACTERS_OF_ANY_TEXT = 12  # for its special tokens
 _PROBE_SECONDS = 0.15
 _PROBED_PAIRS = (4, 16, 64, 256, 1024, 4096)
-_SAVED_BYTES_A_SECOND = 1e8  # of weights, of which the end of a run writes several copies
-_SECONDS_TO_REPORT = 1.0
+_SAVED_BYTES_A_SECOND = 1.5e8
+_COPIES_OF_TRAINED_WEIGHTS = 5  # in the last checkpoint, with Adam's state, and in what `fit` saves
+_SECONDS_TO_REPORT = 1.5
 
 
 class Shares(NamedTuple):
@@ -77,9 +78,10 @@ def _has_length(model: BaseModel) -> bool:
     return isinstance(model.max_seq_length, int)
 
 
-def estimate_saving_seconds(model: BaseModel) -> float:
+def estimate_saving_seconds(model: BaseModel, trains_adapter: bool) -> float:
     size = sum(weight.numel() * weight.element_size() for weight in model.parameters())
-    return size / _SAVED_BYTES_A_SECOND + _SECONDS_TO_REPORT
+    copies = 1 if trains_adapter else 1 + _COPIES_OF_TRAINED_WEIGHTS
+    return copies * size / _SAVED_BYTES_A_SECOND + _SECONDS_TO_REPORT
 
 
 def choose_shares(seconds: float, costs: Costs, pair_count: int, is_test_held_out: bool) -> Shares:

@@ -198,7 +198,8 @@ class FineTuningJob:
         if is_trained:  # `fit` then only loads its last checkpoint
             options["max_steps"] = state.last_step
         elif seconds is not None:
-            seconds -= seconds_to_select + state.scoring_seconds + estimate_saving_seconds(self._model)
+            saving_seconds = estimate_saving_seconds(self._model, run.recipe.lora is not None)
+            seconds -= seconds_to_select + state.scoring_seconds + saving_seconds
             options["max_minutes"] = max(seconds, _LEAST_TRAINING_SECONDS) / 60
         with tracking(self._accelerator, run.options.report_to, run.folder.tracker_logs, self._describe_settings()):
             self._stage.train(**options)

@@ -37,30 +37,42 @@ class Measurement:
         return cls(losses, np.mean([part.scores for part in parts], axis=0), parts[0].agreement)
 
 
-def measure_ranking(scores: np.ndarray, is_positive: np.ndarray, is_negative: np.ndarray) -> Measurement:
+def measure_ranking(scores: np.ndarray, is_positive: np.ndarray, is_negative: np.ndarray, both_ways: bool = False) -> Measurement:
     """Measure a matrix of each query's scores. Every query has a positive and a negative; other entries are ignored.
 
     The loss is a cross-entropy at the temperature that suits this model best. At a fixed one, a model would gain by
     merely spreading its scores, as e5 does in its first steps, or by flattening them on pairs that do not match.
+    With `both_ways`, each positive also looks for its query, which makes the loss steadier.
     """
     scores = scores.astype(np.float64)
-    counts = is_positive | is_negative
-    centred = scores - scores.mean(axis=1, where=counts, keepdims=True)
-    centred /= centred.std(where=counts) or 1
-    chance = is_positive.sum(axis=1) / counts.sum(axis=1)
-
-    def compute_losses(log_sharpness: float) -> np.ndarray:
-        probabilities = special.softmax(np.where(counts, centred * math.exp(log_sharpness), -np.inf), axis=1)
-        found = probabilities.sum(axis=1, where=is_positive)
-        return -np.log((1 - _WRONG_SHARE) * found + _WRONG_SHARE * chance)
-
-    best = optimize.minimize_scalar(lambda value: compute_losses(value).mean(), bounds=np.log(_SHARPNESSES))
+    losses = _compute_losses(scores, is_positive, is_negative)
+    if both_ways:
+        is_usable = is_positive.any(axis=0) & is_negative.any(axis=0)
+        answers = is_positive[:, is_usable]
+        if answers.any(axis=1).all():
+            passage_losses = _compute_losses(scores.T[is_usable], answers.T, is_negative.T[is_usable])
+            losses = (losses + answers @ passage_losses / answers.sum(axis=1)) / 2
     ndcg = []
     agreements = []
     for row, positives, negatives in zip(scores, is_positive, is_negative):
         ndcg.append(_compute_ndcg(row[positives], row[negatives]))
         agreements.append((np.sign(row[positives, None] - row[negatives]).mean() + 1) / 2)
-    return Measurement(compute_losses(best.x), np.array(ndcg), float(np.mean(agreements)))
+    return Measurement(losses, np.array(ndcg), float(np.mean(agreements)))
+
+
+def _compute_losses(scores: np.ndarray, is_positive: np.ndarray, is_negative: np.ndarray) -> np.ndarray:
+    counts = is_positive | is_negative
+    centred = scores - scores.mean(axis=1, where=counts, keepdims=True)
+    centred /= centred.std(where=counts) or 1
+    chance = is_positive.sum(axis=1) / counts.sum(axis=1)
+
+    def compute_at(log_sharpness: float) -> np.ndarray:
+        probabilities = special.softmax(np.where(counts, centred * math.exp(log_sharpness), -np.inf), axis=1)
+        found = probabilities.sum(axis=1, where=is_positive)
+        return -np.log((1 - _WRONG_SHARE) * found + _WRONG_SHARE * chance)
+
+    best = optimize.minimize_scalar(lambda value: compute_at(value).mean(), bounds=np.log(_SHARPNESSES))
+    return compute_at(best.x)
 
 
 def _compute_ndcg(positive_scores: np.ndarray, negative_scores: np.ndarray) -> float:

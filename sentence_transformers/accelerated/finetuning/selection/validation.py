@@ -86,10 +86,10 @@ class _Judgements:
         self.is_positive = self.is_positive[is_kept]
         self.is_negative = self.is_negative[is_kept]
 
-    def measure(self, scores: np.ndarray) -> Measurement:
+    def measure(self, scores: np.ndarray, both_ways: bool = False) -> Measurement:
         """Measure the scores of all queries for the first passages."""
         width = scores.shape[1]
-        return measure_ranking(scores, self.is_positive[:, :width], self.is_negative[:, :width])
+        return measure_ranking(scores, self.is_positive[:, :width], self.is_negative[:, :width], both_ways)
 
     def count_usable_passages(self, scores: np.ndarray) -> int:
         """Leave out the given negatives unless the pairs match: a model could tell them from any random positives."""
@@ -114,7 +114,8 @@ class DenseValidation(Validation):
         all_scores = [model.similarity(queries[:, :size], passages[:, :size]).numpy() for size in self._sizes]
         if self._passage_count is None:
             self._passage_count = judgements.count_usable_passages(all_scores[0])
-        return Measurement.average([judgements.measure(scores[:, : self._passage_count]) for scores in all_scores])
+        parts = [judgements.measure(scores[:, : self._passage_count], both_ways=True) for scores in all_scores]
+        return Measurement.average(parts)
 
 
 class RerankerValidation(Validation):

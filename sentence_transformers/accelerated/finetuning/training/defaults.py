@@ -96,7 +96,7 @@ def choose_settings(
     steps_per_epoch = math.ceil(len(rows) / recipe.batch_size)
     epochs = recipe.epochs or _choose_epochs(recipe, steps_per_epoch)
     if recipe.epochs is None:  # the run will probably end long before its last epoch
-        expected_steps = min(epochs, 2) * steps_per_epoch
+        expected_steps = steps_per_epoch
         warmup_steps = min(max(2, steps_per_epoch // 4), _MOST_WARMUP_STEPS, math.ceil(epochs * steps_per_epoch) - 1)
     else:
         expected_steps = epochs * steps_per_epoch

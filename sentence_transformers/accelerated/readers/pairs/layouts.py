@@ -208,7 +208,9 @@ class _LayoutFinder:
             for cell in as_list(batch.columns[-1]):
                 with suppress(ValueError):  # a text that looks like a list
                     # A number whose comma is in doubt counts here, so that reading it raises the error.
-                    values = [value.replace(",", ".") if isinstance(value, str) else value for value in label_values(cell)]
+                    values = [
+                        value.replace(",", ".") if isinstance(value, str) else value for value in label_values(cell)
+                    ]
                     scores.update(score for score in map(as_score, values) if score is not None)
             if len(scores) > 1 and any(score % 1 for score in scores):
                 break
