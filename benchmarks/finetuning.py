@@ -52,7 +52,8 @@ STOCK: dict[str, Any] = {  # the best of those tried on validation queries
     "hardness": 5,
     "batch_sampler": "no_duplicates",
 }
-STOCK_BY_MODEL: dict[str, dict[str, Any]] = {"MiniLM": {}, "e5": {}}
+STOCK_FOR_SHORT_TEXTS = {"learning_rate": 1e-4, "hardness": 0}
+SHORT_SETS = ("Docstrings", "Banking77", "SNLI")
 ONE_EPOCH = {"select": "last", "epochs": 1, "learning_rate": 5e-5, "temperature": 0.05, "num_negatives": 1}
 REPORTED = ["stock", "half the time", "equal time", "one epoch", "mismatched", "30 pairs"]
 
@@ -148,9 +149,8 @@ def choose_training(name: str, case: Case, pairs: list[Pair], stock_seconds: flo
     ours = partial(train_ours, pairs=pairs, seed=case.seed)
     contender, _, settings = name.partition(" ")
     if contender == "stock":
-        return partial(
-            train_stock, pairs=pairs, seed=case.seed, **STOCK_BY_MODEL[case.model] | parse_settings(settings)
-        )
+        tuned = STOCK_FOR_SHORT_TEXTS if case.data_set in SHORT_SETS else {}
+        return partial(train_stock, pairs=pairs, seed=case.seed, **tuned | parse_settings(settings))
     if contender == "ours":
         return partial(ours, **parse_settings(settings))
     mismatched = [(query, passage) for (query, _), (_, passage) in zip(pairs, pairs[1:] + pairs[:1])]

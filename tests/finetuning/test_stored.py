@@ -24,7 +24,14 @@ from .test_leaks import held_out_queries
 STORED = Path(__file__).parents[1] / "stored"
 PAIRS = list(zip(models.texts(24, seed=1, longest=4), models.texts(24, seed=2, longest=6)))
 RECIPE = Recipe(
-    epochs=1, batch_size=8, learning_rate=1e-3, temperature=0.05, num_negatives=2, hard_term=False, symmetric=False
+    epochs=1,
+    batch_size=8,
+    learning_rate=1e-3,
+    temperature=0.05,
+    num_negatives=2,
+    hard_term=False,
+    symmetric=False,
+    select="last",
 )
 
 
@@ -59,14 +66,17 @@ def test_a_finished_run_of_format_3_opens_with_the_arguments_of_its_day(tmp_path
     output = shutil.copytree(STORED / "training-run-3", tmp_path / "model")
     model = models.by_formula()
     with patch_training(AssertionError):
-        assert fine_tune(model, PAIRS, output, replace(RECIPE, epochs=None, temperature=None)).choice is None
+        assert (
+            fine_tune(model, PAIRS, output, replace(RECIPE, epochs=None, temperature=None, select="best")).choice
+            is None
+        )
     assert torch.equal(weights(model), weights(SentenceTransformer(str(output))))
     with pytest.raises(ValueError, match="another `matryoshka`"):
         fine_tune(models.by_formula(), PAIRS, output, replace(RECIPE, matryoshka=[2]))
 
 
 def test_a_report_has_the_keys_of_its_format(tmp_path):
-    fine_tune(models.by_formula(), PAIRS, tmp_path, replace(RECIPE, select="last"))
+    fine_tune(models.by_formula(), PAIRS, tmp_path, RECIPE)
     stored = read_report(STORED / "training-run-4")
     report = read_report(tmp_path)
     assert report.keys() == stored.keys()
@@ -139,7 +149,7 @@ def test_an_unfinished_run_in_half_precision_begins_again(tmp_path):
     state["settings"]["model"] = lasting_digest(models.by_formula().bfloat16())
     (output / ".work/run.json").write_text(json.dumps(state))
     with patch_training(train_model) as train:
-        fine_tune(models.by_formula().bfloat16(), PAIRS, output, replace(RECIPE, epochs=5, select="last"))
+        fine_tune(models.by_formula().bfloat16(), PAIRS, output, replace(RECIPE, epochs=5))
     assert not train.call_args.kwargs["resume_from_checkpoint"]
 
 

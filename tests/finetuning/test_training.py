@@ -1,6 +1,5 @@
 """The training that a `Recipe` stands for: its loss, and the rate of the token embeddings."""
 
-
 import pytest
 import torch
 import torch.nn.functional as F

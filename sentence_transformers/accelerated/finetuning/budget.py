@@ -12,6 +12,7 @@ from sentence_transformers import CrossEncoder
 from sentence_transformers.base.model import BaseModel
 
 from ..readers.pairs.pair_reader import Pair
+from .recipe import Recipe
 
 # The shares of the time that scoring may take, before and after together, and that a corpus may take of the rest.
 _FOR_HELD_OUT_TEST = 0.2
@@ -23,7 +24,8 @@ _CHARACTERS_OF_ANY_TEXT = 12  # for its special tokens
 _PROBE_SECONDS = 0.15
 _PROBED_PAIRS = (4, 16, 64, 256, 1024, 4096)
 _SAVED_BYTES_A_SECOND = 1.5e8
-_COPIES_OF_TRAINED_WEIGHTS = 5  # in the last checkpoint, with Adam's state, and in what `fit` saves
+_COPIES_IN_A_CHECKPOINT = 4  # of the weights, with Adam's state
+_MOST_MINUTES_WITHOUT_CHECKPOINTS = 2
 _SECONDS_TO_REPORT = 1.5
 
 
@@ -78,9 +80,17 @@ def _has_length(model: BaseModel) -> bool:
     return isinstance(model.max_seq_length, int)
 
 
-def estimate_saving_seconds(model: BaseModel, trains_adapter: bool) -> float:
+def is_worth_checkpoints(recipe: Recipe) -> bool:
+    """Whether a run is long enough for checkpoints to save more time than they take."""
+    return recipe.max_minutes is None or recipe.max_minutes > _MOST_MINUTES_WITHOUT_CHECKPOINTS
+
+
+def estimate_saving_seconds(model: BaseModel, recipe: Recipe) -> float:
+    """Return the time from the last step to the end, apart from scoring."""
     size = sum(weight.numel() * weight.element_size() for weight in model.parameters())
-    copies = 1 if trains_adapter else 1 + _COPIES_OF_TRAINED_WEIGHTS
+    copies = 1  # the chosen model
+    if recipe.lora is None:
+        copies += 1 + _COPIES_IN_A_CHECKPOINT if is_worth_checkpoints(recipe) else 1
     return copies * size / _SAVED_BYTES_A_SECOND + _SECONDS_TO_REPORT
 
 

@@ -31,12 +31,13 @@ from .run.report import build_card, build_report
 from .selection.blending import WeightBlender
 from .selection.decision import FEWEST_TO_VALIDATE, Choice, is_clearly_worse, suspect_few_pairs
 from .selection.reported_scores import DenseScorer, GradedScorer, ReportedScorer, RerankerScorer, SizeScores
-from .selection.selector import SHARES, Selector
+from .selection.selector import Selector
 from .selection.validation import DenseValidation, GradedValidation, RerankerValidation, Validation
 from .tracking import tracking
 from .training.lora import adapting_with_lora
 from .training.stage import TrainingStage
 
+_USUAL_MEASUREMENTS = 3  # after the last step: of its weights, and of blends until one is worse
 _LEAST_TRAINING_SECONDS = 1e-3  # which gives one step
 
 
@@ -166,7 +167,7 @@ class FineTuningJob:
         selector = Selector(run.context, self._model, self._validation)
         blender = WeightBlender(self._model)
         last_step = self._train(
-            seconds_to_select=len(SHARES) * selector.seconds_a_measurement,
+            seconds_to_select=_USUAL_MEASUREMENTS * selector.seconds_a_measurement,
             evaluator=selector.evaluate,
             evaluation_steps=settings.validation_steps,
             early_stopping_patience=settings.patience,
@@ -198,7 +199,7 @@ class FineTuningJob:
         if is_trained:  # `fit` then only loads its last checkpoint
             options["max_steps"] = state.last_step
         elif seconds is not None:
-            saving_seconds = estimate_saving_seconds(self._model, run.recipe.lora is not None)
+            saving_seconds = estimate_saving_seconds(self._model, run.recipe)
             seconds -= seconds_to_select + state.scoring_seconds + saving_seconds
             options["max_minutes"] = max(seconds, _LEAST_TRAINING_SECONDS) / 60
         with tracking(self._accelerator, run.options.report_to, run.folder.tracker_logs, self._describe_settings()):

@@ -239,7 +239,7 @@ class RunPreparation:
             if self._models.is_reranker:
                 scoring += RERANKED_PASSAGES * len(test_set.queries) * fmean(pair_seconds)
         corpus = speed.estimate_seconds(inputs.passages) if self._num_negatives != 0 else 0.0
-        saving = estimate_saving_seconds(model, self._options.recipe.lora is not None)
+        saving = estimate_saving_seconds(model, self._options.recipe)
         costs = Costs(scoring, sum(pair_seconds) * self._count_passes(), corpus, saving)
         return choose_shares(
             _count_seconds_left(self._options) or 0, costs, len(pair_seconds), inputs.evaluation is None

@@ -37,7 +37,9 @@ class Measurement:
         return cls(losses, np.mean([part.scores for part in parts], axis=0), parts[0].agreement)
 
 
-def measure_ranking(scores: np.ndarray, is_positive: np.ndarray, is_negative: np.ndarray, both_ways: bool = False) -> Measurement:
+def measure_ranking(
+    scores: np.ndarray, is_positive: np.ndarray, is_negative: np.ndarray, both_ways: bool = False
+) -> Measurement:
     """Measure a matrix of each query's scores. Every query has a positive and a negative; other entries are ignored.
 
     The loss is a cross-entropy at the temperature that suits this model best. At a fixed one, a model would gain by

@@ -18,6 +18,7 @@ from ...mining.rows import MiningReport
 from ...retrieval.similarity import Similarity
 from ...utils.errors import CannotResumeError
 from ...utils.logging import logger
+from ..budget import is_worth_checkpoints
 from ..data.training_data import TrainingPairs
 from ..models import choose_prompts
 from ..preparation import Run
@@ -123,22 +124,17 @@ class TrainingStage:
         run = self._run
         folder = run.folder
         checkpoints = run.context.group.broadcast_object(folder.list_checkpoints)
-        fewest, most = _STEPS_BETWEEN_CHECKPOINTS
-        with _rewording_advice_of_fit(folder):
-            train_model(
-                run.recipe,
-                self.settings,
-                self._model,
-                self._build_lesson(),
-                self._accelerator,
-                output_path=folder.trained,
+        if checkpoints or is_worth_checkpoints(run.recipe):
+            fewest, most = _STEPS_BETWEEN_CHECKPOINTS
+            options.update(
                 checkpoint_path=folder.checkpoints,
                 checkpoint_save_steps=min(max(self.settings.steps_per_epoch // 10, fewest), most),
                 checkpoint_save_total_limit=_KEPT_CHECKPOINTS,
                 resume_from_checkpoint=len(checkpoints) > 0,
-                show_progress_bar=run.context.shows_progress,
-                **options,
             )
+        options.update(output_path=folder.trained, show_progress_bar=run.context.shows_progress)
+        with _rewording_advice_of_fit(folder):
+            train_model(run.recipe, self.settings, self._model, self._build_lesson(), self._accelerator, **options)
 
     def _build_lesson(self) -> Lesson:
         run = self._run
