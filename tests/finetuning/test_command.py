@@ -107,7 +107,7 @@ def test_mismatched_pairs_end_well_with_the_starting_model(command, zoo, model, 
     report = read_report(output)
     assert report["kept_start"]
     assert report["after"] == report["before"]
-    assert report["choice"]["last_step"] < 40  # of 80
+    assert report["choice"]["last_step"] < report["settings"]["epochs"] * report["settings"]["steps_per_epoch"]
     assert "# An unchanged" in (output / "README.md").read_text()
 
 

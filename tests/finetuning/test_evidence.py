@@ -94,3 +94,12 @@ def test_the_shares_of_the_data_fit_into_the_time(seed):
     assert needed <= 100 + 1e-9
     assert all(0 < share <= 1 for share in shares)
     assert choose_shares(10**6, costs, 10**6, is_test_held_out=True) == (1, 1, 1)
+
+
+def test_half_mismatched_pairs_must_prove_their_gain():
+    generator = np.random.default_rng(0)
+    start = draw_scores(generator, 0) + np.diag([4, 0] * 32)
+    luck = np.zeros((64, 64))
+    luck[[1, 3, 5], [1, 3, 5]] = 6
+    assert measure(start).is_above_random
+    assert choose_share(measure(start), {1.0: measure(start + luck)}) == 0

@@ -7,6 +7,7 @@ from statistics import fmean
 import numpy as np
 import pytest
 import torch
+from peft import LoraConfig
 from scipy.stats import spearmanr
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.accelerated import evaluate_retrieval
@@ -17,7 +18,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from ..support import models
 from ..support.corpora import write
 from ..support.reference import assert_same_training, weights
-from .helpers import QUICK, Stop, learnable_pairs, mismatch, patch_training, read_report, stop_after_training
+from .helpers import ONE_STEP, QUICK, Stop, learnable_pairs, mismatch, patch_training, read_report, stop_after_training
 from .test_leaks import held_out_queries, rows_trained_on
 
 PAIRS = learnable_pairs()
@@ -35,7 +36,8 @@ def beir(tmp_path):
     return folder
 
 
-def test_a_beir_folder_trains_with_prompts_and_is_scored_at_each_size(model, beir, tmp_path):
+@pytest.mark.slow
+def test_a_beir_folder_trains_with_prompts_and_is_scored_at_each_size(zoo, model, beir, tmp_path):
     output = tmp_path / "out"
     recipe = replace(QUICK, matryoshka=[8, 32], query_prompt="lit\n```", document_prompt="lot ")
     result = fine_tune(model, beir, output, recipe, report_to="tensorboard")
@@ -50,6 +52,8 @@ def test_a_beir_folder_trains_with_prompts_and_is_scored_at_each_size(model, bei
     assert len(fences) == 4
     events = EventAccumulator(str(output / "runs/st-accelerated")).Reload()
     assert {"train/loss", "evaluator/score"} <= set(events.Tags()["scalars"])
+    fine_tune(models.load(zoo), beir, output, ONE_STEP, overwrite=True)
+    assert not (output / "runs").exists()
 
 
 def test_passages_that_the_training_qrels_call_wrong_are_negatives(model, beir, tmp_path):
@@ -63,6 +67,7 @@ def test_passages_that_the_training_qrels_call_wrong_are_negatives(model, beir, 
         fine_tune(model, beir, tmp_path / "other")
 
 
+@pytest.mark.slow
 def test_lora_is_saved_merged_and_resumes(zoo, model, beir, tmp_path):
     recipe = replace(QUICK, lora=2, learning_rate=2e-2)
     with stop_after_training(), pytest.raises(Stop):
@@ -88,6 +93,22 @@ def test_lora_without_a_gain_gives_exactly_the_starting_weights(zoo, model, tmp_
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("pairs", [PAIRS, mismatch(PAIRS)], ids=["good", "mismatched"])
+def test_a_saved_adapter_is_trained_further_or_left_as_it_was(model, tmp_path, pairs):
+    torch.manual_seed(0)
+    model.add_adapter(LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
+    model.save(str(tmp_path / "adapter"), create_model_card=False)
+    result = fine_tune(tmp_path / "adapter", pairs, tmp_path / "out", replace(QUICK, learning_rate=1e-2))
+    is_unchanged = torch.equal(weights(SentenceTransformer(str(tmp_path / "out"))), weights(model))
+    assert result.kept_start == is_unchanged == (pairs is not PAIRS)
+
+
+def test_a_static_model_has_no_length_to_set(tmp_path):
+    with pytest.raises(ValueError, match="does not apply to static embeddings"):
+        fine_tune(models.by_formula(), PAIRS, tmp_path, max_seq_length=16)
+
+
+@pytest.mark.slow
 def test_bf16_is_trained_in_and_fp32_is_saved(model, tmp_path):
     types = set()
 
@@ -101,6 +122,7 @@ def test_bf16_is_trained_in_and_fp32_is_saved(model, tmp_path):
     assert weights(SentenceTransformer(str(tmp_path))).dtype == torch.float32
 
 
+@pytest.mark.slow
 def test_a_teachers_scores_in_the_rows_stay_with_their_texts(model, tmp_path):
     queries = [query for query, _ in PAIRS[:40]]
     tested, *_ = held_out_queries(PAIRS[:40])
@@ -189,6 +211,7 @@ def test_a_reranker_trains_on_mined_negatives_and_is_scored_on_reranking(
         fine_tune(saved_teacher, beir, tmp_path / "one", recipe, retriever=zoo / "bert")
 
 
+@pytest.mark.slow
 def test_a_reranker_learns_nothing_from_mismatched_pairs(model, teacher, tmp_path):
     start = weights(teacher)
     assert fine_tune(teacher, mismatch(PAIRS), tmp_path / "out", QUICK, retriever=model).kept_start

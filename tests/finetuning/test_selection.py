@@ -138,6 +138,7 @@ def test_too_few_pairs_are_not_trained_on(model, tmp_path):
     assert torch.equal(weights(SentenceTransformer(str(tmp_path))), start)
 
 
+@pytest.mark.slow
 def test_a_model_that_is_clearly_worse_on_the_test_is_not_handed_back(model, tmp_path):
     start = weights(model)
     queries = {str(number): text for number, text in enumerate(models.texts(20, seed=3))}
@@ -150,6 +151,7 @@ def test_a_model_that_is_clearly_worse_on_the_test_is_not_handed_back(model, tmp
     assert torch.equal(weights(SentenceTransformer(str(tmp_path / "out"))), start)
 
 
+@pytest.mark.slow
 def test_a_time_limit_leaves_out_pairs_and_ends_the_training(model, tmp_path):
     """The clocks stand still, but for a second that each text takes."""
     now = [0.0]
@@ -170,3 +172,22 @@ def test_a_time_limit_leaves_out_pairs_and_ends_the_training(model, tmp_path):
         fine_tune(model, learnable_pairs(1000), tmp_path, Recipe(max_minutes=50, learning_rate=3e-3), started_at=0)
     assert 0.7 * 3000 < now[0] <= 3000
     assert read_report(tmp_path)["rows"]["left out for time"] > 500
+
+
+@pytest.mark.slow
+def test_the_starting_model_keeps_its_own_prompts_and_gets_only_the_given_ones(zoo, tmp_path):
+    def train(name, **prompts):
+        model = models.load(zoo)
+        model.prompts["passage"] = "lot "
+        result = fine_tune(model, mismatch(PAIRS[:60]), tmp_path / name, Recipe(epochs=1, **prompts))
+        assert result.kept_start
+        return SentenceTransformer(str(tmp_path / name)).prompts, "that you gave" in str(result)
+
+    assert train("a") == ({"query": "", "document": "", "passage": "lot "}, False)
+    assert train("b", query_prompt="lit ") == ({"query": "lit ", "document": "", "passage": "lot "}, True)
+
+
+def test_pairs_of_a_text_with_itself_are_not_trained_on(model, tmp_path):
+    with patch_training(AssertionError):
+        result = fine_tune(model, [(query, query) for query, _ in PAIRS], tmp_path)
+    assert "have their query as their positive" in str(result)

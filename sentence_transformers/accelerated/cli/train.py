@@ -54,7 +54,7 @@ def train(
     relative_margin: Annotated[float | None, option(help="For mining without a teacher. Default: 0.05.")] = None,
     false_negative_margin: Annotated[float | None, option(help="For the loss. Default: off.")] = None,
     teacher: Annotated[str | None, option(help="A cross-encoder, whose scores are learnt too.")] = None,
-    teacher_weight: Annotated[float | None, option(help="Default: 10.")] = None,
+    teacher_weight: Annotated[float | None, option(help="Default: 1.")] = None,
     teacher_temperature: Annotated[float | None, option(help="Divides its scores. By default by their range.")] = None,
     retriever: Annotated[str | None, option(help="Finds a reranker's candidates. Default: all-MiniLM-L6-v2.")] = None,
     mixed_precision: Annotated[

@@ -48,7 +48,8 @@ def fine_tune(
     Where the data shows no real gain, the saved model is the starting one, and the result's `kept_start` is true.
 
     Args:
-        model: A dense model or a reranker, or its name or path. A loaded model ends with the saved weights.
+        model: A dense model or a reranker, or its name or path. A loaded model ends with the saved weights, so load it
+            anew for another call.
         data: Pairs in any form that `mine_negatives` takes, graded pairs, or a BEIR folder with training qrels.
         output: A local or mounted folder, which all ranks share.
         recipe: The settings of mining, training and selection. By default `Recipe()`.

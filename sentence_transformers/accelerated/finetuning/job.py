@@ -33,7 +33,7 @@ from .selection.decision import FEWEST_TO_VALIDATE, Choice, is_clearly_worse, su
 from .selection.reported_scores import DenseScorer, GradedScorer, ReportedScorer, RerankerScorer, SizeScores
 from .selection.selector import Selector
 from .selection.validation import DenseValidation, GradedValidation, RerankerValidation, Validation
-from .tracking import tracking
+from .tracking import list_log_files, tracking
 from .training.lora import adapting_with_lora
 from .training.stage import TrainingStage
 
@@ -74,6 +74,7 @@ class FineTuningJob:
         self._accelerator = accelerator
         self._model = run.models.model
         self._state = run.state
+        self._own_prompts = dict(self._model.prompts)
         self._scorer = self._choose_scorer()
         self._validation: Validation | None = None  # on the main process alone
         self._stage: TrainingStage | None = None
@@ -157,7 +158,10 @@ class FineTuningJob:
 
         if self._run.context.run_on_main(count_queries) < 2 * FEWEST_TO_VALIDATE:
             return suspect_few_pairs(validation_size)
-        return "Hardly any validation query can be ranked. The pairs may be mismatched, or all have the same positive."
+        return (
+            "Hardly any validation query can be ranked. The pairs may be mismatched, all have the same positive, or "
+            "have their query as their positive. Check which columns are read."
+        )
 
     def _train_and_select(self, before: SizeScores) -> tuple[Choice, SizeScores]:
         """Leave the model with the weights that validation chooses, unless the test shows them to be worse."""
@@ -165,7 +169,7 @@ class FineTuningJob:
         assert self._stage is not None
         settings = self._stage.settings
         selector = Selector(run.context, self._model, self._validation)
-        blender = WeightBlender(self._model)
+        blender = WeightBlender(self._model, has_new_adapter=run.recipe.lora is not None)
         last_step = self._train(
             seconds_to_select=_USUAL_MEASUREMENTS * selector.seconds_a_measurement,
             evaluator=selector.evaluate,
@@ -211,10 +215,10 @@ class FineTuningJob:
     def _finish(self, choice: Choice, after: SizeScores) -> None:
         """Publish the model with its report. The run counts as finished only once all its files are in place."""
         run = self._run
+        if choice.kept_start:
+            choice = self._restore_prompts(choice)
         finished = replace(self._state, choice=choice, after=after[0])
         finished.after_by_size = dict(zip(self._state.before_by_size, after[1:]))
-        if not run.models.is_reranker:
-            self._model.prompts.update(self._state.prompts)
         taken_names = run.context.run_on_main(lambda: self._publish(read_result(replace(run, state=finished))))
         for name in taken_names:
             run.say(
@@ -224,6 +228,17 @@ class FineTuningJob:
         self._state.after = finished.after
         self._state.after_by_size = finished.after_by_size
         run.save_state()
+
+    def _restore_prompts(self, choice: Choice) -> Choice:
+        """Leave the starting model no prompts but its own and the user's, and say if it differs by those."""
+        options = self._run.options
+        given = {"query": options.recipe.query_prompt, "document": options.recipe.document_prompt}
+        prompts = {role: prompt for role, prompt in given.items() if prompt is not None}
+        self._model.prompts = {**self._own_prompts, **prompts}
+        if not prompts and options.max_seq_length is None:
+            return choice
+        note = "The output has the prompts and the length that you gave, with which both scores were taken."
+        return replace(choice, suspicion=f"{choice.suspicion} {note}")
 
     def _publish(self, result: FineTuningResult) -> list[str]:
         folder = self._run.folder
@@ -237,6 +252,7 @@ class FineTuningJob:
         write_json(draft / REPORT, report)
         (draft / CARD).write_text(build_card(self._model, result, report), encoding="utf-8")
         flush_tree(draft)
+        self._state.files += list_log_files(folder.tracker_logs, folder.path)
         return folder.publish_model(self._state)
 
     def _count_rows(self) -> Content:
@@ -247,6 +263,8 @@ class FineTuningJob:
         counts = splitter.inputs.pairs.counts()
         mining = self._state.mining or {}
         dropped = {**+counts.dropped, **mining.get("dropped", {})}
+        if self._stage is not None and self._stage.pairs_without_negatives:
+            dropped["pairs without a negative"] = self._stage.pairs_without_negatives
         return {"read": counts.rows, "pairs": counts.pairs, **splitter.counts, "dropped": dropped}
 
     def _describe_settings(self) -> Content:

@@ -20,7 +20,7 @@ from ..utils.checks import checked_count
 from ..utils.fingerprint import lasting_digest
 from .options import FineTuningOptions
 from .recipe import Recipe
-from .training.lora import check_takes_lora
+from .training.lora import check_takes_lora, unfreeze_adapters
 from .training.rates import check_has_token_embeddings
 
 DEFAULT_RETRIEVER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -49,6 +49,7 @@ def load_run_models(context: JobContext, options: FineTuningOptions, is_graded: 
     _check_recipe_suits(options, model, is_graded)
     if options.max_seq_length is not None:
         _set_max_seq_length(model, options.max_seq_length)
+    unfreeze_adapters(model)
     stored_weights = lasting_digest(model)
     was_half_precision = convert_half_to_fp32(model)
     teacher = None
@@ -168,7 +169,10 @@ def _set_max_seq_length(model: BaseModel, tokens: int) -> None:
     positions = _count_positions(model[0])
     if positions is not None and tokens > positions:
         raise ValueError(f"`max_seq_length` is {tokens}, but the model has {positions} positions. Lower it.")
-    model.max_seq_length = tokens
+    try:
+        model.max_seq_length = tokens
+    except AttributeError:
+        raise ValueError("`max_seq_length` does not apply to static embeddings. Leave it out.") from None
 
 
 def _count_positions(transformer: nn.Module) -> int | None:

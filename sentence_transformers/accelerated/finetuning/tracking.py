@@ -10,6 +10,7 @@ from accelerate import Accelerator
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, filter_trackers, get_available_trackers
 
 from ..utils.checks import install_hint
+from ..utils.io import files_under
 
 _PROJECT = "st-accelerated"
 
@@ -46,3 +47,9 @@ def tracking(
     finally:
         for tracker in accelerator.trackers:
             tracker.finish()
+
+
+def list_log_files(folder: Path, output: Path) -> list[str]:
+    """Return the names within `output` of the files that the trackers have written into `folder`."""
+    logs = folder / _PROJECT
+    return [(logs / name).relative_to(output).as_posix() for name in files_under(logs)]

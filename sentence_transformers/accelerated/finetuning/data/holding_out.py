@@ -92,7 +92,8 @@ def shrink_held_out(held_out: RetrievalSet, share: float) -> RetrievalSet:
     if share >= 1:
         return held_out
     kept_count = max(round(share * len(held_out.queries)), _FEWEST_QUERIES)
-    smaller = held_out.without_queries(range(kept_count, len(held_out.queries)))
+    by_hash = np.argsort([item_id(query) for query in held_out.queries])  # the file may be sorted by topic
+    smaller = held_out.without_queries(by_hash[kept_count:].tolist())
     relevant = {passage_id for gains in smaller.gains for passage_id in gains}
 
     def read_passages() -> Iterator[tuple[str, str]]:

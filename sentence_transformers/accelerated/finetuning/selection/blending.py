@@ -9,17 +9,19 @@ from torch import Tensor, nn
 class WeightBlender:
     """Keeps a model's weights on the host, from before training and from after it."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, has_new_adapter: bool) -> None:
+        self._has_new_adapter = has_new_adapter
         self._model = model
         self._start = self._copy_weights()
         self._trained = self._start
 
     def _list_weights(self) -> dict[str, Tensor]:
-        """List what training changes. LoRA's update is B times A, and B begins at 0, so only B is blended."""
+        """List what training changes. A new adapter's update is B times A, with B at first 0, so only B is blended."""
         weights: dict[str, Tensor] = {}
         for name, tensor in self._model.state_dict(keep_vars=True).items():
             is_frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
-            if isinstance(tensor, Tensor) and tensor.is_floating_point() and not is_frozen and ".lora_A." not in name:
+            stays = is_frozen or (self._has_new_adapter and ".lora_A." in name)
+            if isinstance(tensor, Tensor) and tensor.is_floating_point() and not stays:
                 weights[name] = tensor
         return weights
 

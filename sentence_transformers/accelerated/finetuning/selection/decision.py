@@ -16,7 +16,6 @@ _CAUTION = 0.5  # standard errors, by which a gain is lowered before it is compa
 _MOST_CHANCE_OF_GAIN = 0.01  # two-sided, for a gain on data that is not trusted
 _MOST_CHANCE_OF_LOSS = 0.1  # two-sided, for a loss that rules a model out
 _LEAST_GAIN = 1e-3  # which is far above rounding
-_POOR_AGREEMENT = 0.8
 _NEARLY_PERFECT = 0.97
 
 
@@ -62,10 +61,9 @@ def is_clearly_worse(before: Sequence[float] | np.ndarray, after: Sequence[float
 def choose_share(start: Measurement, candidates: Mapping[float, Measurement]) -> float:
     """Return the share of the best candidate that has a real gain, or 0 for the starting model.
 
-    Training on enough pairs that rank better than random ones seldom harms, so there a likely gain will do. Other data
-    must prove its gain.
+    Training on enough sound pairs seldom harms, so there a likely gain will do. Other data must prove its gain.
     """
-    is_trusted = start.is_above_random and len(start.losses) >= _FEWEST_TO_TRUST
+    is_trusted = start.are_pairs_sound and start.is_above_random and len(start.losses) >= _FEWEST_TO_TRUST
     gains = {0.0: _LEAST_GAIN}
     for share, candidate in candidates.items():
         is_proven = estimate_gain(start, candidate).p_value < _MOST_CHANCE_OF_GAIN and candidate.is_above_random
@@ -82,13 +80,16 @@ def suspect_cause(start: Measurement, was_cut_short: bool) -> str:
     """Say why training may have shown no gain."""
     if len(start.losses) < _FEWEST_TO_TRUST:
         return suspect_few_pairs(len(start.losses))
+    if start.is_below_random:
+        return "The pairs rank worse than random ones. Their scores or labels may be reversed."
     if not start.is_above_random:
         return (
-            "The pairs rank no better than random ones, before and after training. They may be mismatched: check that "
-            "no column is shifted or sorted by itself, and that the right columns are read."
+            "The pairs rank no better than random ones. They may be mismatched: check that no column is shifted or "
+            "sorted by itself, and that the right columns are read. If they do match, they are new to this model, "
+            "which needs more of them or a higher `learning_rate`."
         )
-    if start.agreement < _POOR_AGREEMENT and start.scores.mean() < 0.5:
-        return "Many pairs rank no better than random ones. A part of them may be mismatched."
+    if not start.are_pairs_sound:
+        return "Many pairs rank poorly. A part of them may be mismatched, or the model may need more of them."
     if start.scores.mean() > _NEARLY_PERFECT:
         return "The model ranks nearly all the pairs first already. Give harder pairs, or hard negatives."
     if was_cut_short:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import optimize, special, stats
@@ -13,6 +13,8 @@ from ...retrieval.metrics import NDCG, score_ranking
 
 _WRONG_SHARE = 0.1  # of the pairs, that the loss allows for; it bounds what one query can cost
 _SHARPNESSES = (0.01, 30.0)  # the least and the most that scores of deviation 1 are multiplied by
+_SOUND_AGREEMENT = 0.85  # which a perfect model has if 30% of the pairs are mismatched
+_SOUND_CORRELATION = 0.5
 _LEAST_Z_ABOVE_RANDOM = 2.33  # which chance passes once in a hundred times
 
 
@@ -23,18 +25,27 @@ class Measurement:
     losses: np.ndarray
     scores: np.ndarray  # whose mean is nDCG@10, or Spearman's correlation
     agreement: float  # the share of comparisons in which the model agrees with the data; 0.5 is chance
+    are_pairs_sound: bool  # so nearly all of them rank well that few can be mismatched
 
     @property
     def is_above_random(self) -> bool:
         """Whether the pairs rank better than random ones would, beyond chance."""
+        return self.agreement > 0.5 + self._range_of_chance
+
+    @property
+    def is_below_random(self) -> bool:
+        return self.agreement < 0.5 - self._range_of_chance
+
+    @property
+    def _range_of_chance(self) -> float:
         standard_error = math.sqrt(1 / (12 * len(self.losses)))  # of a mean of uniform numbers
-        return self.agreement - 0.5 > _LEAST_Z_ABOVE_RANDOM * standard_error
+        return _LEAST_Z_ABOVE_RANDOM * standard_error
 
     @classmethod
     def average(cls, parts: Sequence[Measurement]) -> Measurement:
         """Combine the measurements at several sizes of vector. The first is that of the whole vectors."""
         losses = np.mean([part.losses for part in parts], axis=0)
-        return cls(losses, np.mean([part.scores for part in parts], axis=0), parts[0].agreement)
+        return replace(parts[0], losses=losses, scores=np.mean([part.scores for part in parts], axis=0))
 
 
 def measure_ranking(
@@ -59,7 +70,8 @@ def measure_ranking(
     for row, positives, negatives in zip(scores, is_positive, is_negative):
         ndcg.append(_compute_ndcg(row[positives], row[negatives]))
         agreements.append((np.sign(row[positives, None] - row[negatives]).mean() + 1) / 2)
-    return Measurement(losses, np.array(ndcg), float(np.mean(agreements)))
+    agreement = float(np.mean(agreements))
+    return Measurement(losses, np.array(ndcg), agreement, agreement >= _SOUND_AGREEMENT)
 
 
 def _compute_losses(scores: np.ndarray, is_positive: np.ndarray, is_negative: np.ndarray) -> np.ndarray:
@@ -89,7 +101,8 @@ def measure_grading(predicted: np.ndarray, grades: np.ndarray) -> Measurement:
     scores = 1 - _split_disagreement(stats.rankdata(predicted), stats.rankdata(grades))
     # This is as far above 0.5, in standard errors of an agreement, as the correlation is above 0 in its own.
     agreement = 0.5 + scores.mean() / math.sqrt(12)
-    return Measurement(_split_disagreement(predicted, grades), scores, float(agreement))
+    are_sound = bool(scores.mean() >= _SOUND_CORRELATION)
+    return Measurement(_split_disagreement(predicted, grades), scores, float(agreement), are_sound)
 
 
 def _split_disagreement(first: np.ndarray, second: np.ndarray) -> np.ndarray:

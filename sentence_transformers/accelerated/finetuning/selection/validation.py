@@ -10,6 +10,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -60,6 +61,7 @@ class _Judgements:
     """Which of the pairs' distinct passages answer which query. The positives come first, and then the negatives."""
 
     def __init__(self, pairs: Sequence[Pair]) -> None:
+        pairs = [pair for pair in pairs if words_key(pair.query) != words_key(pair.positive)]  # which prove nothing
         passages = {words_key(pair.positive): pair.positive for pair in pairs}
         self.positive_count = len(passages)
         answers = defaultdict[str, set[bytes]](set)
@@ -132,6 +134,8 @@ class RerankerValidation(Validation):
             return
         queries = _encode(retriever, judgements.queries, "query", prompts)
         scores = retriever.similarity(queries, _encode(retriever, judgements.passages, "document", prompts)).numpy()
+        # The queries that remain below would hide the mismatched ones.
+        self._are_pairs_sound = judgements.measure(scores[:, : judgements.positive_count]).are_pairs_sound
         counts = judgements.is_positive | judgements.is_negative
         counts[:, judgements.count_usable_passages(scores) :] = False
         ranks = np.where(counts, -scores, np.inf).argsort(axis=1, kind="stable").argsort(axis=1)
@@ -147,7 +151,7 @@ class RerankerValidation(Validation):
         pairs = [(judgements.queries[row], str(judgements.passages[column])) for row, column in zip(rows, columns)]
         scores = np.zeros(judgements.is_positive.shape)
         scores[rows, columns] = predict_logits(model, pairs)
-        return judgements.measure(scores)
+        return replace(judgements.measure(scores), are_pairs_sound=self._are_pairs_sound)
 
 
 class GradedValidation(Validation):

@@ -10,6 +10,7 @@ import numpy as np
 from datasets import Dataset
 from sentence_transformers import CrossEncoder
 from sentence_transformers.base.model import BaseModel
+from sentence_transformers.sentence_transformer.modules import StaticEmbedding
 
 from ..recipe import Recipe
 from .rates import default_embedding_rate
@@ -18,6 +19,7 @@ from .scale import ScoreScale
 _RATE = 1e-4  # for a model of `_RATE_WIDTH`; a wider one gets less
 _RATE_WIDTH = 384
 _RERANKER_RATE = 2e-5
+_STATIC_RATE = 1e-2
 _LORA_RATE_FACTOR = 10
 _TEMPERATURE_BY_SPREAD = 0.5
 _TEMPERATURES = (0.025, 0.05)  # the lowest and the highest
@@ -32,7 +34,7 @@ _FEWEST_STEPS_OF_PATIENCE = 20
 _RERANKER_NEGATIVES = 3
 _TEACHER_CANDIDATES = 15
 _TEACHER_NEGATIVES_PER_ROW = 3
-_TEACHER_WEIGHT = 10.0
+_TEACHER_WEIGHT = 1.0
 # As shares of the range of the teacher's scores.
 _TEACHER_TEMPERATURE = 0.15
 _TEACHER_MARGIN = 0.4
@@ -99,13 +101,13 @@ def choose_settings(
         expected_steps = steps_per_epoch
         warmup_steps = min(max(2, steps_per_epoch // 4), _MOST_WARMUP_STEPS, math.ceil(epochs * steps_per_epoch) - 1)
     else:
-        expected_steps = epochs * steps_per_epoch
-        warmup_steps = math.ceil(expected_steps) // 10
+        expected_steps = math.ceil(epochs * steps_per_epoch)
+        warmup_steps = expected_steps // 10
 
     learning_rate = recipe.learning_rate or _choose_learning_rate(recipe, model)
     embedding_rate = recipe.embedding_learning_rate
     if embedding_rate is None:
-        embedding_rate = default_embedding_rate(learning_rate, math.ceil(expected_steps))
+        embedding_rate = default_embedding_rate(learning_rate, expected_steps)
     teacher = _choose_teacher_settings(recipe, rows) if learns_scores and recipe.teacher_weight != 0 else None
     return Settings(
         epochs=epochs,
@@ -127,6 +129,8 @@ def _choose_epochs(recipe: Recipe, steps_per_epoch: int) -> int:
 
 def _choose_learning_rate(recipe: Recipe, model: BaseModel) -> float:
     """Adam moves each weight by about the rate, which changes a layer's output the more, the wider the layer is."""
+    if isinstance(model[0], StaticEmbedding):
+        return _STATIC_RATE
     rate = _RERANKER_RATE if isinstance(model, CrossEncoder) else _RATE
     config = getattr(model.transformers_model, "config", None)
     rate *= _RATE_WIDTH / max(getattr(config, "hidden_size", 0), _RATE_WIDTH)

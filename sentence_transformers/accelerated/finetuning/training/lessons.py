@@ -26,10 +26,25 @@ from .similarity_loss import OwnSimilarityLoss
 _LABELLED_SCHEMA = pa.schema({"query": pa.string(), "passage": pa.string(), "label": pa.float32()})
 
 
-def write_labelled_pairs(rows: Path, target: Path, is_graded: bool, most_negatives: int | None) -> None:
-    """Write a row for each text that goes with a query. Its label is 1 or 0, or its grade scaled to lie between."""
-    labelled = _scale_grades(rows) if is_graded else _label_passages(rows, most_negatives)
-    write_arrow_rows(target, labelled, _LABELLED_SCHEMA)
+def write_graded_pairs(rows: Path, target: Path) -> None:
+    """Write each pair with its grade, scaled to lie between 0 and 1."""
+    write_arrow_rows(target, _scale_grades(rows), _LABELLED_SCHEMA)
+
+
+def write_labelled_pairs(rows: Path, target: Path, most_negatives: int | None) -> int:
+    """Write each positive with the label 1 and each negative with 0. Return how many positives are left out.
+
+    Those are the ones without a negative. Their retriever has put them below all its candidates, so they are likely
+    mismatched, and a reranker would never be shown them.
+    """
+    has_negatives = [bool(row["negatives"]) for row in read_arrow_rows(rows)]
+    if not any(has_negatives):
+        raise ValueError(
+            "A reranker needs negatives, and no query has any. Give some, or mine them with `num_negatives` above 0 "
+            "and a lower `relative_margin`."
+        )
+    write_arrow_rows(target, _label_passages(rows, most_negatives), _LABELLED_SCHEMA)
+    return has_negatives.count(False)
 
 
 def _scale_grades(rows: Path) -> Iterator[tuple[str, str, float]]:
@@ -41,7 +56,8 @@ def _scale_grades(rows: Path) -> Iterator[tuple[str, str, float]]:
 
 def _label_passages(rows: Path, most_negatives: int | None) -> Iterator[tuple[str, str, float]]:
     for row in read_arrow_rows(rows):
-        yield row["query"], row["positive"], 1.0
+        if row["negatives"]:
+            yield row["query"], row["positive"], 1.0
         for negative in row["negatives"][:most_negatives]:
             yield row["query"], negative, 0.0
 
@@ -51,11 +67,6 @@ def build_reranker_loss(model: CrossEncoder, rows: Dataset, is_graded: bool) -> 
     if is_graded:
         return PairScoreLoss(model, None, None)
     positives = float(rows.data["label"].to_numpy().sum())
-    if positives == len(rows):
-        raise ValueError(
-            "A reranker needs negatives, and no query has any. Give some, or mine them with `num_negatives` above 0 "
-            "and a lower `relative_margin`."
-        )
     weight = torch.tensor((len(rows) - positives) / positives)
     return PairScoreLoss(model, nn.BCEWithLogitsLoss(pos_weight=weight), None)
 

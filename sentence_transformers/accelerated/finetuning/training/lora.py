@@ -25,7 +25,14 @@ def check_takes_lora(model: nn.Module) -> None:
     if not networks:
         raise ValueError("`lora` adapts a transformer's linear layers, and this model has none. Leave it out.")
     if any(getattr(network, "peft_config", None) for network in networks):
-        raise ValueError("The model has an adapter already. Leave out `lora`, or merge that adapter first.")
+        raise ValueError("The model has an adapter already. Leave out `lora` to train that one.")
+
+
+def unfreeze_adapters(model: nn.Module) -> None:
+    """Make the adapter of a saved model trainable, which transformers loads frozen."""
+    for network in _find_networks(model):
+        if getattr(network, "peft_config", None) and not any(weight.requires_grad for weight in network.parameters()):
+            network.set_adapter(network.active_adapters())
 
 
 @contextmanager

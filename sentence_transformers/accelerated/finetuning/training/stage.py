@@ -28,7 +28,7 @@ from ..selection.selector import run_with_all_ranks
 from .batches import Neighbours, order_rows
 from .defaults import Settings, choose_num_negatives, choose_settings
 from .fit_call import Lesson, train_model
-from .lessons import build_dense_loss, build_reranker_loss, write_labelled_pairs
+from .lessons import build_dense_loss, build_reranker_loss, write_graded_pairs, write_labelled_pairs
 from .negatives import NegativeMiner, write_rows
 from .scale import ScoreScale
 
@@ -43,6 +43,7 @@ class TrainingStage:
         self._run = run
         self._accelerator = accelerator
         self._model = run.models.model
+        self.pairs_without_negatives = 0  # which a reranker is not trained on
         has_teacher = run.models.teacher is not None
         self.num_negatives = choose_num_negatives(
             run.recipe, run.models.is_reranker, has_teacher, run.has_teacher_scores
@@ -53,7 +54,9 @@ class TrainingStage:
         learns_scores = (has_teacher or run.has_teacher_scores) and not run.models.is_reranker
         scale = None if run.models.is_reranker else run.state.scale
         self.settings: Settings = choose_settings(run.recipe, self._model, rows, scale, learns_scores)
-        unused = {"untitled"} if self.settings.teacher else {"untitled", "scores"}
+        # A checkpoint of an earlier release knows its rows with their scores.
+        keeps_scores = self.settings.teacher is not None or run.state.earlier is not None
+        unused = {"untitled"} if keeps_scores else {"untitled", "scores"}
         self.rows = rows.select_columns([name for name in rows.column_names if name not in unused])
 
     def _measure_scale(self, rows: Dataset) -> None:
@@ -87,12 +90,15 @@ class TrainingStage:
             else:
                 run.state.mining = self._mine().as_dict()
             run.save_state()
-        if not run.is_graded and not run.models.is_reranker:
+        if run.is_graded:
+            run.context.run_on_main(partial(write_graded_pairs, folder.rows, folder.labelled_rows))
+        elif run.models.is_reranker:
+            write = partial(write_labelled_pairs, folder.rows, folder.labelled_rows, run.recipe.negatives_per_row)
+            self.pairs_without_negatives = run.context.run_on_main(write)
+            if self.pairs_without_negatives:
+                run.say(f"Left out {self.pairs_without_negatives:,} pairs that have no negative.")
+        else:
             return Dataset.from_file(str(folder.rows))
-        most_negatives = run.recipe.negatives_per_row
-        run.context.run_on_main(
-            partial(write_labelled_pairs, folder.rows, folder.labelled_rows, run.is_graded, most_negatives)
-        )
         return Dataset.from_file(str(folder.labelled_rows))
 
     def _has_stored_rows(self) -> bool:
