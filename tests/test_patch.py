@@ -155,6 +155,7 @@ IN_SOURCE = {
     "datasets/iterable_dataset.py": ["_distributed"],
     "transformers/modeling_utils.py": ["_gradient_checkpointing_func", "_is_hf_initialized"],
     "transformers/configuration_utils.py": ["_commit_hash"],
+    "transformers/integrations/peft.py": ["_hf_peft_config_loaded"],
     "transformers/trainer.py": ["_tr_loss", "_globalstep_last_logged"],
     "deepspeed/utils/groups.py": ["_WORLD_GROUP"],
     "deepspeed/utils/mixed_precision_linkage.py": ["_hp_mapping"],

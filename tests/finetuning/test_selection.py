@@ -162,7 +162,7 @@ def test_a_time_limit_leaves_out_pairs_and_ends_the_training(model, tmp_path):
     clocks = mock.Mock(wraps=time, **dict.fromkeys(["time", "monotonic", "perf_counter"], lambda: now[0]))
     package = "sentence_transformers.accelerated"
     users = [
-        "training.fit.time_limit",
+        "training.time_limit",
         *(f"finetuning.{name}" for name in ("budget", "preparation", "selection.selector")),
     ]
     with ExitStack() as stack:

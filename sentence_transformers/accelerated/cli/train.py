@@ -1,5 +1,6 @@
 """`st-accelerated train`."""
 
+import time
 from typing import Annotated, Literal
 
 import psutil
@@ -8,6 +9,9 @@ import typer
 from . import options
 from .messages import say, show
 from .options import option, python_arguments
+
+# The imports count towards --max-minutes. A process may be far older than they are, as after a shell's `exec`.
+_LONGEST_START_SECONDS = 30
 
 EXAMPLES = """\b
 Examples:
@@ -115,7 +119,7 @@ def train(
         trust_remote_code=trust_remote_code,
         show_progress_bar=not quiet,
         say=say,
-        started_at=psutil.Process().create_time(),
+        started_at=max(psutil.Process().create_time(), time.time() - _LONGEST_START_SECONDS),
     )
     show(result.format_table())
     if result.choice is not None and not result.kept_start:

@@ -13,13 +13,13 @@ from ...utils.logging import logger
 from ..backends.base import Backend
 from ..checkpoint.best_model import OutputFolder
 from ..checkpoint.manager import CheckpointManager
+from ..time_limit import TimeLimit
 from .arguments import FitArguments
 from .evaluation import Evaluation
 from .learning_rates import LRScheduler
 from .metrics import MetricsLogger, RunningMetrics
 from .progress import TrainingProgress
 from .recovery import Rollback, StopRequest
-from .time_limit import TimeLimit
 from .updater import Updater
 
 

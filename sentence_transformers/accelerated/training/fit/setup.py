@@ -26,6 +26,7 @@ from ..step.precision import Precision
 from ..step.preparation import PreparedModels, StepPreparation
 from ..step.train_step import TrainStep
 from ..step.weights import Weights, join_modules
+from ..time_limit import TimeLimit
 from .arguments import FitArguments
 from .evaluation import Evaluation, Evaluator, ScoreCallback
 from .learning_rates import LRScheduler, check_schedule, freezing_by_pattern
@@ -35,7 +36,6 @@ from .objectives import FitObjectives
 from .progress import TrainingProgress
 from .prompts import prompts_to_save, read_saved_prompts, with_roles
 from .recovery import Rollback, StopRequest
-from .time_limit import TimeLimit
 from .updater import Updater
 from .validation import Validation
 

@@ -6,10 +6,10 @@ import pytest
 from sentence_transformers.accelerated.curves import read_curves
 from sentence_transformers.accelerated.distributed.launcher import rank
 from sentence_transformers.accelerated.losses import GatheredInBatchNegativesLoss
-from sentence_transformers.accelerated.training.fit import time_limit
+from sentence_transformers.accelerated.training import time_limit
 from torch.utils.data import DataLoader
 
-from ...support import models
+from ..support import models
 
 
 def test_all_ranks_take_the_steps_that_fit_by_the_main_processs_clock(two, zoo, tmp_path):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import time
 
-from ...data.scheduler import MultiTaskScheduler
-from ...distributed.process_group import ProcessGroup
+from ..data.scheduler import MultiTaskScheduler
+from ..distributed.process_group import ProcessGroup
 
 
 class TimeLimit:
