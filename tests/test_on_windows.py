@@ -19,6 +19,7 @@ from sentence_transformers.accelerated.encoding.engines import worker
 from sentence_transformers.sentence_transformer import losses
 from torch.utils.data import DataLoader
 
+from .finetuning.helpers import learnable_pairs
 from .support import models, trainers, windows
 from .support.corpora import write
 from .support.ranks import ROOT
@@ -121,7 +122,9 @@ def run_mine(zoo, folder):
 
 
 def run_train(zoo, folder):
-    _command("train", zoo / "bert", write(folder / "pairs.jsonl", PAIRS), folder / "out", "--learning-rate", 1e-3)
+    data = write(folder / "pairs.jsonl", [{"query": query, "positive": text} for query, text in learnable_pairs()])
+    _command("train", zoo / "bert", data, folder / "out", "--learning-rate", 3e-3, "--epochs", 2)
+    assert [path.name for path in (folder / "out/.work").glob("*.arrow")] == []
     assert not torch.equal(weights(SentenceTransformer(str(folder / "out"))), weights(models.load(zoo)))
 
 

@@ -26,14 +26,14 @@ def build_loss(recipe, model, rows, by_cosine=True):
     return settings, build_dense_loss(recipe, settings, model, False, None if by_cosine else scale.typical_length)
 
 
-def measure_rates(model, **settings):
+def measure_rates(model, accelerator=None, **settings):
     """Return each parameter's learning rate, by which Adam's first step moves it."""
     before = {name: weight.detach().clone() for name, weight in model.named_parameters()}
     recipe = Recipe(**{"select": "last", "learning_rate": 5e-5, **settings})
     rows = Dataset.from_dict(ROWS)
     chosen, loss = build_loss(recipe, model, rows)
     lesson = fit_call.Lesson(rows, loss, NO_PROMPTS)
-    fit_call.train_model(recipe, chosen, model, lesson, Accelerator(), show_progress_bar=False)
+    fit_call.train_model(recipe, chosen, model, lesson, accelerator or Accelerator(), show_progress_bar=False)
     return {name: float((weight.detach() - before[name]).abs().max()) for name, weight in model.named_parameters()}
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from accelerate import Accelerator
 from sentence_transformers.base.model import BaseModel
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from ..curves import draw_curves, read_curves
 from ..distributed import launcher
@@ -45,6 +46,7 @@ def run_job(options: FineTuningOptions) -> FineTuningResult:
     """Fine-tune on the launcher's ranks, or else in this process."""
     job_options = JobOptions(trust_remote_code=options.trust_remote_code, show_progress_bar=options.show_progress_bar)
     with open_job(job_options) as context, launcher.accelerator_or_default(context.accelerator) as accelerator:
+        unset_hf_deepspeed_config()  # or ZeRO 3 would shard each model as it is loaded, and none could be scored
         run = RunPreparation(context, options, launcher.device_of(accelerator)).prepare()
         if run.state.after is None:
             FineTuningJob(run, accelerator).run()

@@ -8,10 +8,8 @@ from unittest import mock
 import pytest
 import torch
 from accelerate import Accelerator, FullyShardedDataParallelPlugin
-from datasets import Dataset
 from sentence_transformers import SentenceTransformer
-from sentence_transformers.accelerated.finetuning import Recipe
-from sentence_transformers.accelerated.finetuning.training import train_model
+from sentence_transformers.accelerated.distributed import launcher
 from sentence_transformers.sentence_transformer import losses as L
 from torch.utils.data import DataLoader
 
@@ -114,18 +112,34 @@ def test_bad_batches_are_skipped_and_rolled_back(two, zoo, back_end):
 @pytest.mark.slow
 @pytest.mark.parametrize("back_end", MAIN)
 def test_the_recipe_of_the_train_command_keeps_its_two_rates(two, zoo, back_end):
+    from ...finetuning.test_training import measure_rates  # which needs extras that tests/gpu can do without
+
     def moves():
-        """Adam's first step moves a weight by its rate."""
-        rows = Dataset.from_dict({"query": models.texts(8, seed=1), "positive": models.texts(8, seed=2)})
         model = models.load(zoo)
-        before = models.load(zoo).state_dict()
         with sharding(back_end, None) as made:
-            train_model(Recipe(), model, rows, made, show_progress_bar=False)
-        return {name: float((each - before[name]).abs().max()) for name, each in model.state_dict().items()}
+            return measure_rates(model, made)
 
     for found in two.run(moves):
         (table,) = (name for name in found if "word_embeddings" in name)
         assert (found.pop(table), max(found.values())) == pytest.approx((1e-3, 5e-5), rel=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("back_end", MAIN)
+def test_the_train_command_chooses_the_model_of_one_process(two, zoo, model, tmp_path, back_end):
+    from sentence_transformers.accelerated.finetuning import Recipe, fine_tune
+
+    from ...finetuning.helpers import learnable_pairs
+
+    def train(name):
+        fine_tune(zoo / "bert", learnable_pairs(), tmp_path / name, Recipe(epochs=2, learning_rate=3e-3))
+        return weights(SentenceTransformer(str(tmp_path / name)))
+
+    def train_sharded():
+        with sharding(back_end, None) as made, mock.patch.object(launcher, "_default_accelerator", lambda: made):
+            return train("sharded")
+
+    assert_same_training(two.run(train_sharded), (weights(model), train("one")), tolerance=0.05)
 
 
 def checkpointed(zoo):
