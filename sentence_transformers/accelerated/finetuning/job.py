@@ -234,8 +234,7 @@ class FineTuningJob:
     def _restore_prompts(self, choice: Choice) -> Choice:
         """Leave the starting model no prompts but its own and the user's, and say if it differs by those."""
         options = self._run.options
-        given = {"query": options.recipe.query_prompt, "document": options.recipe.document_prompt}
-        prompts = {role: prompt for role, prompt in given.items() if prompt is not None}
+        prompts = options.recipe.given_prompts
         self._model.prompts = {**self._own_prompts, **prompts}
         if not prompts and options.max_seq_length is None:
             return choice

@@ -76,12 +76,8 @@ def choose_prompts(model: BaseModel, recipe: Recipe | None = None) -> dict[str, 
     """Return the prompts with which a model scores, mines and trains: the recipe's, or else its own."""
     if isinstance(model, CrossEncoder):  # which puts its default prompt before each pair by itself
         return {"query": "", "document": ""}
-    given = {} if recipe is None else {"query": recipe.query_prompt, "document": recipe.document_prompt}
-    prompts = {}
-    for role in ("query", "document"):
-        prompt = given.get(role)
-        prompts[role] = default_prompt(model, role) if prompt is None else prompt
-    return prompts
+    own_prompts = {role: default_prompt(model, role) for role in ("query", "document")}
+    return own_prompts if recipe is None else own_prompts | recipe.given_prompts
 
 
 def _check_recipe_suits(options: FineTuningOptions, model: BaseModel, is_graded: bool) -> None:

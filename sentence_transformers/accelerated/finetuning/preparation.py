@@ -168,11 +168,9 @@ class RunPreparation:
     @property
     def _num_negatives(self) -> int | None:
         pairs = self._inputs.pairs
-        if pairs.is_graded:
-            return 0
         has_teacher = self._models.teacher is not None
         return choose_num_negatives(
-            self._options.recipe, self._models.is_reranker, has_teacher, pairs.has_teacher_scores
+            self._options.recipe, self._models.is_reranker, has_teacher, pairs.has_teacher_scores, pairs.is_graded
         )
 
     def _split_data(self, state: RunState, test_set: RetrievalSet) -> None:

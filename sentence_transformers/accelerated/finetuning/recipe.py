@@ -89,6 +89,12 @@ class Recipe:
             if self.embedding_learning_rate:
                 raise ValueError("With `lora` the token embeddings are frozen. Leave out `embedding_learning_rate`.")
 
+    @property
+    def given_prompts(self) -> dict[str, str]:
+        """The prompts that replace the model's own, by role."""
+        prompts = {"query": self.query_prompt, "document": self.document_prompt}
+        return {role: prompt for role, prompt in prompts.items() if prompt is not None}
+
     def _check_numbers(self) -> None:
         checked_count("batch_size", self.batch_size)
         checked_count("seed", self.seed, least=0)

@@ -116,8 +116,7 @@ class RunPlanner:
         models = self.models
         prompts = choose_prompts(models.model, self.options.recipe)
         if earlier_prompts is not None:
-            is_given = {"query": self.options.recipe.query_prompt, "document": self.options.recipe.document_prompt}
-            prompts = {role: earlier_prompts[role] if given is None else given for role, given in is_given.items()}
+            prompts = earlier_prompts | self.options.recipe.given_prompts
         state = RunState(
             settings=self._collect_settings(is_earlier=earlier_prompts is not None),
             prompts=prompts,

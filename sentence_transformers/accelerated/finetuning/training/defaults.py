@@ -80,8 +80,12 @@ class Settings:
         return max(2, math.ceil(_FEWEST_STEPS_OF_PATIENCE / self.steps_per_epoch))
 
 
-def choose_num_negatives(recipe: Recipe, is_reranker: bool, has_teacher: bool, has_scores: bool) -> int | None:
+def choose_num_negatives(
+    recipe: Recipe, is_reranker: bool, has_teacher: bool, has_scores: bool, is_graded: bool
+) -> int | None:
     """Return how many negatives to mine for each query, or None to find them in the order of the rows."""
+    if is_graded:
+        return 0
     if recipe.num_negatives is not None:
         return recipe.num_negatives
     if is_reranker:

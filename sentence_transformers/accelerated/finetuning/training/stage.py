@@ -46,10 +46,8 @@ class TrainingStage:
         self.pairs_without_negatives = 0  # which a reranker is not trained on
         has_teacher = run.models.teacher is not None
         self.num_negatives = choose_num_negatives(
-            run.recipe, run.models.is_reranker, has_teacher, run.has_teacher_scores
+            run.recipe, run.models.is_reranker, has_teacher, run.has_teacher_scores, run.is_graded
         )
-        if run.is_graded:
-            self.num_negatives = 0
         rows = self._restore_earlier_rows() if run.state.earlier is not None else self._build_rows()
         learns_scores = (has_teacher or run.has_teacher_scores) and not run.models.is_reranker
         scale = None if run.models.is_reranker else run.state.scale

@@ -149,12 +149,7 @@ class _LayoutFinder:
         if named.label == "":
             return None
         if named.label is not None:
-            label = find_spelling(named.label, names)
-            if label is None:
-                raise ValueError(
-                    f"{self._shard.name} has no column {named.label!r} of labels. Its others are {names!r:.200}."
-                )
-            return label
+            return self._find_named_column(named.label, "labels", names)
         if not self._has_header:
             return next((name for name in reversed(names) if self._read_labels(pair_columns, name)), None)
         label = find_usual_name(LABELS, names)
@@ -166,18 +161,21 @@ class _LayoutFinder:
                 return name
         return None
 
+    def _find_named_column(self, wanted: str, content: str, names: list[str]) -> str:
+        column = find_spelling(wanted, names)
+        if column is None:
+            raise ValueError(
+                f"{self._shard.name} has no column {wanted!r} of {content}. Its others are {names!r:.200}."
+            )
+        return column
+
     def _find_grade(self, pair_columns: tuple[str, str], names: list[str]) -> str | None:
         """Find the column that grades each pair. Rows with negatives are not graded, unless the user says so."""
         named = self._named
         if not self._with_scores or named.score == "":
             return None
         if named.score is not None:
-            grade = find_spelling(named.score, names)
-            if grade is None:
-                raise ValueError(
-                    f"{self._shard.name} has no column {named.score!r} of scores. Its others are {names!r:.200}."
-                )
-            return grade
+            return self._find_named_column(named.score, "scores", names)
         if named.label or named.negative_names or find_usual_negatives(names):
             return None
 
