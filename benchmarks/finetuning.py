@@ -45,6 +45,9 @@ STOCK: dict[str, Any] = {  # the best of those tried on validation queries
     "learning_rate": 5e-5,
     "embedding_lr_factor": 20,
     "scale": 20,
+    "momentum": 0.9,
+    "warmup": 0.1,
+    "scheduler": "linear",
     "negatives": 1,
     "relative_margin": 0.01,
     "dropout": False,
@@ -132,7 +135,9 @@ def train_stock(model: st.SentenceTransformer, pairs: list[Pair], seed: int, **o
             per_device_train_batch_size=given.batch_size,
             learning_rate=given.learning_rate,
             learning_rate_mapping={"word_embeddings": given.learning_rate * given.embedding_lr_factor},
-            warmup_steps=0.1,
+            adam_beta1=given.momentum,
+            warmup_steps=given.warmup,
+            lr_scheduler_type=given.scheduler,
             batch_sampler=given.batch_sampler,
             save_strategy="no",
             report_to="none",
@@ -247,7 +252,7 @@ def main() -> None:
     args = parser.parse_args()
 
     tunes = args.mode == "tune"
-    seeds = args.seeds or ([100] if tunes else [0, 1, 2])
+    seeds = args.seeds or ([100] if tunes else [3, 4, 5])
     tuned = [*(f"stock {settings}" for settings in args.stock), *(f"ours {settings}" for settings in args.ours)]
     work = []
     for seed in seeds:

@@ -5,13 +5,19 @@ import pytest
 from scipy import stats
 from sentence_transformers.accelerated.finetuning.budget import Costs, choose_shares
 from sentence_transformers.accelerated.finetuning.selection.decision import choose_share
-from sentence_transformers.accelerated.finetuning.selection.evidence import measure_grading, measure_ranking
+from sentence_transformers.accelerated.finetuning.selection.evidence import (
+    limit_sharpness,
+    measure_grading,
+    measure_ranking,
+)
 from sentence_transformers.accelerated.finetuning.training.batches import Neighbours, order_rows
 
 
-def measure(scores):
+def measure(scores, start=None):
+    """Measure as validation does, at no higher sharpness than the scores of the `start` allow."""
     is_positive = np.eye(len(scores), dtype=bool)
-    return measure_ranking(scores, is_positive, ~is_positive, both_ways=True)
+    limit = limit_sharpness(scores if start is None else start, is_positive, ~is_positive)
+    return measure_ranking(scores, is_positive, ~is_positive, both_ways=True, most_sharpness=limit)
 
 
 def draw_scores(generator, lead, size=64):
@@ -42,7 +48,9 @@ def test_models_seldom_seem_to_gain_on_mismatched_pairs(size):
     for _ in range(100):
         start = draw_scores(generator, 0, size)
         change = draw_scores(generator, 0, size)
-        accepted += choose_share(measure(start), {share: measure(start + share * change) for share in (1, 0.5)}) > 0
+        accepted += (
+            choose_share(measure(start), {share: measure(start + share * change, start) for share in (1, 0.5)}) > 0
+        )
     assert accepted <= 2
 
 
@@ -51,8 +59,17 @@ def test_a_small_gain_on_good_pairs_is_taken_and_a_small_loss_is_not():
     for _ in range(20):
         start = draw_scores(generator, lead=3)
         noise = 0.05 * draw_scores(generator, 0)
-        assert choose_share(measure(start), {1.0: measure(start + noise + 0.1 * np.eye(64))}) == 1
-        assert choose_share(measure(start), {1.0: measure(start + noise - 0.1 * np.eye(64))}) == 0
+        assert choose_share(measure(start), {1.0: measure(start + noise + 0.1 * np.eye(64), start)}) == 1
+        assert choose_share(measure(start), {1.0: measure(start + noise - 0.1 * np.eye(64), start)}) == 0
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_wider_lead_is_a_gain_where_the_start_ranks_every_answer_first(seed):
+    start = draw_scores(np.random.default_rng(seed), lead=8)
+    assert measure(start).scores.min() == 1
+    for lead, expected in [(1, 1), (-1, 0)]:
+        blends = {share: measure(start + share * lead * np.eye(64), start) for share in (1, 0.75, 0.5, 0.25)}
+        assert choose_share(measure(start), blends) == expected
 
 
 def test_pairs_that_the_start_cannot_rank_may_prove_their_gain():

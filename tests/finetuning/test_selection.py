@@ -21,6 +21,7 @@ from ..support.reference import assert_same_training, weights
 from .helpers import QUICK, Stop, learnable_pairs, mismatch, patch_training, read_report, write_beir_folder
 
 PAIRS = learnable_pairs()
+CORPUS = models.texts(5, seed=9)  # without which so few pairs are not mined
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +29,7 @@ def finished(zoo, tmp_path_factory):
     """An uninterrupted run in one process: its folder, its result and its weights."""
     output = tmp_path_factory.mktemp("finished")
     model = models.load(zoo)
-    return output, fine_tune(model, PAIRS, output, QUICK), weights(model)
+    return output, fine_tune(model, PAIRS, output, QUICK, corpus=CORPUS), weights(model)
 
 
 def test_good_pairs_give_a_better_model_and_a_true_report(finished):
@@ -49,7 +50,7 @@ def test_good_pairs_give_a_better_model_and_a_true_report(finished):
 def test_a_finished_folder_can_be_uploaded_and_is_found_finished(finished, zoo, model):
     output, result, trained = finished
     with patch_training(AssertionError):
-        assert fine_tune(model, PAIRS, output, QUICK) == result
+        assert fine_tune(model, PAIRS, output, QUICK, corpus=CORPUS) == result
     assert torch.equal(weights(model), trained)
     assert [path.name for path in (output / ".work").iterdir()] == ["run.json"]
     contents = b"".join(path.read_bytes() for path in output.rglob("*") if path.is_file())
@@ -64,7 +65,7 @@ def test_ranks_choose_the_model_of_one_process(ranks, zoo, model, finished, tmp_
 
     def train():
         own = models.load(zoo)
-        choice = fine_tune(own, PAIRS, tmp_path, QUICK).choice
+        choice = fine_tune(own, PAIRS, tmp_path, QUICK, corpus=CORPUS).choice
         assert (choice.step, choice.share) == (expected.choice.step, expected.choice.share)
         return weights(own)
 
@@ -76,12 +77,12 @@ def test_two_devices_need_no_launcher(zoo, model, finished, tmp_path):
     _, expected, trained = finished
     said = []
     own = models.load(zoo)
-    result = fine_tune(own, iter(PAIRS), tmp_path, QUICK, devices=["cpu", "cpu"], say=said.append)
+    result = fine_tune(own, iter(PAIRS), tmp_path, QUICK, corpus=CORPUS, devices=["cpu", "cpu"], say=said.append)
     assert result.before == expected.before
     assert len([line for line in said if line.startswith("Training on")]) == 1
     assert_same_training([weights(own)], (weights(model), trained), tolerance=0.05)
     with pytest.raises(ValueError, match="another `epochs`"):
-        fine_tune(zoo / "bert", PAIRS, tmp_path, replace(QUICK, epochs=9), devices=["cpu", "cpu"])
+        fine_tune(zoo / "bert", PAIRS, tmp_path, replace(QUICK, corpus=CORPUS, epochs=9), devices=["cpu", "cpu"])
 
 
 STAGES = [
@@ -106,8 +107,8 @@ def test_a_run_that_is_killed_in_any_stage_resumes(zoo, finished, tmp_path, owne
         return method(*arguments, **options)
 
     with mock.patch.object(owner, name, stop_soon), pytest.raises(Stop):
-        fine_tune(zoo / "bert", PAIRS, tmp_path, QUICK)
-    assert fine_tune(zoo / "bert", PAIRS, tmp_path, QUICK) == expected
+        fine_tune(zoo / "bert", PAIRS, tmp_path, QUICK, corpus=CORPUS)
+    assert fine_tune(zoo / "bert", PAIRS, tmp_path, QUICK, corpus=CORPUS) == expected
     assert torch.equal(weights(SentenceTransformer(str(tmp_path))), trained)
     assert [path.name for path in (tmp_path / ".work").iterdir()] == ["run.json"]
 
@@ -191,3 +192,21 @@ def test_pairs_of_a_text_with_itself_are_not_trained_on(model, tmp_path):
     with patch_training(AssertionError):
         result = fine_tune(model, [(query, query) for query, _ in PAIRS], tmp_path)
     assert "have their query as their positive" in str(result)
+
+
+@pytest.mark.parametrize(
+    ("count", "options", "mines"),
+    [
+        (300, {}, False),
+        (300, {"corpus": CORPUS}, True),
+        (300, {"recipe": Recipe(num_negatives=1)}, True),
+        pytest.param(4000, {}, True, marks=pytest.mark.slow),
+    ],
+)
+def test_few_pairs_are_mined_only_on_request_or_for_a_corpus(model, tmp_path, count, options, mines):
+    pairs = zip(models.texts(count, seed=1), models.texts(count, seed=2))
+    said = []
+    with mock.patch.object(NegativeMiner, "run", side_effect=Stop) as mine, patch_training(Stop), pytest.raises(Stop):
+        fine_tune(model, pairs, tmp_path, say=said.append, **options)
+    assert mine.called == mines
+    assert ("Mining nothing" in " ".join(said)) != mines

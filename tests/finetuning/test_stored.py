@@ -18,7 +18,7 @@ from sentence_transformers.sentence_transformer.modules import Normalize
 
 from ..support import models
 from ..support.reference import assert_same_training, weights
-from .helpers import Stop, patch_training, read_report
+from .helpers import Stop, learnable_pairs, patch_training, read_report
 from .test_leaks import held_out_queries
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -50,7 +50,7 @@ def copy_unfinished(tmp_path, version):
     return output
 
 
-@pytest.mark.parametrize("version", [1, 2, 3, 4])
+@pytest.mark.parametrize("version", [1, 2, 3, 4, 5])
 def test_a_training_run_is_recognised_as_finished(tmp_path, version):
     original = STORED / f"training-run-{version}"
     output = shutil.copytree(original, tmp_path / "model")
@@ -84,7 +84,7 @@ def test_a_report_has_the_keys_of_its_format(tmp_path):
 
 
 def test_the_state_is_written_as_it_was_read():
-    stored = read_state(STORED / "training-run-4")
+    stored = read_state(STORED / "training-run-5")
     rewritten = {**RUN_FORMAT.header(), **RunState.from_json(stored).to_json()}
     assert json.dumps(rewritten) == json.dumps(stored)
 
@@ -168,3 +168,13 @@ def test_an_unfinished_run_goes_on_to_the_weights_that_its_release_gave(tmp_path
     trained = weights(SentenceTransformer(str(output)))
     assert_same_training([trained], (weights(models.by_formula()), expected.flatten()))
     assert not (output / ".work/mined").exists()
+
+
+def test_an_unfinished_run_of_format_4_keeps_its_schedule_and_its_mined_order(tmp_path):
+    output = shutil.copytree(STORED / "training-run-4-unfinished", tmp_path / "model")
+    model = models.by_formula()
+    with patch_training(train_model) as train:
+        fine_tune(model, learnable_pairs(100), output, Recipe(epochs=3, batch_size=4, select="last"))
+    assert train.call_args.kwargs["resume_from_checkpoint"]
+    (expected,) = load_file(output / "expected.safetensors").values()
+    assert_same_training([weights(model)], (weights(models.by_formula()), expected))

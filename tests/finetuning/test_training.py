@@ -1,5 +1,6 @@
 """The training that a `Recipe` stands for: its loss, and the rate of the token embeddings."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -127,7 +128,7 @@ def test_the_temperature_follows_the_spread_of_the_models_cosines(model):
         choose_settings(Recipe(), model, rows, ScoreScale(0, spread, 1)).temperature for spread in (0, 0.06, 1)
     ]
     assert temperatures == sorted(set(temperatures))
-    assert temperatures[-1] == 0.05
+    assert temperatures[-1] == 0.07
 
 
 def test_a_teachers_scores_may_have_any_scale(model):
@@ -141,3 +142,38 @@ def test_a_teachers_scores_may_have_any_scale(model):
     probabilities = choose(0.1, 0.5)
     assert logits.teacher_temperature == pytest.approx(100 * probabilities.teacher_temperature)
     assert logits.teacher_margin == pytest.approx(100 * probabilities.teacher_margin)
+
+
+@pytest.mark.parametrize(
+    ("steps", "epochs_in_time", "expected"),
+    [
+        (14, None, ("warmuplinear", 0, 0.29)),
+        (14, 1.2, ("warmupconstant", 0, 0.29)),
+        (5, 0, ("warmupconstant", 0, 0)),
+        (50, 1, ("warmuplinear", 12, 0.8)),
+        (400, None, ("warmuplinear", 100, 0.9)),
+    ],
+)
+def test_a_short_run_has_little_momentum_and_keeps_its_full_rate(model, steps, epochs_in_time, expected):
+    rows = Dataset.from_dict({"query": ["a"] * steps, "positive": ["b"] * steps})
+    settings = choose_settings(Recipe(batch_size=1), model, rows, ScoreScale(0, 0.1, 1), epochs_in_time=epochs_in_time)
+    assert (settings.scheduler, settings.warmup_steps, settings.momentum) == expected
+
+
+def test_a_short_run_takes_the_steps_of_adam_without_momentum(zoo, model):
+    rows = Dataset.from_dict(ROWS)
+    recipe = Recipe(select="last", batch_size=4, learning_rate=1e-3, embedding_learning_rate=1e-3, temperature=0.05)
+    settings, loss = build_loss(recipe, model, rows)
+    lesson = fit_call.Lesson(rows, loss, NO_PROMPTS, order=np.arange(8))
+    fit_call.train_model(recipe, settings, model, lesson, Accelerator(), weight_decay=0, max_grad_norm=0)
+
+    plain = models.load(zoo).eval()
+    before = weights(plain)
+    optimizer = torch.optim.Adam(plain.parameters(), lr=1e-3, betas=(0.0, 0.999))
+    for batch in rows.iter(4):
+        queries, positives = (plain(plain.preprocess(texts))["sentence_embedding"] for texts in batch.values())
+        logits = 20 * plain.similarity(queries, positives)
+        optimizer.zero_grad()
+        (F.cross_entropy(logits, torch.arange(4)) + F.cross_entropy(logits.T, torch.arange(4))).backward()
+        optimizer.step()
+    assert_same_training([weights(model)], (before, weights(plain)), tolerance=0.05)  # Adam magnifies rounding

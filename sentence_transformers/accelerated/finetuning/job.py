@@ -23,7 +23,7 @@ from ..training.fit.metrics import METRICS
 from ..utils.io import flush_tree, write_json
 from ..utils.stored_format import Content
 from .budget import estimate_saving_seconds
-from .models import choose_prompts, convert_half_to_fp32, load_saved_weights
+from .models import convert_half_to_fp32, load_saved_weights
 from .options import FineTuningOptions
 from .preparation import Run, RunPreparation
 from .result import FineTuningResult
@@ -107,10 +107,8 @@ class FineTuningJob:
         assert run.test_set is not None
         if run.graded_test_pairs:
             return GradedScorer(run.context, GradedValidation(run.graded_test_pairs, run.state.prompts, run.sizes))
-        if not run.models.is_reranker:
-            return DenseScorer(run.context, run.test_set, run.state.prompts, run.sizes)
-        retriever = run.models.retriever
-        return RerankerScorer(DenseScorer(run.context, run.test_set, choose_prompts(retriever)), retriever)
+        search = DenseScorer(run.context, run.test_set, run.retriever_prompts, run.sizes)
+        return RerankerScorer(search, run.models.retriever) if run.models.is_reranker else search
 
     def _score_start(self) -> SizeScores:
         run = self._run
@@ -148,7 +146,7 @@ class FineTuningJob:
             retriever = run.models.retriever
             assert retriever is not None
             retriever.to(launcher.device_of(self._accelerator))
-            self._validation = RerankerValidation(pairs, retriever, choose_prompts(retriever))
+            self._validation = RerankerValidation(pairs, retriever, run.retriever_prompts)
         else:
             self._validation = DenseValidation(pairs, run.state.prompts, run.sizes)
         return self._validation.size
@@ -277,5 +275,5 @@ class FineTuningJob:
         if self._stage is not None:
             chosen = asdict(self._stage.settings)
             teacher = chosen.pop("teacher")
-            settings.update(chosen, num_negatives=self._stage.num_negatives, **(teacher._asdict() if teacher else {}))
+            settings.update(chosen, num_negatives=self._run.num_negatives, **(teacher._asdict() if teacher else {}))
         return settings

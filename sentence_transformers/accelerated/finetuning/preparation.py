@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass, replace
 from functools import partial
-from statistics import fmean
 
 import torch
 
@@ -16,24 +15,20 @@ from ..mining.job import describe_models
 from ..readers.pairs.input_shards import FilePaths
 from ..readers.pairs.pair_reader import Pair
 from ..retrieval.retrieval_set import RetrievalSet
-from .budget import Costs, Shares, Speed, choose_shares, estimate_saving_seconds
 from .data.holding_out import read_pairs_of, shrink_held_out
 from .data.inputs import RunInputs, open_inputs
 from .data.splitting import DataSplitter
-from .models import RunModels, list_smaller_sizes, load_run_models
+from .models import RunModels, choose_prompts, list_smaller_sizes, load_run_models
 from .options import FineTuningOptions
+from .planning import WorkPlanner
 from .recipe import Recipe
 from .run import earlier_formats
 from .run.folder import RunFolder
 from .run.resume import RunPlanner, is_earlier_run
-from .run.state import RunState
-from .selection.reported_scores import RERANKED_PASSAGES
+from .run.state import FIRST_WITH_RECORDS, RunState
 from .training.defaults import choose_num_negatives
 
 _MOST_TEST_PAIRS_A_QUERY = 20
-# In forward passes over the same texts.
-_COST_OF_TRAINING = 3.0
-_COST_OF_VALIDATION = 0.5
 
 
 @dataclass(frozen=True)
@@ -51,12 +46,18 @@ class Run:
     is_test_held_out: bool
     is_graded: bool
     has_teacher_scores: bool  # in the data
+    num_negatives: int | None  # to mine for each query; None finds them in the order of the rows
     splitter: DataSplitter | None  # on the main process of a run that has yet to train
 
     @property
     def sizes(self) -> list[int | None]:
         """The numbers of dimensions that are scored. None stands for all."""
         return [None, *list_smaller_sizes(self.recipe, self.models.model)]
+
+    @property
+    def retriever_prompts(self) -> dict[str, str]:
+        """The prompts of the dense model that searches, which is the trained one unless that is a reranker."""
+        return choose_prompts(self.models.retriever) if self.models.is_reranker else self.state.prompts
 
     def say(self, line: str) -> None:
         if self.context.group.is_main:
@@ -78,6 +79,8 @@ class RunPreparation:
     """Prepares a run on one rank. The main process reads the input and writes the work folder."""
 
     _models: RunModels
+    _is_graded: bool
+    _has_teacher_scores: bool
     _inputs: RunInputs  # on the main process alone, like `_splitter` and `_notes`
 
     def __init__(self, context: JobContext, options: FineTuningOptions, device: torch.device) -> None:
@@ -91,9 +94,10 @@ class RunPreparation:
     def prepare(self) -> Run:
         context = self._context
         options = self._options
-        is_graded, has_teacher_scores, is_test_held_out = context.run_on_main(self._open_inputs)
-        self._models = load_run_models(context, options, is_graded, searches=not (is_graded and is_test_held_out))
-        self._check_teacher_scores(has_teacher_scores)
+        self._is_graded, self._has_teacher_scores, is_test_held_out = context.run_on_main(self._open_inputs)
+        searches = not (self._is_graded and is_test_held_out)
+        self._models = load_run_models(context, options, self._is_graded, searches)
+        self._check_teacher_scores()
         self._models.model.to(self._device)
         state, test_set, graded_test_pairs = context.run_on_main(self._begin_run)
         self._folder.check_is_shared()
@@ -114,8 +118,9 @@ class RunPreparation:
             test_set=test_set,
             graded_test_pairs=graded_test_pairs,
             is_test_held_out=is_test_held_out,
-            is_graded=is_graded,
-            has_teacher_scores=has_teacher_scores,
+            is_graded=self._is_graded,
+            has_teacher_scores=self._has_teacher_scores,
+            num_negatives=self._choose_num_negatives(recipe, state),
             splitter=self._splitter,
         )
 
@@ -131,8 +136,8 @@ class RunPreparation:
         pairs = self._inputs.pairs
         return pairs.is_graded, pairs.has_teacher_scores, self._inputs.evaluation is None
 
-    def _check_teacher_scores(self, has_teacher_scores: bool) -> None:
-        is_learnt = has_teacher_scores and self._models.teacher is None and not self._models.is_reranker
+    def _check_teacher_scores(self) -> None:
+        is_learnt = self._has_teacher_scores and self._models.teacher is None and not self._models.is_reranker
         if is_learnt and self._options.recipe.num_negatives:
             raise ValueError(
                 "The data has a teacher's scores, which mined negatives would lack. Leave out `num_negatives`, name a "
@@ -149,7 +154,7 @@ class RunPreparation:
             return state, None, []
 
         if state.before is None and state.earlier is None:
-            state.shares = self._choose_shares(test_set)
+            self._plan_work(state, test_set)
         test_set = shrink_held_out(test_set, state.shares.test)
         if self._inputs.evaluation is None:
             test_set = test_set.store_passages(self._folder.held_out)
@@ -165,17 +170,24 @@ class RunPreparation:
         self._folder.write_run(state)
         return state, test_set, graded_pairs
 
-    @property
-    def _num_negatives(self) -> int | None:
-        pairs = self._inputs.pairs
-        has_teacher = self._models.teacher is not None
-        return choose_num_negatives(
-            self._options.recipe, self._models.is_reranker, has_teacher, pairs.has_teacher_scores, pairs.is_graded
-        )
+    def _plan_work(self, state: RunState, test_set: RetrievalSet) -> None:
+        """Note in the state how much of the data is used, and whether it is mined."""
+        planner = WorkPlanner(self._options.recipe, self._models, self._inputs, test_set, self._context.group.size)
+        state.skips_mining = False
+        num_negatives = self._choose_num_negatives(self._options.recipe, state)
+        plan = planner.plan(num_negatives, partial(_count_seconds_left, self._options))
+        state.shares, state.epochs_in_time, state.skips_mining = plan
+
+    def _choose_num_negatives(self, recipe: Recipe, state: RunState) -> int | None:
+        if state.skips_mining:
+            return 0
+        models = self._models
+        has_teacher = models.teacher is not None
+        return choose_num_negatives(recipe, models.is_reranker, has_teacher, self._has_teacher_scores, self._is_graded)
 
     def _split_data(self, state: RunState, test_set: RetrievalSet) -> None:
         inputs = self._inputs
-        mines = self._num_negatives != 0
+        mines = self._choose_num_negatives(self._options.recipe, state) != 0
         self._splitter = DataSplitter(inputs, self._folder, self._models.model, state.prompts, state.shares)
         self._splitter.split(test_set, validates=self._options.recipe.select == "best", checks_negatives=not mines)
         self._notes = inputs.pairs.notes()
@@ -183,6 +195,8 @@ class RunPreparation:
             self._notes += inputs.passages.notes()
         elif self._options.corpus is not None:
             self._notes.append("Left out: `corpus`, which is only searched for negatives, and this run mines none.")
+        if state.skips_mining:
+            self._notes.append("Mining nothing: among so few pairs, the negatives of a random batch serve as well.")
         if inputs.pairs.has_teacher_scores and (self._models.is_reranker or self._models.teacher is not None):
             reason = "a reranker learns from its labels" if self._models.is_reranker else "`teacher` gives its own"
             self._notes.append(f"Left out: the data's scores, since {reason}.")
@@ -198,7 +212,7 @@ class RunPreparation:
             roles = {"Model": models.model, "Retriever": models.retriever, "Teacher": models.teacher}
             lines = [f"{role}: {describe_model(model)}." for role, model in roles.items() if model is not None]
         if models.was_half_precision:
-            if state.earlier is None or state.earlier.version >= 3:
+            if state.earlier is None or state.earlier.version >= FIRST_WITH_RECORDS:
                 lines.append("The model is stored in half precision. It is scored, trained and saved in fp32.")
             else:
                 lines.append("An earlier release trained this run in half precision. `overwrite` trains it in fp32.")
@@ -220,36 +234,3 @@ class RunPreparation:
             )
         self._notes += self._describe_models(state)
         return test_set
-
-    def _choose_shares(self, test_set: RetrievalSet) -> Shares:
-        """Measure the model's speed, and estimate from it how much of the data fits into `max_minutes`."""
-        if self._options.recipe.max_minutes is None:
-            return Shares()
-        inputs = self._inputs
-        model = self._models.model
-        speed = Speed.measure(model, inputs.pairs.read(with_negatives=False), self._context.group.size)
-        pair_seconds = [speed.estimate_seconds(pair[:2]) for pair in inputs.pairs.read(with_negatives=False)]
-        if inputs.pairs.is_graded and inputs.evaluation is None:
-            scoring = len(test_set.queries) * fmean(pair_seconds)
-        else:
-            scoring = speed.estimate_seconds(test_set.queries)
-            scoring += speed.estimate_seconds(text for _, text in test_set.read_passages())
-            if self._models.is_reranker:
-                scoring += RERANKED_PASSAGES * len(test_set.queries) * fmean(pair_seconds)
-        corpus = speed.estimate_seconds(inputs.passages) if self._num_negatives != 0 else 0.0
-        saving = estimate_saving_seconds(model, self._options.recipe)
-        costs = Costs(scoring, sum(pair_seconds) * self._count_passes(), corpus, saving)
-        return choose_shares(
-            _count_seconds_left(self._options) or 0, costs, len(pair_seconds), inputs.evaluation is None
-        )
-
-    def _count_passes(self) -> float:
-        """Return what mining, one epoch and validation cost, in forward passes over the pairs."""
-        mined = self._num_negatives
-        passes = _COST_OF_VALIDATION if mined == 0 else 1 + _COST_OF_VALIDATION
-        if self._models.teacher is not None and mined:
-            passes += 1 + mined
-        trained_negatives = mined or 0
-        if not self._models.is_reranker:
-            trained_negatives = min(trained_negatives, self._options.recipe.negatives_per_row or trained_negatives)
-        return passes + _COST_OF_TRAINING * (1 + trained_negatives)

@@ -1,6 +1,7 @@
-"""Runs of earlier formats, which had other defaults and validated nothing.
+"""Runs of earlier formats, which go on with the defaults that they began with.
 
-Those of formats 1 and 2 also recorded less about their model, scored by cosine, and did not look for leaks.
+Those up to format 3 validated nothing. Those of formats 1 and 2 also recorded less about their model, scored by
+cosine, and did not look for leaks.
 """
 
 from __future__ import annotations
@@ -29,6 +30,8 @@ from ..data.holding_out import hold_out_queries
 from ..data.inputs import digest_pairs
 from ..models import RunModels
 from ..recipe import Recipe
+from ..training.defaults import USUAL_MOMENTUM, Settings, choose_warmup_steps
+from ..training.scale import ScoreScale
 from .folder import CURVES, RunFolder
 
 _KNOWN_NEGATIVE_COLUMN = re.compile(r"negative(_\d+)?|negatives|neg")
@@ -52,9 +55,23 @@ _DEFAULTS = {
 
 
 def fill_defaults(recipe: Recipe) -> Recipe:
-    """Return the recipe that the same arguments stood for in those formats."""
+    """Return the recipe that the same arguments stood for up to format 3."""
     defaults: Content = {name: value for name, value in _DEFAULTS.items() if getattr(recipe, name) is None}
     return replace(recipe, select="last", **defaults)
+
+
+def keep_schedule(settings: Settings, recipe: Recipe, scale: ScoreScale | None) -> Settings:
+    """Return the settings with the schedule, the momentum and the temperature of formats up to 4."""
+    temperature = settings.temperature
+    if scale is not None and recipe.temperature is None:
+        temperature = min(max(round(scale.spread / 2, 3), 0.025), 0.05)
+    return replace(
+        settings,
+        scheduler="warmuplinear",
+        warmup_steps=choose_warmup_steps(recipe, settings.epochs, settings.steps_per_epoch),
+        momentum=USUAL_MOMENTUM,
+        temperature=temperature,
+    )
 
 
 def translate_settings(

@@ -24,7 +24,7 @@ from ..models import RunModels, choose_prompts
 from ..options import FineTuningOptions
 from . import earlier_formats
 from .folder import RunFolder
-from .state import RUN_FORMAT, EarlierStart, RunState
+from .state import FIRST_WITH_RECORDS, FIRST_WITH_SELECTION, RUN_FORMAT, EarlierStart, RunState
 
 _ADVICE = "Name a new folder, or replace that run with `overwrite`."
 # A message names a setting as its argument, except for these, which `st-accelerated train` has no flag for.
@@ -32,7 +32,6 @@ _SETTING_WORDS = {"hard_term": "loss", "symmetric": "loss", "dropout": "dropout 
 
 # These change no result, or only by rounding. A run that ran out of memory goes on with others.
 _FREE_SETTINGS = ("mini_batch_size", "mini_batch_num_tokens", "mixed_precision")
-_FIRST_WITH_RECORDS = 3  # the format
 
 
 class RunPlan(NamedTuple):
@@ -67,7 +66,7 @@ class RunPlanner:
         content = self.folder.read_state()
         if content is None:
             return RunPlan(self._new_state())
-        if content["version"] < _FIRST_WITH_RECORDS:
+        if content["version"] < FIRST_WITH_RECORDS:
             stored = self._open_earlier_format(content)
         else:
             stored = self._open_with_records(content)
@@ -92,7 +91,7 @@ class RunPlanner:
             return True
         state.after = None
         earlier.trained = False
-        has_lost_updates = self.models.was_half_precision and earlier.version < _FIRST_WITH_RECORDS
+        has_lost_updates = self.models.was_half_precision and earlier.version < FIRST_WITH_RECORDS
         return len(self.folder.list_checkpoints()) > 0 and not has_lost_updates
 
     @cached_property
@@ -134,7 +133,7 @@ class RunPlanner:
 
     def _open_with_records(self, content: Content) -> _StoredRun:
         stored = RunState.from_json(content)
-        if content["version"] < RUN_FORMAT.version and stored.earlier is None:
+        if content["version"] < FIRST_WITH_SELECTION and stored.earlier is None:
             stored.earlier = EarlierStart(content["version"], trained=False, gave_away=[])
         if stored.earlier is None:
             first_version = RUN_FORMAT.version
@@ -169,6 +168,7 @@ class RunPlanner:
             return _StoredRun(files, ["prompt"], None)
         state.settings["embedding_learning_rate"] = content["settings"]["embedding_learning_rate"]
         state.files = files
+        state.has_earlier_schedule = True
         leak_finder = LeakFinder(self.retrieval_set, self.models.model, state.prompts)
         gave_away = leak_finder.find_given_away(earlier_formats.read_trained_pairs(pairs, self.retrieval_set))
         state.earlier = EarlierStart(content["version"], trained="after" in content, gave_away=sorted(gave_away))
@@ -203,7 +203,7 @@ class RunPlanner:
     def _describe_changes(self, changes: list[str], version: int) -> str:
         distinct = dict.fromkeys(changes)
         message = f"{self.folder.path} holds a run with another {', '.join(distinct)}."
-        if "`data`" in distinct and version < _FIRST_WITH_RECORDS and self.inputs.pairs.has_labels:
+        if "`data`" in distinct and version < FIRST_WITH_RECORDS and self.inputs.pairs.has_labels:
             message += " An earlier release began it, which took wrong answers for positives."
         return f"{message} {_ADVICE}"
 
@@ -228,5 +228,5 @@ def _is_same_model(stored: Content | None, wanted: Content | None, model: BaseMo
 
 
 def is_earlier_run(content: Content | None) -> bool:
-    """Whether an earlier release began the run with this stored state."""
-    return content is not None and (content["version"] < RUN_FORMAT.version or content.get("earlier") is not None)
+    """Whether the run with this stored state began in a format that selected nothing."""
+    return content is not None and (content["version"] < FIRST_WITH_SELECTION or content.get("earlier") is not None)

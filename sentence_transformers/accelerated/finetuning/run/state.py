@@ -23,8 +23,16 @@ def _add_later_settings(content: Content) -> Content:
     return {**content, "settings": {**content["settings"], **added}}
 
 
+def _keep_usual_schedule(content: Content) -> Content:
+    """Up to format 4, the optimizer's settings did not follow the length of the run."""
+    return {**content, "has_earlier_schedule": True}
+
+
+_MIGRATIONS = {1: _add_embedding_learning_rate, 3: _add_later_settings, 4: _keep_usual_schedule}
 # What formats 1 and 2 lack can be found only with the run's model and data. `resume.py` does that.
-RUN_FORMAT = StoredFormat("training run", 4, {1: _add_embedding_learning_rate, 3: _add_later_settings})
+RUN_FORMAT = StoredFormat("training run", 5, _MIGRATIONS)
+FIRST_WITH_RECORDS = 3  # the format that first described its model in full
+FIRST_WITH_SELECTION = 4
 
 
 @dataclass
@@ -50,6 +58,9 @@ class RunState:
     retriever: Content | None = None  # its record, if the model is a reranker
     metric: str = "nDCG@10"
     shares: Shares = field(default_factory=Shares)
+    epochs_in_time: float | None = None  # how many were estimated to fit into `max_minutes`
+    skips_mining: bool = False  # since the pairs are too few to gain by it
+    has_earlier_schedule: bool = False  # the run began in format 4 or before
     before: list[float] | None = None  # each test query's score
     before_by_size: dict[str, list[float]] = field(default_factory=dict)  # the same for shortened vectors
     scoring_seconds: float = 0.0

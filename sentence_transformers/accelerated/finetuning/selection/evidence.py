@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,7 +12,11 @@ from scipy import optimize, special, stats
 from ...retrieval.metrics import NDCG, score_ranking
 
 _WRONG_SHARE = 0.1  # of the pairs, that the loss allows for; it bounds what one query can cost
-_SHARPNESSES = (0.01, 30.0)  # the least and the most that scores of deviation 1 are multiplied by
+# A sharpness is what scores of deviation 1 are multiplied by, and so the inverse of a temperature.
+_LEAST_SHARPNESS = 0.01
+MOST_SHARPNESS = 30.0
+_LOWEST_LIMIT = 1.0  # of the sharpness
+_LEAST_START_LOSS = 0.4  # a start that would have less is measured at a higher temperature
 _SOUND_AGREEMENT = 0.85  # which a perfect model has if 30% of the pairs are mismatched
 _SOUND_CORRELATION = 0.5
 _LEAST_Z_ABOVE_RANDOM = 2.33  # which chance passes once in a hundred times
@@ -49,7 +53,11 @@ class Measurement:
 
 
 def measure_ranking(
-    scores: np.ndarray, is_positive: np.ndarray, is_negative: np.ndarray, both_ways: bool = False
+    scores: np.ndarray,
+    is_positive: np.ndarray,
+    is_negative: np.ndarray,
+    both_ways: bool = False,
+    most_sharpness: float = MOST_SHARPNESS,
 ) -> Measurement:
     """Measure a matrix of each query's scores. Every query has a positive and a negative; other entries are ignored.
 
@@ -58,12 +66,12 @@ def measure_ranking(
     With `both_ways`, each positive also looks for its query, which makes the loss steadier.
     """
     scores = scores.astype(np.float64)
-    losses = _compute_losses(scores, is_positive, is_negative)
+    losses = _compute_losses(scores, is_positive, is_negative, most_sharpness)
     if both_ways:
         is_usable = is_positive.any(axis=0) & is_negative.any(axis=0)
         answers = is_positive[:, is_usable]
         if answers.any(axis=1).all():
-            passage_losses = _compute_losses(scores.T[is_usable], answers.T, is_negative.T[is_usable])
+            passage_losses = _compute_losses(scores.T[is_usable], answers.T, is_negative.T[is_usable], most_sharpness)
             losses = (losses + answers @ passage_losses / answers.sum(axis=1)) / 2
     ndcg = []
     agreements = []
@@ -74,19 +82,50 @@ def measure_ranking(
     return Measurement(losses, np.array(ndcg), agreement, agreement >= _SOUND_AGREEMENT)
 
 
-def _compute_losses(scores: np.ndarray, is_positive: np.ndarray, is_negative: np.ndarray) -> np.ndarray:
+def limit_sharpness(start_scores: np.ndarray, is_positive: np.ndarray, is_negative: np.ndarray) -> float:
+    """Return the highest sharpness at which to measure models, given the starting model's scores.
+
+    A start that ranks nearly every answer first has nearly no loss at its best temperature, and one or two queries
+    would decide the comparison. At a higher temperature, every query's lead over its rivals counts, as it does in a
+    corpus that is larger than the validation set.
+    """
+    compute_at = _prepare_losses(start_scores.astype(np.float64), is_positive, is_negative)
+    best = _find_best_sharpness(compute_at, MOST_SHARPNESS)
+    if compute_at(best).mean() >= _LEAST_START_LOSS:
+        return MOST_SHARPNESS
+    if compute_at(_LOWEST_LIMIT).mean() <= _LEAST_START_LOSS:
+        return _LOWEST_LIMIT
+    return optimize.brentq(lambda sharpness: compute_at(sharpness).mean() - _LEAST_START_LOSS, _LOWEST_LIMIT, best)
+
+
+def _compute_losses(
+    scores: np.ndarray, is_positive: np.ndarray, is_negative: np.ndarray, most_sharpness: float
+) -> np.ndarray:
+    """Return each row's loss, at the sharpness that gives the lowest mean."""
+    compute_at = _prepare_losses(scores, is_positive, is_negative)
+    return compute_at(_find_best_sharpness(compute_at, most_sharpness))
+
+
+def _find_best_sharpness(compute_at: Callable[[float], np.ndarray], most_sharpness: float) -> float:
+    bounds = np.log([_LEAST_SHARPNESS, most_sharpness])
+    return math.exp(optimize.minimize_scalar(lambda value: compute_at(math.exp(value)).mean(), bounds=bounds).x)
+
+
+def _prepare_losses(
+    scores: np.ndarray, is_positive: np.ndarray, is_negative: np.ndarray
+) -> Callable[[float], np.ndarray]:
+    """Return a function from a sharpness to each row's loss."""
     counts = is_positive | is_negative
     centred = scores - scores.mean(axis=1, where=counts, keepdims=True)
     centred /= centred.std(where=counts) or 1
     chance = is_positive.sum(axis=1) / counts.sum(axis=1)
 
-    def compute_at(log_sharpness: float) -> np.ndarray:
-        probabilities = special.softmax(np.where(counts, centred * math.exp(log_sharpness), -np.inf), axis=1)
+    def compute_at(sharpness: float) -> np.ndarray:
+        probabilities = special.softmax(np.where(counts, centred * sharpness, -np.inf), axis=1)
         found = probabilities.sum(axis=1, where=is_positive)
         return -np.log((1 - _WRONG_SHARE) * found + _WRONG_SHARE * chance)
 
-    best = optimize.minimize_scalar(lambda value: compute_at(value).mean(), bounds=np.log(_SHARPNESSES))
-    return compute_at(best.x)
+    return compute_at
 
 
 def _compute_ndcg(positive_scores: np.ndarray, negative_scores: np.ndarray) -> float:

@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,7 +21,7 @@ from torch import nn
 
 from ...readers.pairs.pair_reader import Pair
 from ...readers.pairs.text_forms import without_prompt, words_key
-from .evidence import Measurement, measure_grading, measure_ranking
+from .evidence import Measurement, limit_sharpness, measure_grading, measure_ranking
 
 _GIVEN_NEGATIVES = 2  # of each pair
 _RERANKED_PASSAGES = 5
@@ -88,10 +89,15 @@ class _Judgements:
         self.is_positive = self.is_positive[is_kept]
         self.is_negative = self.is_negative[is_kept]
 
-    def measure(self, scores: np.ndarray, both_ways: bool = False) -> Measurement:
-        """Measure the scores of all queries for the first passages."""
-        width = scores.shape[1]
-        return measure_ranking(scores, self.is_positive[:, :width], self.is_negative[:, :width], both_ways)
+    def measure(self, scores: np.ndarray, **options: Any) -> Measurement:
+        """Measure the scores of all queries for the first passages. `options` go to `measure_ranking`."""
+        return measure_ranking(scores, *self._judge_first(scores.shape[1]), **options)
+
+    def limit_sharpness(self, start_scores: np.ndarray) -> float:
+        return limit_sharpness(start_scores, *self._judge_first(start_scores.shape[1]))
+
+    def _judge_first(self, passage_count: int) -> tuple[np.ndarray, np.ndarray]:
+        return self.is_positive[:, :passage_count], self.is_negative[:, :passage_count]
 
     def count_usable_passages(self, scores: np.ndarray) -> int:
         """Leave out the given negatives unless the pairs match: a model could tell them from any random positives."""
@@ -106,7 +112,9 @@ class DenseValidation(Validation):
         self._judgements = _Judgements(pairs)
         self._prompts = prompts
         self._sizes = sizes
+        # The starting model's scores decide these two.
         self._passage_count: int | None = None
+        self._sharpness_limits: list[float] = []  # for each size
         self.size = len(self._judgements.queries)
 
     def measure(self, model: BaseModel) -> Measurement:
@@ -116,7 +124,12 @@ class DenseValidation(Validation):
         all_scores = [model.similarity(queries[:, :size], passages[:, :size]).numpy() for size in self._sizes]
         if self._passage_count is None:
             self._passage_count = judgements.count_usable_passages(all_scores[0])
-        parts = [judgements.measure(scores[:, : self._passage_count], both_ways=True) for scores in all_scores]
+            all_scores = [scores[:, : self._passage_count] for scores in all_scores]
+            self._sharpness_limits = [judgements.limit_sharpness(scores) for scores in all_scores]
+        parts = [
+            judgements.measure(scores, both_ways=True, most_sharpness=limit)
+            for scores, limit in zip(all_scores, self._sharpness_limits)
+        ]
         return Measurement.average(parts)
 
 

@@ -21,12 +21,15 @@ _RATE_WIDTH = 384
 _RERANKER_RATE = 2e-5
 _STATIC_RATE = 1e-2
 _LORA_RATE_FACTOR = 10
-_TEMPERATURE_BY_SPREAD = 0.5
-_TEMPERATURES = (0.025, 0.05)  # the lowest and the highest
+_TEMPERATURE_BY_SPREAD = 0.65
+_TEMPERATURES = (0.025, 0.07)  # the lowest and the highest
 _MOST_EPOCHS = 10
 _MOST_EPOCHS_OF_LARGE_DATA = 3
 _STEPS_OF_LARGE_DATA = 1000  # in an epoch
 _MOST_WARMUP_STEPS = 500
+_STEPS_OF_A_SHORT_RUN = 24
+USUAL_MOMENTUM = 0.9
+_MOMENTUM_SPAN = 0.1  # the share of a run's steps that Adam's momentum may average
 _VALIDATIONS_AN_EPOCH = 4
 _STEPS_BETWEEN_VALIDATIONS = (20, 1000)  # the fewest and the most, apart from the one after each epoch
 _FEWEST_STEPS_OF_PATIENCE = 20
@@ -54,7 +57,9 @@ class Settings:
 
     epochs: float
     steps_per_epoch: int
+    scheduler: str
     warmup_steps: int
+    momentum: float  # Adam's first beta
     learning_rate: float
     embedding_learning_rate: float
     temperature: float | None  # a reranker has none
@@ -96,17 +101,29 @@ def choose_num_negatives(
 
 
 def choose_settings(
-    recipe: Recipe, model: BaseModel, rows: Dataset, scale: ScoreScale | None, learns_scores: bool = False
+    recipe: Recipe,
+    model: BaseModel,
+    rows: Dataset,
+    scale: ScoreScale | None,
+    learns_scores: bool = False,
+    epochs_in_time: float | None = None,
 ) -> Settings:
-    """Take each value from the recipe, or else choose it. `learns_scores` says that the rows' are a teacher's."""
+    """Take each value from the recipe, or else choose it.
+
+    `learns_scores` says that the rows' scores are a teacher's. `epochs_in_time` estimates how many fit the time.
+    """
     steps_per_epoch = math.ceil(len(rows) / recipe.batch_size)
     epochs = recipe.epochs or _choose_epochs(recipe, steps_per_epoch)
-    if recipe.epochs is None:  # the run will probably end long before its last epoch
-        expected_steps = steps_per_epoch
-        warmup_steps = min(max(2, steps_per_epoch // 4), _MOST_WARMUP_STEPS, math.ceil(epochs * steps_per_epoch) - 1)
-    else:
-        expected_steps = math.ceil(epochs * steps_per_epoch)
-        warmup_steps = expected_steps // 10
+    most_steps = math.ceil(epochs * steps_per_epoch)
+    if epochs_in_time is not None:
+        most_steps = min(most_steps, math.ceil(epochs_in_time * steps_per_epoch))
+    # Without `epochs`, the run will probably end long before its last one.
+    expected_steps = most_steps if recipe.epochs else steps_per_epoch
+    warmup_steps = min(choose_warmup_steps(recipe, epochs, steps_per_epoch), expected_steps // 4)
+    # A warm-up and a decay would leave a short run few steps at its full rate.
+    if expected_steps < _STEPS_OF_A_SHORT_RUN:
+        warmup_steps = 0
+    decays = most_steps >= _STEPS_OF_A_SHORT_RUN
 
     learning_rate = recipe.learning_rate or _choose_learning_rate(recipe, model)
     embedding_rate = recipe.embedding_learning_rate
@@ -116,7 +133,9 @@ def choose_settings(
     return Settings(
         epochs=epochs,
         steps_per_epoch=steps_per_epoch,
+        scheduler="warmuplinear" if decays else "warmupconstant",
         warmup_steps=warmup_steps,
+        momentum=_choose_momentum(expected_steps),
         learning_rate=learning_rate,
         embedding_learning_rate=embedding_rate,
         temperature=None if scale is None else recipe.temperature or _choose_temperature(scale),
@@ -129,6 +148,19 @@ def _choose_epochs(recipe: Recipe, steps_per_epoch: int) -> int:
     if recipe.select == "last":
         return 1
     return _MOST_EPOCHS if steps_per_epoch < _STEPS_OF_LARGE_DATA else _MOST_EPOCHS_OF_LARGE_DATA
+
+
+def choose_warmup_steps(recipe: Recipe, epochs: float, steps_per_epoch: int) -> int:
+    most_steps = math.ceil(epochs * steps_per_epoch)
+    if recipe.epochs is not None:
+        return most_steps // 10
+    return min(max(2, steps_per_epoch // 4), _MOST_WARMUP_STEPS, most_steps - 1)
+
+
+def _choose_momentum(steps: int) -> float:
+    """Keep it low in a short run. At 0.9 a gradient takes some 20 steps to act, so the last batches would be lost."""
+    averaged_steps = max(_MOMENTUM_SPAN * steps, 1)
+    return min(round(1 - 1 / averaged_steps, 2), USUAL_MOMENTUM)
 
 
 def _choose_learning_rate(recipe: Recipe, model: BaseModel) -> float:

@@ -23,6 +23,7 @@ from ..recipe import Recipe
 from .defaults import Settings
 from .rates import name_embedding_rates
 
+_ADAM_SECOND_BETA = 0.999
 _DROPOUT_ATTRIBUTES = ("attention_dropout", "dropout_prob", "dropout")  # of modules that call `F.dropout` themselves
 
 
@@ -60,7 +61,8 @@ def train_model(
             model,
             {"pairs": (rows, lesson.loss)},
             batch_size=recipe.batch_size,
-            optimizer_params={"lr": settings.learning_rate},
+            optimizer_params={"lr": settings.learning_rate, "betas": (settings.momentum, _ADAM_SECOND_BETA)},
+            scheduler=settings.scheduler,
             warmup_steps=settings.warmup_steps,
             logging_steps=max(1, min(settings.most_steps, settings.steps_per_epoch) // 50),
             use_amp=choose_amp(recipe, accelerator),

@@ -11,7 +11,7 @@ from datasets import Dataset
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.util import cos_sim
 
-_MEASURED_ROWS = 64
+_MEASURED_ROWS = 32
 
 
 @dataclass(frozen=True)

@@ -20,13 +20,13 @@ from ...utils.errors import CannotResumeError
 from ...utils.logging import logger
 from ..budget import is_worth_checkpoints
 from ..data.training_data import TrainingPairs
-from ..models import choose_prompts
 from ..preparation import Run
 from ..run import earlier_formats
 from ..run.folder import RunFolder
+from ..run.state import FIRST_WITH_RECORDS
 from ..selection.selector import run_with_all_ranks
 from .batches import Neighbours, order_rows
-from .defaults import Settings, choose_num_negatives, choose_settings
+from .defaults import choose_settings
 from .fit_call import Lesson, train_model
 from .lessons import build_dense_loss, build_reranker_loss, write_graded_pairs, write_labelled_pairs
 from .negatives import NegativeMiner, write_rows
@@ -45,13 +45,12 @@ class TrainingStage:
         self._model = run.models.model
         self.pairs_without_negatives = 0  # which a reranker is not trained on
         has_teacher = run.models.teacher is not None
-        self.num_negatives = choose_num_negatives(
-            run.recipe, run.models.is_reranker, has_teacher, run.has_teacher_scores, run.is_graded
-        )
         rows = self._restore_earlier_rows() if run.state.earlier is not None else self._build_rows()
         learns_scores = (has_teacher or run.has_teacher_scores) and not run.models.is_reranker
         scale = None if run.models.is_reranker else run.state.scale
-        self.settings: Settings = choose_settings(run.recipe, self._model, rows, scale, learns_scores)
+        self.settings = choose_settings(run.recipe, self._model, rows, scale, learns_scores, run.state.epochs_in_time)
+        if run.state.has_earlier_schedule:
+            self.settings = earlier_formats.keep_schedule(self.settings, run.recipe, scale)
         # A checkpoint of an earlier release knows its rows with their scores.
         keeps_scores = self.settings.teacher is not None or run.state.earlier is not None
         unused = {"untitled"} if keeps_scores else {"untitled", "scores"}
@@ -61,17 +60,12 @@ class TrainingStage:
         run = self._run
         retriever = run.models.retriever
         if run.state.scale is None and retriever is not None:
-            measure = partial(ScoreScale.measure, retriever, rows, self._retriever_prompts)
+            measure = partial(ScoreScale.measure, retriever, rows, run.retriever_prompts)
             run.state.scale = run_with_all_ranks(run.context, retriever, measure)
-
-    @property
-    def _retriever_prompts(self) -> dict[str, str]:
-        models = self._run.models
-        return choose_prompts(models.retriever) if models.is_reranker else self._run.state.prompts
 
     def _restore_earlier_rows(self) -> Dataset:
         run = self._run
-        path = run.context.run_on_main(partial(earlier_formats.restore_rows, run.folder, self.num_negatives != 0))
+        path = run.context.run_on_main(partial(earlier_formats.restore_rows, run.folder, run.num_negatives != 0))
         rows = Dataset.from_file(str(path))
         self._measure_scale(rows)
         return rows
@@ -82,7 +76,7 @@ class TrainingStage:
         has_rows = run.context.group.broadcast_object(self._has_stored_rows)
         if not has_rows:
             self._measure_scale(Dataset.from_file(str(folder.pairs)))
-            if self.num_negatives == 0:
+            if run.num_negatives == 0:
                 run.context.run_on_main(partial(write_rows, folder, TrainingPairs(folder.pairs).read(True)))
                 run.state.mining = {}
             else:
@@ -101,7 +95,7 @@ class TrainingStage:
 
     def _has_stored_rows(self) -> bool:
         folder = self._run.folder
-        has_neighbours = self.num_negatives is not None or folder.neighbours.exists()
+        has_neighbours = self._run.num_negatives is not None or folder.neighbours.exists()
         return self._run.state.mining is not None and folder.rows.exists() and has_neighbours
 
     def _mine(self) -> MiningReport:
@@ -110,7 +104,7 @@ class TrainingStage:
         corpus = None if run.splitter is None else run.splitter.corpus
         margin = run.recipe.relative_margin
         miner = NegativeMiner(
-            run.folder, run.models, self._retriever_prompts, self.num_negatives, margin, run.state.scale.baseline
+            run.folder, run.models, run.retriever_prompts, run.num_negatives, margin, run.state.scale.baseline
         )
         report = miner.run(run.context, corpus)
         if corpus is not None and corpus.left_out:
@@ -146,10 +140,12 @@ class TrainingStage:
         if run.models.is_reranker:
             return Lesson(self.rows, build_reranker_loss(self._model, self.rows, run.is_graded), state.prompts)
         assert state.scale is not None
-        by_cosine = Similarity(self._model).ignores_length or (state.earlier is not None and state.earlier.version < 3)
+        by_cosine = Similarity(self._model).ignores_length or (
+            state.earlier is not None and state.earlier.version < FIRST_WITH_RECORDS
+        )
         typical_length = None if by_cosine else state.scale.typical_length
         loss = build_dense_loss(run.recipe, self.settings, self._model, run.is_graded, typical_length)
-        order = run.context.run_on_main(self._order_rows) if self.num_negatives is None else None
+        order = run.context.run_on_main(self._order_rows) if run.num_negatives is None else None
         return Lesson(self.rows, loss, state.prompts, order)
 
     def _order_rows(self) -> np.ndarray:
