@@ -124,3 +124,17 @@ def test_pairs_of_the_evaluation_are_left_out_and_counted(model, tmp_path):
     assert "Left out 11 pairs that have a query of `evaluation`" in said
     with pytest.raises(ValueError, match="No pair is left to train on"):
         fine_tune(model, PAIRS[:10], tmp_path / "none", ONE_STEP, evaluation=folder)
+
+
+def test_pairs_that_are_too_few_to_mine_lose_their_repeats_and_their_false_negatives(model, tmp_path):
+    tested = held_out_queries(PAIRS)
+    query, answer = next(pair for pair in PAIRS if pair[0] not in tested)
+    records = [{"query": each, "pos": [text], "neg": []} for each, text in PAIRS]
+    records.append({"query": query, "pos": [answer], "neg": ["lit lit", "LOT lot"]})
+    records.append({"query": query, "pos": ["lot lot"], "neg": [answer]})
+    rows, said = rows_trained_on(model, records, tmp_path, Recipe(select="last"))
+    assert "Mining nothing" in said
+    assert [(row["positive"], row["negatives"]) for row in rows if row["query"] == query] == [
+        (answer, ["lit lit"]),
+        ("lot lot", []),
+    ]

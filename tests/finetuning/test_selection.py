@@ -82,7 +82,7 @@ def test_two_devices_need_no_launcher(zoo, model, finished, tmp_path):
     assert len([line for line in said if line.startswith("Training on")]) == 1
     assert_same_training([weights(own)], (weights(model), trained), tolerance=0.05)
     with pytest.raises(ValueError, match="another `epochs`"):
-        fine_tune(zoo / "bert", PAIRS, tmp_path, replace(QUICK, corpus=CORPUS, epochs=9), devices=["cpu", "cpu"])
+        fine_tune(zoo / "bert", PAIRS, tmp_path, replace(QUICK, epochs=9), corpus=CORPUS, devices=["cpu", "cpu"])
 
 
 STAGES = [

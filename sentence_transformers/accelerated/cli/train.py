@@ -50,7 +50,7 @@ def train(
     mini_batch_size: Annotated[int | None, option(help="Saves memory, by gradient caching.")] = None,
     mini_batch_num_tokens: Annotated[int | None, option(help="Likewise, with a limit on tokens.")] = None,
     num_negatives: Annotated[
-        int | None, option(help="Mined into each row; 0 mines none. By default similar pairs share a batch.")
+        int | None, option(help="Mined into each row; 0 mines none. By default it depends on the data.")
     ] = None,
     negatives_per_row: Annotated[
         int | None, option(help="Drawn at each use of a row. Default: 1, or 3 with a teacher.")

@@ -23,7 +23,8 @@ class Recipe:
         learning_rate: The peak rate of all weights but the token embeddings. None chooses it by the model.
         temperature: Divides the similarities in the loss. None chooses it by the spread of the model's scores.
         num_negatives: How many negatives to mine for each query. 0 mines none. None puts similar pairs into one batch,
-            where each one's positive is a hard negative of the others.
+            where each one's positive is a hard negative of the others, or mines nothing if there are under 4,000 pairs
+            and no corpus.
         negatives_per_row: How many of a row's negatives are drawn at each use. None chooses it by the kind of training.
         relative_margin: A mined negative scores below the positive, by this share of the positive's lead over a random
             passage. None filters nothing.

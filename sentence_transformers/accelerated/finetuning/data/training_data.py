@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import compress
@@ -17,6 +18,7 @@ from ...readers.pairs.text_forms import form_key, parts_of, remember_parts, with
 from .holding_out import is_in_share
 from .leaks import ROWS_CHECKED_AT_ONCE, LeakFinder
 
+GIVEN_POSITIVES = "given negatives that are a positive or the query"  # a reason for dropping, in the report
 _SCHEMA = pa.schema(
     {
         "query": pa.string(),
@@ -70,6 +72,30 @@ class PairFilter:
         kept = _keep_negatives(pair, [barred.isdisjoint(_form_keys(text)) for text in pair.negatives])
         self.own_negatives += len(pair.negatives) - len(kept.negatives)
         return kept
+
+
+def tidy_pairs(pairs: Iterable[Pair]) -> tuple[list[Pair], Counter[str]]:
+    """Drop from a few pairs what mining would: repeats, and negatives that answer the query in another row.
+
+    Return the pairs that stay, and the counts of what was dropped.
+    """
+    dropped = Counter[str]()
+    negatives_by_pair: dict[tuple[str, str], list[str]] = {}
+    answers = defaultdict[bytes, set[bytes]](set)
+    for pair in pairs:
+        if (pair.query, pair.positive) in negatives_by_pair:
+            dropped["repeated pairs"] += 1
+        negatives_by_pair.setdefault((pair.query, pair.positive), []).extend(pair.negatives)
+        answers[form_key(pair.query)].update(_form_keys(pair.positive))
+
+    kept = []
+    for (query, positive), negatives in negatives_by_pair.items():
+        distinct = dict.fromkeys(negatives)
+        barred = answers[form_key(query)]
+        true_negatives = [text for text in distinct if barred.isdisjoint(_form_keys(text))]
+        dropped[GIVEN_POSITIVES] += len(distinct) - len(true_negatives)
+        kept.append(Pair(query, positive, true_negatives))
+    return kept, +dropped
 
 
 def without_prompts(pair: Pair, prompts: Mapping[str, str]) -> Pair:

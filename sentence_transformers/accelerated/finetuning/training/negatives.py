@@ -21,7 +21,7 @@ from ...readers.options import DEFAULT_OPTIONS
 from ...readers.pairs.columns import NamedColumns
 from ...readers.pairs.pair_reader import Pair
 from ...readers.pairs.passage_reader import PassageSource
-from ..data.training_data import TrainingPairs
+from ..data.training_data import GIVEN_POSITIVES, TrainingPairs
 from ..models import RunModels
 from ..run.folder import RunFolder
 from .batches import NO_PASSAGE, Neighbours
@@ -123,7 +123,7 @@ class _RowWriter:
             report.negatives += len(mined)
             if not mined:
                 report.short_queries += 1
-            report.dropped["given negatives that are a positive or the query"] += len(links.negatives) - len(given)
+            report.dropped[GIVEN_POSITIVES] += len(links.negatives) - len(given)
             if self.neighbours is not None:
                 self._note_neighbours(self.neighbours, candidates, links, mined)
                 mined = [place for place in mined[:1] if candidates.passages[place] not in self._all_positives]

@@ -18,8 +18,9 @@ from ...mining.rows import MiningReport
 from ...retrieval.similarity import Similarity
 from ...utils.errors import CannotResumeError
 from ...utils.logging import logger
+from ...utils.stored_format import Content
 from ..budget import is_worth_checkpoints
-from ..data.training_data import TrainingPairs
+from ..data.training_data import TrainingPairs, tidy_pairs
 from ..preparation import Run
 from ..run import earlier_formats
 from ..run.folder import RunFolder
@@ -77,8 +78,7 @@ class TrainingStage:
         if not has_rows:
             self._measure_scale(Dataset.from_file(str(folder.pairs)))
             if run.num_negatives == 0:
-                run.context.run_on_main(partial(write_rows, folder, TrainingPairs(folder.pairs).read(True)))
-                run.state.mining = {}
+                run.state.mining = run.context.run_on_main(self._write_unmined_rows)
             else:
                 run.state.mining = self._mine().as_dict()
             run.save_state()
@@ -97,6 +97,17 @@ class TrainingStage:
         folder = self._run.folder
         has_neighbours = self._run.num_negatives is not None or folder.neighbours.exists()
         return self._run.state.mining is not None and folder.rows.exists() and has_neighbours
+
+    def _write_unmined_rows(self) -> Content:
+        """Write the pairs as the rows. Return the counts that stand in for those of mining."""
+        folder = self._run.folder
+        pairs = TrainingPairs(folder.pairs).read(with_negatives=True)
+        if not self._run.state.skips_mining:
+            write_rows(folder, pairs)
+            return {}
+        kept, dropped = tidy_pairs(pairs)
+        write_rows(folder, kept)
+        return {"dropped": dict(dropped)}
 
     def _mine(self) -> MiningReport:
         run = self._run
