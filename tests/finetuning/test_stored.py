@@ -5,6 +5,7 @@ import math
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from safetensors.torch import load_file
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.accelerated.finetuning import Recipe, fine_tune
 from sentence_transformers.accelerated.finetuning.run.state import RUN_FORMAT, RunState
+from sentence_transformers.accelerated.finetuning.selection import validation
 from sentence_transformers.accelerated.finetuning.training.fit_call import train_model
 from sentence_transformers.accelerated.utils.fingerprint import lasting_digest
 from sentence_transformers.sentence_transformer.modules import Normalize
@@ -178,3 +180,15 @@ def test_an_unfinished_run_of_format_4_keeps_its_schedule_and_its_mined_order(tm
     assert train.call_args.kwargs["resume_from_checkpoint"]
     (expected,) = load_file(output / "expected.safetensors").values()
     assert_same_training([weights(model)], (weights(models.by_formula()), expected))
+
+
+def test_a_run_of_format_4_is_validated_on_the_scale_of_its_stored_scores(model, tmp_path):
+    def limits_sharpness():
+        spy = mock.patch.object(validation, "limit_sharpness", wraps=validation.limit_sharpness)
+        with spy as limit, patch_training(Stop), pytest.raises(Stop):
+            fine_tune(model, learnable_pairs(60), tmp_path)
+        return limit.called
+
+    assert limits_sharpness()
+    (tmp_path / ".work/run.json").write_text(json.dumps({**read_state(tmp_path), "version": 4}))
+    assert not limits_sharpness()

@@ -148,7 +148,8 @@ class FineTuningJob:
             retriever.to(launcher.device_of(self._accelerator))
             self._validation = RerankerValidation(pairs, retriever, run.retriever_prompts)
         else:
-            self._validation = DenseValidation(pairs, run.state.prompts, run.sizes)
+            limits_sharpness = not run.state.has_earlier_recipe  # whose stored scores were taken without a limit
+            self._validation = DenseValidation(pairs, run.state.prompts, run.sizes, limits_sharpness)
         return self._validation.size
 
     def _suspect_without_training(self, validation_size: int) -> str:

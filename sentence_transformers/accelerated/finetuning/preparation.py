@@ -196,7 +196,8 @@ class RunPreparation:
         elif self._options.corpus is not None:
             self._notes.append("Left out: `corpus`, which is only searched for negatives, and this run mines none.")
         if state.skips_mining:
-            self._notes.append("Mining nothing: among so few pairs, the negatives of a random batch serve as well.")
+            cause = "so few pairs" if state.shares.pairs == 1 else "so little time"
+            self._notes.append(f"Mining nothing: with {cause}, the negatives of a random batch serve as well.")
         if inputs.pairs.has_teacher_scores and (self._models.is_reranker or self._models.teacher is not None):
             reason = "a reranker learns from its labels" if self._models.is_reranker else "`teacher` gives its own"
             self._notes.append(f"Left out: the data's scores, since {reason}.")

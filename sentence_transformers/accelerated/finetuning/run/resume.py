@@ -168,7 +168,7 @@ class RunPlanner:
             return _StoredRun(files, ["prompt"], None)
         state.settings["embedding_learning_rate"] = content["settings"]["embedding_learning_rate"]
         state.files = files
-        state.has_earlier_schedule = True
+        state.has_earlier_recipe = True
         leak_finder = LeakFinder(self.retrieval_set, self.models.model, state.prompts)
         gave_away = leak_finder.find_given_away(earlier_formats.read_trained_pairs(pairs, self.retrieval_set))
         state.earlier = EarlierStart(content["version"], trained="after" in content, gave_away=sorted(gave_away))

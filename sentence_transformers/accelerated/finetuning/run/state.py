@@ -23,12 +23,12 @@ def _add_later_settings(content: Content) -> Content:
     return {**content, "settings": {**content["settings"], **added}}
 
 
-def _keep_usual_schedule(content: Content) -> Content:
-    """Up to format 4, the optimizer's settings did not follow the length of the run."""
-    return {**content, "has_earlier_schedule": True}
+def _keep_earlier_recipe(content: Content) -> Content:
+    """Up to format 4, the optimizer's settings did not follow the run's length, and validation had no limit."""
+    return {**content, "has_earlier_recipe": True}
 
 
-_MIGRATIONS = {1: _add_embedding_learning_rate, 3: _add_later_settings, 4: _keep_usual_schedule}
+_MIGRATIONS = {1: _add_embedding_learning_rate, 3: _add_later_settings, 4: _keep_earlier_recipe}
 # What formats 1 and 2 lack can be found only with the run's model and data. `resume.py` does that.
 RUN_FORMAT = StoredFormat("training run", 5, _MIGRATIONS)
 FIRST_WITH_RECORDS = 3  # the format that first described its model in full
@@ -60,7 +60,7 @@ class RunState:
     shares: Shares = field(default_factory=Shares)
     epochs_in_time: float | None = None  # how many were estimated to fit into `max_minutes`
     skips_mining: bool = False  # since the pairs are too few to gain by it
-    has_earlier_schedule: bool = False  # the run began in format 4 or before
+    has_earlier_recipe: bool = False  # the run began in format 4 or before
     before: list[float] | None = None  # each test query's score
     before_by_size: dict[str, list[float]] = field(default_factory=dict)  # the same for shortened vectors
     scoring_seconds: float = 0.0

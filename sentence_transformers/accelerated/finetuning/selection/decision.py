@@ -73,7 +73,10 @@ def choose_share(start: Measurement, candidates: Mapping[float, Measurement]) ->
 
 
 def suspect_few_pairs(validation_size: int) -> str:
-    return f"There are too few pairs: {validation_size} held out for validation cannot show a gain. Give a few hundred."
+    return (
+        f"There are too few pairs: {validation_size} usable validation queries cannot show a gain. Give a few hundred "
+        "distinct queries, and check that their answers match them."
+    )
 
 
 def suspect_cause(start: Measurement, was_cut_short: bool) -> str:

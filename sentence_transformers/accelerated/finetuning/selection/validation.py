@@ -21,7 +21,7 @@ from torch import nn
 
 from ...readers.pairs.pair_reader import Pair
 from ...readers.pairs.text_forms import without_prompt, words_key
-from .evidence import Measurement, limit_sharpness, measure_grading, measure_ranking
+from .evidence import MOST_SHARPNESS, Measurement, limit_sharpness, measure_grading, measure_ranking
 
 _GIVEN_NEGATIVES = 2  # of each pair
 _RERANKED_PASSAGES = 5
@@ -108,13 +108,16 @@ class _Judgements:
 class DenseValidation(Validation):
     """Ranks the validation passages for each validation query, at each size of vector."""
 
-    def __init__(self, pairs: Sequence[Pair], prompts: Mapping[str, str], sizes: Sequence[int | None]) -> None:
+    def __init__(
+        self, pairs: Sequence[Pair], prompts: Mapping[str, str], sizes: Sequence[int | None], limits_sharpness: bool
+    ) -> None:
+        self._limits_sharpness = limits_sharpness
         self._judgements = _Judgements(pairs)
         self._prompts = prompts
         self._sizes = sizes
         # The starting model's scores decide these two.
         self._passage_count: int | None = None
-        self._sharpness_limits: list[float] = []  # for each size
+        self._sharpness_limits = [MOST_SHARPNESS] * len(sizes)
         self.size = len(self._judgements.queries)
 
     def measure(self, model: BaseModel) -> Measurement:
@@ -125,7 +128,8 @@ class DenseValidation(Validation):
         if self._passage_count is None:
             self._passage_count = judgements.count_usable_passages(all_scores[0])
             all_scores = [scores[:, : self._passage_count] for scores in all_scores]
-            self._sharpness_limits = [judgements.limit_sharpness(scores) for scores in all_scores]
+            if self._limits_sharpness:
+                self._sharpness_limits = [judgements.limit_sharpness(scores) for scores in all_scores]
         parts = [
             judgements.measure(scores, both_ways=True, most_sharpness=limit)
             for scores, limit in zip(all_scores, self._sharpness_limits)

@@ -50,7 +50,7 @@ class TrainingStage:
         learns_scores = (has_teacher or run.has_teacher_scores) and not run.models.is_reranker
         scale = None if run.models.is_reranker else run.state.scale
         self.settings = choose_settings(run.recipe, self._model, rows, scale, learns_scores, run.state.epochs_in_time)
-        if run.state.has_earlier_schedule:
+        if run.state.has_earlier_recipe:
             self.settings = earlier_formats.keep_schedule(self.settings, run.recipe, scale)
         # A checkpoint of an earlier release knows its rows with their scores.
         keeps_scores = self.settings.teacher is not None or run.state.earlier is not None
