@@ -23,7 +23,7 @@ class BuildWithHook(build_py):
 
 setup(
     name="sentence-transformers-accelerated",
-    version="0.8.0",
+    version="0.9.0",
     description="Train and encode with sentence-transformers on any number of processes, through Accelerate",
     long_description=Path("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

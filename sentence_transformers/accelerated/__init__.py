@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import sentence_transformers as _upstream
 
-__version__ = "0.8.0"
+__version__ = "0.9.0"
 
 _found = getattr(_upstream, "__version__", "no version")
 if _found.split(".")[0] != "6":
