@@ -1,5 +1,7 @@
 """The measures and the rule by which a model is chosen, and the order of the rows. None needs a model."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -120,3 +122,20 @@ def test_half_mismatched_pairs_must_prove_their_gain():
     luck[[1, 3, 5], [1, 3, 5]] = 6
     assert measure(start).is_above_random
     assert choose_share(measure(start), {1.0: measure(start + luck)}) == 0
+
+
+def test_a_change_that_is_only_noise_is_seldom_taken_on_good_pairs():
+    generator = np.random.default_rng(0)
+    accepted = 0
+    for _ in range(100):
+        start = draw_scores(generator, lead=3)
+        accepted += choose_share(measure(start), {1.0: measure(start + 0.1 * draw_scores(generator, 0), start)}) > 0
+    assert accepted <= 10
+
+
+def test_a_proven_gain_takes_the_larger_share_in_a_near_tie_only():
+    start = measure(draw_scores(np.random.default_rng(0), lead=2))
+    half = replace(start, losses=start.losses - 0.5)
+    scatter = np.tile([0.3, -0.3], 32)
+    assert choose_share(start, {1.0: replace(half, losses=half.losses + scatter + 0.01), 0.5: half}) == 1
+    assert choose_share(start, {1.0: replace(half, losses=half.losses + scatter + 0.1), 0.5: half}) == 0.5

@@ -13,8 +13,10 @@ from .evidence import Measurement
 FEWEST_TO_VALIDATE = 5
 _FEWEST_TO_TRUST = 20
 _CAUTION = 0.5  # standard errors, by which a gain is lowered before it is compared
-_MOST_CHANCE_OF_GAIN = 0.01  # two-sided, for a gain on data that is not trusted
-_MOST_CHANCE_OF_LOSS = 0.1  # two-sided, for a loss that rules a model out
+# Two-sided p-values.
+_MOST_CHANCE_OF_LIKELY_GAIN = 0.2
+_MOST_CHANCE_OF_PROVEN_GAIN = 0.01
+_MOST_CHANCE_OF_LOSS = 0.1  # for a loss that rules a model out
 _LEAST_GAIN = 1e-3  # which is far above rounding
 _NEARLY_PERFECT = 0.97
 
@@ -64,12 +66,25 @@ def choose_share(start: Measurement, candidates: Mapping[float, Measurement]) ->
     Training on enough sound pairs seldom harms, so there a likely gain will do. Other data must prove its gain.
     """
     is_trusted = start.are_pairs_sound and start.is_above_random and len(start.losses) >= _FEWEST_TO_TRUST
-    gains = {0.0: _LEAST_GAIN}
+    gains = {}
     for share, candidate in candidates.items():
-        is_proven = estimate_gain(start, candidate).p_value < _MOST_CHANCE_OF_GAIN and candidate.is_above_random
-        if (is_trusted or is_proven) and not is_clearly_worse(start.scores, candidate.scores):
-            gains[share] = cautious_gain(start, candidate)
-    return max(gains, key=gains.__getitem__)
+        is_likely = is_trusted and estimate_gain(start, candidate).p_value < _MOST_CHANCE_OF_LIKELY_GAIN
+        gain = cautious_gain(start, candidate)
+        is_real = gain > _LEAST_GAIN and (is_likely or _is_proven(start, candidate))
+        if is_real and not is_clearly_worse(start.scores, candidate.scores):
+            gains[share] = gain
+    if not gains:
+        return 0.0
+    best_share = max(gains, key=gains.__getitem__)
+    best = candidates[best_share]
+    if not _is_proven(start, best):
+        return best_share
+    # Caution favours a small share, which gives up part of a proven gain. So a larger one wins a near tie.
+    return max(share for share in gains if cautious_gain(candidates[share], best) <= 0)
+
+
+def _is_proven(start: Measurement, candidate: Measurement) -> bool:
+    return estimate_gain(start, candidate).p_value < _MOST_CHANCE_OF_PROVEN_GAIN and candidate.is_above_random
 
 
 def suspect_few_pairs(validation_size: int) -> str:
