@@ -120,7 +120,7 @@ class RunPreparation:
             is_test_held_out=is_test_held_out,
             is_graded=self._is_graded,
             has_teacher_scores=self._has_teacher_scores,
-            num_negatives=self._choose_num_negatives(recipe, state),
+            num_negatives=self._choose_num_negatives(recipe, state.skips_mining),
             splitter=self._splitter,
         )
 
@@ -173,13 +173,12 @@ class RunPreparation:
     def _plan_work(self, state: RunState, test_set: RetrievalSet) -> None:
         """Note in the state how much of the data is used, and whether it is mined."""
         planner = WorkPlanner(self._options.recipe, self._models, self._inputs, test_set, self._context.group.size)
-        state.skips_mining = False
-        num_negatives = self._choose_num_negatives(self._options.recipe, state)
+        num_negatives = self._choose_num_negatives(self._options.recipe)
         plan = planner.plan(num_negatives, partial(_count_seconds_left, self._options))
         state.shares, state.epochs_in_time, state.skips_mining = plan
 
-    def _choose_num_negatives(self, recipe: Recipe, state: RunState) -> int | None:
-        if state.skips_mining:
+    def _choose_num_negatives(self, recipe: Recipe, skips_mining: bool = False) -> int | None:
+        if skips_mining:
             return 0
         models = self._models
         has_teacher = models.teacher is not None
@@ -187,7 +186,7 @@ class RunPreparation:
 
     def _split_data(self, state: RunState, test_set: RetrievalSet) -> None:
         inputs = self._inputs
-        mines = self._choose_num_negatives(self._options.recipe, state) != 0
+        mines = self._choose_num_negatives(self._options.recipe, state.skips_mining) != 0
         self._splitter = DataSplitter(inputs, self._folder, self._models.model, state.prompts, state.shares)
         self._splitter.split(test_set, validates=self._options.recipe.select == "best", checks_negatives=not mines)
         self._notes = inputs.pairs.notes()

@@ -151,9 +151,8 @@ class TrainingStage:
         if run.models.is_reranker:
             return Lesson(self.rows, build_reranker_loss(self._model, self.rows, run.is_graded), state.prompts)
         assert state.scale is not None
-        by_cosine = Similarity(self._model).ignores_length or (
-            state.earlier is not None and state.earlier.version < FIRST_WITH_RECORDS
-        )
+        began_by_cosine = state.earlier is not None and state.earlier.version < FIRST_WITH_RECORDS
+        by_cosine = began_by_cosine or Similarity(self._model).ignores_length
         typical_length = None if by_cosine else state.scale.typical_length
         loss = build_dense_loss(run.recipe, self.settings, self._model, run.is_graded, typical_length)
         order = run.context.run_on_main(self._order_rows) if run.num_negatives is None else None
